@@ -1,0 +1,1 @@
+"""The agent service: tasks, their journal, the model and the tools."""

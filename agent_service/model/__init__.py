@@ -1,0 +1,1 @@
+"""Everything between the loop and a model provider."""

@@ -1,0 +1,135 @@
+"""What the loop knows of a model: our own messages in, one stream of events out."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from workcell.errors import WorkcellError
+
+
+@dataclass(frozen=True)
+class Image:
+    media_type: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    """The model's own id, unique in the history."""
+    name: str
+    arguments: dict[str, Any]
+    problem: str = ""
+    """If set, the call must not run, and this is its result: cut off, or not valid JSON."""
+
+
+@dataclass(frozen=True)
+class UserMessage:
+    text: str
+    images: tuple[Image, ...] = ()
+
+
+@dataclass(frozen=True)
+class AssistantMessage:
+    model: str
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    private: dict[str, Any] = field(default_factory=dict)
+    """Reasoning and signatures as JSON, for replay to `model` only. No API shows them."""
+
+
+@dataclass(frozen=True)
+class ToolMessage:
+    call_id: str
+    text: str
+    images: tuple[Image, ...] = ()
+
+
+Message = UserMessage | AssistantMessage | ToolMessage
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    system: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    model: str = ""
+    """Empty for the service's primary."""
+    fallback: str | None = None
+    """None for the service's fallback, and empty for no fallback."""
+    temperature: float | None = None
+    max_tokens: int | None = None
+    session_id: str = ""
+    tenant: str = ""
+    cache: bool = False
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    cost_usd: float | None = 0.0
+    """None if the price is unknown."""
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.cached_tokens + other.cached_tokens,
+            None
+            if self.cost_usd is None or other.cost_usd is None
+            else self.cost_usd + other.cost_usd,
+        )
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True)
+class Retry:
+    """A call failed and another follows: the deltas so far are void."""
+
+    model: str
+    next_model: str
+    reason: str
+    wait_seconds: float = 0.0
+    usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The last event of a stream that succeeds."""
+
+    message: AssistantMessage
+    usage: Usage
+    truncated: bool = False
+    """The text was cut off by the cap on tokens."""
+
+
+ModelEvent = TextDelta | Retry | Reply
+
+
+class ModelError(WorkcellError):
+    """No reply could be had. `usage` is what was spent and is in no `Retry` event."""
+
+    usage = Usage()
+
+
+class ContextOverflowError(ModelError):
+    """The request does not fit the window of the model that was to answer it."""
+
+    window: int | None = None
+
+
+class Model(Protocol):
+    def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]: ...

@@ -1,0 +1,1 @@
+"""The sandbox service: untrusted commands in locked-down containers."""

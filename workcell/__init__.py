@@ -1,0 +1,1 @@
+"""Workcell: a coding agent and a command sandbox, as gRPC services."""

@@ -1,0 +1,50 @@
+"""Addresses and connections, for both ends."""
+
+import ipaddress
+from pathlib import Path
+
+import grpc
+
+from workcell.errors import ConfigurationError
+from workcell.settings import Settings
+
+DEFAULT_AGENT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_SANDBOX_ADDRESS = "127.0.0.1:50052"
+CHUNK_BYTES = 512 * 1024
+KEEPALIVE_MS = 20_000
+
+_CHANNEL_OPTIONS = [
+    # gRPC's own back-off grows to two minutes, long after a restarted service is back.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # Pings notice a peer that vanished under a quiet stream.
+    ("grpc.keepalive_time_ms", KEEPALIVE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+def is_local(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or address.startswith("unix:")
+
+
+def read_pem(path: Path | None) -> bytes | None:
+    try:
+        return path.read_bytes() if path else None
+    except OSError as error:
+        raise ConfigurationError(f"Can't read a WORKCELL_TLS_* file: {error}") from None
+
+
+def open_channel(address: str, settings: Settings, *, plaintext: bool = False) -> grpc.aio.Channel:
+    """Uses TLS if a CA is set or the address is another machine's, unless told `plaintext`."""
+    if plaintext or (is_local(address) and not settings.tls_ca):
+        return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(
+        read_pem(settings.tls_ca), read_pem(settings.tls_key), read_pem(settings.tls_cert)
+    )
+    return grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)

@@ -1,0 +1,42 @@
+"""One JSON object a line on standard error, with secrets masked."""
+
+import logging
+import sys
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict, Processor
+
+from workcell.masking import Masker, mask_well_known_keys
+
+
+def configure_logging(level: str, masker: Masker) -> None:
+    def mask(_logger: Any, _method: str, entry: EventDict) -> EventDict:
+        return {
+            key: value
+            if isinstance(value, int | float | None)
+            else mask_well_known_keys(masker.text(str(value)))
+            for key, value in entry.items()
+        }
+
+    render: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,
+        mask,
+        structlog.processors.JSONRenderer(),
+    ]
+    structlog.configure(
+        processors=render,
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    libraries = logging.StreamHandler(sys.stderr)
+    libraries.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render]
+        )
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[libraries], force=True)

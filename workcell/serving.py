@@ -1,0 +1,136 @@
+"""Serves a plain object over gRPC, with tokens, errors, health, reflection and TLS.
+
+The object has one method an RPC, named in snake case, that takes `(request, caller)`. A streamed
+request is an async iterator, and a streamed reply an async generator. It raises `WorkcellError`s.
+"""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import Any
+
+import grpc
+import structlog
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from pydantic.alias_generators import to_snake
+
+from workcell.auth import Authenticator
+from workcell.channels import KEEPALIVE_MS, is_local, read_pem
+from workcell.errors import ConfigurationError, WorkcellError, to_status
+from workcell.settings import Settings
+
+MAX_REQUEST_BYTES = 32 * 1024 * 1024
+STOP_GRACE_SECONDS = 0.2
+
+_SERVER_OPTIONS = [
+    # By default gRPC shares a port that is in use, and two services then split the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+]
+
+log = structlog.get_logger()
+
+
+@contextmanager
+def only_workcell_errors(method: str) -> Iterator[None]:
+    """Logs a fault of ours, and keeps its details from the caller."""
+    try:
+        yield
+    except WorkcellError:
+        raise
+    except Exception as error:
+        log.exception("call_failed", method=method)
+        raise WorkcellError("INTERNAL", "The service failed; its log has the cause.") from error
+
+
+def _handler(method: MethodDescriptor, api: object, authenticator: Authenticator) -> Any:
+    implementation = getattr(api, to_snake(method.name))
+
+    async def respond(request: Any, context: Any) -> Any:
+        try:
+            with only_workcell_errors(method.name):
+                caller = await authenticator.identify(dict(context.invocation_metadata()))
+                if not method.server_streaming:
+                    return await implementation(request, caller)
+                async with aclosing(implementation(request, caller)) as replies:
+                    async for reply in replies:
+                        try:
+                            await context.write(reply)
+                        except grpc.aio.BaseError:  # the caller hung up
+                            break
+        except WorkcellError as error:
+            await context.abort_with_status(to_status(error))
+        return None
+
+    arity = ["stream" if s else "unary" for s in (method.client_streaming, method.server_streaming)]
+    return getattr(grpc, f"{'_'.join(arity)}_rpc_method_handler")(
+        respond,
+        request_deserializer=GetMessageClass(method.input_type).FromString,
+        response_serializer=GetMessageClass(method.output_type).SerializeToString,
+    )
+
+
+def _bind(server: grpc.aio.Server, address: str, settings: Settings, plaintext: bool) -> int:
+    certificate, key = read_pem(settings.tls_cert), read_pem(settings.tls_key)
+    try:
+        if certificate and key:
+            client_ca = read_pem(settings.tls_client_ca)
+            credentials = grpc.ssl_server_credentials(
+                [(key, certificate)], client_ca, require_client_auth=client_ca is not None
+            )
+            return server.add_secure_port(address, credentials)
+        if plaintext or is_local(address):
+            return server.add_insecure_port(address)
+    except RuntimeError:
+        raise ConfigurationError(
+            f"Can't listen on {address}: the port is in use, or the address is not this machine's "
+            "HOST:PORT. Choose another with --listen."
+        ) from None
+    raise ConfigurationError(
+        f"{address} is not a loopback address, so it needs TLS. Set WORKCELL_TLS_CERT and "
+        "WORKCELL_TLS_KEY, or pass --plaintext on a network that you trust."
+    )
+
+
+@asynccontextmanager
+async def serving(
+    service: ServiceDescriptor,
+    api: object,
+    authenticator: Authenticator,
+    address: str,
+    settings: Settings,
+    *,
+    plaintext: bool = False,
+) -> AsyncIterator[str]:
+    """Serves for the length of the block, and gives the address with its real port."""
+    handlers = {method.name: _handler(method, api, authenticator) for method in service.methods}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],
+        options=_SERVER_OPTIONS,
+    )
+    status = health.aio.HealthServicer()
+    await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    reflection.enable_server_reflection(
+        [service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    port = _bind(server, address, settings, plaintext)
+    await server.start()
+    try:
+        yield address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+    finally:
+        await status.enter_graceful_shutdown()
+        await server.stop(STOP_GRACE_SECONDS)
+
+
+async def until_stopped() -> None:
+    """Returns on SIGTERM or SIGINT."""
+    stopped = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    await stopped.wait()

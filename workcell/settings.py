@@ -1,0 +1,122 @@
+"""Where settings come from, and the ones that both services and the client share."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import dotenv
+import platformdirs
+from pydantic import Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from workcell.errors import ConfigurationError
+
+PREFIX = "WORKCELL_"
+ENV_FILE_VARIABLE = "WORKCELL_ENV_FILE"
+
+
+def read_environment() -> dict[str, str]:
+    """The process's variables, over those of the settings file.
+
+    The current folder's `.env` is never read: a cloned repository could redirect the user's key.
+    """
+    named = os.environ.get(ENV_FILE_VARIABLE)
+    path = Path(named) if named else platformdirs.user_config_path("workcell") / ".env"
+    if named and not path.exists():
+        raise ConfigurationError(f"The settings file {path} does not exist. Check --env-file.")
+    try:
+        saved = dotenv.dotenv_values(path, encoding="utf-8-sig", interpolate=False)
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigurationError(f"Can't read the settings file {path} as UTF-8: {error}") from None
+    return {
+        name: value for name, value in [*saved.items(), *os.environ.items()] if value is not None
+    }
+
+
+def read_or_create_secret(path: Path) -> str:
+    """Processes that start together agree on one value: the link succeeds for only one of them."""
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # made with mode 0600
+            draft.write(secrets.token_urlsafe(32))
+            draft.flush()
+            os.fsync(draft.fileno())
+            try:
+                os.link(draft.name, path)
+            except FileExistsError:
+                return path.read_text().strip()
+    return path.read_text().strip()
+
+
+class Settings(BaseSettings):
+    """A field `name` is the variable WORKCELL_NAME, unless it has an alias."""
+
+    model_config = SettingsConfigDict(frozen=True, populate_by_name=True, extra="forbid")
+
+    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("workcell"))
+    token: SecretStr | None = None
+    sandbox_token: SecretStr | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_ca: Path | None = None
+    tls_client_ca: Path | None = None
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        # Only `load` reads the environment, so that a constructed object is what it says.
+        return (sources["init_settings"],)
+
+    @classmethod
+    def variable(cls, field: str) -> str:
+        return cls.model_fields[field].alias or PREFIX + field.upper()
+
+    @classmethod
+    def load(cls, **overrides: Any) -> Self:
+        """An empty variable is an unset one, except for a plain string, where it means none."""
+        environment = read_environment()
+        values: dict[str, Any] = {}
+        for field, info in cls.model_fields.items():
+            name = cls.variable(field)
+            value = environment.get(name)
+            if not value and (file := environment.get(f"{name}_FILE")):
+                try:
+                    value = Path(file).read_text(encoding="utf-8-sig").strip()
+                except (OSError, UnicodeDecodeError) as error:
+                    raise ConfigurationError(f"Can't read {name}_FILE: {error}") from None
+            if value and info.annotation == list[str]:
+                values[field] = [item.strip() for item in value.split(",") if item.strip()]
+            elif value or (value == "" and info.annotation is str):
+                values[field] = value
+        try:
+            return cls(**values | overrides)
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            where = str(problem["loc"][0]) if problem["loc"] else "A setting"
+            name = cls.variable(where) if where in cls.model_fields else where
+            raise ConfigurationError(f"{name} is not valid: {problem['msg']}.") from None
+
+    def operator_token(self) -> str:
+        return self.kept_secret(self.token, "token")
+
+    def sandbox_service_token(self) -> str:
+        return (
+            self.sandbox_token.get_secret_value() if self.sandbox_token else self.operator_token()
+        )
+
+    def kept_secret(self, given: SecretStr | None, file_name: str) -> str:
+        """The setting if it is given, else a random value that is kept in the data folder."""
+        if given:
+            return given.get_secret_value()
+        try:
+            return read_or_create_secret(self.data_dir / file_name)
+        except OSError as error:
+            raise ConfigurationError(
+                f"Can't use the data folder: {error}. Set WORKCELL_DATA_DIR to a writable one."
+            ) from None
+
+    def secret_values(self) -> list[str]:
+        """Every secret setting, for masking."""
+        return [value.get_secret_value() for _, value in self if isinstance(value, SecretStr)]
