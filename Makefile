@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/uv/bin/uv
+WITH_DOCKER := scripts/docker-engine run
+PYTEST := $(WITH_DOCKER) $(BIN)/pytest
+WORKERS ?= 2
 
-.PHONY: install lint protos pins
+.PHONY: install images demo test test-live lint protos pins
 
 install: .venv/installed
 
@@ -15,12 +18,19 @@ $(UV):
 	$(UV) pip install --quiet --python .venv -r requirements.txt --editable .
 	touch $@
 
-pins: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
-		--no-header --no-annotate pyproject.toml -o requirements.txt
+# Built ahead, so that no test's timeout has to allow for it.
+images: install
+	scripts/docker-engine images
+	$(WITH_DOCKER) $(BIN)/python scripts/build_sandbox_image.py
 
-protos: install
-	scripts/generate-protos
+demo: install
+	@$(WITH_DOCKER) $(BIN)/python examples/demo/demo.py
+
+test: images
+	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
+
+test-live: images
+	$(PYTEST) -m live
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,3 +38,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
+	scripts/check-protos
+
+protos: install
+	scripts/generate-protos
+
+pins: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
+		--no-header --no-annotate pyproject.toml -o requirements.txt

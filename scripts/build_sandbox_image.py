@@ -1,0 +1,20 @@
+"""Builds the default sandbox image ahead of its first use."""
+
+import os
+import subprocess
+import sys
+
+import docker
+
+from sandbox_service.default_image import DEFAULT_BASE_IMAGE, ensure_default_image
+from workcell.errors import WorkcellError
+
+CURRENT_HOST = ["docker", "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]
+
+if not os.environ.get("DOCKER_HOST"):
+    os.environ["DOCKER_HOST"] = subprocess.check_output(CURRENT_HOST, text=True).strip()
+try:
+    base_image = os.environ.get("WORKCELL_BASE_IMAGE") or DEFAULT_BASE_IMAGE
+    print(ensure_default_image(docker.from_env(), base_image))
+except WorkcellError as error:
+    sys.exit(f"error: {error}")
