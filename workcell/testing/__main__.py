@@ -1,0 +1,5 @@
+import sys
+
+from workcell.testing.main import main
+
+sys.exit(main(sys.argv[1:]))
