@@ -1,0 +1,87 @@
+"""Which hosts and addresses may be reached. Nothing here makes a connection or a look-up."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+
+from workcell.errors import InvalidArgumentError
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+
+MAX_PATTERNS = 256
+MAX_HOST_LENGTH = 253
+
+_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
+# Resolvers read `127.1`, `2130706433` and `0x7f.1` as addresses, so these are no names.
+_NUMERIC_END = re.compile(r"(^|\.)(\d+|0x[0-9a-f]*)$")
+
+# Spelled out because `is_global` differs between patch releases of Python.
+_SPECIAL: list[Network] = [
+    *map(IPv4Network, ["0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8"]),
+    *map(IPv4Network, ["169.254.0.0/16", "172.16.0.0/12", "192.0.0.0/24", "192.0.2.0/24"]),
+    *map(IPv4Network, ["192.88.99.0/24", "192.168.0.0/16", "198.18.0.0/15", "198.51.100.0/24"]),
+    *map(IPv4Network, ["203.0.113.0/24", "224.0.0.0/3"]),
+    IPv4Network("168.63.129.16/32"),  # Azure's host agent, at an address that looks public
+    *map(IPv6Network, ["2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20"]),
+]
+_GLOBAL_UNICAST = IPv6Network("2000::/3")
+_NAT64 = IPv6Network("64:ff9b::/96")
+
+
+def canonical_host(text: str) -> str | None:
+    """A lower-case ASCII name or an address in its usual form, or None if the text is neither."""
+    if len(text) > MAX_HOST_LENGTH or "%" in text:
+        return None
+    with suppress(ValueError):
+        return str(ip_address(text.removeprefix("[").removesuffix("]")))
+    try:
+        name = text.removesuffix(".").encode("idna").decode().lower()
+    except UnicodeError:
+        return None
+    return name if _NAME.fullmatch(name) and not _NUMERIC_END.search(name) else None
+
+
+def host_patterns(texts: Iterable[str]) -> tuple[str, ...]:
+    """Checks `allowed_hosts`, and puts it in the form that `matches` takes."""
+    patterns = tuple(_host_pattern(text.strip()) for text in texts)
+    if len(patterns) > MAX_PATTERNS:
+        raise InvalidArgumentError(
+            "BAD_HOST_PATTERN", f"List at most {MAX_PATTERNS} hosts; `*.example.com` covers many."
+        )
+    return patterns
+
+
+def _host_pattern(text: str) -> str:
+    if text == "*":
+        return text
+    host = canonical_host(text.removeprefix("*."))
+    if host and not text.startswith("*."):
+        return host
+    if host and _NAME.fullmatch(host) and not _NUMERIC_END.search(host):
+        return f"*.{host}"
+    raise InvalidArgumentError(
+        "BAD_HOST_PATTERN",
+        f"{text[:MAX_HOST_LENGTH]!r} is not a host pattern. Give a name such as example.com, "
+        "*.example.com, an address or *, with no scheme, port or path.",
+    )
+
+
+def matches(patterns: Iterable[str], host: str) -> bool:
+    """`*.example.com` covers names at any depth below example.com, but not that name itself."""
+    return any(
+        host == pattern or (pattern.startswith("*") and host.endswith(pattern[1:]))
+        for pattern in patterns
+    )
+
+
+def is_reachable(address: Address, listed: Iterable[Network] = ()) -> bool:
+    """Whether the address is public, or in one of the networks that the operator listed."""
+    if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
+        address = IPv4Address(address.packed[-4:])  # where the packets end up
+    if any(address in network for network in listed):
+        return True
+    if isinstance(address, IPv6Address) and address not in _GLOBAL_UNICAST:
+        return False
+    return not any(address in network for network in _SPECIAL)

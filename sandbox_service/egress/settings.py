@@ -1,0 +1,29 @@
+"""The operator's say over the network."""
+
+from ipaddress import ip_network
+
+from pydantic import PositiveInt, field_validator
+
+from sandbox_service.egress.rules import host_patterns
+from workcell.errors import InvalidArgumentError
+from workcell.settings import Settings
+
+
+class EgressSettings(Settings):
+    egress_hosts: list[str] = ["*"]  # noqa: RUF012 (pydantic copies defaults)
+    egress_private_addresses: list[str] = []  # noqa: RUF012
+    # For a sandbox whose spec names no bandwidth, and the most that any gets.
+    egress_bytes_per_second: PositiveInt = 50 * 1024 * 1024
+
+    @field_validator("egress_hosts")
+    @classmethod
+    def _check_hosts(cls, texts: list[str]) -> list[str]:
+        try:
+            return list(host_patterns(texts))
+        except InvalidArgumentError as error:
+            raise ValueError(error.message.removesuffix(".")) from None
+
+    @field_validator("egress_private_addresses")
+    @classmethod
+    def _check_addresses(cls, texts: list[str]) -> list[str]:
+        return [str(ip_network(text)) for text in texts]

@@ -1,0 +1,143 @@
+"""Writing, reading and listing."""
+
+import errno
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from .place import (
+    CHUNK_BYTES,
+    MAX_LISTING_BYTES,
+    Json,
+    Place,
+    Refusal,
+    draft_name,
+    open_folder,
+    shown,
+)
+
+DEFAULT_PAGE_SIZE = 1000
+
+_KINDS = {stat.S_IFREG: "FILE", stat.S_IFDIR: "DIRECTORY", stat.S_IFLNK: "SYMLINK"}
+
+
+def write_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    if request.get("path", "").endswith("/"):
+        raise OSError(errno.EISDIR, "The path names a folder")
+    real = place.resolve(request)
+    created = not os.path.lexists(real)
+    with replacing(real, request.get("mode")) as draft:
+        size = copy(source, draft, place.disk_bytes)
+    return {"size_bytes": size, "created": created}
+
+
+def read_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    with open_regular(place.resolve(request)) as file:
+        # Stops at today's size, so that a growing log ends. Files in /proc claim to be empty.
+        size = os.fstat(file.fileno()).st_size or place.disk_bytes
+        offset = min(request.get("offset", 0), size)
+        left = min(request.get("max_bytes") or size, size - offset)
+        file.seek(offset)
+        while left and (chunk := file.read(min(left, CHUNK_BYTES))):
+            sink.write(chunk)
+            left -= len(chunk)
+    return {}
+
+
+def list_directory(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    try:
+        after = bytes.fromhex(request.get("page_token", ""))
+    except ValueError:
+        raise Refusal(
+            "INVALID_ARGUMENT", "BAD_PAGE_TOKEN", "Pass next_page_token on as it came."
+        ) from None
+    real = place.resolve(request)
+    entries: list[Json] = []
+    token, size = "", 0
+    with open_folder(real) as folder:
+        for name in sorted(name for name in os.listdir(os.fsencode(real)) if name > after):
+            if len(entries) == (request.get("page_size") or DEFAULT_PAGE_SIZE) or (
+                size > MAX_LISTING_BYTES
+            ):
+                token = after.hex()
+                break
+            with suppress(FileNotFoundError):
+                entries.append(_describe(name, folder))
+                size += len(json.dumps(entries[-1])) + 2
+            after = name
+    sink.write(json.dumps({"entries": entries, "next_page_token": token}).encode())
+    return {}
+
+
+def _describe(name: bytes, folder: int) -> Json:
+    status = os.lstat(name, dir_fd=folder)
+    kind = _KINDS.get(stat.S_IFMT(status.st_mode), "OTHER")
+    return {
+        "name": shown(name),
+        "kind": f"FILE_KIND_{kind}",
+        "size_bytes": status.st_size if kind == "FILE" else 0,
+        "mode": stat.S_IMODE(status.st_mode),
+        "link_target": shown(os.readlink(name, dir_fd=folder)) if kind == "SYMLINK" else "",
+    }
+
+
+def copy(source: BinaryIO, target: BinaryIO, limit: int) -> int:
+    size = 0
+    while chunk := source.read(CHUNK_BYTES):
+        size += len(chunk)
+        if size > limit:
+            raise Refusal(
+                "RESOURCE_EXHAUSTED",
+                "DISK_LIMIT",
+                f"The upload is larger than the sandbox's disk limit of {limit:,} bytes.",
+            )
+        target.write(chunk)
+    return size
+
+
+def open_regular(real: str) -> BinaryIO:
+    parent, name = os.path.split(real)
+    with open_folder(parent) as folder:
+        _require_regular(real, os.lstat(name or ".", dir_fd=folder))
+        # Without O_NONBLOCK, a FIFO put here since the check would make us wait for ever.
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        return open(os.open(name, flags, dir_fd=folder), "rb")
+
+
+@contextmanager
+def replacing(real: str, mode: int | None = None) -> Iterator[BinaryIO]:
+    """A draft that takes the file's place, and by default its mode, if the block ends well."""
+    parent, name = os.path.split(real)
+    with open_folder(parent, create=True) as folder:
+        try:
+            status = os.lstat(name or ".", dir_fd=folder)
+            _require_regular(real, status)
+            kept_mode = stat.S_IMODE(status.st_mode)
+        except FileNotFoundError:
+            kept_mode = 0o644
+        draft = draft_name()
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                yield file
+                os.fchmod(descriptor, kept_mode if mode is None else mode)
+            os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            os.unlink(draft, dir_fd=folder)
+            raise
+
+
+def _require_regular(real: str, status: os.stat_result) -> None:
+    if stat.S_ISLNK(status.st_mode):  # a resolved path ends in a link only if that is a loop
+        raise OSError(errno.ELOOP, real)
+    if stat.S_ISDIR(status.st_mode):
+        raise OSError(errno.EISDIR, real)
+    if not stat.S_ISREG(status.st_mode):
+        raise Refusal(
+            "FAILED_PRECONDITION",
+            "NOT_A_FILE",
+            f"{shown(real)} is a FIFO, socket or device, not a regular file.",
+        )
