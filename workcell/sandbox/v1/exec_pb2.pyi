@@ -326,6 +326,7 @@ class Exit(_message.Message):
     CPU_TIME_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     DROPPED_BYTES_FIELD_NUMBER: _builtins.int
+    REFUSED_HOSTS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """The exit status, or 128 plus the number of the signal that ended it. 127 or 126 if the program
     is missing or can't run, with the cause on stderr.
@@ -344,6 +345,10 @@ class Exit(_message.Message):
     def cpu_time(self) -> _duration_pb2.Duration:
         """User and system time, with that of its children."""
 
+    @_builtins.property
+    def refused_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 20 hosts that the sandbox was refused while the command ran. curl does not name them."""
+
     def __init__(
         self,
         *,
@@ -353,10 +358,11 @@ class Exit(_message.Message):
         cpu_time: _duration_pb2.Duration | None = ...,
         peak_memory_bytes: _builtins.int = ...,
         dropped_bytes: _builtins.int = ...,
+        refused_hosts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_time", b"cpu_time", "duration", b"duration"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "refused_hosts", b"refused_hosts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
