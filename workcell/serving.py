@@ -45,7 +45,7 @@ def only_workcell_errors(method: str) -> Iterator[None]:
         raise
     except Exception as error:
         log.exception("call_failed", method=method)
-        raise WorkcellError("INTERNAL", "The service failed; its log has the cause.") from error
+        raise WorkcellError("SERVICE_FAULT", "The service failed; its log has the cause.") from error
 
 
 def _handler(method: MethodDescriptor, api: object, authenticator: Authenticator) -> Any:

@@ -89,6 +89,16 @@ class AgentServiceStub:
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ReadArtifactRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ReadArtifactResponse.FromString,
                 _registered_method=True)
+        self.DeleteArtifact = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/DeleteArtifact',
+                request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DeleteArtifactRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DeleteArtifactResponse.FromString,
+                _registered_method=True)
+        self.ClearCache = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/ClearCache',
+                request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -168,6 +178,20 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteArtifact(self, request, context):
+        """Deletes an upload that no task uses. One that tasks use is deleted with the last of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearCache(self, request, context):
+        """Forgets the caller's cached model replies.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -220,6 +244,16 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ReadArtifact,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ReadArtifactRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ReadArtifactResponse.SerializeToString,
+            ),
+            'DeleteArtifact': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteArtifact,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DeleteArtifactRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DeleteArtifactResponse.SerializeToString,
+            ),
+            'ClearCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearCache,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -496,6 +530,60 @@ class AgentService:
             '/workcell.agent.v1.AgentService/ReadArtifact',
             workcell_dot_agent_dot_v1_dot_agent__pb2.ReadArtifactRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.ReadArtifactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteArtifact(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/DeleteArtifact',
+            workcell_dot_agent_dot_v1_dot_agent__pb2.DeleteArtifactRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_agent__pb2.DeleteArtifactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/ClearCache',
+            workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

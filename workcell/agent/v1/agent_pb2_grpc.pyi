@@ -58,6 +58,10 @@ class AgentServiceStub:
     """Stores bytes, such as an archive to use as a workspace."""
     ReadArtifact: _grpc.UnaryStreamMultiCallable[_agent_pb2.ReadArtifactRequest, _agent_pb2.ReadArtifactResponse]
     """Streams an artifact."""
+    DeleteArtifact: _grpc.UnaryUnaryMultiCallable[_agent_pb2.DeleteArtifactRequest, _agent_pb2.DeleteArtifactResponse]
+    """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
+    ClearCache: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]
+    """Forgets the caller's cached model replies."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -88,6 +92,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Stores bytes, such as an archive to use as a workspace."""
     ReadArtifact: _aio.UnaryStreamMultiCallable[_agent_pb2.ReadArtifactRequest, _agent_pb2.ReadArtifactResponse]  # type: ignore[assignment]
     """Streams an artifact."""
+    DeleteArtifact: _aio.UnaryUnaryMultiCallable[_agent_pb2.DeleteArtifactRequest, _agent_pb2.DeleteArtifactResponse]  # type: ignore[assignment]
+    """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
+    ClearCache: _aio.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]  # type: ignore[assignment]
+    """Forgets the caller's cached model replies."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs coding tasks: a model works towards a goal with tools that run in a sandbox.
@@ -175,5 +183,21 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_agent_pb2.ReadArtifactResponse], _abc.AsyncIterator[_agent_pb2.ReadArtifactResponse]]:
         """Streams an artifact."""
+
+    @_abc_1.abstractmethod
+    def DeleteArtifact(
+        self,
+        request: _agent_pb2.DeleteArtifactRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.DeleteArtifactResponse, _abc.Awaitable[_agent_pb2.DeleteArtifactResponse]]:
+        """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
+
+    @_abc_1.abstractmethod
+    def ClearCache(
+        self,
+        request: _agent_pb2.ClearCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.ClearCacheResponse, _abc.Awaitable[_agent_pb2.ClearCacheResponse]]:
+        """Forgets the caller's cached model replies."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -11,6 +11,7 @@ from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from workcell.agent.v1 import request_pb2 as _request_pb2
 from workcell.agent.v1 import result_pb2 as _result_pb2
 import builtins as _builtins
 import sys
@@ -71,6 +72,38 @@ SANDBOX_STATE_LOST: SandboxState.ValueType  # 2
 """It is gone. Another is built when a tool needs one."""
 Global___SandboxState: _TypeAlias = SandboxState  # noqa: Y015
 
+class _PlanStepState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PlanStepStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PlanStepState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PLAN_STEP_STATE_UNSPECIFIED: _PlanStepState.ValueType  # 0
+    """Never sent."""
+    PLAN_STEP_STATE_PENDING: _PlanStepState.ValueType  # 1
+    """Not begun."""
+    PLAN_STEP_STATE_IN_PROGRESS: _PlanStepState.ValueType  # 2
+    """Being worked on."""
+    PLAN_STEP_STATE_DONE: _PlanStepState.ValueType  # 3
+    """Finished."""
+    PLAN_STEP_STATE_DROPPED: _PlanStepState.ValueType  # 4
+    """No longer needed."""
+
+class PlanStepState(_PlanStepState, metaclass=_PlanStepStateEnumTypeWrapper):
+    """How far a step of a plan is."""
+
+PLAN_STEP_STATE_UNSPECIFIED: PlanStepState.ValueType  # 0
+"""Never sent."""
+PLAN_STEP_STATE_PENDING: PlanStepState.ValueType  # 1
+"""Not begun."""
+PLAN_STEP_STATE_IN_PROGRESS: PlanStepState.ValueType  # 2
+"""Being worked on."""
+PLAN_STEP_STATE_DONE: PlanStepState.ValueType  # 3
+"""Finished."""
+PLAN_STEP_STATE_DROPPED: PlanStepState.ValueType  # 4
+"""No longer needed."""
+Global___PlanStepState: _TypeAlias = PlanStepState  # noqa: Y015
+
 @_typing.final
 class Event(_message.Message):
     """One thing that happened in a task. Ignore kinds that you don't know."""
@@ -81,6 +114,7 @@ class Event(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     CLIPPED_ARTIFACT_ID_FIELD_NUMBER: _builtins.int
+    PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
     TEXT_DELTA_FIELD_NUMBER: _builtins.int
     TOOL_OUTPUT_FIELD_NUMBER: _builtins.int
@@ -98,6 +132,8 @@ class Event(_message.Message):
     CHECK_FIELD_NUMBER: _builtins.int
     ATTEMPT_STARTED_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    CLONED_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     sequence: _builtins.int
@@ -106,6 +142,8 @@ class Event(_message.Message):
     """Set if long values were clipped to keep the reply under 1 MiB. This artifact has the whole event,
     in protobuf's JSON form.
     """
+    parent_call_id: _builtins.str
+    """Set on a sub-agent's events: the id of the `task` call that started it."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it happened."""
@@ -178,6 +216,14 @@ class Event(_message.Message):
     def finished(self) -> Global___Finished:
         """The task ended. Exactly one, and last."""
 
+    @_builtins.property
+    def plan(self) -> Global___Plan:
+        """The agent wrote or revised its plan."""
+
+    @_builtins.property
+    def cloned(self) -> Global___Cloned:
+        """A git workspace's ref was resolved and fetched."""
+
     def __init__(
         self,
         *,
@@ -185,6 +231,7 @@ class Event(_message.Message):
         sequence: _builtins.int = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
         clipped_artifact_id: _builtins.str = ...,
+        parent_call_id: _builtins.str = ...,
         started: Global___Started | None = ...,
         text_delta: Global___TextDelta | None = ...,
         tool_output: Global___ToolOutput | None = ...,
@@ -202,12 +249,14 @@ class Event(_message.Message):
         check: Global___Check | None = ...,
         attempt_started: Global___AttemptStarted | None = ...,
         finished: Global___Finished | None = ...,
+        plan: Global___Plan | None = ...,
+        cloned: Global___Cloned | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "compacted", b"compacted", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "sandbox_changed", b"sandbox_changed", "setup", b"setup", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "sandbox_changed", b"sandbox_changed", "setup", b"setup", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "compacted", b"compacted", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "setup", b"setup", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "setup", b"setup", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -389,12 +438,18 @@ class ToolCall(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     INPUT_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    DECIDED_BY_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Unique in the task, and the same in the call's other events."""
     name: _builtins.str
     """The tool."""
     step: _builtins.int
     """The model turn that made the call."""
+    decision: _request_pb2.PermissionAction.ValueType
+    """Whether it may run."""
+    decided_by: _builtins.str
+    """The rule or mode that decided so."""
     @_builtins.property
     def input(self) -> _struct_pb2.Struct:
         """Its arguments."""
@@ -406,10 +461,12 @@ class ToolCall(_message.Message):
         name: _builtins.str = ...,
         input: _struct_pb2.Struct | None = ...,
         step: _builtins.int = ...,
+        decision: _request_pb2.PermissionAction.ValueType = ...,
+        decided_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "input", b"input", "name", b"name", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "decided_by", b"decided_by", "decision", b"decision", "input", b"input", "name", b"name", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -755,6 +812,88 @@ class AttemptStarted(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttemptStarted: _TypeAlias = AttemptStarted  # noqa: Y015
+
+@_typing.final
+class Plan(_message.Message):
+    """The agent's plan, whole."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlanStep]:
+        """In the agent's order."""
+
+    def __init__(
+        self,
+        *,
+        steps: _abc.Iterable[Global___PlanStep] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class PlanStep(_message.Message):
+    """One step of a plan."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DEPENDS_ON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Unique in the plan."""
+    text: _builtins.str
+    """What is to be done."""
+    state: Global___PlanStepState.ValueType
+    """How far it is."""
+    @_builtins.property
+    def depends_on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The steps that must be done first."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        text: _builtins.str = ...,
+        state: Global___PlanStepState.ValueType = ...,
+        depends_on: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depends_on", b"depends_on", "id", b"id", "state", b"state", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlanStep: _TypeAlias = PlanStep  # noqa: Y015
+
+@_typing.final
+class Cloned(_message.Message):
+    """A fetched repository."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMIT_FIELD_NUMBER: _builtins.int
+    commit: _builtins.str
+    """The commit that the ref named."""
+    def __init__(
+        self,
+        *,
+        commit: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cloned: _TypeAlias = Cloned  # noqa: Y015
 
 @_typing.final
 class Finished(_message.Message):

@@ -34,6 +34,10 @@ class _PermissionModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Permis
     """Every tool runs without asking."""
     PERMISSION_MODE_ASK: _PermissionMode.ValueType  # 2
     """Whatever writes or executes waits for AnswerToolCall."""
+    PERMISSION_MODE_READ_ONLY: _PermissionMode.ValueType  # 3
+    """Only the reading tools, and `execute` for ls, cat, grep and find within the workspace."""
+    PERMISSION_MODE_PLAN: _PermissionMode.ValueType  # 4
+    """As READ_ONLY until the agent's `exit_plan` call is approved, then as AUTO."""
 
 class PermissionMode(_PermissionMode, metaclass=_PermissionModeEnumTypeWrapper):
     """What the agent may do unasked."""
@@ -44,7 +48,39 @@ PERMISSION_MODE_AUTO: PermissionMode.ValueType  # 1
 """Every tool runs without asking."""
 PERMISSION_MODE_ASK: PermissionMode.ValueType  # 2
 """Whatever writes or executes waits for AnswerToolCall."""
+PERMISSION_MODE_READ_ONLY: PermissionMode.ValueType  # 3
+"""Only the reading tools, and `execute` for ls, cat, grep and find within the workspace."""
+PERMISSION_MODE_PLAN: PermissionMode.ValueType  # 4
+"""As READ_ONLY until the agent's `exit_plan` call is approved, then as AUTO."""
 Global___PermissionMode: _TypeAlias = PermissionMode  # noqa: Y015
+
+class _PermissionAction:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PermissionActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PermissionAction.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PERMISSION_ACTION_UNSPECIFIED: _PermissionAction.ValueType  # 0
+    """Not valid in a rule."""
+    PERMISSION_ACTION_ALLOW: _PermissionAction.ValueType  # 1
+    """It runs."""
+    PERMISSION_ACTION_ASK: _PermissionAction.ValueType  # 2
+    """It waits for AnswerToolCall."""
+    PERMISSION_ACTION_DENY: _PermissionAction.ValueType  # 3
+    """The model is told that it may not."""
+
+class PermissionAction(_PermissionAction, metaclass=_PermissionActionEnumTypeWrapper):
+    """What becomes of a tool call, from the mildest to the strictest."""
+
+PERMISSION_ACTION_UNSPECIFIED: PermissionAction.ValueType  # 0
+"""Not valid in a rule."""
+PERMISSION_ACTION_ALLOW: PermissionAction.ValueType  # 1
+"""It runs."""
+PERMISSION_ACTION_ASK: PermissionAction.ValueType  # 2
+"""It waits for AnswerToolCall."""
+PERMISSION_ACTION_DENY: PermissionAction.ValueType  # 3
+"""The model is told that it may not."""
+Global___PermissionAction: _TypeAlias = PermissionAction  # noqa: Y015
 
 @_typing.final
 class RunTaskRequest(_message.Message):
@@ -140,6 +176,8 @@ class RunTaskRequest(_message.Message):
     CHECK_TIMEOUT_FIELD_NUMBER: _builtins.int
     MAX_CHECK_ROUNDS_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    PERMISSION_RULES_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat returns the first task, from its first event; with other content it is ALREADY_EXISTS."""
     goal: _builtins.str
@@ -156,7 +194,7 @@ class RunTaskRequest(_message.Message):
     """What the agent may do unasked."""
     continue_task_id: _builtins.str
     """Starts from this task's messages and files, and inherits every field left unset here except
-    request_id, goal, context and labels.
+    request_id, goal, context, images and labels.
     """
     at_sequence: _builtins.int
     """Rewinds the continued task to just after this event; its end if unset."""
@@ -234,6 +272,14 @@ class RunTaskRequest(_message.Message):
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Values to mask in events, logs, errors and whatever is sent to a model. Stored encrypted."""
 
+    @_builtins.property
+    def permission_rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___PermissionRule]:
+        """Allow, ask and deny rules; the first that matches counts. They can only narrow the operator's."""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """PNG, JPEG, GIF or WebP files that the model sees with the goal."""
+
     def __init__(
         self,
         *,
@@ -265,10 +311,12 @@ class RunTaskRequest(_message.Message):
         check_timeout: _duration_pb2.Duration | None = ...,
         max_check_rounds: _builtins.int = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
+        permission_rules: _abc.Iterable[Global___PermissionRule] | None = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "goal", b"goal", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "protected_paths", b"protected_paths", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_sequence: _TypeAlias = _typing.Literal["at_sequence"]  # noqa: Y015
     _WhichOneofArgType__at_sequence: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence"]  # noqa: Y015
@@ -444,6 +492,40 @@ class GitSource(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GitSource: _TypeAlias = GitSource  # noqa: Y015
+
+@_typing.final
+class PermissionRule(_message.Message):
+    """A guard rail for tool calls. A call matches if it matches every pattern that is set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTION_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    action: Global___PermissionAction.ValueType
+    """What becomes of a call that matches."""
+    tool: _builtins.str
+    """A glob on the tool's name."""
+    path: _builtins.str
+    """A pattern in .gitignore's syntax on the call's `path`."""
+    command: _builtins.str
+    """A glob on each simple command of a `bash` or `execute` call, such as `git push*`."""
+    def __init__(
+        self,
+        *,
+        action: Global___PermissionAction.ValueType = ...,
+        tool: _builtins.str = ...,
+        path: _builtins.str = ...,
+        command: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "command", b"command", "path", b"path", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PermissionRule: _TypeAlias = PermissionRule  # noqa: Y015
 
 @_typing.final
 class ClientTool(_message.Message):
