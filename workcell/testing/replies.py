@@ -72,7 +72,7 @@ class Completion:
         return {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage}
 
     def deltas(self) -> Iterator[Json]:
-        yield self._chunk()
+        yield self._chunk(role="assistant")
         for piece in _pieces(self._turn.reasoning):
             yield self._chunk(reasoning=piece, reasoning_details=[_reasoning(text=piece)])
         if self._signature:
@@ -95,7 +95,7 @@ class Completion:
     def _chunk(self, finish: str | None = None, **delta: Any) -> Json:
         choice = {
             "index": 0,
-            "delta": {"role": "assistant", "content": "", **delta},
+            "delta": {"content": "", **delta},
             "finish_reason": finish,
             "native_finish_reason": finish,
         }

@@ -1,0 +1,109 @@
+"""One streamed call to a chat completions API."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+import httpx
+
+from agent_service.model.connections import read_up_to
+from agent_service.model.endpoint import Endpoint
+from agent_service.model.failures import CallError, Reason, from_response
+from agent_service.model.incoming import ReplyBuilder
+from agent_service.model.outgoing import request_body
+from agent_service.model.patience import Patience, StallTimer
+from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta, Usage
+from agent_service.model.sse import EventParser
+
+MAX_STREAM_BYTES = 64 * 1024 * 1024
+MAX_BODY_BYTES = 4 * 1024 * 1024
+# After [DONE], reading the body's end lets the connection be used again. It may never come.
+DRAIN_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class ChatModel:
+    endpoint: Endpoint
+    patience: Patience
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        builder = ReplyBuilder(request)
+        try:
+            async with contextlib.aclosing(self._read(request, builder)) as texts:
+                async for text in texts:
+                    yield TextDelta(text)
+            reply = builder.reply()
+        except ModelError as error:
+            error.usage = builder.usage or Usage()
+            raise
+        yield reply
+
+    async def _read(
+        self, request: ModelRequest, builder: ReplyBuilder
+    ) -> AsyncGenerator[str, None]:
+        endpoint = self.endpoint
+        sees_images = (await endpoint.catalog.info(request.model)).sees_images
+        body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
+        call = endpoint.connections.request("POST", "/chat/completions", json.dumps(body).encode())
+        del body
+        timer = StallTimer(self.patience)
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                response = await timer.wait(stack.enter_async_context(call))
+                events = await stack.enter_async_context(
+                    contextlib.aclosing(_events(response, timer))
+                )
+                async for data in events:
+                    if text := _add(builder, data):
+                        yield text
+                    if builder.has_output:
+                        timer.heard_output()
+        except (httpx.HTTPError, OSError, _BrokenOffError) as error:
+            if not builder.finish_reason:  # after it, only the usage can be missing
+                slow = isinstance(error, httpx.ConnectTimeout)
+                raise CallError(
+                    Reason.STALLED if slow else Reason.UNAVAILABLE,
+                    f"the connection to {endpoint.base_url} failed: "
+                    f"{str(error) or type(error).__name__}",
+                ) from None
+        except CallError as error:
+            if not (builder.finish_reason and error.reason == Reason.STALLED):
+                raise
+
+
+class _BrokenOffError(Exception):
+    pass
+
+
+async def _events(response: httpx.Response, timer: StallTimer) -> AsyncGenerator[bytes, None]:
+    if not response.is_success:
+        body = await timer.wait(read_up_to(response, MAX_BODY_BYTES))
+        raise from_response(response.status_code, body, response.headers)
+    if response.headers.get("content-type", "").startswith("application/json"):
+        yield await timer.wait(read_up_to(response, MAX_BODY_BYTES))
+        return
+    parser, chunks, size = EventParser(), response.aiter_bytes(), 0
+    ended = False
+    while not ended:
+        chunk = await timer.wait(anext(chunks, b""))
+        ended, size = not chunk, size + len(chunk)
+        if size > MAX_STREAM_BYTES:
+            raise CallError(Reason.BAD_REPLY, f"the reply passed {MAX_STREAM_BYTES} bytes")
+        for data in parser.feed(chunk):
+            if data == b"[DONE]":
+                with contextlib.suppress(TimeoutError, httpx.HTTPError):
+                    async with asyncio.timeout(DRAIN_SECONDS):
+                        await anext(chunks, None)
+                return
+            yield data
+    raise _BrokenOffError("the stream ended before the reply did")
+
+
+def _add(builder: ReplyBuilder, data: bytes) -> str:
+    try:
+        return builder.add(json.loads(data.decode(errors="replace")))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        # Not the data itself, which may be reasoning.
+        raise CallError(Reason.BAD_REPLY, f"a chunk was malformed: {error}") from None

@@ -1,0 +1,215 @@
+"""Builds one reply from a stream's chunks, in all the shapes that real servers send."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent_service.model.failures import CallError, Reason, classify
+from agent_service.model.outgoing import Json, portable_id
+from agent_service.model.protocol import AssistantMessage, ModelRequest, Reply, ToolCall, Usage
+
+# Arguments become a protobuf Struct, which clients parse to a depth of about 32.
+MAX_ARGUMENT_DEPTH = 24
+MAX_NAME_CHARACTERS = 200
+CUT_OFF = (
+    "This call was cut off by the limit on a reply's length, and did not run. Send less at once: "
+    "for example, write a long file in several parts."
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JOINED_FIELD = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_SIGNED_FORMATS = ("anthropic-claude-v1", "google-gemini-v1")
+
+
+@dataclass
+class _Call:
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    other_fields: Json = field(default_factory=dict)
+
+    @property
+    def arguments(self) -> str:
+        return _whole_characters("".join(self.pieces)).strip()
+
+    def is_followed_by(self, call_id: str, name: str) -> bool:
+        """Whether a fragment with this id and name opens another call."""
+        if call_id and self.id and call_id != self.id:
+            return True
+        if not name or not self.name:
+            return False
+        return name != self.name or (self.arguments.endswith("}") and not _parse(self.arguments)[1])
+
+
+class ReplyBuilder:
+    def __init__(self, request: ModelRequest) -> None:
+        self.usage: Usage | None = None
+        self.finish_reason = ""
+        self.has_output = False
+        self._request = request
+        self._text: list[str] = []
+        self._half_character = ""
+        self._refusal = ""
+        self._reasoning: list[str] = []
+        self._details: list[Json] = []
+        self._calls: list[_Call] = []
+        self._by_index: dict[Any, _Call] = {}
+
+    def add(self, chunk: Json) -> str:
+        """Takes a chunk, or a reply that was not streamed. Returns its new text."""
+        if usage := chunk.get("usage"):
+            self.usage = _usage(usage)
+        choice = (chunk.get("choices") or [{}])[0] or {}
+        error = chunk.get("error") or choice.get("error")
+        if error or choice.get("finish_reason") == "error":
+            raise classify(error)
+        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        delta = choice.get("delta") or choice.get("message") or {}
+        self.has_output |= any(value for key, value in delta.items() if key != "role")
+        self._refusal += delta.get("refusal") or ""
+        self._reasoning.append(str(delta.get("reasoning_content") or ""))
+        for detail in delta.get("reasoning_details") or ():
+            self._add_detail(detail)
+        for fragment in delta.get("tool_calls") or ():
+            self._add_fragment(fragment)
+        return self._add_text(delta.get("content") or "")
+
+    def reply(self) -> Reply:
+        if self._refusal or self.finish_reason == "content_filter":
+            raise CallError(Reason.REFUSED, f"it refused: {self._refusal or 'content filter'}")
+        text = "".join(self._text)
+        # A router may report "tool_calls" for a reply that ran into the cap.
+        written, cap = (self.usage or Usage()).completion_tokens, self._request.max_tokens
+        truncated = self.finish_reason == "length"
+        calls, call_fields = self._finished_calls(truncated or bool(cap and written >= cap))
+        if not calls and not text.strip():
+            cure = ": its tokens ran out first, so raise max_tokens" if truncated else ""
+            raise CallError(Reason.BAD_REPLY, f"the reply was empty{cure}")
+        private = {
+            "reasoning_details": [
+                detail
+                for detail in self._details
+                if detail.get("signature")
+                or detail.get("type") != "reasoning.text"
+                or detail.get("format") not in _SIGNED_FORMATS
+            ],
+            "reasoning_content": _whole_characters("".join(self._reasoning)),
+            "call_fields": call_fields,
+        }
+        private = {key: value for key, value in private.items() if value}
+        message = AssistantMessage(self._request.model, text, calls, private)
+        return Reply(message, self.usage or Usage(), truncated and not calls)
+
+    def _add_text(self, content: str | list[Json]) -> str:
+        if isinstance(content, list):
+            content = "".join(part["text"] for part in content if part.get("type") == "text")
+        text, self._half_character = self._half_character + content, ""
+        if text and "\ud800" <= text[-1] <= "\udbff":  # an emoji's other half is in the next chunk
+            text, self._half_character = text[:-1], text[-1]
+        self._text.append(_whole_characters(text))
+        return self._text[-1]
+
+    def _add_detail(self, detail: Json) -> None:
+        last = self._details[-1] if self._details else {}
+        joined = _JOINED_FIELD.get(detail.get("type", ""))
+        if (
+            joined
+            and all(last.get(key) == detail.get(key) for key in ("type", "index"))
+            and not (last.get("signature") and detail.get(joined))
+        ):
+            text = (last.get(joined) or "") + (detail.get(joined) or "")
+            last |= {key: value for key, value in detail.items() if value} | {joined: text}
+        else:
+            self._details.append(dict(detail))
+
+    def _add_fragment(self, fragment: Json) -> None:
+        function = fragment.get("function") or {}
+        call_id, name = (
+            _whole_characters(str(value or "")).strip()[:MAX_NAME_CHARACTERS]
+            for value in (fragment.get("id"), function.get("name"))
+        )
+        call = self._by_index.get(fragment.get("index"))
+        if not name and call_id:
+            call = next((each for each in reversed(self._calls) if each.id == call_id), call)
+        if call is None or call.is_followed_by(call_id, name):
+            call = _Call()
+            self._calls.append(call)
+        self._by_index[fragment.get("index")] = self._by_index[None] = call
+        call.id, call.name = call.id or call_id, call.name or name
+        if arguments := function.get("arguments"):
+            call.pieces.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        for key in fragment.keys() - {"index", "id", "type", "function"}:
+            if fragment[key] is not None:
+                call.other_fields[key] = fragment[key]
+
+    def _finished_calls(self, at_cap: bool) -> tuple[tuple[ToolCall, ...], Json]:
+        taken = {
+            call.id
+            for message in self._request.messages
+            if isinstance(message, AssistantMessage)
+            for call in message.calls
+        }
+        calls, call_fields = [], {}
+        seen: set[tuple[str, str, str]] = set()
+        for call in self._calls:
+            text = call.arguments
+            if call.id and (call.id, call.name, text) in seen:
+                continue  # sent twice, or its header was repeated after its last fragment
+            seen |= {(call.id, call.name, text), (call.id, call.name, "")}
+            arguments, problem = _parse(text or "{}")
+            if at_cap and call is self._calls[-1] and (problem or not text):
+                problem = CUT_OFF
+            call_id = call.id
+            if not call_id or call_id in taken:
+                call_id = portable_id(f"{len(taken)}:{call.name}:{text}", taken)
+            taken.add(call_id)
+            calls.append(ToolCall(call_id, call.name, arguments, problem))
+            if call.other_fields:
+                call_fields[call_id] = call.other_fields
+        return tuple(calls), call_fields
+
+
+def _whole_characters(text: str) -> str:
+    """Joins the halves of UTF-16 pairs, and replaces lone ones, which nothing could store."""
+    if not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _parse(text: str) -> tuple[Json, str]:
+    """A call's arguments, or what is wrong with them."""
+    try:
+        arguments = json.loads(text)
+        if not isinstance(arguments, dict):
+            raise ValueError("they must be an object")
+        _check_storable(arguments, MAX_ARGUMENT_DEPTH)
+    except (ValueError, RecursionError) as error:
+        return {}, f"The arguments were not valid JSON, so the call did not run: {error}."
+    return arguments, ""
+
+
+def _check_storable(value: Any, depth: int) -> None:
+    if depth < 0:
+        raise ValueError("they are nested too deeply")
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_storable(item, depth - 1)
+    elif isinstance(value, str) and _SURROGATE.search(value):
+        raise ValueError("a string holds half of a surrogate pair")
+    elif isinstance(value, int | float) and not abs(value) < 1e308:
+        raise ValueError("a number is out of range")
+
+
+def _usage(reported: Json) -> Usage:
+    def amount(value: Any) -> float | None:
+        return value if isinstance(value, int | float) and 0 <= value < 1e12 else None
+
+    cost = amount(reported.get("cost"))
+    if cost is not None and reported.get("is_byok"):  # then `cost` is only OpenRouter's fee
+        cost += amount((reported.get("cost_details") or {}).get("upstream_inference_cost")) or 0
+    return Usage(
+        int(amount(reported.get("prompt_tokens")) or 0),
+        int(amount(reported.get("completion_tokens")) or 0),
+        int(amount((reported.get("prompt_tokens_details") or {}).get("cached_tokens")) or 0),
+        cost,
+    )

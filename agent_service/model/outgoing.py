@@ -1,0 +1,136 @@
+"""Our messages in the chat format, made valid for the model that is about to read them."""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from agent_service.model.protocol import (
+    AssistantMessage,
+    Image,
+    Message,
+    ModelRequest,
+    ToolMessage,
+    UserMessage,
+)
+
+Json = dict[str, Any]
+
+# In a message's `private`: it was written with earlier reasoning left out, and is bound to that.
+FRESH_START = "fresh_start"
+_VALID_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+_NO_RESULT = "This call was interrupted, and its outcome is unknown."
+
+
+def request_body(request: ModelRequest, dialect: str, effort: str, sees_images: bool) -> Json:
+    body: Json = {
+        "model": request.model,
+        "messages": chat_messages(request, sees_images, details=dialect == "openrouter"),
+        "stream": True,
+        "max_completion_tokens" if dialect == "openai" else "max_tokens": request.max_tokens,
+    }
+    if request.tools:
+        body["tools"] = [{"type": "function", "function": vars(tool)} for tool in request.tools]
+    if request.temperature is not None:
+        body["temperature"] = request.temperature
+    if dialect != "openrouter":
+        body["stream_options"] = {"include_usage": True}
+        return body | ({"reasoning_effort": effort} if effort else {})
+    # Otherwise a small window silently loses the middle of the prompt.
+    body["plugins"] = [{"id": "context-compression", "enabled": False}]
+    if request.session_id:
+        body["session_id"] = request.session_id
+    if "anthropic/" in request.model:  # other vendors cache unasked
+        body["cache_control"] = {"type": "ephemeral"}
+    return body | ({"reasoning": {"effort": effort}} if effort else {})
+
+
+def portable_id(seed: str, taken: Container[str]) -> str:
+    """Nine letters and digits, the one form that every provider accepts."""
+    while (seed := hashlib.sha256(seed.encode()).hexdigest()[:9]) in taken:
+        pass
+    return seed
+
+
+def chat_messages(request: ModelRequest, sees_images: bool, details: bool) -> list[Json]:
+    """A longer history gives a longer list with the same start, so that prompt caching works."""
+    wire: list[Json] = []
+    if request.system.strip():
+        wire.append({"role": "system", "content": request.system})
+    turns = list(_turns(request.messages))
+    fresh = [n for n, (turn, _) in enumerate(turns) if turn and FRESH_START in turn.private]
+    taken: set[str] = set()
+    for number, (turn, after) in enumerate(turns):
+        results = {each.call_id: each for each in after if isinstance(each, ToolMessage)}
+        said = [each for each in after if isinstance(each, UserMessage)]
+        if turn and (turn.calls or turn.text.strip()):
+            own = turn.model == request.model
+            private = turn.private if own and (not fresh or number >= fresh[-1]) else {}
+            ids = []
+            for call in turn.calls:
+                ids.append(call.id if own and call.id not in taken else portable_id(call.id, taken))
+                taken.add(ids[-1])
+            wire.append(_assistant(turn, ids, private, details))
+            images: list[Image] = []
+            for call, call_id in zip(turn.calls, ids, strict=True):
+                result = results.get(call.id) or ToolMessage(call.id, _NO_RESULT)
+                content = result.text if result.text.strip() else "(no output)"
+                wire.append({"role": "tool", "tool_call_id": call_id, "content": content})
+                images += result.images
+            if images:  # few providers take an image in a tool's result
+                said.insert(0, UserMessage("The images from those tool results:", tuple(images)))
+        wire += (_user(message, sees_images) for message in said)
+    return wire
+
+
+def _turns(messages: Sequence[Message]) -> Iterator[tuple[AssistantMessage | None, list[Message]]]:
+    """Each of the model's messages, with whatever came before its next one."""
+    turn: AssistantMessage | None = None
+    after: list[Message] = []
+    for message in messages:
+        if isinstance(message, AssistantMessage):
+            yield turn, after
+            turn, after = message, []
+        else:
+            after.append(message)
+    yield turn, after
+
+
+def _assistant(turn: AssistantMessage, ids: list[str], private: Json, details: bool) -> Json:
+    message: Json = {"role": "assistant", "content": turn.text if turn.text.strip() else None}
+    if turn.calls:
+        message["tool_calls"] = [
+            {
+                **private.get("call_fields", {}).get(call.id, {}),
+                "id": call_id,
+                "type": "function",
+                "function": {
+                    "name": call.name if _VALID_NAME.fullmatch(call.name) else "invalid_tool_name",
+                    # Sorted, since a store need not keep the order of keys.
+                    "arguments": _to_json(call.arguments),
+                },
+            }
+            for call, call_id in zip(turn.calls, ids, strict=True)
+        ]
+    reasoning = "reasoning_details" if details else "reasoning_content"
+    if reasoning in private:
+        message[reasoning] = private[reasoning]
+    return message
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
+
+
+def _user(message: UserMessage, sees_images: bool) -> Json:
+    text = message.text if message.text.strip() else "(no text)"
+    if not message.images:
+        return {"role": "user", "content": text}
+    if not sees_images:
+        return {"role": "user", "content": f"{text}\n[Images left out: this model can't see them.]"}
+    parts: list[Json] = [{"type": "text", "text": text}]
+    for image in message.images:
+        url = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+        parts.append({"type": "image_url", "image_url": {"url": url}})
+    return {"role": "user", "content": parts}

@@ -1,0 +1,152 @@
+"""Puts the layers together, from the outside in: cache, failover, retries, breaker, meter, HTTP."""
+
+import asyncio
+import contextlib
+import difflib
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import replace
+
+from agent_service.model.breaker import Breaker, Watched
+from agent_service.model.cache import Cached, ReplyStore
+from agent_service.model.chat import ChatModel
+from agent_service.model.endpoint import Endpoint
+from agent_service.model.failover import Candidate, Failover
+from agent_service.model.metering import Metered
+from agent_service.model.patience import Patience
+from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply, Retry, Usage
+from agent_service.model.retrying import DroppingStaleReasoning
+from agent_service.model.settings import ModelSettings
+from workcell.errors import ConfigurationError, InvalidArgumentError
+from workcell.masking import Masker
+
+PRIMARY_STALL_SECONDS = 30
+FALLBACK_STALL_SECONDS = 20
+FIRST_EVENT_FACTOR = 4
+MAX_BREAKERS = 256
+MAX_REMEMBERED_SESSIONS = 10_000
+MAX_NAME_CHARACTERS = 200
+
+
+class Models:
+    """The service's `Model`, and what the loop needs to know about the models behind it."""
+
+    def __init__(self, settings: ModelSettings, reply_store: ReplyStore) -> None:
+        self.primary = settings.primary_model
+        self.endpoint = self._fallback_endpoint = Endpoint(settings, "model")
+        if settings.fallback_base_url or settings.fallback_api_key:
+            self._fallback_endpoint = Endpoint(settings, "fallback")
+        self._settings, self._reply_store = settings, reply_store
+        self._client = _client(settings)
+        self._masker = Masker(settings.secret_values())
+        self._breaker = functools.lru_cache(MAX_BREAKERS)(lambda endpoint, name: Breaker(settings))
+        # Sessions whose latest call went to the fallback, oldest first.
+        self._on_fallback: dict[str, None] = {}
+
+    @property
+    def fallback(self) -> str:
+        """The default fallback goes by OpenRouter's name, which most other servers don't know."""
+        name, endpoint = self._settings.fallback_model, self._fallback_endpoint
+        chosen = "fallback_model" in self._settings.model_fields_set
+        known = endpoint.dialect == "openrouter" or name in endpoint.catalog.listed
+        return name if chosen or known or not endpoint.catalog.listed else ""
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        settings, (primary, fallback) = self._settings, self._candidates(request)
+        model: Model = Failover(primary, fallback, settings.model_retry_seconds)
+        if request.cache:
+            bounds = settings.model_cache_seconds, settings.model_cache_entries
+            model = Cached(model, self._reply_store, primary.endpoint.base_url, *bounds)
+        async with contextlib.aclosing(
+            model.stream(replace(request, model=primary.name))
+        ) as events:
+            async for event in events:
+                if isinstance(event, Retry | Reply):
+                    asked = event.next_model if isinstance(event, Retry) else event.message.model
+                    self._remember(request.session_id, on_fallback=asked != primary.name)
+                yield event
+
+    async def check(self, request: ModelRequest) -> None:
+        if request.temperature is not None and not 0 <= request.temperature <= 2:
+            raise InvalidArgumentError("INVALID_TEMPERATURE", "The temperature must be 0 to 2.")
+        await asyncio.gather(*map(_check_name, filter(None, self._candidates(request))))
+
+    async def priced(self, request: ModelRequest) -> bool:
+        """Whether a cost budget can be enforced, whichever model answers."""
+        return None not in [
+            await candidate.endpoint.catalog.cost(candidate.name, Usage())
+            for candidate in filter(None, self._candidates(request))
+        ]
+
+    async def input_limit(self, request: ModelRequest) -> int:
+        """The prompt tokens that fit the model that would answer now, with room for its reply."""
+        primary, fallback = self._candidates(request)
+        limit, _ = await primary.room(request)
+        session = request.session_id
+        if fallback and (session in self._on_fallback or primary.breaker.is_open(session)):
+            return min(limit, (await fallback.room(request))[0])
+        return limit
+
+    async def can_see(self, model: str) -> bool:
+        name = model or self.primary
+        return (await self._home_of(name).catalog.info(name)).sees_images
+
+    async def aclose(self) -> None:
+        for endpoint in {self.endpoint, self._fallback_endpoint}:
+            await endpoint.aclose()
+
+    def _home_of(self, name: str) -> Endpoint:
+        is_fallback = name == self._settings.fallback_model and name != self.primary
+        return self._fallback_endpoint if is_fallback else self.endpoint
+
+    def _candidates(self, request: ModelRequest) -> tuple[Candidate, Candidate | None]:
+        name = request.model or self.primary
+        primary = self._candidate(name, self._home_of(name), PRIMARY_STALL_SECONDS)
+        other = self.fallback if request.fallback is None else request.fallback
+        endpoint = self._fallback_endpoint
+        if other == self.primary and other != self._settings.fallback_model:
+            endpoint = self.endpoint
+        if not other or (other, endpoint) == (name, primary.endpoint):
+            return primary, None
+        return primary, self._candidate(other, endpoint, FALLBACK_STALL_SECONDS)
+
+    def _candidate(self, name: str, endpoint: Endpoint, default_stall: float) -> Candidate:
+        settings, breaker = self._settings, self._breaker(endpoint, name)
+        stall = settings.model_stall_seconds or default_stall
+        first = settings.model_first_event_seconds or stall * FIRST_EVENT_FACTOR
+        model = self._client(endpoint, Patience(first, stall, settings.model_call_seconds))
+        model = Watched(DroppingStaleReasoning(Metered(model, endpoint, self._masker)), breaker)
+        return Candidate(name, endpoint, model, breaker, settings.model_max_tokens)
+
+    def _remember(self, session: str, on_fallback: bool) -> None:
+        self._on_fallback.pop(session, None)
+        if on_fallback:
+            self._on_fallback[session] = None
+        if len(self._on_fallback) > MAX_REMEMBERED_SESSIONS:
+            del self._on_fallback[next(iter(self._on_fallback))]
+
+
+@contextlib.asynccontextmanager
+async def open_models(settings: ModelSettings, reply_store: ReplyStore) -> AsyncIterator[Models]:
+    async with contextlib.aclosing(Models(settings, reply_store)) as models:
+        try:
+            await models.check(ModelRequest("", []))
+        except InvalidArgumentError as error:
+            raise ConfigurationError(
+                f"{error} Check WORKCELL_PRIMARY_MODEL and WORKCELL_FALLBACK_MODEL."
+            ) from None
+        yield models
+
+
+def _client(settings: ModelSettings) -> Callable[[Endpoint, Patience], Model]:
+    return ChatModel
+
+
+async def _check_name(candidate: Candidate) -> None:
+    name, catalog = candidate.name[:MAX_NAME_CHARACTERS], candidate.endpoint.catalog
+    if name != candidate.name or await catalog.is_unknown(name):
+        near = difflib.get_close_matches(name, catalog.listed, n=1)
+        cure = f"Did you mean {near[0]!r}?" if near else "Use a name that its /models lists."
+        raise InvalidArgumentError(
+            "UNKNOWN_MODEL", f"{candidate.endpoint.base_url} has no model {name!r}. {cure}"
+        )
