@@ -49,6 +49,16 @@ class Place:
     def holds(self, real: str) -> bool:
         return f"{real}/".startswith(f"{self.workspace}/")
 
+    def git_dir(self) -> str:
+        """The shadow repository. It holds only objects, and owes nothing to any `.git`."""
+        path = f"{self.state_dir}/git"
+        if not os.path.exists(f"{path}/HEAD"):
+            for folder in ("objects/pack", "refs"):
+                os.makedirs(f"{path}/{folder}", exist_ok=True)
+            with open(f"{path}/HEAD", "w") as head:
+                head.write("ref: refs/heads/none\n")
+        return path
+
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         with open(f"{self.state_dir}/{name}.lock", "wb") as file:
@@ -75,6 +85,24 @@ def open_folder(real: str, *, create: bool = False) -> Iterator[int]:
 
 def draft_name() -> str:
     return DRAFT_PREFIX + os.urandom(8).hex()
+
+
+@contextmanager
+def draft_folder(parent: str) -> Iterator[str]:
+    """A place for files that a rename will put in `parent`. What is left in it is removed."""
+    import shutil
+
+    path = os.path.join(parent, draft_name())
+    os.mkdir(path, 0o700)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def clipped(text: str, most_bytes: int, mark: str = "…") -> str:
+    data = text.encode()
+    return text if len(data) <= most_bytes else data[:most_bytes].decode(errors="ignore") + mark
 
 
 def shown(name: str | bytes) -> str:

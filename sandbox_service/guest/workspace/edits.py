@@ -1,0 +1,136 @@
+"""Replacing text in a file. Line endings match loosely, and no other byte is touched."""
+
+import json
+import re
+from bisect import bisect_left
+from typing import BinaryIO
+
+from .excerpts import line_number, nearest_match, unified_diff
+from .files import open_regular, replacing
+from .place import Json, Place, Refusal
+
+MAX_FILE_BYTES = 16 * 1024 * 1024
+MAX_REPLACEMENTS = 100_000
+MAX_LISTED_LINES = 20
+
+_LINE_BREAK = re.compile(rb"(\r\n|\n|\r)")
+
+
+def edit_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    """The source is a JSON list of [old, new, replace_all]."""
+    edits = json.loads(b"".join(iter(lambda: source.read(MAX_FILE_BYTES), b"")))
+    path, real = request["path"], place.resolve(request)
+    with place.lock("edits"):  # two edits of one file must not both start from its old content
+        with open_regular(real) as file:
+            original = content = file.read(MAX_FILE_BYTES + 1)
+        _require_editable(len(content), path)
+        replacements = 0
+        for number, (old, new, replace_all) in enumerate(edits, 1):
+            try:
+                content, count = _replace(content, old.encode(), new.encode(), replace_all, path)
+            except Refusal as refusal:
+                if len(edits) > 1:
+                    which = f"Edit {number} of {len(edits)} failed, so none was made"
+                    refusal.message = f"{which}: {refusal.message}"
+                raise
+            replacements += count
+        if not request.get("dry_run"):
+            with replacing(real) as draft:
+                draft.write(content)
+    name = real.removeprefix(f"{place.workspace}/")
+    return {"replacements": replacements, "diff": unified_diff(name, original, content)}
+
+
+def _replace(
+    content: bytes, old: bytes, new: bytes, replace_all: bool, path: str
+) -> tuple[bytes, int]:
+    if old == new:
+        raise Refusal("INVALID_ARGUMENT", "BAD_EDIT", "old_string and new_string are the same.")
+    if not old and content:
+        raise Refusal(
+            "INVALID_ARGUMENT",
+            "BAD_EDIT",
+            "old_string is empty. To insert text, replace a line next to it with both.",
+        )
+    if not old:
+        return new, 1
+    text, needle = _with_newlines(content), _with_newlines(old)
+    starts = _find(text, needle, replace_all, path)
+    _require_editable(len(content) + len(starts) * (len(new) - len(old)), path)
+
+    # Where `text` has a newline that stands for two bytes.
+    pairs = [found.start() - index for index, found in enumerate(re.finditer(b"\r\n", content))]
+    pieces, done = [], 0
+    for start in starts:
+        begin, end = (at + bisect_left(pairs, at) for at in (start, start + len(needle)))
+        ending = _ending_near(content, end - 1) if b"\n" in new else None
+        pieces += [content[done:begin], _with_endings_of(content[begin:end], new, ending)]
+        done = end
+    return b"".join([*pieces, content[done:]]), len(starts)
+
+
+def _find(text: bytes, needle: bytes, replace_all: bool, path: str) -> list[int]:
+    # Matches that overlap are ambiguous too, but only those that don't can all be replaced.
+    step, most = (len(needle), MAX_REPLACEMENTS) if replace_all else (1, MAX_LISTED_LINES)
+    starts: list[int] = []
+    while (
+        len(starts) <= most and (at := text.find(needle, starts[-1] + step if starts else 0)) >= 0
+    ):
+        starts.append(at)
+    if not starts:
+        message = f"old_string was not found in {path}. {nearest_match(text, needle)}"
+        raise Refusal("FAILED_PRECONDITION", "NO_MATCH", message)
+    if replace_all and len(starts) > most:
+        message = f"old_string matches more than {most:,} places. Use a command such as sed."
+        raise Refusal("INVALID_ARGUMENT", "BAD_EDIT", message)
+    if len(starts) > 1 and not replace_all:
+        count = f"more than {most}" if len(starts) > most else len(starts)
+        lines = ", ".join(map(str, sorted({line_number(text, at) for at in starts[:most]})))
+        raise Refusal(
+            "FAILED_PRECONDITION",
+            "AMBIGUOUS_MATCH",
+            f"old_string matches {count} places in {path}, at lines {lines}. "
+            "Add the text around it to pick one, or set replace_all.",
+        )
+    return starts
+
+
+def _with_newlines(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _ending_near(content: bytes, at: int) -> bytes | None:
+    """The ending of the line at this offset, or for a last line with none, of the one before."""
+    if (found := content.find(b"\n", at)) < 0 and (found := content.rfind(b"\n")) < 0:
+        return b"\r" if b"\r" in content else None
+    return b"\r\n" if content.endswith(b"\r", 0, found) else b"\n"
+
+
+def _with_endings_of(matched: bytes, new: bytes, usual: bytes | None) -> bytes:
+    """Lines that stay keep their own endings, even in a file that mixes them."""
+    old_parts, parts = _LINE_BREAK.split(matched), _LINE_BREAK.split(new)  # text, break, … text
+    most = min(len(old_parts), len(parts)) // 2
+    same_head = next((n for n in range(most) if old_parts[2 * n] != parts[2 * n]), most)
+    for index in range(1, len(parts), 2):
+        from_end = index - len(parts)
+        if parts[index] == b"\r":  # no way to type a line break, so it is meant as it stands
+            continue
+        if index < 2 * same_head:
+            parts[index] = old_parts[index]
+        elif -from_end < len(old_parts) and parts[from_end - 1] == old_parts[from_end - 1]:
+            parts[index] = old_parts[from_end]
+        elif len(parts) == len(old_parts):
+            parts[index] = old_parts[index]
+        else:
+            parts[index] = usual or parts[index]
+    return b"".join(parts)
+
+
+def _require_editable(size: int, path: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise Refusal(
+            "FAILED_PRECONDITION",
+            "FILE_TOO_LARGE",
+            f"An edit takes files of up to {MAX_FILE_BYTES >> 20} MiB, before and after, and "
+            f"{path} is larger. Use a command such as sed.",
+        )

@@ -1,0 +1,68 @@
+"""Which new files stay out of a snapshot."""
+
+import re
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from .place import Place
+
+if TYPE_CHECKING:
+    from .programs import Program
+
+CHECK_SECONDS = 120
+
+# Only names that nobody gives to work of their own: `build`, `dist` and `vendor` are not here.
+_CACHE_NAMES = frozenset(
+    b"""__pycache__ __pypackages__ .pytest_cache .mypy_cache .ruff_cache .hypothesis .tox .nox
+    .eggs .venv .coverage .ipynb_checkpoints node_modules .npm .pnpm-store .next .nuxt .turbo
+    .svelte-kit .parcel-cache .nyc_output .eslintcache .gradle .dart_tool .zig-cache .terraform
+    .stack-work .phpunit.result.cache .DS_Store""".split()
+)
+_CACHE_ENDINGS = (b".pyc", b".pyo", b".egg-info", b".tsbuildinfo")
+# A folder that holds one of these is a virtual environment or a cache, whatever it is called.
+CACHE_MARKERS = (b"pyvenv.cfg", b"conda-meta", b"CACHEDIR.TAG")
+
+# `git apply` refuses a whole patch for one name that some file system could take for `.git`.
+_LIKE_DOT_GIT = re.compile(rb"(?i)(^|\\)(\.git|git~1)[. ]*($|[:\\])")
+
+
+def is_cache(name: bytes) -> bool:
+    return name in _CACHE_NAMES or name.endswith(_CACHE_ENDINGS)
+
+
+def git_refuses(name: bytes, is_symlink: bool) -> bool:
+    return bool(_LIKE_DOT_GIT.search(name)) or (is_symlink and name.lower() == b".gitmodules")
+
+
+class GitIgnores:
+    """Asks git about the workspace's .gitignore files. It starts at the first question."""
+
+    def __init__(self, place: Place, stack: ExitStack) -> None:
+        self._place = place
+        self._stack = stack
+        self._git: Program | None = None
+
+    def names(self, path: bytes) -> bool:
+        self._git = self._git or self._start()
+        self._git.send(b"./%s\0" % path)  # with no ./, a leading colon would be pathspec magic
+        _source, _line, pattern, echo = (self._git.read_field() for _ in range(4))
+        if not echo:
+            raise EOFError
+        return bool(pattern) and not pattern.startswith(b"!")
+
+    def _start(self) -> "Program":
+        from subprocess import PIPE
+
+        from .programs import running
+
+        place = self._place
+        return self._stack.enter_context(
+            running(
+                [*place.git, "check-ignore", "--no-index", "--stdin", "-z", "-v", "-n"],
+                place.workspace,
+                CHECK_SECONDS,
+                stdin=PIPE,
+                variables={"GIT_DIR": place.git_dir(), "GIT_WORK_TREE": place.workspace},
+                good_codes=(0, 1),
+            )
+        )

@@ -1,0 +1,239 @@
+"""Patches between snapshots: making them, and applying them."""
+
+import os
+import re
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from subprocess import PIPE
+from typing import BinaryIO, NamedTuple
+
+from .files import copy
+from .place import CHUNK_BYTES, Json, Place, Refusal, draft_folder, shown
+from .programs import Program, ProgramError, git
+from .snapshots import EXECUTABLE, FILE, SYMLINK, History, record
+
+MAX_PATHSPECS = 100  # with more changed files, git compares everything and we pick
+# What starts each piece of a diff: the lengths of the path and of the data that follow.
+PIECE_HEADER = struct.Struct(">HI")
+
+_ABSENT = b"000000"
+_DIFF_TREE = ("diff-tree", "-r", "-z", "--raw", "--no-renames")
+
+
+class _Change(NamedTuple):
+    path: bytes
+    mode: bytes
+    blob_id: bytes
+
+
+def diff(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    old = request["from_snapshot_id"]
+    new = request.get("to_snapshot_id") or record(place)["snapshot_id"]
+    since = request.get("changed_since_snapshot_id") or old
+    with _snapshots(place, old, new, since):
+        wanted, pathspecs = None, []
+        if since != old:
+            wanted = {change.path for change in _changes(place, since, new)}
+            if not wanted:
+                _require_snapshot(place, old)
+                return {}
+            if len(wanted) <= MAX_PATHSPECS:
+                pathspecs = list(map(os.fsdecode, wanted))
+        options = ("--patch", "--binary", "--full-index")
+        with git(place, *_DIFF_TREE, *options, old, new, "--", *pathspecs) as program:
+            paths = [change.path for change in _read_changes(program)]
+            for path, data in _pieces(program, paths):
+                if wanted is None or path in wanted:
+                    sink.write(PIECE_HEADER.pack(len(path), len(data)) + path + data)
+    for path in sorted((wanted or set()).difference(paths)):
+        sink.write(PIECE_HEADER.pack(len(path), 0) + path)
+    return {}
+
+
+def _pieces(program: Program, paths: list[bytes]) -> Iterator[tuple[bytes, bytearray]]:
+    """Splits git's patch by file. A change of type has the same header twice, and is one file."""
+    upcoming = iter(paths)
+    path, header, piece, starts_line = b"", b"", bytearray(), True
+    while line := program.output.readline(CHUNK_BYTES):
+        is_next_file = starts_line and line.startswith(b"diff --git ") and line != header
+        if piece and (is_next_file or len(piece) + len(line) > CHUNK_BYTES):
+            yield path, piece
+            piece = bytearray()
+        if is_next_file:
+            path, header = next(upcoming), line
+        piece += line
+        starts_line = line.endswith(b"\n")
+    if piece:
+        yield path, piece
+
+
+def apply_patch(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    base = request["base_snapshot_id"]
+    with _snapshots(place, base), tempfile.TemporaryDirectory(dir=place.state_dir) as scratch:
+        with open(f"{scratch}/patch", "w+b") as patch:
+            if not copy(source, patch, place.disk_bytes):
+                _require_snapshot(place, base)
+                return {"snapshot_id": base}
+            patch.seek(0)
+            result = _patched_tree(place, base, patch, f"{scratch}/index")
+        changes = _changes(place, base, result)
+        for change in changes:
+            if change.mode not in (FILE, EXECUTABLE, SYMLINK, _ABSENT):
+                raise _does_not_apply(f"{shown(change.path)} is a submodule, not a file")
+        if not request.get("snapshot_only"):
+            _check_out(place, changes)
+    return {"snapshot_id": result}
+
+
+def _patched_tree(place: Place, base: str, patch: BinaryIO, index: str) -> str:
+    """Git patches an index, never the workspace, and refuses paths in `.git` or outside."""
+    with git(place, "read-tree", base, index=index):
+        pass
+    try:
+        with git(place, "apply", "--cached", "--whitespace=nowarn", stdin=patch, index=index):
+            pass
+        with git(place, "write-tree", index=index) as program:
+            return program.output.read().decode().strip()
+    except ProgramError as error:
+        raise _does_not_apply(re.sub(r"(?m)^(error|fatal): ", "", error.complaint)) from None
+
+
+def _check_out(place: Place, changes: list[_Change]) -> None:
+    """All that can fail comes first, and then only removals and renames are left."""
+    top = os.fsencode(place.workspace)
+    written = [change for change in changes if change.mode != _ABSENT]
+    with place.lock(History.LOCK), draft_folder(place.workspace) as drafts:
+        with git(place, "cat-file", "--batch=%(objectsize)", stdin=PIPE) as program:
+            for number, change in enumerate(written):
+                _write_blob(program, change, f"{drafts}/{number}")
+        for change in changes:
+            _require_writable(top, change.path)
+        history = History(place)
+        for change in written:
+            history.hold(change.path)
+        history.save()
+
+        for change in changes:
+            if change.mode == _ABSENT:
+                _delete(top, change.path)
+        for number, change in enumerate(written):
+            _make_way(top, change.path)
+            os.rename(f"{drafts}/{number}", os.path.join(top, change.path))
+
+
+def _write_blob(program: Program, change: _Change, draft: str) -> None:
+    program.send(change.blob_id + b"\n")
+    if not (header := program.output.readline()):
+        raise EOFError
+    left = int(header)
+    if change.mode == SYMLINK:
+        target = program.output.read(left)
+        if not target or b"\0" in target:
+            raise _does_not_apply(f"the link {shown(change.path)} has no valid target")
+        os.symlink(target, draft)
+    else:
+        with open(draft, "wb") as file:
+            os.fchmod(file.fileno(), 0o755 if change.mode == EXECUTABLE else 0o644)
+            while left:
+                left -= file.write(program.read_some(min(left, CHUNK_BYTES)))
+    program.output.readline()
+
+
+def _real_folders(top: bytes, path: bytes) -> tuple[bytes, list[bytes]]:
+    """The deepest folder above the path that is reached through no symlink, and the names left."""
+    folder, names = top, path.split(b"/")
+    while len(names) > 1 and _is_folder(os.path.join(folder, names[0])):
+        folder = os.path.join(folder, names.pop(0))
+    return folder, names
+
+
+def _is_folder(path: bytes) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _require_writable(top: bytes, path: bytes) -> None:
+    folder, names = _real_folders(top, path)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise _does_not_apply(f"the folder {shown(folder)} is not writable")
+    longest_name, longest_path = (os.pathconf(top, name) for name in ("PC_NAME_MAX", "PC_PATH_MAX"))
+    if max(map(len, names)) > longest_name or len(os.path.join(top, path)) >= longest_path:
+        raise _does_not_apply(f"this name is too long: {shown(path)}")
+
+
+def _delete(top: bytes, path: bytes) -> None:
+    folder, names = _real_folders(top, path)
+    if len(names) > 1:
+        return
+    with suppress(FileNotFoundError, IsADirectoryError):
+        os.unlink(os.path.join(top, path))
+    with suppress(OSError):  # as `git apply` does, until a folder isn't empty
+        while folder != top:
+            os.rmdir(folder)
+            folder = os.path.dirname(folder)
+
+
+def _make_way(top: bytes, path: bytes) -> None:
+    """Removes a file or link that stands where a folder must, or a folder where the file must."""
+    folder, names = _real_folders(top, path)
+    obstacle = os.path.join(folder, names[0])
+    if len(names) > 1:
+        with suppress(FileNotFoundError):
+            os.unlink(obstacle)
+        os.makedirs(os.path.join(folder, *names[:-1]))
+    elif _is_folder(obstacle):
+        shutil.rmtree(obstacle)
+
+
+def _changes(place: Place, old: str, new: str) -> list[_Change]:
+    with git(place, *_DIFF_TREE, old, new, "--") as program:
+        return _read_changes(program)
+
+
+def _read_changes(program: Program) -> list[_Change]:
+    """Reads `:MODE MODE ID ID STATUS` and a path for each file, up to an empty field or the end."""
+    changes = []
+    while status := program.read_field():
+        _, mode, _, blob_id, _ = status.split()
+        changes.append(_Change(program.read_field(), mode, blob_id))
+    return changes
+
+
+@contextmanager
+def _snapshots(place: Place, *ids: str) -> Iterator[None]:
+    """Looks the ids up only if git fails, which saves a process on every step."""
+    for snapshot_id in ids:
+        if not re.fullmatch("[0-9a-f]{40}", snapshot_id):
+            raise _unknown(snapshot_id)
+    try:
+        yield
+    except ProgramError:
+        for snapshot_id in ids:
+            _require_snapshot(place, snapshot_id)
+        raise
+
+
+def _require_snapshot(place: Place, snapshot_id: str) -> None:
+    try:
+        with git(place, "cat-file", "-e", snapshot_id + "^{tree}"):
+            pass
+    except ProgramError:
+        raise _unknown(snapshot_id) from None
+
+
+def _unknown(snapshot_id: str) -> Refusal:
+    return Refusal(
+        "NOT_FOUND",
+        "SNAPSHOT_NOT_FOUND",
+        f"This sandbox has no snapshot {snapshot_id!r}. A snapshot lives where it was taken.",
+    )
+
+
+def _does_not_apply(why: str) -> Refusal:
+    return Refusal(
+        "FAILED_PRECONDITION",
+        "PATCH_DOES_NOT_APPLY",
+        f"The patch does not apply, and nothing was changed: {why}",
+    )

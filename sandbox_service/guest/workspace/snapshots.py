@@ -1,0 +1,289 @@
+"""Records the workspace as a git tree. Only files whose status changed are read again."""
+
+import marshal
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, BinaryIO
+
+from .ignores import CACHE_MARKERS, GitIgnores, git_refuses, is_cache
+from .objects import ObjectWriter
+from .place import CHUNK_BYTES, DRAFT_PREFIX, Json, Place, Refusal, clipped, shown
+
+MAX_EXCLUDED_PATHS = 100
+MAX_EXCLUDED_PATH_BYTES = 200
+MAX_DEPTH = 200  # folders below this are left out: the walk recurses
+WHOLE_FILE_BYTES = 4 * 1024 * 1024  # a larger file is never in memory at once
+# A file that changed within a tick of its file system's clock can change again with no new time.
+CLOCK_TICK_NS = 20_000_000
+WHOLE_SECONDS_TICK_NS = 2_000_000_000
+
+NEW_FILES_EXCLUDE = 1
+FILE, EXECUTABLE, SYMLINK, FOLDER = b"100644", b"100755", b"120000", b"40000"
+
+# A mode, an object id, and what tells whether they still hold. For a file, that is its stamp. For a
+# folder: its records by name, the paths that git said to ignore, and a stamp of the rules it used.
+# Plain tuples, because marshal loads 20,000 of them in a few milliseconds.
+Record = tuple[bytes, bytes, Any]
+# The names to look at, by folder. None stands for all.
+Focus = dict[bytes, "Focus"] | None
+
+_NO_FOLDER: Record = (FOLDER, b"", ({}, frozenset(), 0))
+_EMPTY_TREE = bytes.fromhex("4b825dc642cb6eb9a060e54bf8d69288fbee4904")
+_DRAFT_PREFIX = DRAFT_PREFIX.encode()
+
+
+class History:
+    """What earlier snapshots decided. Paths of folders end in a slash. Hold the lock to use it."""
+
+    LOCK = "snapshots"
+
+    def __init__(self, place: Place) -> None:
+        self._path = f"{place.state_dir}/history"
+        self.root: Record | None = None
+        self.held: set[bytes] = set()  # recorded whenever they exist, though `root` may lack them
+        self.excluded: set[bytes] = set()
+        if os.path.exists(self._path):
+            with open(self._path, "rb") as file:
+                self.root, self.held, self.excluded = marshal.loads(file.read())
+
+    def save(self) -> None:
+        with open(f"{self._path}.draft", "wb") as draft:
+            draft.write(marshal.dumps((self.root, self.held, self.excluded)))
+        os.rename(draft.name, self._path)
+
+    def hold(self, path: bytes) -> None:
+        self.held.add(path)
+        self.held.update(path[: end + 1] for end, byte in enumerate(path) if byte == ord("/"))
+
+
+def snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    return record(place, request.get("new_files") == NEW_FILES_EXCLUDE, request.get("paths", []))
+
+
+def record(place: Place, exclude_new: bool = False, paths: Iterable[str] = ()) -> Json:
+    with place.lock(History.LOCK):
+        history = History(place)
+        before = (history.root, len(history.excluded))
+        objects = ObjectWriter(place.git_dir())
+        try:
+            with ExitStack() as stack:
+                walk = _Walk(place, history, objects, GitIgnores(place, stack), exclude_new)
+                focus = _focus(place, paths) if history.root else None
+                root = walk.folder(b"", history.root or _NO_FOLDER, focus, rules=0, closed=False)
+            objects.finish()
+        except BaseException:
+            objects.discard()
+            raise
+        assert root
+        history.root = root
+        if (root, len(history.excluded)) != before:
+            history.save()
+    left_out = sorted(walk.left_out)[:MAX_EXCLUDED_PATHS]
+    return {
+        "snapshot_id": root[1].hex(),
+        "excluded_paths": [clipped(shown(path), MAX_EXCLUDED_PATH_BYTES) for path in left_out],
+    }
+
+
+def _focus(place: Place, paths: Iterable[str]) -> Focus:
+    focus: dict[bytes, Any] = {}
+    for path in paths:
+        parent, name = os.path.split(os.path.join(place.workspace, path))
+        link = os.path.normpath(os.path.join(os.path.realpath(parent), name))
+        for real in filter(place.holds, {link, os.path.realpath(link)}):
+            *folders, last = os.fsencode(os.path.relpath(real, place.workspace)).split(b"/")
+            if last in (b".", b".gitignore"):  # new rules can bring in files anywhere
+                return None
+            level = focus
+            for folder in folders:
+                if (level := level.setdefault(folder, {})) is None:
+                    break
+            else:
+                level[last] = None
+    return focus or None
+
+
+class _Walk:
+    def __init__(
+        self,
+        place: Place,
+        history: History,
+        objects: ObjectWriter,
+        ignores: GitIgnores,
+        exclude_new: bool,
+    ) -> None:
+        self.left_out: list[bytes] = []
+        self._top = os.fsencode(place.workspace) + b"/"
+        self._history = history
+        self._objects = objects
+        self._ignores = ignores
+        self._exclude_new = exclude_new
+        self._takes_all = history.root is None and not exclude_new
+        self._started_ns = time.time_ns()
+        self._room = place.disk_bytes // 2  # the files take the other half
+
+    def folder(
+        self, path: bytes, old: Record, focus: Focus, rules: int, closed: bool
+    ) -> Record | None:
+        """`rules` stamps the .gitignore files above. A closed folder takes no new files."""
+        old_records, old_ignored, old_rules = old[2]
+        with os.scandir(self._top + path) as listing:
+            entries = {entry.name: entry for entry in listing}
+        entries.pop(b".git", None)
+        if path and not self._takes_all and any(name in entries for name in CACHE_MARKERS):
+            if old is _NO_FOLDER and path not in self._history.held:
+                self.left_out.append(path)
+                return None
+            closed = True
+        closed = closed or path in self._history.excluded
+        if b".gitignore" in entries:
+            rules = self._rules(rules, entries[b".gitignore"])
+        ignored = set(old_ignored if rules == old_rules else ())
+
+        records = {}
+        if focus is not None:
+            records = {name: each for name, each in old_records.items() if name not in focus}
+            entries = {name: entries[name] for name in focus if name in entries}
+        for name, entry in entries.items():
+            is_folder = entry.is_dir(follow_symlinks=False)
+            known = old_records.get(name)
+            if known and (known[0] == FOLDER) != is_folder:
+                known = None
+            if not known and not self._admits(path, entry, ignored, rules, closed):
+                continue
+            try:
+                if is_folder:
+                    within = focus[name] if focus and known else None
+                    below = path + name + b"/"
+                    new = self.folder(below, known or _NO_FOLDER, within, rules, closed)
+                else:
+                    new = self._file(entry, known)
+            except (FileNotFoundError, NotADirectoryError):  # a running command removed it
+                continue
+            except PermissionError:
+                self.left_out.append(path + name)
+                new = known
+            if new:
+                records[name] = new
+
+        if old is not _NO_FOLDER and records == old_records:
+            tree_id = old[1]
+        else:
+            tree_id = self._objects.add(b"tree", _tree(records), old[1])
+            for name, each in old_records.items():
+                if name not in records or (records[name][0] == FOLDER) != (each[0] == FOLDER):
+                    self._history.held.update(_paths(path + name, each))
+        return FOLDER, tree_id, (records, ignored, rules if ignored else 0)
+
+    def _admits(
+        self,
+        folder: bytes,
+        entry: os.DirEntry[bytes],
+        ignored: set[bytes],
+        rules: int,
+        closed: bool,
+    ) -> bool:
+        """Whether to record a name that the last snapshot lacks."""
+        name, is_folder = entry.name, entry.is_dir(follow_symlinks=False)
+        path = folder + name + b"/" * is_folder
+        if name.startswith(_DRAFT_PREFIX):
+            return False
+        if git_refuses(name, entry.is_symlink()) or folder.count(b"/") > MAX_DEPTH:
+            pass
+        elif self._takes_all or path in self._history.held:
+            return True
+        elif closed or path in self._history.excluded or is_cache(name):
+            pass
+        elif self._exclude_new and not (is_folder and _is_empty(entry.path)):
+            self._history.excluded.add(path)
+        elif rules and (path in ignored or self._ignores.names(folder + name)):
+            ignored.add(path)
+        else:
+            return True
+        self.left_out.append(path)
+        return False
+
+    def _rules(self, above: int, entry: os.DirEntry[bytes]) -> int:
+        try:
+            stamp = self._stamp(entry.stat(follow_symlinks=False))
+        except FileNotFoundError:
+            return above
+        return hash((above, stamp or self._started_ns))
+
+    def _stamp(self, status: os.stat_result) -> int | None:
+        """Differs whenever the file does. None if it changed too lately to be sure of that."""
+        changed_ns = status.st_ctime_ns
+        tick_ns = CLOCK_TICK_NS if changed_ns % 1_000_000_000 else WHOLE_SECONDS_TICK_NS
+        if changed_ns + tick_ns > self._started_ns:
+            return None
+        return hash((changed_ns, status.st_mtime_ns, status.st_size, status.st_ino))
+
+    def _file(self, entry: os.DirEntry[bytes], known: Record | None) -> Record | None:
+        status = entry.stat(follow_symlinks=False)
+        stamp = self._stamp(status)
+        if known and stamp and stamp == known[2]:
+            return known
+        stored = known[1] if known else None
+        if stat.S_ISLNK(status.st_mode) and not git_refuses(entry.name, True):
+            return SYMLINK, self._objects.add(b"blob", os.readlink(entry.path), stored), stamp
+        if not stat.S_ISREG(status.st_mode):
+            self.left_out.append(entry.path.removeprefix(self._top))
+            return None
+        self._room -= status.st_size
+        if self._room < 0:
+            raise Refusal(
+                "RESOURCE_EXHAUSTED",
+                "DISK_LIMIT",
+                "A snapshot keeps a copy of each file, and there is no room for one of "
+                f"{shown(entry.path)}. Remove large files, or raise the sandbox's disk limit.",
+            )
+        descriptor = os.open(entry.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            chunks = _chunks(descriptor, status.st_size)
+            if status.st_size <= WHOLE_FILE_BYTES:
+                blob_id = self._objects.add(b"blob", b"".join(chunks), stored)
+            else:
+                blob_id = self._objects.add_loose(b"blob", status.st_size, chunks)
+        except EOFError:  # a running command cut it short; the next snapshot reads it again
+            return known
+        finally:
+            os.close(descriptor)
+        return EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE, blob_id, stamp
+
+
+def _chunks(descriptor: int, size: int) -> Iterator[bytes]:
+    while size:
+        if not (chunk := os.read(descriptor, min(size, CHUNK_BYTES))):
+            raise EOFError
+        size -= len(chunk)
+        yield chunk
+
+
+def _tree(records: dict[bytes, Record]) -> bytes:
+    """Git orders a folder as if its name ended in a slash, and has no empty ones."""
+    lines = sorted(
+        (name + b"/" * (mode == FOLDER), b"%s %s\0%s" % (mode, name, object_id))
+        for name, (mode, object_id, _) in records.items()
+        if object_id != _EMPTY_TREE
+    )
+    return b"".join(line for _, line in lines)
+
+
+def _paths(path: bytes, record: Record) -> Iterator[bytes]:
+    if record[0] != FOLDER:
+        yield path
+        return
+    yield path + b"/"
+    for name, each in record[2][0].items():
+        yield from _paths(path + b"/" + name, each)
+
+
+def _is_empty(folder: bytes) -> bool:
+    try:
+        with os.scandir(folder) as listing:
+            return next(listing, None) is None
+    except OSError:
+        return False
