@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import BinaryIO, TypeVar
 
 from .files import open_regular
-from .place import MAX_LISTING_BYTES, Json, Place, Refusal, clipped, shown
+from .place import DRAFT_PREFIX, MAX_LISTING_BYTES, Json, Place, Refusal, clipped, shown
 from .programs import Program, ProgramError, running
 
 DEFAULT_PATHS = 1000
@@ -47,7 +47,7 @@ def grep(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
     only = None
     if not os.path.isdir(folder):
         open_regular(folder).close()
-        folder, target = os.path.split(folder)
+        folder, target = os.path.dirname(folder), f"./{os.path.basename(folder)}"
     elif pattern := request.get("glob"):
         only = _matching(place, folder, pattern)
         options.append(_glob_option(folder, pattern))
@@ -83,7 +83,7 @@ def _glob_option(folder: str, pattern: str) -> str:
 
 @contextmanager
 def _rg(place: Place, folder: str, options: list[str], target: str) -> Iterator[Program]:
-    argv = [*place.rg, *_OPTIONS, *options, "--glob=!.git", "--", os.path.join(".", target)]
+    argv = [*place.rg, *_OPTIONS, *options, "--glob=!.git", f"--glob=!{DRAFT_PREFIX}*", target]
     try:
         with running(argv, folder, SEARCH_SECONDS, good_codes=(0, 1)) as program:
             yield program

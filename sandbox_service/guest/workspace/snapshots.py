@@ -193,7 +193,11 @@ class _Walk:
             return False
         if git_refuses(name, entry.is_symlink()) or folder.count(b"/") > MAX_DEPTH:
             pass
-        elif self._takes_all or path in self._history.held:
+        elif self._takes_all:
+            return True
+        elif path in self._history.held:
+            if is_folder and is_cache(name):  # back for the files that are held, and no others
+                self._history.excluded.add(path)
             return True
         elif closed or path in self._history.excluded or is_cache(name):
             pass
