@@ -1,0 +1,83 @@
+# Both services:              OPENROUTER_API_KEY=... docker compose up --build --wait
+# The sandbox service alone:  docker compose up --build --wait sandbox-only
+# docs/deploy.md has the rest.
+
+x-build: &build
+  context: .
+  network: ${WORKCELL_BUILD_NETWORK:-default}
+  args:
+    BASE_IMAGE: ${WORKCELL_BASE_IMAGE:-debian:bookworm-slim}
+    EXTRA_CA: ${WORKCELL_BUILD_CA:-}
+
+x-service: &service
+  restart: unless-stopped
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-health: &health
+  # Asks gRPC's own health service, on the port that PORT names.
+  test:
+    - CMD
+    - python
+    - -c
+    - >-
+      import grpc, os; from grpc_health.v1 import health_pb2 as pb, health_pb2_grpc as rpc;
+      stub = rpc.HealthStub(grpc.insecure_channel("127.0.0.1:" + os.environ["PORT"]));
+      assert stub.Check(pb.HealthCheckRequest(), timeout=5).status == pb.HealthCheckResponse.SERVING
+  interval: 5s
+  timeout: 15s
+  start_period: 30m # a first start builds the sandbox image
+
+x-sandbox: &sandbox
+  <<: *service
+  build: { <<: *build, target: sandbox }
+  command: [--listen, "0.0.0.0:50052", --plaintext]
+  cap_add: [SETUID, SETGID] # to leave root at start
+  healthcheck: *health
+  environment:
+    PORT: 50052
+    WORKCELL_TOKEN:
+    WORKCELL_BASE_IMAGE:
+    WORKCELL_SANDBOX_IMAGE:
+    WORKCELL_TOOLBOX_IMAGE:
+    WORKCELL_LOG_LEVEL:
+
+services:
+  agent:
+    <<: *service
+    build: { <<: *build, target: agent }
+    command: [--listen, "0.0.0.0:50051", --sandbox, "sandbox:50052", --plaintext]
+    ports: ["127.0.0.1:${WORKCELL_PORT:-50051}:50051"]
+    volumes: ["data:/data"]
+    healthcheck: { <<: *health, start_period: 1m }
+    depends_on:
+      sandbox: { condition: service_healthy }
+    environment:
+      PORT: 50051
+      OPENROUTER_API_KEY:
+      WORKCELL_MODEL_BASE_URL:
+      WORKCELL_MODEL_API_KEY:
+      WORKCELL_PRIMARY_MODEL:
+      WORKCELL_FALLBACK_MODEL:
+      WORKCELL_TOKEN:
+      WORKCELL_LOG_LEVEL:
+
+  sandbox:
+    <<: *sandbox
+    volumes:
+      - data:/data
+      - ${WORKCELL_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
+
+  sandbox-only:
+    <<: *sandbox
+    profiles: [sandbox-only]
+    ports: ["127.0.0.1:${WORKCELL_SANDBOX_PORT:-50052}:50052"]
+    volumes:
+      - sandbox-only-data:/data
+      - ${WORKCELL_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
+
+volumes:
+  data:
+  sandbox-only-data:

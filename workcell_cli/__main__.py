@@ -1,0 +1,5 @@
+import sys
+
+from workcell_cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,76 @@
+"""`workcell run`."""
+
+import argparse
+import asyncio
+from pathlib import Path
+
+from workcell.agent import v1 as pb
+from workcell.connection import build
+from workcell.errors import WorkcellError
+from workcell.folder import PackedFolder, pack
+from workcell.launcher import agent_client
+from workcell_cli import patches
+from workcell_cli.approvals import Approver
+from workcell_cli.arguments import FAILED, INTERRUPTED, Parser
+from workcell_cli.display import Display, count
+from workcell_cli.following import Stop, exit_code, follow, run_command
+from workcell_cli.task_options import add_task_options, task_request
+from workcell_cli.terminal import notify
+
+DESCRIPTION = """\
+Does one task on a copy of a folder. The folder changes only with --apply.
+Exits with 0 on success, 1 if the task failed or its patch could not be applied,
+and 2 if it could not start."""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("run", DESCRIPTION, usage="workcell run GOAL [options]")
+    parser.add_argument("goal", metavar="GOAL", help="what the agent should do")
+    parser.add_argument("--apply", action="store_true", help="apply the patch, if the checks pass")
+    parser.add_argument("--json", action="store_true", help="print one event a line")
+    add_task_options(parser, default_mode="auto")
+    options = parser.parse_args(argv)
+    if not options.goal.strip():
+        parser.error("the goal is empty: say what the agent should do")
+    with pack(options.folder) as packed:
+        request = task_request(options)
+        request.MergeFrom(build(pb.RunTaskRequest, goal=options.goal))
+        return run_command(lambda stop: _run(options, request, packed, stop))
+
+
+async def _run(
+    options: argparse.Namespace, request: pb.RunTaskRequest, packed: PackedFolder, stop: Stop
+) -> int:
+    display = Display(as_json=options.json)
+    async with agent_client(options.server, options.plaintext) as client:
+        request.workspace.artifact_id = await client.upload_artifact(packed.archive)
+        with display.working():
+            handle = Approver(client, stop, display).handle
+            last = await follow(client, client.stream(request), handle, stop)
+        result = last.finished.result
+        code = INTERRUPTED if stop.requested.is_set() else exit_code(result)
+        if not result.patch.diff:
+            return code
+        # Before anything else can go wrong: a private instance holds the only other copy.
+        saved = patches.save(last.task_id, result.patch.diff)
+        if options.apply:
+            checkout = patches.Checkout(options.folder, packed.fingerprints)
+            if code or (options.check and not result.verified):
+                notify("Not applied: the task did not succeed.")
+            elif await asyncio.to_thread(_apply, checkout, result, saved):
+                return 0
+            code = code or FAILED
+        notify(f"The patch is saved. To apply it: {patches.apply_command(options.folder, saved)}")
+        return code
+
+
+def _apply(checkout: patches.Checkout, result: pb.Result, saved: Path) -> bool:
+    try:
+        checkout.apply(result.patch.diff)
+    except (WorkcellError, OSError) as error:
+        notify(f"Not applied. {error}")
+        return False
+    saved.unlink()
+    kind = "verified patch" if result.verified else "patch, unverified (no --check was given),"
+    notify(f"Applied the {kind} to {count(len(result.patch.changed_files), 'file')}.")
+    return True

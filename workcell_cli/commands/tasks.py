@@ -1,0 +1,135 @@
+"""`workcell tasks`."""
+
+import argparse
+import sys
+from datetime import UTC
+
+from workcell.agent import v1 as pb
+from workcell.channels import DEFAULT_AGENT_ADDRESS
+from workcell.client import Client
+from workcell_cli.approvals import Approver
+from workcell_cli.arguments import Parser, positive
+from workcell_cli.display import Display, status_name, to_json
+from workcell_cli.following import Stop, exit_code, follow, run_command
+from workcell_cli.terminal import literal, notify
+
+GOAL_COLUMN_CHARACTERS = 60
+STATUSES = {status_name(value): value for value in pb.TaskStatus.values() if value}
+USAGE = """\
+workcell tasks list [--status S] [--label NAME=VALUE] [--limit N]
+       workcell tasks show ID [--patch]
+       workcell tasks watch ID [--after SEQUENCE]
+       workcell tasks resume ID [MESSAGE] [--at SEQUENCE]
+       workcell tasks cancel ID
+       workcell tasks delete ID"""
+DESCRIPTION = """\
+Works with the tasks of a running server. `resume` continues a finished task as a
+new one, with its messages and files; it watches one that is still at work."""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("tasks", DESCRIPTION, usage=USAGE)
+    add = parser.add_argument
+    add("action", choices=_ACTIONS, help=argparse.SUPPRESS)
+    add("id", nargs="?", help=argparse.SUPPRESS)
+    add("message", nargs="?", help=argparse.SUPPRESS)
+    add("--status", choices=STATUSES, metavar="S", help=", ".join(STATUSES))
+    parser.add_pairs("--label", help="list only tasks with this label")
+    add("--limit", type=positive, default=50, metavar="N", help="list at most this many (50)")
+    add("--patch", action="store_true", help="show only the patch, for `git apply`")
+    add("--after", type=positive, default=0, metavar="SEQUENCE", help="watch from this event on")
+    add("--at", type=positive, metavar="SEQUENCE", help="resume from just after this event")
+    add("--json", action="store_true", help="print protobuf's JSON form, one message a line")
+    parser.add_server("the agent service (%(default)s)", DEFAULT_AGENT_ADDRESS)
+    options = parser.parse_intermixed_args(argv)
+    if (options.action == "list") == bool(options.id):
+        parser.error(f"`{options.action}` takes {'no' if options.id else 'a'} task id")
+    if options.message and options.action != "resume":
+        parser.error(f"`{options.action}` takes one task id")
+
+    async def act(stop: Stop) -> int:
+        async with Client(options.server, plaintext=options.plaintext) as client:
+            return await _ACTIONS[options.action](client, options, stop)
+
+    return run_command(act)
+
+
+async def _list(client: Client, options: argparse.Namespace, _: Stop) -> int:
+    status = STATUSES.get(options.status, pb.TASK_STATUS_UNSPECIFIED)
+    listed = 0
+    async for task in client.tasks(status, dict(options.label)):
+        created = task.create_time.ToDatetime(UTC).astimezone()
+        goal = " ".join(task.goal.split())[:GOAL_COLUMN_CHARACTERS]
+        row = f"{task.id}  {status_name(task.status):9}  {created:%Y-%m-%d %H:%M}  {goal}"
+        print(to_json(task) if options.json else literal(row))
+        if (listed := listed + 1) == options.limit:
+            break
+    if not listed:
+        notify("No tasks.")
+    return 0
+
+
+async def _show(client: Client, options: argparse.Namespace, _: Stop) -> int:
+    task = await client.get(options.id)
+    display = Display()
+    if options.json:
+        print(to_json(task))
+    elif options.patch and sys.stdout.isatty():
+        display.diff(task.result.patch.diff.decode(errors="replace"), max_lines=None)
+    elif options.patch:
+        sys.stdout.buffer.write(task.result.patch.diff)
+    else:
+        display.say(f"Task {task.id}: {status_name(task.status)}\nGoal: {task.goal}")
+        for needed in task.pending_inputs:
+            display.say(f"Waits for an answer to {needed.name} (call {needed.call_id})", "yellow")
+        if task.HasField("result"):
+            display.result(task.result, task.result.patch)
+    return 0
+
+
+async def _watch(client: Client, options: argparse.Namespace, _: Stop) -> int:
+    """Ctrl-C leaves the task running."""
+    display = Display(as_json=options.json)
+    with display.working():
+        async for event in client.watch(options.id, options.after):
+            display.show(event)
+    return exit_code((await client.get(options.id)).result)
+
+
+async def _resume(client: Client, options: argparse.Namespace, stop: Stop) -> int:
+    task = await client.get(options.id)
+    if not task.HasField("result") and not options.at:
+        if options.message:
+            await client.send_message(task.id, options.message)
+        return await _watch(client, options, stop)
+    goal = options.message or "Carry on with the task."
+    events = client.stream(goal, continue_task_id=task.id, at_sequence=options.at)
+    display = Display(as_json=options.json)
+    with display.working():
+        last = await follow(client, events, Approver(client, stop, display).handle, stop)
+    return exit_code(last.finished.result)
+
+
+async def _cancel(client: Client, options: argparse.Namespace, _: Stop) -> int:
+    last_seen = (await client.get(options.id)).last_sequence
+    await client.cancel(options.id)
+    async for _event in client.watch(options.id, last_seen):
+        pass
+    print(literal(f"Task {options.id}: {status_name((await client.get(options.id)).status)}"))
+    return 0
+
+
+async def _delete(client: Client, options: argparse.Namespace, _: Stop) -> int:
+    await client.delete(options.id)
+    print(literal(f"Task {options.id}: deleted"))
+    return 0
+
+
+_ACTIONS = {
+    "list": _list,
+    "show": _show,
+    "watch": _watch,
+    "resume": _resume,
+    "cancel": _cancel,
+    "delete": _delete,
+}

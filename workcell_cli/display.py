@@ -1,0 +1,238 @@
+"""A task's events, for people.
+
+What stays on the screen comes from stored events alone, so a pipe, a replay and a terminal show the
+same lines. On a terminal, the live deltas pass through a small area below those lines.
+"""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from rich.console import Console, Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from workcell.agent import v1 as pb
+from workcell.sandbox import v1 as sandbox_pb
+from workcell_cli.terminal import literal, readable
+
+OUTPUT_LINES = 16
+LINE_CHARACTERS = 400
+LIVE_LINES = 8
+LIVE_CHARACTERS = 4000
+LIVE_FRAMES_PER_SECOND = 10
+DIFF_LINES = 1000
+
+_MARKS = {
+    pb.PLAN_STEP_STATE_IN_PROGRESS: ">",
+    pb.PLAN_STEP_STATE_DONE: "x",
+    pb.PLAN_STEP_STATE_DROPPED: "-",
+}
+_READING_TOOLS = ("read_file", "list_dir", "glob", "grep")
+_DIFF_STYLES = {"diff ": "bold", "+++ ": "bold", "--- ": "bold", "+": "green", "-": "red"}
+_DIFF_STYLES |= {"@@": "cyan", "index ": "dim"}
+
+
+def to_json(message: Message) -> str:
+    """One line of ASCII, in protobuf's JSON form."""
+    return json.dumps(MessageToDict(message))
+
+
+def status_name(status: pb.TaskStatus.ValueType) -> str:
+    return pb.TaskStatus.Name(status).removeprefix("TASK_STATUS_").lower()
+
+
+def reason_name(reason: sandbox_pb.ExitReason.ValueType) -> str:
+    name = sandbox_pb.ExitReason.Name(reason)
+    return name.removeprefix("EXIT_REASON_").lower().replace("_", " ")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def describe_usage(*usages: pb.Usage) -> str:
+    tokens = sum(usage.prompt_tokens + usage.completion_tokens for usage in usages)
+    priced = all(usage.HasField("cost_usd") or not usage.prompt_tokens for usage in usages)
+    cost = f"${sum(usage.cost_usd for usage in usages):.4f}" if priced else "cost unknown"
+    return f"{count(tokens, 'token')}, {cost}"
+
+
+class Display:
+    def __init__(self, *, as_json: bool = False) -> None:
+        self._as_json = as_json
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._spinner = Spinner("dots", style="cyan")
+        self._deltas = ""
+        self._answer = ""
+        self._live = Live(
+            console=self._console,
+            get_renderable=self._live_area,
+            transient=True,
+            refresh_per_second=LIVE_FRAMES_PER_SECOND,
+        )
+
+    @property
+    def is_interactive(self) -> bool:
+        return sys.stdin.isatty() and sys.stdout.isatty() and not self._as_json
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        if self._console.is_terminal and not self._as_json:
+            self._live.start()
+        try:
+            yield
+        finally:
+            self._live.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_working = self._live.is_started
+        self._live.stop()
+        yield
+        if was_working:
+            self._live.start()
+
+    def show(self, event: pb.Event) -> None:
+        if self._as_json:
+            print(to_json(event), flush=True)
+        elif not event.sequence:
+            delta = event.text_delta.text + event.tool_output.text
+            self._deltas = (self._deltas + delta)[-LIVE_CHARACTERS:]
+        else:
+            self._deltas = ""
+            self._show_stored(event)
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(readable(text), style=style))
+
+    def diff(self, diff: str, max_lines: int | None = DIFF_LINES) -> None:
+        lines = literal(diff.replace("\r\n", "\n")).removesuffix("\n").split("\n")
+        shown = Text()
+        for line in lines[:max_lines]:
+            style = next((s for start, s in _DIFF_STYLES.items() if line.startswith(start)), "")
+            shown.append(line + "\n", style)
+        self._console.print(shown, end="")
+        if max_lines and len(lines) > max_lines:
+            self.say(f"... and {count(len(lines) - max_lines, 'more line')}", "dim")
+
+    def result(self, result: pb.Result, patch: pb.Patch) -> None:
+        if result.output.strip() and result.output != self._answer:
+            self.say(f"\n{result.output.strip()}")
+        if patch.diff:
+            self.say("")
+            self.diff(patch.diff.decode(errors="replace"))
+        if patch.excluded_paths:
+            self.say(f"Left out of the patch: {_clip(', '.join(patch.excluded_paths))}", "dim")
+        verdict = status_name(result.status).capitalize()
+        if result.verified:
+            verdict += ", verified"
+        elif patch.size_bytes:
+            verdict += ", unverified"
+        facts = [count(result.steps, "step"), describe_usage(result.usage)]
+        if patch.size_bytes:
+            facts.insert(0, f"{count(len(patch.changed_files), 'file')} changed")
+        succeeded = result.status == pb.TASK_STATUS_SUCCEEDED
+        self.say(f"\n{verdict}: {', '.join(facts)}", "bold green" if succeeded else "bold red")
+        if result.status == pb.TASK_STATUS_FAILED:
+            self.say(f"{result.error.reason}: {result.error.message}", "red")
+
+    def _show_stored(self, event: pb.Event) -> None:
+        match event.WhichOneof("kind"):
+            case "started":
+                self.say(f"Task {event.task_id} on {event.started.model}", "dim")
+            case "model_turn":
+                self._answer = event.model_turn.text
+                if self._answer.strip():
+                    self.say(f"\n{self._answer.strip()}")
+            case "model_retry":
+                retry = event.model_retry
+                then = f"; trying {retry.next_model}" if retry.next_model else ""
+                self.say(_clip(f"{retry.model} failed ({retry.reason}){then}"), "yellow")
+            case "tool_call":
+                call = event.tool_call
+                summary = _describe_call(call.name, MessageToDict(call.input))
+                step = f"{'sub-agent ' if event.parent_call_id else ''}{call.step}"
+                self.say(literal(_abridge(f"[{step}] {summary}")), "bold cyan")
+            case "tool_result":
+                self._tool_result(event.tool_result)
+            case "input_needed" if event.input_needed.kind == pb.INPUT_KIND_CLIENT_TOOL:
+                self.say(f"    Waiting for the caller to run {event.input_needed.name}", "yellow")
+            case "plan":
+                steps = event.plan.steps
+                self._output("\n".join(f"[{_MARKS.get(s.state, ' ')}] {s.text}" for s in steps), "")
+            case "user_message":
+                self.say(_clip(f"> {event.user_message.text}".partition("\n")[0]), "dim")
+            case "compacted":
+                self.say(f"Summarised {count(event.compacted.messages_replaced, 'message')}", "dim")
+            case "sandbox_changed" if event.sandbox_changed.state == pb.SANDBOX_STATE_LOST:
+                self.say("The sandbox was lost, and will be rebuilt", "yellow")
+            case "setup":
+                self._command_run("Set-up", event.setup, expected_to_pass=True)
+            case "check":
+                patched = event.check.round > 0
+                label = "Check with the patch" if patched else "Check before the patch"
+                self._command_run(label, event.check.run, expected_to_pass=patched)
+            case "attempt_started":
+                attempt = event.attempt_started
+                self.say(
+                    f"Attempt {attempt.attempt}, after {attempt.previous_error.reason}", "bold"
+                )
+            case "finished":
+                result = event.finished.result
+                self.result(
+                    result, result.turn_patch if result.HasField("turn_patch") else result.patch
+                )
+
+    def _tool_result(self, result: pb.ToolResult) -> None:
+        if result.error:
+            self._output(result.error, "red")
+        elif result.name in _READING_TOOLS:
+            self._output(count(len(result.output.splitlines()), "line"))
+        elif result.name != "todo_write":  # its `plan` event says it better
+            self._output(result.output)
+
+    def _command_run(self, label: str, run: pb.CommandRun, *, expected_to_pass: bool) -> None:
+        verdict, style = "passed", "green"
+        if not run.passed:
+            limited = run.reason > sandbox_pb.EXIT_REASON_EXITED
+            cause = reason_name(run.reason) if limited else f"exit {run.exit_code}"
+            verdict, style = f"failed ({cause})", "red" if expected_to_pass else "yellow"
+        self.say(f"{label}: {_clip(run.command)} ... {verdict}", style)
+        if expected_to_pass and not run.passed:
+            self._output(run.output)
+
+    def _output(self, text: str, style: str = "dim") -> None:
+        if text := readable(text).strip("\n"):
+            self.say("    " + _abridge(text).replace("\n", "\n    "), style)
+
+    def _live_area(self) -> Group:
+        lines = readable(self._deltas).splitlines()[-LIVE_LINES:]
+        width = self._console.width - 1
+        return Group(*(Text(line[-width:], style="dim") for line in lines), self._spinner)
+
+
+def _describe_call(name: str, arguments: dict[str, Any]) -> str:
+    if name == "bash":
+        return f"$ {arguments.get('command', '')}"
+    if name == "execute" and isinstance(arguments.get("argv"), list):
+        return f"$ {shlex.join(map(str, arguments['argv']))}"
+    subjects = [str(arguments[key]) for key in ("pattern", "path") if key in arguments]
+    return f"{name} {' '.join(subjects) or json.dumps(arguments, ensure_ascii=False)}"
+
+
+def _clip(line: str) -> str:
+    return line if len(line) <= LINE_CHARACTERS else line[:LINE_CHARACTERS] + " ..."
+
+
+def _abridge(text: str) -> str:
+    lines, half = text.split("\n"), OUTPUT_LINES // 2
+    if len(lines) > OUTPUT_LINES + 1:
+        lines[half:-half] = [f"... {len(lines) - OUTPUT_LINES:,} more lines ..."]
+    return "\n".join(map(_clip, lines))

@@ -1,0 +1,86 @@
+"""Follows a task to its end, and turns Ctrl-C into its cancellation."""
+
+import asyncio
+import signal
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any
+
+from workcell.agent import v1 as pb
+from workcell.client import Client
+from workcell.errors import WorkcellError
+from workcell_cli.arguments import COULD_NOT_START, FAILED, INTERRUPTED
+
+_BAD_INPUT = ("IMAGE_NOT_FOUND",)
+
+Handler = Callable[[pb.Event], Awaitable[None]]
+
+
+class Stop:
+    """Ctrl-C, SIGTERM or a hang-up. It cancels the command, or first the tasks that it follows."""
+
+    def __init__(self) -> None:
+        self.requested = asyncio.Event()
+        self.is_final = False  # Ctrl-C ends only a turn of a chat
+        self._followers = 0
+        self._command = asyncio.current_task()
+        self.listen()
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+
+    def _on_signal(self, number: int) -> None:
+        self.is_final = number != signal.SIGINT
+        if self._command and (self.requested.is_set() or not self._followers):
+            self._command.cancel()
+        self.requested.set()
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._followers += 1
+        try:
+            yield
+        finally:
+            self._followers -= 1
+
+
+def run_command(command: Callable[[Stop], Coroutine[Any, Any, int]]) -> int:
+    async def with_stop() -> int:
+        return await command(Stop())
+
+    try:
+        return asyncio.run(with_stop())
+    except asyncio.CancelledError:
+        return INTERRUPTED
+
+
+async def follow(
+    client: Client, events: AsyncGenerator[pb.Event], handle: Handler, stop: Stop
+) -> pb.Event:
+    """Returns the `finished` event, which after a stop has the patch so far."""
+
+    async def cancel_on_request(task_id: str) -> None:
+        await stop.requested.wait()
+        with suppress(WorkcellError):  # the stream meets the same outage, and reports it
+            await client.cancel(task_id)
+
+    with stop.deferred():
+        async with aclosing(events):
+            event = await anext(events)
+            canceller = asyncio.create_task(cancel_on_request(event.task_id))
+            try:
+                while True:
+                    await handle(event)
+                    if event.HasField("finished"):
+                        return event
+                    event = await anext(events)
+            finally:
+                canceller.cancel()
+
+
+def exit_code(result: pb.Result) -> int:
+    if result.status == pb.TASK_STATUS_SUCCEEDED:
+        return 0
+    return COULD_NOT_START if not result.steps and result.error.reason in _BAD_INPUT else FAILED
