@@ -1,4 +1,4 @@
-"""Judges one schema, or one value against it, for schemas.py: JSON in, a list of problems out."""
+"""Judges schemas, and values against them, for schemas.py: a job a line in, its problems out."""
 
 import itertools
 import json
@@ -49,11 +49,11 @@ def _shorten(text: str) -> str:
     return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"
 
 
-def main() -> None:
-    job = json.load(sys.stdin.buffer)
-    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # its signal ends the process
+def judge(line: bytes) -> list[str]:
+    # Processor time, which a loaded machine doesn't use up. The signal ends the process.
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
     try:
-        found = list(itertools.islice(problems(job), MAX_PROBLEMS))
+        found = list(itertools.islice(problems(json.loads(line)), MAX_PROBLEMS))
     except jsonschema.SchemaError as error:
         found = [f"At {error.json_path}: {error.message}."]
     except referencing.exceptions.Unresolvable as error:
@@ -62,8 +62,9 @@ def main() -> None:
         found = ["The schema refers to itself without end, or the value is nested too deeply."]
     except Exception as error:  # the library assumes much of a schema that it has not checked
         found = [f"The schema can't be applied: {error!r}."]
-    json.dump([_shorten(problem) for problem in found], sys.stdout)
+    return [_shorten(problem) for problem in found]
 
 
 if __name__ == "__main__":
-    main()
+    for line in sys.stdin.buffer:
+        print(json.dumps(judge(line)), flush=True)

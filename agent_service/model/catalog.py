@@ -166,13 +166,15 @@ def _read_entry(entry: dict[str, Any]) -> ModelInfo:
     return ModelInfo(
         window=min((int(window) for window in windows if window), default=0),
         max_reply=int(top.get("max_completion_tokens") or entry.get("max_tokens") or 0),
-        price=_read_price(entry.get("pricing") or {}),
+        price=_read_price(entry.get("pricing")),
         sees_images="image" in (entry.get("architecture") or {}).get("input_modalities", assumed),
     )
 
 
-def _read_price(pricing: dict[str, Any]) -> Price | None:
+def _read_price(pricing: Any) -> Price | None:
     """OpenRouter and Vercel list strings of USD a token. Others' numbers are in other units."""
+    if not isinstance(pricing, dict):
+        return None
     prompt = pricing.get("prompt") or pricing.get("input")
     completion = pricing.get("completion") or pricing.get("output")
     if not isinstance(prompt, str) or not isinstance(completion, str) or float(prompt) < 0:

@@ -20,7 +20,7 @@ class Connections:
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-        self._tls = httpx.create_ssl_context()
+        self.tls = httpx.create_ssl_context()
         self._idle: list[httpx.AsyncClient] = []
 
     @contextlib.asynccontextmanager
@@ -47,7 +47,7 @@ class Connections:
     def _new_client(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
             headers=self._headers,
-            verify=self._tls,
+            verify=self.tls,
             limits=_ONE_CONNECTION,
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
         )

@@ -83,7 +83,7 @@ def from_response(status: int, body: bytes, headers: Mapping[str, str]) -> Model
     except (ValueError, RecursionError):
         parsed = body.decode(errors="replace")
     inner = parsed.get("error") if isinstance(parsed, dict) else None
-    return classify(inner or parsed, status, _seconds(headers.get("retry-after", "")))
+    return classify(inner or parsed, status, retry_after_seconds(headers))
 
 
 def classify(error: Any, status: int = 0, retry_after: float | None = None) -> ModelError:
@@ -116,7 +116,8 @@ def _reason(status: int, text: str) -> Reason:
     return _BY_STATUS.get(status, Reason.BAD_REQUEST if 0 < status < 500 else Reason.UNAVAILABLE)
 
 
-def _seconds(retry_after: str) -> float | None:
+def retry_after_seconds(headers: Mapping[str, str]) -> float | None:
+    retry_after = headers.get("retry-after", "")
     if re.fullmatch(r"\d{1,9}(\.\d+)?", retry_after):
         return float(retry_after)
     with contextlib.suppress(ValueError, OverflowError):

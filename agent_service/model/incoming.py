@@ -8,9 +8,8 @@ from typing import Any
 from agent_service.model.failures import CallError, Reason, classify
 from agent_service.model.outgoing import Json, portable_id
 from agent_service.model.protocol import AssistantMessage, ModelRequest, Reply, ToolCall, Usage
+from agent_service.schemas import load_json
 
-# Arguments become a protobuf Struct, which clients parse to a depth of about 32.
-MAX_ARGUMENT_DEPTH = 24
 MAX_NAME_CHARACTERS = 200
 CUT_OFF = (
     "This call was cut off by the limit on a reply's length, and did not run. Send less at once: "
@@ -179,25 +178,13 @@ def _whole_characters(text: str) -> str:
 def _parse(text: str) -> tuple[Json, str]:
     """A call's arguments, or what is wrong with them."""
     try:
-        arguments = json.loads(text)
+        arguments = load_json(text)
         if not isinstance(arguments, dict):
             raise ValueError("they must be an object")
-        _check_storable(arguments, MAX_ARGUMENT_DEPTH)
-    except (ValueError, RecursionError) as error:
+
+    except ValueError as error:
         return {}, f"The arguments were not valid JSON, so the call did not run: {error}."
     return arguments, ""
-
-
-def _check_storable(value: Any, depth: int) -> None:
-    if depth < 0:
-        raise ValueError("they are nested too deeply")
-    if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_storable(item, depth - 1)
-    elif isinstance(value, str) and _SURROGATE.search(value):
-        raise ValueError("a string holds half of a surrogate pair")
-    elif isinstance(value, int | float) and not abs(value) < 1e308:
-        raise ValueError("a number is out of range")
 
 
 def _usage(reported: Json) -> Usage:

@@ -1,6 +1,6 @@
 """Asks the same model again, where that can help."""
 
-import asyncio
+from asyncio import sleep
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ class Retrying:
         ):
             if notices:
                 yield notices[-1]
-                await asyncio.sleep(notices[-1].wait_seconds)
+                await sleep(notices[-1].wait_seconds)
             with attempt:
                 async with aclosing(self.inner.stream(request)) as events:
                     async for event in events:

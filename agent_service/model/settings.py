@@ -17,7 +17,8 @@ def _base_url(url: str) -> str:
         parts = httpx.URL(url)
     except httpx.InvalidURL:
         parts = httpx.URL()
-    if parts.scheme not in ("http", "https") or not parts.host or parts.userinfo or parts.query:
+    has_address = parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 2**16
+    if not has_address or parts.userinfo or parts.query:
         raise ValueError("give an http or https URL with no password or query")
     return url.rstrip("/")
 

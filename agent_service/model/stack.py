@@ -139,7 +139,15 @@ async def open_models(settings: ModelSettings, reply_store: ReplyStore) -> Async
 
 
 def _client(settings: ModelSettings) -> Callable[[Endpoint, Patience], Model]:
-    return ChatModel
+    if settings.model_client == "builtin":
+        return ChatModel
+    try:
+        from agent_service.model.vercel import VercelModel
+    except ImportError:
+        raise ConfigurationError(
+            "WORKCELL_MODEL_CLIENT=vercel needs Python 3.12 or newer, and the extra `vercel`."
+        ) from None
+    return VercelModel
 
 
 async def _check_name(candidate: Candidate) -> None:

@@ -25,6 +25,7 @@ class Prompts:
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
         )
+        self._environment.globals.clear()  # or a missing `namespace` would be Jinja's own
         if override_dir and not override_dir.is_dir():
             raise ConfigurationError(f"WORKCELL_PROMPTS_DIR is {override_dir}: no such folder.")
         for name in self._names():
