@@ -1,0 +1,297 @@
+"""The service's end of the channel to one guest. Every byte from the guest is taken as hostile."""
+
+import asyncio
+import copy
+import secrets
+import struct
+from collections import deque
+from collections.abc import AsyncIterable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+from sandbox_service.guest import frames
+from sandbox_service.guest.frames import ProtocolError
+from workcell.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+    WorkcellError,
+)
+
+MAX_STREAMS = 1024
+MAX_UNSENT_BYTES = 64 << 20
+# What a guest had queued for the last service may come before its greeting.
+MAX_STALE_BYTES = 64 << 20
+MAX_STDERR_BYTES = 64 << 10
+MAX_HTTP_HEAD_BYTES = 16 << 10
+_ENGINE_HEADER = struct.Struct("!BxxxI")
+_ENGINE_STDOUT = 1
+_ERRORS = {kind.code.name: kind for kind in WorkcellError.__subclasses__()}
+# These would tell a caller something false about the service itself.
+del _ERRORS["UNAVAILABLE"], _ERRORS["UNAUTHENTICATED"]
+
+Message = dict[str, Any]
+
+
+class Stream:
+    """One request to the guest, with bytes both ways and a result at the end."""
+
+    def __init__(self, channel: "Channel", number: int) -> None:
+        self.result: Message | None = None
+        self._channel = channel
+        self._number = number
+        self._error: BaseException | None = None
+        self._is_closed = False
+        self._frames: deque[tuple[int, bytes]] = deque()
+        self._marks_seen: set[int] = set()
+        self._credit = self._guest_credit = frames.WINDOW_BYTES
+        self._owed = 0
+        self._changed = asyncio.Event()
+
+    async def read(self) -> tuple[int, bytes]:
+        """The next frame's kind and payload. After END, `result` is set."""
+        while not self._frames:
+            if self._error:
+                raise self._error
+            if self.result is not None:
+                return frames.END, b""
+            await self._wait()
+        kind, payload = self._frames.popleft()
+        self._owed += frames.cost(payload)
+        if self._owed >= frames.CREDIT_STEP_BYTES:
+            self._send(frames.CREDIT, self._owed.to_bytes(4))
+            self._guest_credit += self._owed
+            self._owed = 0
+        return kind, payload
+
+    async def finish(self) -> Message:
+        """For a request that has only a result."""
+        await self.read()
+        if self.result is None:
+            raise self._channel.condemn(ProtocolError("bytes came where a result was due"))
+        return self.result
+
+    async def write(self, data: bytes) -> None:
+        """No data is the end of the input. Raises BrokenPipeError if the stream has ended."""
+        for payload in frames.split(data) or [b""]:
+            while self._is_open and self._credit < frames.cost(payload):
+                await self._wait()
+            await self._channel.writable.wait()
+            if not self._is_open:
+                raise BrokenPipeError
+            self._credit -= frames.cost(payload)
+            self._send(frames.DATA if payload else frames.EOF, payload)
+
+    @contextmanager
+    def feeding(self, source: AsyncIterable[bytes] | None) -> Iterator[None]:
+        """Sends the source meanwhile. If that fails, so does `read`, and the guest sees no EOF."""
+
+        async def feed(source: AsyncIterable[bytes]) -> None:
+            try:
+                async for data in source:
+                    if data:
+                        await self.write(data)
+                await self.write(b"")
+            except Exception as error:
+                self.fail(error)
+
+        feeder = source and asyncio.create_task(feed(source))
+        try:
+            yield
+        finally:
+            if feeder:
+                feeder.cancel()
+
+    def close(self) -> None:
+        if not self._is_closed and self.result is None:
+            self._channel.send(frames.encode(frames.CANCEL, self._number))
+        self._is_closed = True
+        self._frames.clear()
+        self.fail(BrokenPipeError())
+
+    def fail(self, error: BaseException) -> None:
+        if self.result is None and not self._error:
+            self._error = error
+        self._changed.set()
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        self._changed.set()
+        if kind == frames.END:
+            result = frames.decode_message(payload)
+            if "refusal" in result:
+                self.fail(_error_from(result["refusal"]))
+            self.result = result
+        elif kind == frames.CREDIT:
+            granted = int.from_bytes(payload[:8])
+            self._credit += granted
+            if granted < frames.CREDIT_STEP_BYTES or self._credit > frames.WINDOW_BYTES:
+                raise ProtocolError("credit came for bytes that were not sent")
+        else:
+            self._check_content(kind, payload)
+            if not self._is_closed:
+                self._frames.append((kind, payload))
+
+    def _check_content(self, kind: int, payload: bytes) -> None:
+        if kind in (frames.STARTED, frames.EOF) and kind not in self._marks_seen and not payload:
+            self._marks_seen.add(kind)
+        elif kind not in (frames.DATA, frames.STDERR) or not payload:
+            raise ProtocolError("a frame is out of place")
+        self._guest_credit -= frames.cost(payload)
+        if self._guest_credit < 0:
+            raise ProtocolError("more came than there was credit for")
+
+    @property
+    def _is_open(self) -> bool:
+        return self.result is None and not self._error
+
+    def _send(self, kind: int, payload: bytes) -> None:
+        if self._is_open:
+            self._channel.send(frames.encode(kind, self._number, payload))
+
+    async def _wait(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+class Channel(asyncio.Protocol):
+    """Always reads, so that a stalled caller can never stall the guest.
+
+    Streams stay open when the connection ends, until the owner has learnt why and calls `fail`.
+    """
+
+    def __init__(self, *, is_new: bool) -> None:
+        self.settled = asyncio.Event()  # The guest has answered, or the connection has ended.
+        self.closed = asyncio.Event()
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self.violation: ProtocolError | None = None
+        self.stderr = bytearray()
+        self._is_new = is_new
+        self._nonce = secrets.token_bytes(16)
+        self._transport: asyncio.Transport | None = None
+        self._reader = frames.FrameReader()
+        self._streams: dict[int, Stream] = {}
+        self._last_number = 0
+        self._error: WorkcellError | None = None
+        self._is_upgraded = False
+        self._unparsed = b""  # The start of the engine's HTTP reply, or of one of its headers.
+        self._source = self._remaining = 0
+        self._stale_tail, self._stale_bytes = b"", 0
+
+    def open(self, request: Message) -> Stream:
+        if self._error:
+            raise copy.copy(self._error)
+        unsent = self._transport.get_write_buffer_size() if self._transport else 0
+        if len(self._streams) >= MAX_STREAMS or unsent > MAX_UNSENT_BYTES:
+            raise ResourceExhaustedError(
+                "SANDBOX_BUSY", "The sandbox has too many calls under way. Wait for some to end."
+            )
+        self._last_number += 1
+        try:
+            self.send(frames.encode_message(frames.OPEN, self._last_number, request))
+        except frames.Refusal as refusal:
+            raise InvalidArgumentError("TOO_LARGE", str(refusal)) from None
+        stream = self._streams[self._last_number] = Stream(self, self._last_number)
+        return stream
+
+    def send(self, data: bytes) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def fail(self, error: WorkcellError) -> None:
+        """Ends every stream, and refuses new ones."""
+        self._error = error
+        self.writable.set()
+        for stream in self._streams.values():
+            stream.fail(copy.copy(error))
+
+    def condemn(self, violation: ProtocolError) -> ProtocolError:
+        self.violation = self.violation or violation
+        self.close()
+        return violation
+
+    def close(self) -> None:
+        if transport := self._transport:
+            self._transport = None
+            transport.abort()
+        for event in (self.settled, self.closed, self.writable):
+            event.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self.close()
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+
+    def data_received(self, data: bytes) -> None:
+        data, self._unparsed = self._unparsed + data, b""
+        try:
+            self._demultiplex(memoryview(data if self._is_upgraded else self._upgrade(data)))
+        except ProtocolError as violation:
+            self.condemn(violation)
+
+    def _upgrade(self, data: bytes) -> bytes:
+        head, found, rest = data.partition(b"\r\n\r\n")
+        if not found and len(data) < MAX_HTTP_HEAD_BYTES:
+            self._unparsed = data
+        elif head.split()[1:2] in ([b"101"], [b"200"]):
+            self._is_upgraded = True
+            padding = bytes(0 if self._is_new else frames.PADDING_BYTES)
+            self.send(padding + frames.encode(frames.HELLO, 0, self._nonce))
+            return rest
+        else:
+            self.close()
+        return b""
+
+    def _demultiplex(self, data: memoryview) -> None:
+        """The engine wraps what the guest writes in headers that say stdout or stderr."""
+        while data:
+            if not self._remaining:
+                if len(data) < _ENGINE_HEADER.size:
+                    self._unparsed = bytes(data)
+                    return
+                self._source, self._remaining = _ENGINE_HEADER.unpack_from(data)
+                data = data[_ENGINE_HEADER.size :]
+            piece, data = data[: self._remaining], data[self._remaining :]
+            self._remaining -= len(piece)
+            if self._source == _ENGINE_STDOUT:
+                self._receive(piece if self.settled.is_set() else self._after_greeting(piece))
+            elif len(self.stderr) < MAX_STDERR_BYTES:
+                self.stderr += piece
+            else:
+                raise ProtocolError("it flooded its standard error")
+
+    def _after_greeting(self, piece: memoryview) -> bytes:
+        stale, found, rest = (self._stale_tail + piece).partition(self._nonce)
+        self._stale_tail = stale[-len(self._nonce) :]
+        self._stale_bytes += len(piece)
+        if found:
+            self.settled.set()
+        elif self._stale_bytes > MAX_STALE_BYTES:
+            raise ProtocolError("it sent no greeting")
+        return rest
+
+    def _receive(self, data: bytes | memoryview) -> None:
+        for kind, number, payload in self._reader.feed(data):
+            if number not in self._streams:
+                raise ProtocolError("a frame belongs to no stream")
+            self._streams[number].receive(kind, payload)
+            if kind == frames.END:
+                del self._streams[number]
+
+
+def interrupted() -> UnavailableError:
+    return UnavailableError("INTERRUPTED", "The link to the sandbox was cut. Repeat the call.")
+
+
+def _error_from(refusal: object) -> WorkcellError:
+    match refusal:
+        case [str(code), str(reason), str(message)] if reason.isascii() and len(reason) < 64:
+            return _ERRORS.get(code, WorkcellError)(reason, message)
+    raise ProtocolError("a refusal is malformed")

@@ -1,0 +1,183 @@
+"""Sandboxes as locked-down Docker containers."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import structlog
+from docker.errors import APIError, NotFound
+from docker.types import Mount
+
+from sandbox_service.channel import Channel
+from sandbox_service.engine import Engine, explain
+from sandbox_service.guest import layout
+from sandbox_service.images import USER_ID, Image, Images
+from sandbox_service.instance import INSTANCE_LABEL, LOCK_LABEL, Instance, is_abandoned
+from sandbox_service.settings import MIB, SandboxSettings
+from sandbox_service.toolbox import Toolbox
+from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from workcell.sandbox import v1 as pb
+
+NAME_PREFIX = "workcell-"
+REMOVAL_SECONDS = 60
+REMOVAL_POLL_SECONDS = 0.02
+# /dev/shm counts as memory, and no kill frees it, so it must leave the guest room.
+_MAX_SHARED_MEMORY_BYTES, _SHARED_MEMORY_SHARE = 256 * MIB, 8
+_GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
+_GUEST += ["-c", "from guest.main import main; main()"]
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+log = structlog.get_logger()
+
+
+class DockerDriver:
+    def __init__(self, engine: Engine, instance: Instance, settings: SandboxSettings) -> None:
+        self.images = Images(engine, settings, instance.labels)
+        self._engine = engine
+        self._instance = instance
+        self._settings = settings
+        self._toolbox = Toolbox(engine, self.images, instance.labels)
+
+    async def start(self, sandbox_id: str, image: Image, spec: pb.SandboxSpec) -> Channel:
+        try:
+            return await self._start(sandbox_id, image, spec, verify=False)
+        except APIError:  # The toolbox or the derived image may have been pruned, or not be ready.
+            await self.remove(sandbox_id)
+        try:
+            return await self._start(sandbox_id, image, spec, verify=True)
+        except APIError as error:
+            is_callers = error.status_code == 400
+            raise (InvalidArgumentError if is_callers else FailedPreconditionError)(
+                "SANDBOX_REFUSED",
+                f"Docker can't start a sandbox from {image.name}: {explain(error)}.",
+            ) from None
+
+    def guest_settings(self, image: Image, spec: pb.SandboxSpec) -> dict[str, Any]:
+        """The guest's `prepare` request."""
+        quiet = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
+        return {
+            "env": {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8"}
+            | image.env
+            | quiet
+            | {"HOME": layout.HOME},
+            "folders": sorted({*layout.WRITABLE, *image.volumes, *["/"] * spec.writable_root}),
+            "disk_bytes": spec.limits.disk_bytes,
+            "processes": spec.limits.processes,
+            "host_reserve_bytes": self._settings.host_reserve_bytes,
+        }
+
+    async def attach(self, sandbox_id: str, *, is_new: bool = False) -> Channel:
+        channel = Channel(is_new=is_new)
+        await self._engine.attach(NAME_PREFIX + sandbox_id, channel)
+        return channel
+
+    async def is_running(self, sandbox_id: str) -> bool:
+        state = await self._state(NAME_PREFIX + sandbox_id)
+        return bool(state and state["Running"])
+
+    async def remove(self, sandbox_id: str) -> None:
+        await self._remove(NAME_PREFIX + sandbox_id)
+
+    async def survey(self) -> tuple[list[str], list[str]]:
+        """This instance's running sandboxes, and its other containers."""
+        running, others = [], []
+        for container in await self._list(f"{INSTANCE_LABEL}={self._instance.id}"):
+            name = "".join(container["Names"][:1]).removeprefix("/")
+            if name.startswith(NAME_PREFIX) and container["State"] in ("running", "paused"):
+                running.append(name.removeprefix(NAME_PREFIX))
+            else:
+                others.append(container["Id"])
+        return running, others
+
+    async def remove_containers(self, containers: list[str]) -> None:
+        await asyncio.gather(*map(self._remove, containers))
+
+    async def remove_all_but(self, kept: set[str]) -> None:
+        await self._engine.finish_calls()
+        running, others = await self.survey()
+        await self.remove_containers([NAME_PREFIX + each for each in {*running} - kept] + others)
+
+    async def remove_abandoned(self) -> None:
+        found = await self._list(LOCK_LABEL)
+        await self.remove_containers([each["Id"] for each in found if is_abandoned(each["Labels"])])
+
+    async def _start(
+        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, *, verify: bool
+    ) -> Channel:
+        api, name = self._engine.api, NAME_PREFIX + sandbox_id
+        user_id = 0 if spec.run_as_root else USER_ID
+        toolbox = await self._toolbox.volume(verify=verify)
+        await self._engine.call(
+            api.create_container,
+            await self.images.derived(image, user_id, verify=verify),
+            name=name,
+            hostname="sandbox",
+            entrypoint=_GUEST[:1],
+            command=_GUEST[1:],
+            user=f"{user_id}:{user_id}",
+            working_dir="/",
+            # Commands get the image's values back.
+            environment={variable: "" for variable in image.env if variable.startswith("LD_")},
+            use_config_proxy=False,
+            healthcheck={"test": ["NONE"]},
+            stop_signal="SIGKILL",
+            stdin_open=True,
+            detach=True,  # Else the first hang-up closes the guest's input.
+            labels=self._instance.labels,
+            volumes=list(layout.WRITABLE),
+            host_config=self._confinement(spec, toolbox),
+        )
+        channel = await self.attach(sandbox_id, is_new=True)
+        try:
+            await self._engine.call(api.start, name)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+    def _confinement(self, spec: pb.SandboxSpec, toolbox: str) -> Any:
+        limits = spec.limits
+        return self._engine.api.create_host_config(
+            runtime=self._settings.runtime,
+            network_mode="none",
+            ipc_mode="private",
+            cap_drop=["ALL"],
+            security_opt=["no-new-privileges"],
+            read_only=not spec.writable_root,
+            mounts=[Mount(layout.TOOLBOX_MOUNT, toolbox, read_only=True, no_copy=True)],
+            mem_limit=limits.memory_bytes,
+            memswap_limit=limits.memory_bytes,
+            shm_size=min(limits.memory_bytes // _SHARED_MEMORY_SHARE, _MAX_SHARED_MEMORY_BYTES),
+            sysctls={"kernel.shm_rmid_forced": "1"},  # System V memory goes with its last user.
+            nano_cpus=int(limits.cpus * 1e9),
+            pids_limit=limits.processes,
+            log_config={"type": "none"},  # Else the engine writes every frame to its disk.
+            auto_remove=True,
+        ) | {"Init": False}  # The guest must be PID 1, whatever the engine's default.
+
+    async def _list(self, label: str) -> list[dict[str, Any]]:
+        containers = self._engine.api.containers
+        return list(await self._engine.call(containers, all=True, filters={"label": label}))
+
+    async def _state(self, container: str) -> dict[str, Any] | None:
+        try:
+            found = await self._engine.call(self._engine.api.inspect_container, container)
+        except NotFound:
+            return None
+        return dict(found["State"])
+
+    async def _remove(self, container: str) -> None:
+        """The engine refuses while it is itself removing a container whose guest has exited."""
+        remove = self._engine.api.remove_container
+        with suppress(TimeoutError):
+            async with asyncio.timeout(REMOVAL_SECONDS):
+                while True:
+                    try:
+                        await self._engine.call(remove, container, v=True, force=True)
+                    except NotFound:
+                        return
+                    except APIError:
+                        await asyncio.sleep(REMOVAL_POLL_SECONDS)
+                    else:
+                        return
+        raise UnavailableError("REMOVAL_FAILED", "Docker has not removed the sandbox. Try again.")

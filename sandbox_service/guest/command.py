@@ -1,0 +1,204 @@
+"""One command, from its start to its exit."""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+
+from . import frames
+from .frames import TYPE_CHECKING
+from .launch import Launch
+from .link import Stream
+from .loop import Callback, Loop, Writer, read
+from .output import Output
+from .processes import Processes
+from .watch import Watch
+
+if TYPE_CHECKING:
+    from .frames import Message
+
+_TERM_GRACE_SECONDS = 0.5
+# How long killed processes get to vanish before the exit is reported anyway.
+_KILL_WAIT_SECONDS = 2.0
+# How long output is awaited after the exit, from children that still hold the pipes.
+_DRAIN_SECONDS = 0.05
+_SETTLE_POLL_SECONDS = 0.005
+_CPU_POLL_SECONDS = 0.02
+_PIPE_BYTES = 64 * 1024
+# Enough to empty the largest pipe that a command can ask for.
+_MAX_DRAIN_READS = 17
+
+
+class Command:
+    def __init__(self, loop: Loop, processes: Processes, watch: Watch, request: Message) -> None:
+        self.tag = processes.new_tag()
+        self.is_background: bool = request["background"]
+        self.has_terminal = bool(request["terminal"])
+        self.output = Output(request["max_output_bytes"])
+        self.stdin: Writer | None = None
+        self.exit: Message | None = None
+        self.on_exit: list[Callback] = []
+        self.was_signalled = False
+        self._loop = loop
+        self._processes = processes
+        self._watch = watch
+        self._timeout: float | None = request["timeout"]
+        self._cpu_limit: float | None = request["cpu_limit"]
+        self._kills_descendants: bool = request["kill_descendants"]
+        self._readers: dict[Stream, int] = {}  # Each one's offset.
+        self._pipes: dict[int, int] = {}
+        self._hits_before = watch.begin()
+        self._started = self._ended = time.monotonic()
+        self._pid = self._status = 0
+        self._has_ended = False
+        self._stop_reason: str | None = None
+        self._kill_time = 0.0
+        self._cpu_seconds = self._polled_cpu_seconds = 0.0
+        self._peak_memory_bytes = 0
+
+    def start(self, launch: Callable[[int], Launch]) -> None:
+        try:
+            try:
+                launched = launch(self.tag)
+            except BlockingIOError:
+                self._watch.make_room()
+                hits, launched = self._watch.begin(), launch(self.tag)
+                self._hits_before = hits
+        except OSError as error:
+            cause = f"{error.filename or 'Starting the command'}: {error.strerror}\n"
+            self.output.append(frames.STDERR, cause.encode(errors="replace"))
+            self._finish(127 if error.errno == errno.ENOENT else 126)
+            return
+        self._pid, self._pipes = launched.pid, launched.outputs
+        self._processes.on_reaped |= {self._pid: self._reaped, self.tag: self._reaped}
+        if launched.input is not None:
+            self.stdin = Writer(self._loop, launched.input)
+        for fd in self._pipes:
+            os.set_blocking(fd, False)
+            self._loop.on_readable(fd, partial(self._read, fd))
+        if self._timeout:
+            self._loop.after(self._timeout, self._time_out)
+        if self._cpu_limit:
+            self._loop.after(_CPU_POLL_SECONDS, self._check_cpu)
+
+    def attach(self, stream: Stream, offset: int) -> None:
+        self._readers[stream] = offset
+        stream.on_credit = self._feed_readers
+        self._feed_readers()
+
+    def detach(self, stream: Stream) -> None:
+        self._readers.pop(stream, None)
+
+    def close_stdin(self) -> None:
+        if stdin := self.stdin:
+            self.stdin = None
+            stdin.write(b"", lambda: self._loop.close(stdin.fd))
+
+    def stop(self, reason: str, grace: float = 0) -> None:
+        """Ends all that the command started."""
+        if not self._has_ended and self._stop_reason is None:
+            self._stop_reason = reason
+            self._kill_time = time.monotonic() + grace
+            self._processes.signal(self.tag, signal.SIGTERM if grace else signal.SIGKILL)
+            self._loop.after(grace, self._kill)
+
+    def _kill(self) -> None:
+        self._processes.signal(self.tag, signal.SIGKILL)
+        if not self._has_ended:
+            os.kill(self._pid, signal.SIGKILL)
+
+    def _time_out(self) -> None:
+        self.stop("TIMEOUT", _TERM_GRACE_SECONDS)
+
+    def _check_cpu(self) -> None:
+        self._polled_cpu_seconds = self._cpu_seconds + self._processes.cpu_seconds(self.tag)
+        if self._cpu_limit and self._polled_cpu_seconds >= self._cpu_limit:
+            self.stop("CPU_LIMIT")
+        else:
+            self._loop.after(_CPU_POLL_SECONDS, self._check_cpu)
+
+    def _read(self, fd: int) -> bool:
+        """After the exit it discards, so that a child left running neither blocks nor dies."""
+        data = read(fd, _PIPE_BYTES)
+        if data == b"":
+            del self._pipes[fd]
+            self._loop.close(fd)
+        elif data and self.exit is None:
+            self.output.append(self._pipes[fd], data)
+            self._feed_readers()
+        return bool(data)
+
+    def _feed_readers(self) -> None:
+        for stream, offset in list(self._readers.items()):
+            while offset < self.output.size and stream.has_credit:
+                kind, data = self.output.read(offset)
+                stream.send(kind, data)
+                offset += len(data)
+            self._readers[stream] = offset
+            if self.exit and offset >= self.output.size:
+                self.detach(stream)
+                stream.end(self.exit)
+
+    def _reaped(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
+        self._cpu_seconds += usage.ru_utime + usage.ru_stime
+        self._peak_memory_bytes = max(self._peak_memory_bytes, usage.ru_maxrss * 1024)
+        if pid == self._pid and not self._has_ended:
+            del self._processes.on_reaped[pid]
+            self._has_ended, self._status, self._ended = True, status, time.monotonic()
+            self._loop.cancel(self._time_out)
+            self._loop.cancel(self._check_cpu)
+            self._loop.after(0, self._settle)
+
+    def _settle(self) -> None:
+        """Runs after the first process has ended, until there is nothing more to wait for."""
+        now = time.monotonic()
+        is_dying = False
+        if (self._stop_reason or self._kills_descendants) and self._processes.tagged(self.tag):
+            if now >= self._kill_time:
+                self._kill()
+            is_dying = now < self._ended + _KILL_WAIT_SECONDS
+        for fd in list(self._pipes):
+            for _ in range(_MAX_DRAIN_READS):
+                if not self._read(fd):
+                    break
+        if is_dying or (self._pipes and now < self._ended + _DRAIN_SECONDS):
+            self._loop.after(_SETTLE_POLL_SECONDS, self._settle)
+        else:
+            self._finish(os.waitstatus_to_exitcode(self._status))
+
+    def _reason(self, code: int) -> str:
+        """A negative code is the signal that ended the first process."""
+        if self._stop_reason not in (None, "TIMEOUT"):
+            return str(self._stop_reason)
+        if code < 0 and self.was_signalled and not self._stop_reason:
+            return "KILLED"
+        if (code or self._stop_reason) and (hit := self._watch.limit_hit_since(self._hits_before)):
+            return hit
+        if code == -signal.SIGXFSZ:
+            return "DISK_LIMIT"
+        return self._stop_reason or ("KILLED" if code < 0 else "EXITED")
+
+    def _finish(self, code: int) -> None:
+        self._processes.on_reaped.pop(self.tag, None)
+        self._has_ended = True
+        self.output.close()
+        self.exit = {
+            "code": code if code >= 0 else 128 - code,
+            "reason": self._reason(code),
+            "seconds": self._ended - self._started,
+            "cpu_seconds": max(self._cpu_seconds, self._polled_cpu_seconds),
+            "peak_memory_bytes": self._peak_memory_bytes,
+            "dropped_bytes": self.output.dropped,
+        }
+        self._loop.cancel(self._kill)
+        if self.stdin:
+            self.stdin.abandon()
+            self.close_stdin()
+        while self.on_exit:
+            self.on_exit.pop()()
+        self._feed_readers()

@@ -1,0 +1,197 @@
+"""Relays file operations to the worker, and remembers their results by operation_id."""
+
+from __future__ import annotations
+
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from . import frames, worker
+from .frames import TYPE_CHECKING, Refusal
+from .link import Stream
+from .loop import Callback, Loop, Writer, read
+from .processes import Processes
+from .watch import Watch
+
+if TYPE_CHECKING:
+    from .frames import Message
+
+_WORKER_IDLE_SECONDS = 300
+# Past this, the oldest results are forgotten.
+_MAX_REMEMBERED_BYTES = 8 << 20
+_MIN_RESULT_CHARGE_BYTES = 400
+
+_DISK_FULL = Refusal(
+    "RESOURCE_EXHAUSTED",
+    "DISK_LIMIT",
+    "The sandbox's disk is full. Delete files, or ask for a larger limits.disk_bytes.",
+)
+_WORKER_DIED = Refusal(
+    "RESOURCE_EXHAUSTED",
+    "OPERATION_KILLED",
+    "The operation was killed, by the sandbox's memory or process limit or by a command. "
+    "Try again, or raise the limit.",
+)
+
+
+class Operation:
+    """One conversation with the worker, over a socket of its own."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        stream: Stream,
+        request: Message,
+        connection: socket.socket,
+        may_finish: Callback,
+        on_result: Callable[[Operation, Message], None],
+    ) -> None:
+        self.key = operation_key(request)
+        self.is_upload: bool = request["has_source"]
+        self.retries: list[Callback] = []
+        self._loop = loop
+        self._stream = stream
+        self._connection = connection
+        self._may_finish = may_finish
+        self._on_result = on_result
+        self._reader = frames.FrameReader()
+        self._unsent: deque[tuple[int, int, bytes]] = deque()
+        self._writer = Writer(loop, connection.fileno())
+        self._has_all_input = not self.is_upload
+        self._writer.write(frames.encode_message(frames.OPEN, 0, request))
+        stream.on_credit = self._resume
+        stream.on_cancel = self._abandon
+
+    def start(self) -> None:
+        self._resume()
+        self._stream.consume(self._write)
+
+    def refuse_input(self, refusal: Refusal) -> None:
+        if not self._has_all_input:
+            self._stream.end(refusal.result)
+            self._abandon()
+
+    def _write(self, chunk: bytes) -> None:
+        if not chunk:
+            try:
+                self._may_finish()
+            except Refusal as refusal:
+                self.refuse_input(refusal)
+                return
+            self._has_all_input = True
+        frame = frames.encode(frames.DATA if chunk else frames.EOF, 0, chunk)
+        self._writer.write(frame, partial(self._stream.acknowledge, chunk))
+
+    def _abandon(self) -> None:
+        """With an id and all of its input it runs on, for the repeat that will ask after it."""
+        if not (self.key and self._has_all_input):
+            self._writer.abandon()
+            with suppress(OSError):
+                self._connection.shutdown(socket.SHUT_WR if self.key else socket.SHUT_RDWR)
+        self._resume()
+
+    def _resume(self) -> None:
+        """Passes on the worker's frames as credit allows, and reads more only when all are gone."""
+        while self._unsent and (self._stream.ended or self._stream.has_credit):
+            kind, _, payload = self._unsent.popleft()
+            if kind == frames.END:
+                self._finish(frames.decode_message(payload))
+                return
+            self._stream.send(frames.DATA, payload)
+        self._loop.on_readable(self._writer.fd, None if self._unsent else self._read)
+
+    def _read(self) -> None:
+        data = read(self._writer.fd, frames.MAX_PAYLOAD_BYTES)
+        if data == b"":
+            self._finish(_WORKER_DIED.result)
+        elif data:
+            self._unsent += self._reader.feed(data)
+            self._resume()
+
+    def _finish(self, result: Message) -> None:
+        self._writer.abandon()
+        self._loop.close(self._connection.detach())
+        self._stream.end(result)
+        self._on_result(self, result)
+
+
+def operation_key(request: Message) -> str:
+    operation_id = request["request"].get("operation_id")
+    return f"{request['name']} {operation_id}" if operation_id else ""
+
+
+class Operations:
+    def __init__(self, loop: Loop, processes: Processes, watch: Watch, disk_bytes: int) -> None:
+        self._loop = loop
+        self._processes = processes
+        self._watch = watch
+        self._disk_bytes = disk_bytes
+        self._worker: socket.socket | None = None
+        self._running: set[Operation] = set()
+        self._results: dict[str, tuple[Message, int]] = {}
+        self._remembered_bytes = 0
+        watch.is_uploading = lambda: any(operation.is_upload for operation in self._running)
+        watch.on_disk_full.append(self._stop_uploads)
+
+    def perform(self, stream: Stream, request: Message, may_proceed: Callback) -> None:
+        if stream.ended:
+            return
+        may_proceed()
+        key = operation_key(request)
+        if key in self._results:
+            stream.end(self._results[key][0])
+        elif first := next((other for other in self._running if key and other.key == key), None):
+            again = partial(self.perform, stream, request, may_proceed)
+            first.retries.append(partial(stream.attempt, again))
+        else:
+            self._watch.begin()
+            if request["has_source"] and self._watch.disk_is_full:
+                raise _DISK_FULL.with_traceback(None)
+            connection = self._connect()
+            operation = Operation(self._loop, stream, request, connection, may_proceed, self._done)
+            self._running.add(operation)
+            operation.start()
+
+    def _connect(self) -> socket.socket:
+        """Starts a worker if there is none, or if the last one was killed."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            if self._worker:
+                with suppress(OSError):
+                    socket.send_fds(self._worker, [b"."], [theirs.fileno()])
+                    return ours
+            try:
+                with self._processes.expendable():
+                    self._worker = worker.start(self._disk_bytes)
+                socket.send_fds(self._worker, [b"."], [theirs.fileno()])
+            except OSError:
+                raise _WORKER_DIED.with_traceback(None) from None
+        return ours
+
+    def _done(self, operation: Operation, result: Message) -> None:
+        self._running.remove(operation)
+        # One that was cut off, or was short of room, has not happened yet.
+        code = result.get("refusal", [""])[0]
+        if operation.key and code not in ("CANCELLED", "RESOURCE_EXHAUSTED", "INTERNAL"):
+            self._remember(operation.key, result)
+        self._loop.after(_WORKER_IDLE_SECONDS, self._dismiss_worker)
+        for retry in operation.retries:
+            retry()
+
+    def _remember(self, key: str, result: Message) -> None:
+        charge = _MIN_RESULT_CHARGE_BYTES + len(key) + len(repr(result))
+        self._results[key] = result, charge
+        self._remembered_bytes += charge
+        while self._remembered_bytes > _MAX_REMEMBERED_BYTES:
+            self._remembered_bytes -= self._results.pop(next(iter(self._results)))[1]
+
+    def _dismiss_worker(self) -> None:
+        if self._worker and not self._running:
+            self._worker.close()
+            self._worker = None
+
+    def _stop_uploads(self) -> None:
+        for operation in list(self._running):
+            operation.refuse_input(_DISK_FULL)

@@ -1,0 +1,125 @@
+"""Watches the sandbox's limits while anything runs, and costs nothing while nothing does."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable
+
+from .counters import Counters
+from .disk import DiskMeter
+from .frames import TYPE_CHECKING
+from .loop import Callback, Loop
+from .processes import Processes
+
+if TYPE_CHECKING:
+    from .frames import Message
+
+# The nearer the disk limit, the shorter the tick: it is the time that the fastest writer needs.
+_MIN_TICK_SECONDS, _MAX_TICK_SECONDS = 0.005, 0.1
+_FASTEST_WRITE_BYTES_PER_SECOND = 4 << 30
+_WALK_SLICE_SECONDS = 0.02
+# How long a command's start or exit waits for a walk that decides whether the disk is full.
+_WALK_WAIT_SECONDS = 2.0
+# Writes that were under way when the disk filled may add this much.
+_GROWTH_WHEN_FULL_BYTES = 4 << 20
+_ROOM_WAIT_SECONDS = 2.0
+
+
+class Watch:
+    def __init__(self, loop: Loop, processes: Processes, settings: Message) -> None:
+        self.on_disk_full: list[Callback] = []
+        self.is_uploading: Callable[[], bool] = lambda: False
+        self.disk_is_full = False
+        self.disk = DiskMeter(settings["folders"])
+        self._loop = loop
+        self._processes = processes
+        self._counters = Counters()
+        self._disk_limit: int = settings["disk_bytes"]
+        self._host_reserve: int = settings["host_reserve_bytes"]
+        self._process_limit: int = settings["processes"]
+        self._refused_forks = 0
+        self._disk_hits = 0
+        self._tolerated_use: int | None = None
+        processes.limit_file_size(self._disk_limit)
+
+    def begin(self) -> dict[str, int]:
+        """Call before starting anything. Gives the counts to show to `limit_hit_since`."""
+        if not self._loop.is_scheduled(self._tick):
+            self._loop.after(self._tick_seconds(), self._tick)
+        self._check_processes()
+        if self.disk_is_full:
+            self._tolerated_use = None
+            self._check_disk(_WALK_WAIT_SECONDS, walk=True)
+        return self._hits()
+
+    def limit_hit_since(self, before: dict[str, int]) -> str | None:
+        self._check_disk(_WALK_WAIT_SECONDS)
+        risen = (reason for reason, count in self._hits().items() if count > before[reason])
+        return next(risen, "DISK_LIMIT" if self.disk_is_full else None)
+
+    def _hits(self) -> dict[str, int]:
+        return {
+            "OUT_OF_MEMORY": self._counters.oom_kills(),
+            "PROCESS_LIMIT": self._counters.refused_forks(),
+            "DISK_LIMIT": self._disk_hits,
+        }
+
+    def _tick_seconds(self) -> float:
+        if self.disk.is_walking:
+            return 0
+        if self.disk_is_full:
+            return _MAX_TICK_SECONDS
+        seconds = (self._disk_limit - self.disk.estimate) / _FASTEST_WRITE_BYTES_PER_SECOND
+        return min(max(seconds, _MIN_TICK_SECONDS), _MAX_TICK_SECONDS)
+
+    def _tick(self) -> None:
+        is_busy = self.is_uploading() or self._processes.tagged()
+        self._check_processes()
+        self._check_disk(_WALK_SLICE_SECONDS)
+        if is_busy or self.disk.is_walking:
+            self._loop.after(self._tick_seconds(), self._tick)
+
+    def _check_processes(self) -> None:
+        if self._counters.refused_forks() > self._refused_forks:
+            self.make_room()
+
+    def make_room(self) -> None:
+        """Kills the command that hogs the process slots, even if its shell is long gone."""
+        counts = self._processes.count_threads()
+        hog = max(counts, key=counts.__getitem__, default=0)
+        if counts.get(hog, 0) > self._process_limit // 4:
+            self._processes.signal(hog, signal.SIGKILL)
+            deadline = time.monotonic() + _ROOM_WAIT_SECONDS
+            while self._processes.tagged(hog) and time.monotonic() < deadline:
+                time.sleep(_MIN_TICK_SECONDS)
+                self._processes.reap()
+        self._refused_forks = self._counters.refused_forks()
+
+    def _check_disk(self, seconds: float, *, walk: bool = False) -> None:
+        disk = self.disk
+        disk.poll()
+        threshold = (self.disk_is_full and self._tolerated_use) or self._disk_limit
+        walk |= disk.is_walking or disk.wants_routine_walk or disk.estimate >= threshold
+        measured = walk and disk.walk(seconds)
+        is_full = disk.used >= self._disk_limit or disk.free < self._host_reserve
+        if is_full != self.disk_is_full:
+            # At a size limit of 0 the kernel fails every write, and `rm` still works.
+            self.disk_is_full, self._tolerated_use = is_full, None
+            self._processes.limit_file_size(0 if is_full else self._disk_limit)
+            if is_full:
+                self._disk_hits += 1
+                for callback in self.on_disk_full:
+                    callback()
+        elif is_full:
+            self._stop_growth(measured)
+
+    def _stop_growth(self, measured: bool) -> None:
+        """For what gets round the size limit: empty files, or space that a walk can't see."""
+        if measured and self._tolerated_use is None:
+            self._tolerated_use = self.disk.used + _GROWTH_WHEN_FULL_BYTES
+        has_grown = self._tolerated_use is not None and self.disk.used > self._tolerated_use
+        if has_grown or self.disk.free < self._host_reserve // 2:
+            self._tolerated_use = None
+            self._disk_hits += 1
+            self._processes.signal(None, signal.SIGKILL)

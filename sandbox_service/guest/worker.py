@@ -1,0 +1,145 @@
+"""The process that does file operations, each on a thread.
+
+It is apart from PID 1 so that an operation may block, start children or run out of memory without
+harm to the sandbox.
+"""
+
+from __future__ import annotations
+
+import errno
+import gc
+import io
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+
+from . import frames, layout
+from .frames import TYPE_CHECKING, Refusal
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
+
+    from .frames import Message
+
+
+class CutOff(Exception):
+    """The caller has gone. Not an OSError, which an operation might take for a file's fault."""
+
+
+def start(disk_bytes: int) -> socket.socket:
+    """Returns the socket on which the worker takes connections. Closing it ends the worker."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        if os.fork() == 0:
+            try:
+                _serve(theirs, disk_bytes)
+            finally:
+                os._exit(0)
+    ours.setblocking(False)
+    return ours
+
+
+def _serve(control: socket.socket, disk_bytes: int) -> None:
+    gc.freeze()  # Collecting one of the guest's objects would close a descriptor that is now ours.
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    os.closerange(3, control.fileno())
+    os.closerange(control.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+    import threading
+
+    while fds := socket.recv_fds(control, 1, 1)[1]:
+        os.set_inheritable(fds[0], False)
+        connection = socket.socket(fileno=fds[0])
+        try:
+            threading.Thread(target=_converse, args=(connection, disk_bytes), daemon=True).start()
+        except RuntimeError:  # The process limit.
+            connection.close()
+
+
+def _converse(connection: socket.socket, disk_bytes: int) -> None:
+    with connection, suppress(OSError):
+        try:
+            result = frames.encode_message(frames.END, 0, _perform(connection, disk_bytes))
+        except Exception as error:
+            result = frames.encode_message(frames.END, 0, _explain(error).result)
+        connection.sendall(result)
+
+
+def _perform(connection: socket.socket, disk_bytes: int) -> Message:
+    from . import workspace
+
+    payloads = _payloads(connection)
+    call = frames.decode_message(next(payloads))
+    source = io.BufferedReader(_Source(payloads if call["has_source"] else None))
+    sink = io.BufferedWriter(_Sink(connection), frames.MAX_PAYLOAD_BYTES)
+    place = workspace.Place(
+        layout.WORKSPACE, layout.STATE, layout.tool("git"), layout.tool("rg"), disk_bytes
+    )
+    try:
+        with sink:
+            return {"result": workspace.perform(call["name"], call["request"], source, sink, place)}
+    except workspace.Refusal as refusal:
+        raise Refusal(refusal.code, refusal.reason, refusal.message) from None
+
+
+def _explain(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, CutOff):
+        return Refusal("CANCELLED", "CUT_OFF", "The call ended before the operation did.")
+    if isinstance(error, OSError) and error.errno == errno.EAGAIN:
+        message = "The sandbox is at its process limit. Stop a command, or raise limits.processes."
+        return Refusal("RESOURCE_EXHAUSTED", "PROCESS_LIMIT", message)
+    return Refusal("INTERNAL", "OPERATION_FAILED", f"The operation failed: {error!r}")
+
+
+def _payloads(connection: socket.socket) -> Iterator[bytes]:
+    reader = frames.FrameReader()
+    with suppress(OSError):
+        while data := connection.recv(frames.MAX_PAYLOAD_BYTES):
+            for _, _, payload in reader.feed(data):
+                yield payload
+    raise CutOff
+
+
+class _Source(io.RawIOBase):
+    def __init__(self, payloads: Iterator[bytes] | None) -> None:
+        self._payloads = payloads
+        self._pending = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        if not self._pending and self._payloads:
+            payload = next(self._payloads, None)
+            if payload is None:
+                raise CutOff
+            if not payload:
+                self._payloads = None
+            self._pending = memoryview(payload)
+        target = memoryview(buffer)
+        count = min(len(target), len(self._pending))
+        target[:count], self._pending = self._pending[:count], self._pending[count:]
+        return count
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: ReadableBuffer) -> int:
+        payload = bytes(memoryview(data)[: frames.MAX_PAYLOAD_BYTES])
+        try:
+            self._connection.sendall(frames.encode(frames.DATA, 0, payload))
+        except OSError:
+            raise CutOff from None
+        return len(payload)

@@ -1,0 +1,80 @@
+"""Which containers are this service's."""
+
+import fcntl
+import hashlib
+import hmac
+import os
+import secrets
+import socket
+import time
+from pathlib import Path
+
+from sandbox_service.settings import SandboxSettings
+from workcell.errors import ConfigurationError
+
+INSTANCE_LABEL = "workcell.instance"
+# For people who ask the engine what is whose.
+DATA_DIR_LABEL = "workcell.data-dir"
+# An ephemeral instance names the file that it keeps locked while it lives.
+LOCK_LABEL = "workcell.ephemeral-lock"
+# A service that has just been killed may take a moment to let go of its lock.
+LOCK_WAIT_SECONDS = 2
+
+
+class Instance:
+    """Holds the instance's lock for the life of the process."""
+
+    def __init__(self, settings: SandboxSettings, *, ephemeral: bool) -> None:
+        self.is_ephemeral = ephemeral
+        self._key = settings.kept_secret(None, "sandbox-key").encode()
+        folder = settings.data_dir.resolve()
+        self.id = secrets.token_hex(8) if ephemeral else self.sign(str(folder))[:16]
+        self._lock_path = folder / f"sandbox-{self.id}.lock"
+        self._lock = os.open(self._lock_path, os.O_CREAT | os.O_RDWR, 0o600)
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while not _try_lock(self._lock):
+            if time.monotonic() > deadline:
+                raise ConfigurationError(
+                    f"Another sandbox service is using {folder}. Stop it, or give this one "
+                    "its own WORKCELL_DATA_DIR."
+                )
+            time.sleep(0.05)
+        self.labels = {
+            INSTANCE_LABEL: self.id,
+            DATA_DIR_LABEL: str(folder),
+            LOCK_LABEL: f"{_this_user()}{self._lock_path}" if ephemeral else "",
+        }
+
+    def sign(self, text: str) -> str:
+        return hmac.new(self._key, text.encode(errors="replace"), hashlib.sha256).hexdigest()
+
+    def close(self) -> None:
+        if self.is_ephemeral:
+            self._lock_path.unlink(missing_ok=True)
+        os.close(self._lock)
+
+
+def is_abandoned(labels: dict[str, str]) -> bool:
+    """Whether a container is of an ephemeral instance, of this user and machine, that has died."""
+    owner, slash, path = labels.get(LOCK_LABEL, "").partition("/")
+    if owner != _this_user():
+        return False
+    try:
+        with Path(slash + path).open("rb") as lock:
+            return _try_lock(lock.fileno(), fcntl.LOCK_SH)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+
+
+def _this_user() -> str:
+    """Services in containers can share an engine and a host name, and yet not their files."""
+    root = os.stat("/")
+    return f"{os.getuid()}@{socket.gethostname()}:{root.st_dev}:{root.st_ino}:"
+
+
+def _try_lock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,18 @@
+"""The one place that hears of every limit hit."""
+
+import structlog
+
+LIMIT_REASONS = frozenset(
+    {
+        *("TIMEOUT", "OUT_OF_MEMORY", "PROCESS_LIMIT", "DISK_LIMIT", "CPU_LIMIT"),
+        *("OUTPUT_LIMIT", "TOO_MANY_SANDBOXES", "HOST_DISK_LOW"),
+    }
+)
+
+log = structlog.get_logger()
+
+
+def note_hit(sandbox_id: str, reason: str) -> None:
+    """Takes any exit or error reason, and ignores those that are not limits."""
+    if reason in LIMIT_REASONS:
+        log.info("limit_hit", sandbox_id=sandbox_id, limit=reason)

@@ -1,0 +1,86 @@
+"""The sandbox service as a process."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+import threading
+from contextlib import closing
+
+import uvloop
+
+from sandbox_service.api import SandboxApi
+from sandbox_service.driver import DockerDriver
+from sandbox_service.egress.gate import Gate
+from sandbox_service.engine import Engine, connect
+from sandbox_service.instance import Instance
+from sandbox_service.sandboxes import Sandboxes
+from sandbox_service.settings import SandboxSettings
+from workcell.auth import Authenticator
+from workcell.channels import DEFAULT_SANDBOX_ADDRESS
+from workcell.errors import ConfigurationError, WorkcellError
+from workcell.logs import configure_logging
+from workcell.masking import Masker
+from workcell.sandbox.v1 import sandbox_pb2
+from workcell.serving import serving, until_stopped
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("workcell sandbox", description="Runs the sandbox service.")
+    parser.add_argument("--listen", default=DEFAULT_SANDBOX_ADDRESS, metavar="ADDR")
+    parser.add_argument("--plaintext", action="store_true", help="no TLS, even off loopback")
+    parser.add_argument(
+        "--ephemeral", action="store_true", help="stop when stdin closes, and leave nothing behind"
+    )
+    options = parser.parse_args(argv)
+    try:
+        settings = SandboxSettings.load()
+        token = settings.sandbox_service_token()
+        configure_logging(settings.log_level, Masker([token, *settings.secret_values()]))
+        engine = Engine(connect())
+        if settings.runtime and settings.runtime not in engine.client.info()["Runtimes"]:
+            raise ConfigurationError(
+                f"Docker has no runtime {settings.runtime!r}. Add it, or unset WORKCELL_RUNTIME."
+            )
+        with closing(Instance(settings, ephemeral=options.ephemeral)) as instance:
+            uvloop.run(_serve(options, settings, Authenticator(token), engine, instance))
+    except WorkcellError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+async def _serve(
+    options: argparse.Namespace,
+    settings: SandboxSettings,
+    authenticator: Authenticator,
+    engine: Engine,
+    instance: Instance,
+) -> None:
+    stopped = asyncio.create_task(until_stopped())
+    gate = Gate(settings)
+    sandboxes = Sandboxes(DockerDriver(engine, instance, settings), instance, gate, settings)
+    await sandboxes.start()
+    try:
+        async with serving(
+            sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
+            SandboxApi(sandboxes, gate, settings),
+            authenticator,
+            options.listen,
+            settings,
+            plaintext=options.plaintext,
+        ) as address:
+            print(f"listening on {address}", flush=True)
+            if options.ephemeral:
+                threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+            await stopped
+            sandboxes.interrupt()
+    finally:
+        await sandboxes.close()
+
+
+def _stop_when_stdin_closes() -> None:
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

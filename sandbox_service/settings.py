@@ -1,0 +1,39 @@
+"""The operator's settings for the sandbox service. docs/settings.md describes them."""
+
+from typing import Any
+
+from pydantic import Field, Json, NonNegativeInt, PositiveFloat, PositiveInt
+
+from sandbox_service.default_image import DEFAULT_BASE_IMAGE
+from sandbox_service.egress.settings import EgressSettings
+
+MIB = 1 << 20
+GIB = 1 << 30
+DAY_SECONDS = 24 * 3600
+
+
+class SandboxSettings(EgressSettings):
+    sandbox_image: str | None = None
+    base_image: str = Field(DEFAULT_BASE_IMAGE, min_length=1)
+    toolbox_image: str | None = None
+    runtime: str | None = None
+
+    operator_images: list[str] = ["*"]  # noqa: RUF012 (pydantic copies defaults)
+    tenant_images: list[str] = []  # noqa: RUF012
+    allow_root: bool = False
+    allow_writable_root: bool = False
+
+    max_memory_bytes: PositiveInt = 16 * GIB
+    max_cpus: PositiveFloat = 8
+    max_processes: PositiveInt = 4096
+    max_disk_bytes: PositiveInt = 32 * GIB
+    max_output_bytes: int = Field(256 * MIB, gt=0, le=2 * GIB)
+    max_timeout_seconds: PositiveFloat = DAY_SECONDS
+    max_ttl_seconds: PositiveFloat = 7 * DAY_SECONDS
+    host_reserve_bytes: NonNegativeInt = 2 * GIB
+
+    max_sandboxes: PositiveInt = 128
+    sandbox_wait_seconds: float = Field(5, ge=0)
+    # None is two sandboxes a pool, or none for an ephemeral instance.
+    pool_size: NonNegativeInt | None = None
+    pool_specs: Json[list[dict[str, Any]]] | None = None

@@ -1,0 +1,106 @@
+"""A thin caller of the sandbox service, which speaks only gRPC."""
+
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from tests.support.services import AUTH, ServiceProcess
+from workcell.auth import TENANT_HEADER
+from workcell.errors import from_rpc_error
+from workcell.sandbox import v1 as pb
+from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
+
+MIB = 1 << 20
+
+
+class Stub:
+    """The generated stub, with the token on every call."""
+
+    def __init__(self, channel, tenant=None):
+        self.channel = channel
+        self._stub = SandboxServiceStub(channel)
+        self._metadata = (*AUTH, (TENANT_HEADER, tenant)) if tenant else AUTH
+
+    def __getattr__(self, name):
+        method = getattr(self._stub, name)
+        return lambda *request, **options: method(*request, metadata=self._metadata, **options)
+
+
+@dataclass
+class Ran:
+    stdout: bytes
+    stderr: bytes
+    exit: pb.Exit
+
+    @property
+    def code(self):
+        return self.exit.code
+
+    @property
+    def reason(self):
+        return pb.ExitReason.Name(self.exit.reason).removeprefix("EXIT_REASON_")
+
+
+async def collect(replies):
+    replies = [reply async for reply in replies]
+    return Ran(
+        b"".join(reply.stdout for reply in replies),
+        b"".join(reply.stderr for reply in replies),
+        replies[-1].exit,
+    )
+
+
+@dataclass
+class Box:
+    """One sandbox."""
+
+    stub: Stub
+    id: str
+
+    def exec(self, command="", **fields):
+        return self.stub.Exec(pb.ExecRequest(sandbox_id=self.id, command=command, **fields))
+
+    async def run(self, command="", **fields):
+        return await collect(self.exec(command, **fields))
+
+    async def output(self, command, **fields):
+        """The text that a command prints, which must succeed."""
+        ran = await self.run(command, **fields)
+        assert ran.code == 0, ran
+        return ran.stdout.decode()
+
+    async def delete(self, **fields):
+        await self.stub.DeleteSandbox(pb.DeleteSandboxRequest(sandbox_id=self.id, **fields))
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self.delete()
+
+
+async def create(stub, request_id="", **spec):
+    request = pb.CreateSandboxRequest(request_id=request_id, spec=pb.SandboxSpec(**spec))
+    return Box(stub, (await stub.CreateSandbox(request)).sandbox.id)
+
+
+@asynccontextmanager
+async def private_service(data_dir, **variables):
+    """A service with its own settings, and a stub for it. It leaves no container behind."""
+    service = ServiceProcess("sandbox_service", data_dir, "--ephemeral", **variables)
+    async with service, service.channel() as channel:
+        yield service, Stub(channel)
+
+
+@contextmanager
+def refused(code, reason=None):
+    """Expects an RPC error, by the name of its code. Afterwards `.message` is its message."""
+    caught = SimpleNamespace()
+    with pytest.raises(grpc.aio.AioRpcError) as raised:
+        yield caught
+    error = from_rpc_error(raised.value)
+    caught.message = error.message
+    assert (raised.value.code().name, error.reason) == (code, reason or error.reason), error.message
