@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import structlog
 
-from agent_service.model.connections import Connections, read_up_to
+from agent_service.model.connections import Connections
 from agent_service.model.protocol import Usage
 from agent_service.model.settings import ModelSettings
 
@@ -119,7 +119,9 @@ class Catalog:
                 asyncio.timeout(FETCH_SECONDS),
                 self._connections.request("GET", "/models") as response,
             ):
-                body = await read_up_to(response.raise_for_status(), MAX_LISTING_BYTES)
+                body = await response.read(MAX_LISTING_BYTES)
+            if response.status != 200:
+                raise ValueError(f"HTTP {response.status}")
             entries = (await asyncio.to_thread(json.loads, body))["data"]
             self.listed = {entry["id"]: _read_entry(entry) for entry in entries}
             self.is_openrouter |= any("canonical_slug" in entry for entry in entries)

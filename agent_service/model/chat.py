@@ -1,6 +1,5 @@
 """One streamed call to a chat completions API."""
 
-import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from agent_service.model.connections import read_up_to
+from agent_service.model.connections import Response
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import CallError, Reason, from_response
 from agent_service.model.incoming import ReplyBuilder
@@ -19,8 +18,6 @@ from agent_service.model.sse import EventParser
 
 MAX_STREAM_BYTES = 64 * 1024 * 1024
 MAX_BODY_BYTES = 4 * 1024 * 1024
-# After [DONE], reading the body's end lets the connection be used again. It may never come.
-DRAIN_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class ChatModel:
                         yield text
                     if builder.has_output:
                         timer.heard_output()
-        except (httpx.HTTPError, OSError, _BrokenOffError) as error:
+        except (httpx.HTTPError, OSError) as error:
             if not builder.finish_reason:  # after it, only the usage can be missing
                 slow = isinstance(error, httpx.ConnectTimeout)
                 raise CallError(
@@ -73,32 +70,22 @@ class ChatModel:
                 raise
 
 
-class _BrokenOffError(Exception):
-    pass
-
-
-async def _events(response: httpx.Response, timer: StallTimer) -> AsyncGenerator[bytes, None]:
-    if not response.is_success:
-        body = await timer.wait(read_up_to(response, MAX_BODY_BYTES))
-        raise from_response(response.status_code, body, response.headers)
+async def _events(response: Response, timer: StallTimer) -> AsyncGenerator[bytes, None]:
+    if response.status != 200:
+        body = await timer.wait(response.read(MAX_BODY_BYTES))
+        raise from_response(response.status, body, response.headers)
     if response.headers.get("content-type", "").startswith("application/json"):
-        yield await timer.wait(read_up_to(response, MAX_BODY_BYTES))
+        yield await timer.wait(response.read(MAX_BODY_BYTES))
         return
-    parser, chunks, size = EventParser(), response.aiter_bytes(), 0
-    ended = False
-    while not ended:
-        chunk = await timer.wait(anext(chunks, b""))
-        ended, size = not chunk, size + len(chunk)
-        if size > MAX_STREAM_BYTES:
+    parser, size = EventParser(), 0
+    while chunk := await timer.wait(anext(response.chunks, b"")):
+        if (size := size + len(chunk)) > MAX_STREAM_BYTES:
             raise CallError(Reason.BAD_REPLY, f"the reply passed {MAX_STREAM_BYTES} bytes")
         for data in parser.feed(chunk):
             if data == b"[DONE]":
-                with contextlib.suppress(TimeoutError, httpx.HTTPError):
-                    async with asyncio.timeout(DRAIN_SECONDS):
-                        await anext(chunks, None)
                 return
             yield data
-    raise _BrokenOffError("the stream ended before the reply did")
+    raise httpx.ReadError("the stream ended before the reply did")
 
 
 def _add(builder: ReplyBuilder, data: bytes) -> str:

@@ -4,14 +4,31 @@ An httpx pool scans all of its connections for each of its requests, at each cha
 of streams that takes seconds. So each connection here has a client to itself.
 """
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import httpx
 
 CONNECT_SECONDS = 4
+# A connection can be used again once its body has ended. After [DONE], that may never happen.
+DRAIN_SECONDS = 0.05
 MAX_IDLE_CONNECTIONS = 100
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=30)
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    headers: httpx.Headers
+    chunks: AsyncIterator[bytes]
+
+    async def read(self, limit: int) -> bytes:
+        body = bytearray()
+        while len(body) < limit and (chunk := await anext(self.chunks, b"")):
+            body += chunk
+        return bytes(body[:limit])
 
 
 class Connections:
@@ -26,16 +43,20 @@ class Connections:
     @contextlib.asynccontextmanager
     async def request(
         self, method: str, path: str, body: bytes | None = None
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[Response]:
         """Only connecting is timed here: the caller bounds the rest."""
         client = self._idle.pop() if self._idle else self._new_client()
-        reusable = False
+        ended = False
         try:
             async with client.stream(method, self._base_url + path, content=body) as response:
-                yield response
-            reusable = len(self._idle) < MAX_IDLE_CONNECTIONS
+                chunks = response.aiter_bytes()
+                yield Response(response.status_code, response.headers, chunks)
+                with contextlib.suppress(TimeoutError, httpx.HTTPError):
+                    async with asyncio.timeout(DRAIN_SECONDS):
+                        ended = await anext(chunks, None) is None
         finally:
-            if reusable:
+            # After a read was cancelled, httpx may hold the client's one connection for ever.
+            if ended and len(self._idle) < MAX_IDLE_CONNECTIONS:
                 self._idle.append(client)
             else:
                 await client.aclose()
@@ -51,12 +72,3 @@ class Connections:
             limits=_ONE_CONNECTION,
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
         )
-
-
-async def read_up_to(response: httpx.Response, limit: int) -> bytes:
-    body = bytearray()
-    async for chunk in response.aiter_bytes():
-        body += chunk
-        if len(body) >= limit:
-            break
-    return bytes(body[:limit])

@@ -200,6 +200,16 @@ async def test_a_connection_is_used_again(server, models):
     assert len(peers) < 5
 
 
+async def test_a_connection_that_was_interrupted_while_closing_is_dropped(
+    server, connect, monkeypatch
+):
+    monkeypatch.setattr("agent_service.model.connections.DRAIN_SECONDS", 0)
+    server.script("", [OK])
+    models = await connect(model_first_event_seconds=10)
+    for _ in range(3):
+        assert (await ask(models)).retries == []
+
+
 async def test_the_cache_serves_only_the_same_request_from_the_same_tenant(server, connect):
     server.script("", [{"text": "a private answer", "tool_calls": [{"name": "bash"}]}])
     models = await connect(store := MemoryStore())
