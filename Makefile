@@ -13,9 +13,10 @@ $(UV):
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
+# Compiled, or under PYTHONDONTWRITEBYTECODE every start of a service takes a second longer.
 .venv/installed: requirements.txt pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	$(UV) pip install --quiet --python .venv -r requirements.txt --editable .
+	$(UV) pip install --quiet --compile-bytecode --python .venv -r requirements.txt --editable .
 	touch $@
 
 # Built ahead, so that no test's timeout has to allow for it.
