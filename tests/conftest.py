@@ -1,4 +1,7 @@
+import pytest
 from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
 
 # Seeded, and with no deadline: a property test must not depend on luck or on the machine's load.
 settings.register_profile(
@@ -9,3 +12,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+async def stack(tmp_path_factory):
+    """Both services and a scripted model, shared by every test that does not stop them."""
+    from tests.support.stack import running_stack
+
+    # The gate refuses private addresses, and the servers that tests start are on loopback.
+    variables = {"WORKCELL_EGRESS_PRIVATE_ADDRESSES": "127.0.0.1/32"}
+    async with running_stack(tmp_path_factory.mktemp("stack"), variables) as running:
+        yield running

@@ -4,8 +4,11 @@ The object has one method an RPC, named in snake case, that takes `(request, cal
 request is an async iterator, and a streamed reply an async generator. It raises `WorkcellError`s.
 """
 
+import argparse
 import asyncio
+import os
 import signal
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
@@ -45,7 +48,9 @@ def only_workcell_errors(method: str) -> Iterator[None]:
         raise
     except Exception as error:
         log.exception("call_failed", method=method)
-        raise WorkcellError("SERVICE_FAULT", "The service failed; its log has the cause.") from error
+        raise WorkcellError(
+            "SERVICE_FAULT", "The service failed; its log has the cause."
+        ) from error
 
 
 def _handler(method: MethodDescriptor, api: object, authenticator: Authenticator) -> Any:
@@ -128,9 +133,27 @@ async def serving(
         await server.stop(STOP_GRACE_SECONDS)
 
 
-async def until_stopped() -> None:
-    """Returns on SIGTERM or SIGINT."""
+def service_parser(name: str, default_address: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"workcell {name}", description=f"Runs the {name} service.")
+    parser.add_argument("--listen", default=default_address, metavar="ADDR")
+    parser.add_argument("--plaintext", action="store_true", help="no TLS, even off loopback")
+    parser.add_argument(
+        "--ephemeral", action="store_true", help="stop when stdin closes, and leave nothing behind"
+    )
+    return parser
+
+
+async def until_stopped(*, with_stdin: bool = False) -> None:
+    """Returns on SIGTERM or SIGINT, and `with_stdin` also once the parent has closed that."""
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    if with_stdin:
+        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     await stopped.wait()
+
+
+def _stop_when_stdin_closes() -> None:
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -9,9 +9,9 @@ from http import HTTPStatus
 from pathlib import Path
 
 import httpx
-from agent_service.model.settings import ModelSettings
 
 from agent_service.model.endpoint import Endpoint
+from agent_service.model.settings import ModelSettings
 from workcell.client import Client
 from workcell.errors import ConfigurationError, WorkcellError
 from workcell.git import git

@@ -537,10 +537,13 @@ class ClientTool(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     INPUT_SCHEMA_FIELD_NUMBER: _builtins.int
     REQUIRES_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A letter, then letters, digits, `_` and `-`; 64 at most."""
     description: _builtins.str
     """Tells the model what the tool does and when to use it."""
+    read_only: _builtins.bool
+    """Says that the tool changes nothing, so it may run in parallel, and in READ_ONLY and PLAN modes."""
     @_builtins.property
     def input_schema(self) -> _struct_pb2.Struct:
         """A JSON Schema for an object. Inputs are checked against it before the caller sees them."""
@@ -556,10 +559,11 @@ class ClientTool(_message.Message):
         description: _builtins.str = ...,
         input_schema: _struct_pb2.Struct | None = ...,
         requires: _abc.Iterable[_builtins.str] | None = ...,
+        read_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input_schema", b"input_schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "input_schema", b"input_schema", "name", b"name", "requires", b"requires"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "input_schema", b"input_schema", "name", b"name", "read_only", b"read_only", "requires", b"requires"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,82 @@
+"""The calls that write to a task: messages, answers and the cancellation."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+
+from agent_service.api.base import Api
+from agent_service.store.inboxes import CANCEL_KEY, Letter
+from agent_service.tasks.hub import inbox_topic
+from agent_service.tasks.inbox import MESSAGE_PREFIX, answer_key
+from agent_service.tasks.rewriting import mask
+from agent_service.tasks.validation import MAX_TEXT_BYTES, at_most, check_id, require, secrets_of
+from workcell.agent import v1 as pb
+from workcell.auth import Caller
+from workcell.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
+from workcell.masking import Masker
+
+MAX_TOOL_OUTPUT_BYTES = 4 * 1024 * 1024
+
+
+class LettersApi(Api):
+    async def send_message(
+        self, request: pb.SendMessageRequest, caller: Caller
+    ) -> pb.SendMessageResponse:
+        require(request.text.strip(), "The text is empty. Say what the agent should know.")
+        at_most("text", request.text.encode(), MAX_TEXT_BYTES, "bytes")
+        check_id("request_id", request.request_id)
+        masker = await self._masker(caller, request.task_id)
+        key = MESSAGE_PREFIX + (request.request_id or secrets.token_hex(16))
+        if not await self._post(request.task_id, Letter(key, masker.text(request.text).encode())):
+            raise AlreadyExistsError(
+                "REQUEST_ID_REUSED", "This request_id was used with other text. Use a new one."
+            )
+        return pb.SendMessageResponse()
+
+    async def answer_tool_call(
+        self, request: pb.AnswerToolCallRequest, caller: Caller
+    ) -> pb.AnswerToolCallResponse:
+        masker = await self._masker(caller, request.task_id)
+        given = request.WhichOneof("answer")
+        require(given, "Give one of approve, deny, output and error.")
+        at_most("The answer", request.SerializeToString(), MAX_TOOL_OUTPUT_BYTES, "bytes")
+        kind = pb.INPUT_KIND_APPROVAL if given in ("approve", "deny") else pb.INPUT_KIND_CLIENT_TOOL
+        asked = await self.store.events.of_kinds(request.task_id, ["input_needed"])
+        kinds = {e.input_needed.kind for e in asked if e.input_needed.call_id == request.call_id}
+        if not kinds:
+            raise NotFoundError(
+                "CALL_NOT_FOUND", "No `input_needed` event of this task has that call_id."
+            )
+        require(kind in kinds, "Approvals take approve or deny; client tools take output or error.")
+        mask(request, masker)
+        letter = Letter(answer_key(request.call_id, kind), request.SerializeToString())
+        if not await self._post(request.task_id, letter):
+            raise AlreadyExistsError(
+                "ALREADY_ANSWERED", "This call has another answer already, or its wait expired."
+            )
+        return pb.AnswerToolCallResponse()
+
+    async def cancel_task(
+        self, request: pb.CancelTaskRequest, caller: Caller
+    ) -> pb.CancelTaskResponse:
+        await self.store.tasks.get(caller.tenant, request.task_id)
+        with suppress(FailedPreconditionError):  # it has finished, and stays as it is
+            await self._post(request.task_id, Letter(CANCEL_KEY))
+        return pb.CancelTaskResponse()
+
+    async def _masker(self, caller: Caller, task_id: str) -> Masker:
+        await self.store.tasks.get(caller.tenant, task_id)
+        return self.services.masker.including(secrets_of(await self.store.tasks.request(task_id)))
+
+    async def _post(self, task_id: str, letter: Letter) -> bool:
+        """False if a different letter holds the key."""
+
+        async def post_and_wake() -> bool:
+            first = await self.store.inboxes.post(task_id, letter)
+            self.hub.wake(inbox_topic(task_id))
+            if not letter.key.startswith(MESSAGE_PREFIX):
+                await self.dispatcher.wake(task_id, cancelled=letter.key == CANCEL_KEY)
+            return first == letter
+
+        # A caller who hangs up between the two must not leave the task asleep.
+        return await asyncio.shield(post_and_wake())

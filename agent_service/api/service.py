@@ -1,0 +1,9 @@
+"""AgentService, whole. Every door leads here."""
+
+from agent_service.api.artifacts import ArtifactsApi
+from agent_service.api.letters import LettersApi
+from agent_service.api.tasks import TasksApi
+
+
+class AgentApi(TasksApi, LettersApi, ArtifactsApi):
+    pass

@@ -1,0 +1,125 @@
+"""The calls that start, follow, describe and delete tasks."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from sqlalchemy import Row
+
+from agent_service.api.base import Api
+from agent_service.tasks.admission import admit
+from agent_service.tasks.inbox import answer_key
+from agent_service.tasks.rewriting import clip
+from agent_service.tasks.validation import check_id, check_labels, require
+from agent_service.tasks.watch import watch
+from agent_service.tools.output import head_and_tail
+from workcell.agent import v1 as pb
+from workcell.auth import Caller
+
+DEFAULT_PAGE_SIZE = 50
+MAX_PAGE_SIZE = 100
+MAX_PAGE_BYTES = 800 * 1024
+LISTED_TEXT_CHARS = 500
+
+
+class TasksApi(Api):
+    async def run_task(
+        self, request: pb.RunTaskRequest, caller: Caller
+    ) -> AsyncGenerator[pb.RunTaskResponse, None]:
+        task_id = await self.start_task(request, caller)
+        async with aclosing(watch(self.store, self.hub, caller.tenant, task_id, 0)) as events:
+            async for event in events:
+                yield pb.RunTaskResponse(event=event)
+
+    async def start_task(self, request: pb.RunTaskRequest, caller: Caller) -> str:
+        # A caller who hangs up between the storing and the dispatch must not strand the task.
+        return await asyncio.shield(admit(self.services, self.dispatcher, caller.tenant, request))
+
+    async def watch_task(
+        self, request: pb.WatchTaskRequest, caller: Caller
+    ) -> AsyncGenerator[pb.WatchTaskResponse, None]:
+        watching = watch(
+            self.store, self.hub, caller.tenant, request.task_id, request.after_sequence
+        )
+        async with aclosing(watching) as events:
+            async for event in events:
+                yield pb.WatchTaskResponse(event=event)
+
+    async def get_task(self, request: pb.GetTaskRequest, caller: Caller) -> pb.GetTaskResponse:
+        row = await self.store.tasks.get(caller.tenant, request.task_id)
+        task = await self._describe(row)
+        if not row.finished_at:
+            task.pending_inputs.extend(await self._pending_inputs(row.id))
+            clip(task)
+        return pb.GetTaskResponse(task=task)
+
+    async def list_tasks(
+        self, request: pb.ListTasksRequest, caller: Caller
+    ) -> pb.ListTasksResponse:
+        require(request.page_size >= 0, "page_size can't be negative.")
+        check_id("page_token", request.page_token)
+        check_labels(dict(request.labels))
+        size = min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
+        rows = await self.store.tasks.page(
+            caller.tenant, request.status, request.labels, request.page_token, size + 1
+        )
+        page = pb.ListTasksResponse()
+        for row in rows:
+            if len(page.tasks) == size or page.ByteSize() > MAX_PAGE_BYTES:
+                page.next_page_token = page.tasks[-1].id
+                break
+            page.tasks.append(_in_brief(await self._describe(row)))
+        return page
+
+    async def delete_task(
+        self, request: pb.DeleteTaskRequest, caller: Caller
+    ) -> pb.DeleteTaskResponse:
+        await self.store.tasks.get(caller.tenant, request.task_id)
+        await self.store.tasks.delete(request.task_id)
+        self.services.janitor.wake()
+        return pb.DeleteTaskResponse()
+
+    async def clear_cache(
+        self, request: pb.ClearCacheRequest, caller: Caller
+    ) -> pb.ClearCacheResponse:
+        return pb.ClearCacheResponse(removed=await self.store.replies.clear(caller.tenant))
+
+    async def _describe(self, row: Row[Any]) -> pb.Task:
+        task = pb.Task(
+            id=row.id,
+            status=row.status,
+            goal=row.goal,
+            labels=await self.store.tasks.labels(row.id),
+            last_sequence=row.last_sequence,
+        )
+        task.create_time.FromMicroseconds(int(row.created_at * 1e6))
+        if row.finished_at:
+            for last in await self.store.events.page(row.id, row.last_sequence - 1):
+                task.result.CopyFrom(last.event.finished.result)
+                task.clipped_artifact_id = last.event.clipped_artifact_id
+        return task
+
+    async def _pending_inputs(self, task_id: str) -> list[pb.InputNeeded]:
+        asked = await self.store.events.of_kinds(task_id, ["input_needed"])
+        answered = {letter.key for letter in await self.store.inboxes.read(task_id)}
+        needs = [event.input_needed for event in asked]
+        return [need for need in needs if answer_key(need.call_id, need.kind) not in answered]
+
+
+def _in_brief(task: pb.Task) -> pb.Task:
+    if task.HasField("result"):
+        whole = task.result
+        brief = pb.Result(
+            status=whole.status,
+            output=head_and_tail(whole.output, LISTED_TEXT_CHARS),
+            usage=whole.usage,
+            steps=whole.steps,
+            verified=whole.verified,
+            patch=pb.Patch(artifact_id=whole.patch.artifact_id, size_bytes=whole.patch.size_bytes),
+        )
+        if whole.HasField("error"):
+            brief.error.reason = whole.error.reason
+            brief.error.message = head_and_tail(whole.error.message, LISTED_TEXT_CHARS)
+        task.result.CopyFrom(brief)
+    return task

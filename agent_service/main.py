@@ -1,0 +1,124 @@
+"""The agent service as a process."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+
+import filelock
+import uvloop
+
+from agent_service.api.service import AgentApi
+from agent_service.model.stack import open_models
+from agent_service.prompts import Prompts
+from agent_service.sandboxes import Sandboxes
+from agent_service.services import Services
+from agent_service.settings import AgentSettings
+from agent_service.store import Store
+from agent_service.store.database import Database
+from agent_service.store.vault import Vault
+from agent_service.tasks.dispatch import LocalDispatcher
+from agent_service.tasks.hub import Hub
+from agent_service.tasks.janitor import Janitor
+from agent_service.tools.catalog import Catalog
+from agent_service.tools.permissions import read_rules
+from workcell.agent.v1 import agent_pb2
+from workcell.auth import Authenticator
+from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
+from workcell.errors import ConfigurationError, WorkcellError
+from workcell.logs import configure_logging
+from workcell.masking import Masker
+from workcell.serving import service_parser, serving, until_stopped
+
+DATABASE_FILE = "workcell.sqlite"
+# Long enough for a predecessor that has had its SIGTERM to let go.
+LOCK_WAIT_SECONDS = 3
+
+
+def main(argv: list[str]) -> int:
+    parser = service_parser("agent", DEFAULT_AGENT_ADDRESS)
+    parser.add_argument("--sandbox", default=DEFAULT_SANDBOX_ADDRESS, metavar="ADDR")
+    options = parser.parse_args(argv)
+    try:
+        settings = AgentSettings.load()
+        key = settings.kept_secret(settings.secret_key, "secret-key")
+        masker = Masker([key, settings.operator_token(), *settings.secret_values()])
+        configure_logging(settings.log_level, masker)
+        with _only_process(settings):
+            uvloop.run(_serve(options, settings, Vault(key), masker))
+    except WorkcellError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+@contextmanager
+def _only_process(settings: AgentSettings) -> Iterator[None]:
+    """A second process would take the first one's live tasks for abandoned ones."""
+    lock = filelock.FileLock(settings.data_dir / "agent.lock", timeout=LOCK_WAIT_SECONDS)
+    try:
+        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire()
+        (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
+    except filelock.Timeout:
+        raise ConfigurationError(
+            f"Another agent service is using {settings.data_dir}. Stop it, or give this one "
+            "another WORKCELL_DATA_DIR."
+        ) from None
+    except OSError as error:
+        raise ConfigurationError(
+            f"Can't use the data folder: {error}. Set WORKCELL_DATA_DIR to a writable one."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+async def _serve(
+    options: argparse.Namespace, settings: AgentSettings, vault: Vault, masker: Masker
+) -> None:
+    stopped = asyncio.create_task(until_stopped(with_stdin=options.ephemeral))
+    async with _open_services(options, settings, vault, masker) as services:
+        dispatcher = LocalDispatcher(services)
+        async with (
+            serving(
+                agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
+                AgentApi(services, dispatcher),
+                Authenticator(settings.operator_token()),
+                options.listen,
+                settings,
+                plaintext=options.plaintext,
+            ) as address,
+            dispatcher.running(),
+        ):
+            print(f"listening on {address}", flush=True)
+            await stopped
+
+
+@asynccontextmanager
+async def _open_services(
+    options: argparse.Namespace, settings: AgentSettings, vault: Vault, masker: Masker
+) -> AsyncIterator[Services]:
+    async with AsyncExitStack() as stack:
+        database = Database(settings.data_dir / DATABASE_FILE)
+        stack.push_async_callback(database.close)
+        await database.migrate()
+        store = Store(database, vault)
+        sandboxes = Sandboxes(options.sandbox, settings, plaintext=options.plaintext)
+        stack.push_async_callback(sandboxes.close)
+        janitor = Janitor(store, sandboxes, settings)
+        stack.callback(asyncio.create_task(janitor.run()).cancel)
+        yield Services(
+            settings=settings,
+            store=store,
+            hub=Hub(),
+            models=await stack.enter_async_context(open_models(settings, store.replies)),
+            prompts=Prompts(settings.prompts_dir),
+            sandboxes=sandboxes,
+            janitor=janitor,
+            catalog=Catalog([], {}),
+            operator_rules=read_rules(settings.permission_rules_path),
+            masker=masker,
+        )

@@ -1,0 +1,20 @@
+"""The agent service's settings; docs/settings.md describes them."""
+
+from pathlib import Path
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
+
+from agent_service.model.settings import ModelSettings
+
+
+class AgentSettings(ModelSettings):
+    secret_key: SecretStr | None = None
+    max_running_tasks: PositiveInt = 50
+    max_queued_tasks: NonNegativeInt = 1000
+    answer_timeout_seconds: PositiveFloat = 24 * 3600
+    sandbox_patience_seconds: PositiveFloat = 600
+    keep_sandbox_seconds: NonNegativeFloat = 300
+    max_kept_sandboxes: NonNegativeInt = 8
+    retention_days: PositiveFloat | None = None
+    max_upload_bytes: PositiveInt = 2 * 1024**3
+    permission_rules_path: Path | None = None

@@ -1,0 +1,20 @@
+"""All that the agent service keeps."""
+
+from agent_service.store.artifacts import Artifacts
+from agent_service.store.database import Database
+from agent_service.store.events import Events
+from agent_service.store.holdings import Holdings
+from agent_service.store.inboxes import Inboxes
+from agent_service.store.replies import Replies
+from agent_service.store.tasks import Tasks
+from agent_service.store.vault import Vault
+
+
+class Store:
+    def __init__(self, database: Database, vault: Vault) -> None:
+        self.tasks = Tasks(database, vault)
+        self.events = Events(database)
+        self.inboxes = Inboxes(database)
+        self.artifacts = Artifacts(database, vault)
+        self.holdings = Holdings(database)
+        self.replies = Replies(database)

@@ -1,0 +1,100 @@
+"""The journal's rows."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, case, func, insert, select, update
+
+from agent_service.store.claims import Claim
+from agent_service.store.database import Database
+from agent_service.store.schema import events, inbox, sandboxes
+from workcell.agent import v1 as pb
+
+PAGE_EVENTS = 64
+
+_INSERT = insert(events)
+_STATUS_AFTER = {"input_needed": pb.TASK_STATUS_WAITING, "input_answered": pb.TASK_STATUS_RUNNING}
+
+
+@dataclass(frozen=True)
+class StoredEvent:
+    event: pb.Event
+    detail: bytes
+    """What recovery needs beyond the event. No API shows it."""
+
+
+class UnreadInboxError(Exception):
+    """A caller wrote to the task just before it was to succeed."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What is committed together with a task's last event."""
+
+    inbox_read: int | None
+    """If set, the task ends only if its inbox holds no more letters than this."""
+    kept_sandbox_id: str
+    keep_until: float
+
+    def commit(self, connection: Connection, task_id: str) -> None:
+        letters = select(func.count()).where(inbox.c.task_id == task_id)
+        if self.inbox_read is not None and connection.scalar(letters) != self.inbox_read:
+            raise UnreadInboxError
+        until = case((sandboxes.c.id == self.kept_sandbox_id, self.keep_until), else_=0.0)
+        connection.execute(
+            update(sandboxes)
+            .where(sandboxes.c.task_id == task_id, sandboxes.c.keep_until.is_(None))
+            .values(keep_until=until)
+        )
+
+
+def insert_event(connection: Connection, stored: StoredEvent) -> None:
+    event = stored.event
+    row = {
+        "task_id": event.task_id,
+        "sequence": event.sequence,
+        "kind": event.WhichOneof("kind"),
+        "event": event.SerializeToString(),
+        "detail": stored.detail,
+    }
+    connection.execute(_INSERT, row)
+
+
+class Events:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def append(self, claim: Claim, stored: StoredEvent, ending: Ending | None) -> None:
+        event = stored.event
+        changes: dict[str, Any] = {"last_sequence": event.sequence}
+        if status := _STATUS_AFTER.get(event.WhichOneof("kind") or ""):
+            changes["status"] = status
+        if ending:
+            changes |= {"status": event.finished.result.status, "finished_at": time.time()}
+
+        def transaction(connection: Connection) -> None:
+            claim.guard(connection, **changes)
+            insert_event(connection, stored)
+            if ending:
+                ending.commit(connection, claim.task_id)
+
+        await self._database.run(transaction)
+
+    async def page(self, task_id: str, after: int, limit: int = PAGE_EVENTS) -> list[StoredEvent]:
+        rows = await self._database.all(
+            select(events.c.event, events.c.detail)
+            .where(events.c.task_id == task_id, events.c.sequence > after)
+            .order_by(events.c.sequence)
+            .limit(limit)
+        )
+        return [StoredEvent(pb.Event.FromString(row.event), row.detail) for row in rows]
+
+    async def of_kinds(self, task_id: str, kinds: Collection[str]) -> list[pb.Event]:
+        rows = await self._database.all(
+            select(events.c.event)
+            .where(events.c.task_id == task_id, events.c.kind.in_(kinds))
+            .order_by(events.c.sequence)
+        )
+        return [pb.Event.FromString(row.event) for row in rows]

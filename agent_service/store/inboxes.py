@@ -1,0 +1,62 @@
+"""Letters from callers to a task: messages, answers and its cancellation."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from agent_service.store.database import Database
+from agent_service.store.schema import inbox, tasks
+from workcell.errors import FailedPreconditionError, ResourceExhaustedError
+
+MAX_LETTERS = 10_000
+CANCEL_KEY = "cancel"
+
+
+@dataclass(frozen=True)
+class Letter:
+    key: str
+    body: bytes = b""
+
+
+class Inboxes:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def post(self, task_id: str, letter: Letter) -> Letter:
+        """Gives the letter that holds the key: this one, or the first if it is a repeat."""
+
+        def transaction(connection: Connection) -> Letter:
+            # The write locks the task's row, so that it can't finish before this commits.
+            unfinished = connection.execute(
+                update(tasks)
+                .where(tasks.c.id == task_id, tasks.c.finished_at.is_(None))
+                .values(epoch=tasks.c.epoch)
+            ).rowcount
+            own = inbox.c.task_id == task_id
+            first = connection.scalar(select(inbox.c.body).where(own, inbox.c.key == letter.key))
+            if first is not None:
+                return Letter(letter.key, first)
+            if not unfinished:
+                raise FailedPreconditionError(
+                    "TASK_FINISHED", "The task has finished. Go on from it with continue_task_id."
+                )
+            position = connection.scalar(select(func.count()).where(own)) or 0
+            if position >= MAX_LETTERS and letter.key != CANCEL_KEY:
+                raise ResourceExhaustedError(
+                    "INBOX_FULL", f"A task takes {MAX_LETTERS:,} messages and answers at most."
+                )
+            connection.execute(
+                insert(inbox),
+                {"task_id": task_id, "position": position, "key": letter.key, "body": letter.body},
+            )
+            return letter
+
+        return await self._database.run(transaction)
+
+    async def read(self, task_id: str, start: int = 0) -> list[Letter]:
+        rows = await self._database.all(
+            select(inbox.c.key, inbox.c.body)
+            .where(inbox.c.task_id == task_id, inbox.c.position >= start)
+            .order_by(inbox.c.position)
+        )
+        return [Letter(row.key, row.body) for row in rows]

@@ -1,0 +1,108 @@
+"""Tasks, their journals and their artifacts."""
+
+from alembic import op
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    Text,
+    UniqueConstraint,
+)
+
+revision = "0001"
+down_revision = None
+
+
+def _task_key() -> Column[str]:
+    return Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), primary_key=True)
+
+
+def upgrade() -> None:
+    op.create_table(
+        "tasks",
+        Column("id", Text, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("request_id", Text),
+        Column("request_hash", Text, nullable=False),
+        Column("goal", Text, nullable=False),
+        Column("status", Integer, nullable=False),
+        Column("epoch", Integer, nullable=False),
+        Column("last_sequence", Integer, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("finished_at", Double),
+        UniqueConstraint("tenant", "request_id", name="tasks_by_request"),
+    )
+    op.create_index("tasks_by_tenant", "tasks", ["tenant", "id"])
+    op.create_index("tasks_by_finish", "tasks", ["finished_at"])
+    op.create_table(
+        "requests",
+        _task_key(),
+        Column("request", LargeBinary, nullable=False),
+        Column("sealed", Boolean, nullable=False),
+    )
+    op.create_table(
+        "labels",
+        _task_key(),
+        Column("name", Text, primary_key=True),
+        Column("value", Text, nullable=False),
+    )
+    op.create_table(
+        "events",
+        _task_key(),
+        Column("sequence", Integer, primary_key=True),
+        Column("kind", Text, nullable=False),
+        Column("event", LargeBinary, nullable=False),
+        Column("detail", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "inbox",
+        _task_key(),
+        Column("position", Integer, primary_key=True),
+        Column("key", Text, nullable=False),
+        Column("body", LargeBinary, nullable=False),
+        UniqueConstraint("task_id", "key", name="inbox_by_key"),
+    )
+    op.create_table(
+        "artifacts",
+        Column("id", Text, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("size", BigInteger, nullable=False),
+        Column("complete", Boolean, nullable=False),
+        Column("sealed", Boolean, nullable=False),
+        Column("created_at", Double, nullable=False),
+    )
+    op.create_index("artifacts_by_tenant", "artifacts", ["tenant"])
+    op.create_table(
+        "artifact_chunks",
+        Column(
+            "artifact_id", Text, ForeignKey("artifacts.id", ondelete="CASCADE"), primary_key=True
+        ),
+        Column("position", Integer, primary_key=True),
+        Column("data", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "artifact_uses",
+        _task_key(),
+        Column("artifact_id", Text, ForeignKey("artifacts.id"), primary_key=True),
+    )
+    op.create_index("artifact_uses_by_artifact", "artifact_uses", ["artifact_id"])
+    op.create_table(
+        "sandboxes",
+        Column("id", Text, primary_key=True),
+        Column("address", Text, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("task_id", Text, nullable=False),
+        Column("keep_until", Double),
+    )
+    op.create_index("sandboxes_by_task", "sandboxes", ["task_id"])
+    op.create_table(
+        "cached_replies",
+        Column("tenant", Text, primary_key=True),
+        Column("key", Text, primary_key=True),
+        Column("reply", LargeBinary, nullable=False),
+        Column("expires_at", Double, nullable=False),
+    )

@@ -1,0 +1,130 @@
+"""The tables. A change here needs a migration, and a test holds the two together."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData()
+
+
+def _task_key() -> Column[str]:
+    return Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), primary_key=True)
+
+
+# Times are seconds since the Unix epoch.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("request_id", Text),
+    Column("request_hash", Text, nullable=False),
+    Column("goal", Text, nullable=False),
+    Column("status", Integer, nullable=False),
+    Column("epoch", Integer, nullable=False),
+    Column("last_sequence", Integer, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("finished_at", Double),
+    UniqueConstraint("tenant", "request_id", name="tasks_by_request"),
+    Index("tasks_by_tenant", "tenant", "id"),
+    Index("tasks_by_finish", "finished_at"),
+)
+
+# Apart from `tasks`, whose row is rewritten with every event.
+requests = Table(
+    "requests",
+    metadata,
+    _task_key(),
+    Column("request", LargeBinary, nullable=False),
+    Column("sealed", Boolean, nullable=False),
+)
+
+labels = Table(
+    "labels",
+    metadata,
+    _task_key(),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+events = Table(
+    "events",
+    metadata,
+    _task_key(),
+    Column("sequence", Integer, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("event", LargeBinary, nullable=False),
+    Column("detail", LargeBinary, nullable=False),
+)
+
+# What callers send to a task. Only the task's worker writes its journal.
+inbox = Table(
+    "inbox",
+    metadata,
+    _task_key(),
+    Column("position", Integer, primary_key=True),
+    Column("key", Text, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    UniqueConstraint("task_id", "key", name="inbox_by_key"),
+)
+
+artifacts = Table(
+    "artifacts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("complete", Boolean, nullable=False),
+    Column("sealed", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Index("artifacts_by_tenant", "tenant"),
+)
+
+artifact_chunks = Table(
+    "artifact_chunks",
+    metadata,
+    Column("artifact_id", Text, ForeignKey("artifacts.id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+# An artifact lives as long as any task uses it.
+artifact_uses = Table(
+    "artifact_uses",
+    metadata,
+    _task_key(),
+    Column("artifact_id", Text, ForeignKey("artifacts.id"), primary_key=True),
+    Index("artifact_uses_by_artifact", "artifact_id"),
+)
+
+# Every sandbox that is yet to be deleted. It has no `keep_until` while its task uses it.
+sandboxes = Table(
+    "sandboxes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("address", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("task_id", Text, nullable=False),
+    Column("keep_until", Double),
+    Index("sandboxes_by_task", "task_id"),
+)
+
+cached_replies = Table(
+    "cached_replies",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("reply", LargeBinary, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)

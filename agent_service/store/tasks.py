@@ -1,0 +1,160 @@
+"""Tasks: who owns one, who works on it, and when it goes."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, case, delete, exists, insert, select, update
+
+from agent_service.store import schema
+from agent_service.store.artifacts import delete_if_unused, use_artifacts
+from agent_service.store.claims import Claim
+from agent_service.store.database import Database
+from agent_service.store.events import StoredEvent, insert_event
+from agent_service.store.schema import labels, requests, tasks
+from agent_service.store.vault import Vault
+from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError, NotFoundError
+
+GOAL_PREVIEW_CHARS = 200
+
+
+@dataclass(frozen=True)
+class NewTask:
+    id: str
+    tenant: str
+    request: pb.RunTaskRequest
+    request_hash: str
+    sealed: bool
+    labels: Mapping[str, str]
+    started: StoredEvent
+    artifact_ids: Collection[str]
+    epoch: int
+
+
+def task_not_found(task_id: str) -> NotFoundError:
+    return NotFoundError("TASK_NOT_FOUND", f"There is no task {task_id[:80]!r}. Check the id.")
+
+
+class Tasks:
+    def __init__(self, database: Database, vault: Vault) -> None:
+        self._database = database
+        self._vault = vault
+
+    async def create(self, task: NewTask) -> bool:
+        """False if the tenant has a task with this request id already."""
+
+        def transaction(connection: Connection) -> bool:
+            row = {
+                "id": task.id,
+                "tenant": task.tenant,
+                "request_id": task.request.request_id or None,
+                "request_hash": task.request_hash,
+                "goal": task.started.event.started.goal[:GOAL_PREVIEW_CHARS].replace("\0", " "),
+                "status": pb.TASK_STATUS_QUEUED,
+                "epoch": task.epoch,
+                "last_sequence": 1,
+                "created_at": time.time(),
+            }
+            adding = self._database.upsert(tasks).on_conflict_do_nothing().returning(tasks.c.id)
+            if not connection.scalar(adding, row):
+                return False
+            request = task.request.SerializeToString()
+            request = self._vault.seal(request) if task.sealed else request
+            connection.execute(
+                insert(requests), {"task_id": task.id, "request": request, "sealed": task.sealed}
+            )
+            for name, value in task.labels.items():
+                connection.execute(
+                    insert(labels), {"task_id": task.id, "name": name, "value": value}
+                )
+            insert_event(connection, task.started)
+            use_artifacts(connection, task.tenant, task.id, task.artifact_ids)
+            return True
+
+        return await self._database.run(transaction)
+
+    async def get(self, tenant: str, task_id: str) -> Row[Any]:
+        query = select(tasks).where(tasks.c.tenant == tenant, tasks.c.id == task_id)
+        if task_id.isprintable() and (row := await self._database.first(query)):
+            return row
+        raise task_not_found(task_id)
+
+    async def find(self, tenant: str, request_id: str) -> Row[Any] | None:
+        return await self._database.first(
+            select(tasks).where(tasks.c.tenant == tenant, tasks.c.request_id == request_id)
+        )
+
+    async def request(self, task_id: str) -> pb.RunTaskRequest:
+        row = await self._database.first(select(requests).where(requests.c.task_id == task_id))
+        if not row:
+            raise task_not_found(task_id)
+        return pb.RunTaskRequest.FromString(
+            self._vault.unseal(row.request) if row.sealed else row.request
+        )
+
+    async def page(
+        self, tenant: str, status: int, wanted: Mapping[str, str], before: str, limit: int
+    ) -> Sequence[Row[Any]]:
+        query = select(tasks).where(tasks.c.tenant == tenant).order_by(tasks.c.id.desc())
+        if status:
+            query = query.where(tasks.c.status == status)
+        if before:
+            query = query.where(tasks.c.id < before)
+        for name, value in wanted.items():
+            query = query.where(
+                exists().where(
+                    labels.c.task_id == tasks.c.id, labels.c.name == name, labels.c.value == value
+                )
+            )
+        return await self._database.all(query.limit(limit))
+
+    async def labels(self, task_id: str) -> dict[str, str]:
+        rows = await self._database.all(select(labels).where(labels.c.task_id == task_id))
+        return {row.name: row.value for row in rows}
+
+    async def unfinished(self) -> Sequence[Row[Any]]:
+        return await self._database.all(
+            select(tasks).where(tasks.c.finished_at.is_(None)).order_by(tasks.c.id)
+        )
+
+    async def finished_before(self, moment: float, limit: int) -> Sequence[Row[Any]]:
+        return await self._database.all(
+            select(tasks).where(tasks.c.finished_at < moment).limit(limit)
+        )
+
+    async def claim(self, task_id: str) -> Claim | None:
+        """Fences out every earlier worker. None if the task has finished, or does not exist."""
+        queued = tasks.c.status == pb.TASK_STATUS_QUEUED
+        row = await self._database.first(
+            update(tasks)
+            .where(tasks.c.id == task_id, tasks.c.finished_at.is_(None))
+            .values(
+                epoch=tasks.c.epoch + 1,
+                status=case((queued, pb.TASK_STATUS_RUNNING), else_=tasks.c.status),
+            )
+            .returning(tasks.c.tenant, tasks.c.epoch)
+        )
+        return Claim(task_id, row.tenant, row.epoch) if row else None
+
+    async def mark_waiting(self, claim: Claim) -> None:
+        await self._database.run(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))
+
+    async def delete(self, task_id: str) -> None:
+        def transaction(connection: Connection) -> None:
+            uses = schema.artifact_uses
+            used = connection.scalars(
+                select(uses.c.artifact_id).where(uses.c.task_id == task_id)
+            ).all()
+            finished = (tasks.c.id == task_id) & tasks.c.finished_at.is_not(None)
+            if not connection.execute(delete(tasks).where(finished)).rowcount:
+                raise FailedPreconditionError(
+                    "TASK_NOT_FINISHED", "The task has not finished. Cancel it first."
+                )
+            for artifact_id in used:
+                delete_if_unused(connection, artifact_id)
+            kept = schema.sandboxes
+            connection.execute(update(kept).where(kept.c.task_id == task_id).values(keep_until=0))
+
+        await self._database.run(transaction)

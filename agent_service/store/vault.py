@@ -1,0 +1,25 @@
+"""Encrypts what may hold a caller's secrets."""
+
+import base64
+import hashlib
+
+from cryptography.fernet import Fernet, InvalidToken
+
+from workcell.errors import FailedPreconditionError
+
+
+class Vault:
+    def __init__(self, key: str) -> None:
+        self._fernet = Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
+
+    def seal(self, data: bytes) -> bytes:
+        return self._fernet.encrypt(data)
+
+    def unseal(self, data: bytes) -> bytes:
+        try:
+            return self._fernet.decrypt(data)
+        except InvalidToken:
+            raise FailedPreconditionError(
+                "WRONG_SECRET_KEY",
+                "This task was stored under another WORKCELL_SECRET_KEY. Restore that key.",
+            ) from None

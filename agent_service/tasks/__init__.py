@@ -1,0 +1,1 @@
+"""Tasks: their journal, their loop, and who runs them."""

@@ -1,0 +1,204 @@
+"""Turns a request into a stored task, or refuses it."""
+
+import asyncio
+import hashlib
+import io
+import json
+import secrets
+import tarfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from agent_service.model.protocol import AssistantMessage, Image, ToolSpec, UserMessage
+from agent_service.model.stored import decode, encode
+from agent_service.services import Services
+from agent_service.store.tasks import NewTask
+from agent_service.tasks.continuation import inherit, origin_after
+from agent_service.tasks.details import Detail, Origin
+from agent_service.tasks.dispatch import Dispatcher
+from agent_service.tasks.journal import stored
+from agent_service.tasks.protection import Protection
+from agent_service.tasks.rewriting import from_struct, holds_secret
+from agent_service.tasks.thinking import model_request
+from agent_service.tasks.validation import check_id, require, secrets_of, validate
+from agent_service.tools.images import image_type
+from workcell.agent import v1 as pb
+from workcell.errors import AlreadyExistsError
+from workcell.masking import Masker
+
+_MODE_NOTES = {
+    pb.PERMISSION_MODE_READ_ONLY: "You can only read: nothing may be changed in this task.",
+    pb.PERMISSION_MODE_PLAN: (
+        "Plan first. Until your plan is approved you can only read. Study the workspace, then "
+        "submit the plan with exit_plan."
+    ),
+}
+
+
+class _RepeatedRequestError(Exception):
+    pass
+
+
+async def admit(
+    services: Services, dispatcher: Dispatcher, tenant: str, asked: pb.RunTaskRequest
+) -> str:
+    """Gives the id of the new task, or of the first one that had this request id."""
+    check_id("request_id", asked.request_id)
+    digest = hashlib.sha256(asked.SerializeToString(deterministic=True)).hexdigest()
+    if earlier := await _earlier_task(services, tenant, asked.request_id, digest):
+        return earlier
+    task = await _draft(services, tenant, asked, digest)
+    try:
+        async with dispatcher.admitting(task.id):
+            if not await services.store.tasks.create(task):
+                raise _RepeatedRequestError
+    except BaseException as error:
+        if asked.workspace.files:
+            await services.store.artifacts.discard(task.request.workspace.artifact_id)
+        if not isinstance(error, _RepeatedRequestError):
+            raise
+        return await admit(services, dispatcher, tenant, asked)
+    return task.id
+
+
+async def _earlier_task(services: Services, tenant: str, request_id: str, digest: str) -> str:
+    earlier = request_id and await services.store.tasks.find(tenant, request_id)
+    if not earlier:
+        return ""
+    if earlier.request_hash != digest:
+        raise AlreadyExistsError(
+            "REQUEST_ID_REUSED",
+            f"This request_id started task {earlier.id}, with other content. Use a new one.",
+        )
+    return str(earlier.id)
+
+
+async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, digest: str) -> NewTask:
+    store = services.store
+    request, origin, epoch = pb.RunTaskRequest(), Origin(), 0
+    request.CopyFrom(asked)
+    if parent_id := asked.continue_task_id:
+        # The parent's sandbox has seen the parent's epochs, and would refuse a lower one.
+        epoch = (await store.tasks.get(tenant, parent_id)).epoch
+        parent = await store.tasks.request(parent_id)
+        request = inherit(parent, asked)
+        origin = await origin_after(store, tenant, parent, request)
+        origin.plan_approved &= asked.permission_mode != pb.PERMISSION_MODE_PLAN
+    else:
+        require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
+    await validate(request)
+    await _check_models(services, request)
+    masker = services.masker.including(secrets_of(request))
+    await _open_conversation(services, request, origin, masker)
+
+    if request.workspace.files:
+        archive = await asyncio.to_thread(_pack, request.workspace.files)
+        request.workspace.ClearField("files")
+        request.workspace.artifact_id = await store.artifacts.put(
+            tenant, archive, sealed=holds_secret(archive, masker)
+        )
+    request.ClearField("images")  # the first message has them
+    origin.workspace_artifact_id = origin.workspace_artifact_id or request.workspace.artifact_id
+    used = {origin.workspace_artifact_id, *origin.output_artifact_ids}
+    used |= {section.artifact_id for section in origin.files.values()}
+
+    # Ids sort by time, which is the order of a list of tasks.
+    task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+    started = pb.Started(
+        goal=masker.text(request.goal),
+        tools=[spec.name for spec in origin.tools],
+        model=request.model.primary or services.models.primary,
+        continue_task_id=parent_id,
+    )
+    event = pb.Event(task_id=task_id, sequence=1, started=started)
+    event.time.GetCurrentTime()
+    return NewTask(
+        id=task_id,
+        tenant=tenant,
+        request=request,
+        request_hash=digest,
+        sealed=holds_secret(request.SerializeToString(), masker),
+        labels=masker.json(dict(request.labels)),
+        started=stored(event, Detail(origin=origin)),
+        artifact_ids=used - {""},
+        epoch=epoch,
+    )
+
+
+async def _check_models(services: Services, request: pb.RunTaskRequest) -> None:
+    models, probe = services.models, model_request(request)
+    await models.check(probe)
+    require(
+        not request.budget.HasField("max_cost_usd") or await models.priced(probe),
+        "The price of this task's models is not known, so max_cost_usd can't be enforced. Use "
+        "budget.max_tokens instead.",
+        "PRICE_UNKNOWN",
+    )
+    primary = request.model.primary or models.primary
+    require(
+        not request.images or await models.can_see(primary),
+        f"The model {primary} can't see images. Choose one that can.",
+    )
+
+
+async def _open_conversation(
+    services: Services, request: pb.RunTaskRequest, origin: Origin, masker: Masker
+) -> None:
+    """Fixes the prompt and the tools for the task's whole life, so that prompt caching works."""
+    template = request.template or "default"
+    system = masker.text(await services.prompts.render(template, request.variables))
+    tools = [
+        ToolSpec(tool.name, masker.text(tool.description), masker.json(tool.parameters))
+        for tool in services.catalog.offer(request)
+    ]
+    if (system, tools) != (origin.system, origin.tools):
+        # Providers bind reasoning to the prompt and the tools that came before it.
+        origin.messages = [
+            encode(replace(m, private={}) if isinstance(m, AssistantMessage) else m)
+            for m in map(decode, origin.messages)
+        ]
+    origin.system, origin.tools = system, tools
+    origin.goal = masker.text(_briefing(request, origin))
+    images = tuple(Image(image_type(data), data) for data in request.images)
+    origin.messages.append(encode(UserMessage(origin.goal, images)))
+
+
+def _briefing(request: pb.RunTaskRequest, origin: Origin) -> str:
+    parts = [request.goal]
+    if request.context:
+        parts.append(f"Context:\n{request.context}")
+    if request.setup:
+        parts.append(f"The sandbox is prepared with:\n{_bullets(request.setup)}")
+    if request.checks:
+        parts.append(
+            "When you answer, your changes are applied to a fresh copy of the workspace, and these "
+            f"checks must pass there, with no network:\n{_bullets(request.checks)}"
+        )
+    if protected := Protection(request).describe():
+        parts.append(f"Protected, so that you may not change them: {protected}.")
+    if not (origin.plan_approved and request.permission_mode == pb.PERMISSION_MODE_PLAN):
+        parts.append(_MODE_NOTES.get(request.permission_mode, ""))
+    if request.HasField("output_schema"):
+        parts.append(
+            "Your final answer must be only JSON that satisfies this schema:\n"
+            + json.dumps(from_struct(request.output_schema), ensure_ascii=False)
+        )
+    return "\n\n".join(filter(None, parts))
+
+
+def _bullets(commands: Sequence[str]) -> str:
+    return "\n".join(f"- `{command}`" for command in commands)
+
+
+def _pack(files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        top = tarfile.TarInfo(".")  # keeps a lone folder from being unwrapped
+        top.type, top.mode = tarfile.DIRTYPE, 0o755
+        archive.addfile(top)
+        for name in sorted(files):
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(files[name]), int(time.time())
+            archive.addfile(member, io.BytesIO(files[name]))
+    return buffer.getvalue()

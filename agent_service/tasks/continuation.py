@@ -1,0 +1,93 @@
+"""Starts a task from another's messages and files, at its end or at any earlier event."""
+
+from google.protobuf.json_format import MessageToDict
+
+from agent_service.model.protocol import ToolMessage
+from agent_service.model.stored import encode
+from agent_service.store import Store
+from agent_service.tasks.details import Origin
+from agent_service.tasks.state import BASELINE, REBUILT, State, replay
+from agent_service.tasks.validation import require
+from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError
+
+_NEVER_INHERITED = (
+    *("request_id", "goal", "context", "images", "labels"),
+    *("continue_task_id", "at_sequence", "secrets"),
+)
+_MERGED_BY_FIELD = ("model", "budget")
+
+
+def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRequest:
+    require(
+        not child.workspace.ByteSize(),
+        "A continued task starts from its parent's files. Leave workspace unset.",
+    )
+    merged = pb.RunTaskRequest()
+    merged.CopyFrom(parent)
+    given = [field.name for field, _ in child.ListFields()]
+    for name in {*_NEVER_INHERITED, *given}.difference(_MERGED_BY_FIELD, ["workspace"]):
+        merged.ClearField(name)  # type: ignore[arg-type]
+    if child.no_default_tools:
+        merged.ClearField("tools")
+    merged.MergeFrom(child)
+    # The files and messages may still hold the parent's secrets, even those that were replaced.
+    merged.secrets[:] = sorted({*child.secrets, *parent.secrets, *parent.setup_secrets.values()})
+    return merged
+
+
+async def origin_after(
+    store: Store, tenant: str, parent: pb.RunTaskRequest, request: pb.RunTaskRequest
+) -> Origin:
+    task = await store.tasks.get(tenant, request.continue_task_id)
+    rewound = request.HasField("at_sequence")
+    if not rewound and not task.finished_at:
+        raise FailedPreconditionError(
+            "TASK_NOT_FINISHED",
+            "The task has not finished. Steer it with SendMessage, or fork it with at_sequence.",
+        )
+    last = request.at_sequence if rewound else task.last_sequence
+    require(
+        1 <= last <= task.last_sequence,
+        f"at_sequence must be from 1 to {task.last_sequence}, the task's last event.",
+    )
+    state = await _state_at(store, task.id, last)
+    conversation = state.main
+    for call in list(conversation.calls):
+        if not call.result:
+            result = ToolMessage(call.request.id, "Error: this call was not carried out.")
+            conversation.settle(call, result, "")
+
+    same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
+    held = state.sandbox if state.finished and same_sandbox else None
+    baseline = state.trials[BASELINE] if same_sandbox and parent.checks == request.checks else []
+    return Origin(
+        messages=[encode(message) for message in conversation.messages],
+        workspace_artifact_id=state.workspace_artifact_id,
+        base_commit=state.base_commit,
+        files=state.files,
+        sandbox=held and held.model_copy(update={"inherited": True}),
+        loss=REBUILT if state.sandbox and not held else conversation.loss,
+        baseline=[MessageToDict(run) for run in baseline if len(baseline) == len(request.checks)],
+        results=state.results,
+        output_artifact_ids=sorted(state.output_artifact_ids),
+        plan=MessageToDict(conversation.plan),
+        plan_approved=state.plan_approved,
+        system=state.origin.system,
+        tools=state.origin.tools,
+    )
+
+
+async def _state_at(store: Store, task_id: str, last: int) -> State:
+    state = State(Origin())
+    async for event, detail in replay(store.events, task_id):
+        if detail.origin:
+            state = State(detail.origin)
+        if event.sequence <= last or event.HasField("cloned"):
+            state.apply(event, detail)
+        elif event.HasField("attempt_started"):
+            break
+        elif event.HasField("files_changed") and detail.through <= last:
+            # A step's changes are stored a moment after its result, while the model thinks.
+            state.apply_files(event, detail)
+    return state

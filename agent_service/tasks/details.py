@@ -1,0 +1,95 @@
+"""What the journal keeps beside an event: all that recovery needs, and that callers never see.
+
+This is a stored format. Fields may be added, with a default; none may change its meaning.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from agent_service.model.protocol import ToolSpec
+
+Json = dict[str, Any]
+Topic = Literal["letter", "loss", "repetition", "truncation", "schema", "size", "checks"]
+
+
+class Section(NamedTuple):
+    """Where one file's patch against the untouched workspace is stored."""
+
+    artifact_id: str
+    """Empty if the patch was too large to store."""
+    start: int
+    end: int
+    added: bool
+
+
+Files = dict[str, Section]
+"""By percent-encoded path, since a file's name is any bytes."""
+
+
+class Held(BaseModel):
+    """The sandbox that the task's tools run in."""
+
+    id: str
+    address: str
+    base: str
+    """Its snapshot of the untouched workspace."""
+    snapshot: str
+    """Its snapshot that the stored changes lead to."""
+    inherited: bool = False
+    """The task that this one continues left it, and it is yet to be taken over."""
+
+
+class PastResult(BaseModel):
+    output: str
+    artifact_id: str
+
+
+class Origin(BaseModel):
+    """What a task starts from. A continuation has its own copy, so it outlives its parent."""
+
+    system: str = ""
+    tools: list[ToolSpec] = []
+    goal: str = ""
+    messages: list[Json] = []
+    workspace_artifact_id: str = ""
+    base_commit: str = ""
+    files: Files = {}
+    sandbox: Held | None = None
+    loss: str = ""
+    baseline: list[Json] = []
+    results: dict[str, PastResult] = {}
+    output_artifact_ids: list[str] = []
+    plan: Json = {}
+    plan_approved: bool = False
+
+
+class SubAgent(BaseModel):
+    depth: int
+    read_only: bool
+    model: str
+    tools: list[str]
+
+
+class Detail(BaseModel):
+    elapsed: float = 0
+    """The task's running time so far, in seconds."""
+    key: str = ""
+    """An event with a key is written once, however often its step is repeated."""
+    origin: Origin | None = None
+    message: Json | None = None
+    """The model's message, or a tool's if it has images."""
+    truncated: bool = False
+    topic: Topic | None = None
+    sub_agent: SubAgent | None = None
+    changed_paths: list[str] | None = None
+    """Set if a call may have changed files. Empty if it could be any of them."""
+    sandbox: Held | None = None
+    sections: dict[str, Section | None] = {}
+    """None for a file that is back to its untouched state."""
+    through: int = 0
+    """The event up to which `sections` covers the changes."""
+    artifact_id: str = ""
+    pinned: str = ""
+    trial: str = ""
+    """Which run of the checks a `check` event belongs to."""

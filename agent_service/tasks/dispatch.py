@@ -1,0 +1,126 @@
+"""Decides when a task runs. On one machine, that is on this process's event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Protocol
+
+import structlog
+
+from agent_service.interruptions import FencedError
+from agent_service.services import Services
+from agent_service.store.inboxes import CANCEL_KEY
+from agent_service.tasks.worker import work_on
+from workcell.agent import v1 as pb
+from workcell.errors import ResourceExhaustedError
+
+RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
+"""For a run that breaks, as when the disk is full. After the last, it waits for the next start."""
+
+log = structlog.get_logger()
+
+
+class Dispatcher(Protocol):
+    def admitting(self, task_id: str) -> AbstractAsyncContextManager[None]:
+        """Wraps the storing of a new task, which is then sure to run. Raises if there's no room."""
+
+    async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
+        """Says that a task has an answer or a cancellation in its inbox."""
+
+
+class LocalDispatcher:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._settings = services.settings
+        self._queued: dict[str, None] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._woken_while_running: set[str] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._admitting = 0
+        self._stopped = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Resumes what the last process left, and leaves its own tasks likewise."""
+        store = self._services.store
+        unfinished = await store.tasks.unfinished()
+        for task in sorted(unfinished, key=lambda task: task.status == pb.TASK_STATUS_QUEUED):
+            letters = await store.inboxes.read(task.id)
+            self._wake(task.id, cancelled=any(letter.key == CANCEL_KEY for letter in letters))
+        try:
+            yield
+        finally:
+            self._stopped = True
+            for worker in self._running.values():
+                worker.cancel()
+            await asyncio.gather(*self._running.values(), return_exceptions=True)
+
+    @asynccontextmanager
+    async def admitting(self, task_id: str) -> AsyncIterator[None]:
+        room = self._settings.max_running_tasks + self._settings.max_queued_tasks
+        if len(self._running) + len(self._queued) + self._admitting >= room:
+            raise queue_full(self._settings.max_queued_tasks)
+        self._admitting += 1
+        try:
+            yield
+        finally:
+            self._admitting -= 1
+        self._wake(task_id)
+
+    async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
+        self._wake(task_id, cancelled)
+
+    def _wake(self, task_id: str, cancelled: bool = False) -> None:
+        if timer := self._timers.pop(task_id, None):
+            timer.cancel()
+        if task_id in self._running:
+            self._woken_while_running.add(task_id)
+        elif cancelled:  # ending a task takes a moment, and needs no place
+            self._start(task_id)
+        elif timer:  # it was under way before those that are queued
+            self._queued = {task_id: None} | self._queued
+        else:
+            self._queued[task_id] = None
+        self._fill_places()
+
+    def _fill_places(self) -> None:
+        while self._queued and len(self._running) < self._settings.max_running_tasks:
+            self._start(next(iter(self._queued)))
+
+    def _start(self, task_id: str) -> None:
+        self._queued.pop(task_id, None)
+        if not self._stopped:
+            self._running[task_id] = asyncio.create_task(self._work(task_id))
+
+    async def _work(self, task_id: str) -> None:
+        try:
+            while (expires := await self._work_with_retries(task_id)) is not None:
+                if task_id not in self._woken_while_running:
+                    self._timers[task_id] = asyncio.get_running_loop().call_later(
+                        expires - time.time(), self._wake, task_id
+                    )
+                    break
+        finally:
+            del self._running[task_id]
+            self._woken_while_running.discard(task_id)
+            self._fill_places()
+
+    async def _work_with_retries(self, task_id: str) -> float | None:
+        for wait in RETRY_WAITS_SECONDS:
+            self._woken_while_running.discard(task_id)
+            try:
+                return await work_on(self._services, task_id)
+            except FencedError:
+                break
+            except Exception:
+                log.exception("run_failed", task_id=task_id, retry_in=wait)
+            await asyncio.sleep(wait)
+        return None
+
+
+def queue_full(limit: int) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        "QUEUE_FULL",
+        f"{limit} tasks are queued already. Try again later, or raise WORKCELL_MAX_QUEUED_TASKS.",
+    )

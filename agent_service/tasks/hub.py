@@ -1,0 +1,77 @@
+"""Tells a task's watchers and its worker that something happened.
+
+It only saves them a wait: the store has the truth, and both go back to it at intervals.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from workcell.agent import v1 as pb
+
+MAX_BUFFERED_BYTES = 2 * 1024 * 1024
+EVENT_OVERHEAD_BYTES = 1024
+POLL_SECONDS = 10
+
+
+class Subscription:
+    """Drops its oldest events when it is full, so that a slow reader slows nobody."""
+
+    def __init__(self) -> None:
+        self._events: deque[tuple[pb.Event, int, int]] = deque()
+        self._bytes = 0
+        self._woken = asyncio.Event()
+
+    def push(self, event: pb.Event, after: int) -> None:
+        size = event.ByteSize() + EVENT_OVERHEAD_BYTES
+        self._events.append((event, after, size))
+        self._bytes += size
+        while self._bytes > MAX_BUFFERED_BYTES:
+            self._bytes -= self._events.popleft()[2]
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def next(self) -> tuple[pb.Event, int] | None:
+        """An event and the stored one that it follows, or None for "look in the store"."""
+        if not self._events:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._woken.wait()
+        self._woken.clear()
+        if not self._events:
+            return None
+        event, after, size = self._events.popleft()
+        self._bytes -= size
+        return event, after
+
+
+class Hub:
+    def __init__(self) -> None:
+        self._subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
+
+    @contextmanager
+    def subscribe(self, topic: str) -> Iterator[Subscription]:
+        """The topic of a task's events is its id."""
+        subscription = Subscription()
+        self._subscriptions[topic].add(subscription)
+        try:
+            yield subscription
+        finally:
+            self._subscriptions[topic].remove(subscription)
+            if not self._subscriptions[topic]:
+                del self._subscriptions[topic]
+
+    def publish(self, event: pb.Event, after: int) -> None:
+        for subscription in self._subscriptions.get(event.task_id, ()):
+            subscription.push(event, after)
+
+    def wake(self, topic: str) -> None:
+        for subscription in self._subscriptions.get(topic, ()):
+            subscription.wake()
+
+
+def inbox_topic(task_id: str) -> str:
+    return f"{task_id}/inbox"

@@ -1,0 +1,44 @@
+"""The agent's loop. It reads only the folded state, so it starts and recovers in the same way."""
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.tasks.calls import run_calls
+from agent_service.tasks.conversation import Conversation
+from agent_service.tasks.details import Detail
+from agent_service.tasks.repetition import STOP_AT_REPEATS
+from agent_service.tasks.run import Run
+from agent_service.tasks.thinking import think
+
+RETHINK = (
+    "You are repeating yourself: the same calls or the same failure, several times over. Stop and "
+    "re-plan. Say what the results tell you, question what you assumed, and try something "
+    "different. If the goal can't be reached, answer now and say why."
+)
+
+
+async def converse(run: Run, conversation: Conversation) -> str:
+    """Runs one agent until it answers."""
+    while True:
+        await run_calls(run, conversation)
+        await _pass_on_news(run, conversation)
+        if conversation.answer is not None:
+            return conversation.answer
+        run.workspace.save_soon()
+        run.state.spending.check(run.request.budget, run.turns_under_way)
+        await think(run, conversation)
+
+
+async def _pass_on_news(run: Run, conversation: Conversation) -> None:
+    tell, agent = run.journal.tell, conversation.id
+    if conversation.repetition.stuck:
+        raise TaskFailedError(
+            "STUCK",
+            f"The agent made the same calls, or met the same failure, {STOP_AT_REPEATS} times. "
+            "See the trace, and continue the task with a hint.",
+        )
+    if conversation.repetition.needs_warning:
+        await tell(agent, RETHINK, Detail(topic="repetition"))
+    if conversation.loss:
+        await tell(agent, conversation.loss, Detail(topic="loss"))
+    if not conversation.sub_agent:
+        for text in run.inbox.unread_messages():
+            await tell(agent, text, Detail(topic="letter"))

@@ -1,0 +1,67 @@
+"""Decides whether an answer ends the task, or goes back to the agent."""
+
+from urllib.parse import unquote
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.schemas import parse_json_answer, violations
+from agent_service.tasks.checks import verify
+from agent_service.tasks.details import Detail, Topic
+from agent_service.tasks.patches import MAX_STEP_BYTES
+from agent_service.tasks.provision import QUOTED_CHARS
+from agent_service.tasks.rewriting import from_struct
+from agent_service.tasks.run import Run
+from agent_service.tools.output import MAX_OUTPUT_CHARS, head_and_tail
+
+DEFAULT_CHECK_ROUNDS = 3
+MAX_ANSWER_ROUNDS = 3
+
+
+async def accepts(run: Run, answer: str) -> bool:
+    request, state = run.request, run.state
+    await run.workspace.save(everything=True)
+    if state.main.loss:  # the agent must hear that first: its last changes may be gone
+        return False
+    if state.main.truncated:
+        problem = "The answer was cut off by the limit on tokens (model.max_tokens)."
+        return await _send_back(run, "truncation", problem, "Give it whole, and more briefly.")
+    if request.HasField("output_schema") and (problem := await _schema_problem(run, answer)):
+        return await _send_back(run, "schema", problem, "Answer again, with only the JSON.")
+    if large := [unquote(path) for path, section in state.files.items() if not section.artifact_id]:
+        problem = (
+            f"A step's changes may take {MAX_STEP_BYTES >> 20} MiB in the patch. These files are "
+            f"too large for it: {', '.join(large[:10])}."
+        )
+        return await _send_back(run, "size", problem, "Delete them, or move them to /tmp.")
+    if (request.checks or request.protected_paths) and (failure := await verify(run)):
+        return await _send_back(
+            run,
+            "checks",
+            failure,
+            "Your changes are tried on a fresh copy of the workspace, with no network. Find the "
+            "cause and fix it, then answer again.",
+        )
+    return True
+
+
+async def _schema_problem(run: Run, answer: str) -> str:
+    try:
+        value = parse_json_answer(answer)
+    except ValueError as error:
+        return f"The answer is not JSON: {error}"
+    found = await violations(from_struct(run.request.output_schema), value)
+    return "The answer does not satisfy the schema:\n" + "\n".join(found) if found else ""
+
+
+async def _send_back(run: Run, topic: Topic, problem: str, advice: str) -> bool:
+    """Tells the agent, or fails once it has had its rounds."""
+    rounds, reason = {
+        "truncation": (MAX_ANSWER_ROUNDS, "OUTPUT_TRUNCATED"),
+        "schema": (MAX_ANSWER_ROUNDS, "INVALID_OUTPUT"),
+        "size": (MAX_ANSWER_ROUNDS, "PATCH_TOO_LARGE"),
+        "checks": (run.request.max_check_rounds or DEFAULT_CHECK_ROUNDS, "CHECKS_FAILED"),
+    }[topic]
+    if run.state.told[topic] + 1 >= rounds:
+        raise TaskFailedError(reason, head_and_tail(problem, QUOTED_CHARS))
+    text = f"{head_and_tail(problem, MAX_OUTPUT_CHARS)}\n\n{advice}"
+    await run.journal.tell("", text, Detail(topic=topic))
+    return False

@@ -1,0 +1,154 @@
+"""One model turn: fit the history to the window, stream the reply, and journal it."""
+
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.model.compaction import compact, estimate_request
+from agent_service.model.protocol import (
+    ContextOverflowError,
+    ModelError,
+    ModelRequest,
+    Reply,
+    Retry,
+    TextDelta,
+    Usage,
+)
+from agent_service.model.stored import encode
+from agent_service.tasks.conversation import Conversation
+from agent_service.tasks.details import Detail
+from agent_service.tasks.rewriting import duration, valid_text
+from agent_service.tasks.run import Run
+from agent_service.tasks.spending import usage_to_proto
+from workcell.agent import v1 as pb
+from workcell.masking import StreamMasker
+
+COMPACT_AT_SHARE = 0.9
+MAX_OVERFLOWS = 3
+
+
+def model_request(request: pb.RunTaskRequest, **fields: Any) -> ModelRequest:
+    options = request.model
+    asking = ModelRequest(
+        system="",
+        messages=[],
+        model=options.primary,
+        fallback=options.fallback if options.HasField("fallback") else None,
+        temperature=options.temperature if options.HasField("temperature") else None,
+        max_tokens=options.max_tokens or None,
+        cache=options.cache,
+    )
+    return replace(asking, **fields)
+
+
+def request_for(run: Run, conversation: Conversation) -> ModelRequest:
+    origin, claim, sub_agent = run.state.origin, run.journal.claim, conversation.sub_agent
+    return model_request(
+        run.request,
+        system=origin.system,
+        messages=conversation.messages,
+        tools=[spec for spec in origin.tools if not sub_agent or spec.name in sub_agent.tools],
+        model=sub_agent.model if sub_agent else run.request.model.primary,
+        session_id=claim.task_id,
+        tenant=claim.tenant,
+        # With cached replies, a later attempt would only repeat the first.
+        cache=run.request.model.cache and run.state.attempt == 1,
+    )
+
+
+async def think(run: Run, conversation: Conversation) -> None:
+    run.turns_under_way += 1
+    try:
+        await _fit_and_ask(run, conversation)
+    except ModelError as error:
+        await _record_failure(run, conversation, error)
+        raise TaskFailedError(error.reason, error.message) from error
+    finally:
+        run.turns_under_way -= 1
+
+
+async def _fit_and_ask(run: Run, conversation: Conversation) -> None:
+    request = request_for(run, conversation)
+    limit = await run.services.models.input_limit(request)
+    if (conversation.reported_tokens() or estimate_request(request)) > limit * COMPACT_AT_SHARE:
+        await _compact(run, conversation, limit)
+    for tries_left in reversed(range(MAX_OVERFLOWS + 1)):
+        request = request_for(run, conversation)
+        try:
+            return await _ask(run, conversation, request)
+        except ContextOverflowError as error:
+            limit = min(await run.services.models.input_limit(request), error.window or limit)
+            if not tries_left or len(conversation.messages) < 2:
+                raise
+            await _record_failure(run, conversation, error)
+            await _compact(run, conversation, limit)
+    return None
+
+
+async def _compact(run: Run, conversation: Conversation, limit: int) -> None:
+    done = await compact(run.services.models, request_for(run, conversation), limit)
+    if not done:
+        return
+    compacted = pb.Compacted(
+        summary=valid_text(done.summary),
+        messages_replaced=done.replaced,
+        usage=usage_to_proto(done.usage),
+    )
+    event = pb.Event(compacted=compacted, parent_call_id=conversation.id)
+    await run.journal.append(event, Detail(pinned=conversation.pinned()))
+
+
+async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> None:
+    journal, live = run.journal, StreamMasker(run.journal.masker)
+
+    def show(text: str) -> None:
+        if text:
+            delta = pb.TextDelta(text=valid_text(text))
+            journal.show(pb.Event(text_delta=delta, parent_call_id=conversation.id))
+
+    async with aclosing(run.services.models.stream(request)) as events:
+        async for event in events:
+            match event:
+                case TextDelta():
+                    show(live.feed(event.text))
+                case Retry():
+                    live.flush()
+                    await _record_retry(run, conversation, event)
+                case Reply():
+                    show(live.flush())
+                    await _record_turn(run, conversation, event)
+
+
+async def _record_turn(run: Run, conversation: Conversation, reply: Reply) -> None:
+    masker, message = run.journal.masker, reply.message
+    message = replace(
+        message,
+        text=masker.text(valid_text(message.text)),
+        calls=tuple(replace(call, arguments=masker.json(call.arguments)) for call in message.calls),
+        # Signed reasoning can't be masked, so if it holds a secret, it goes.
+        private=message.private if masker.json(message.private) == message.private else {},
+    )
+    turn = pb.ModelTurn(model=message.model, text=message.text, usage=usage_to_proto(reply.usage))
+    await run.journal.append(
+        pb.Event(model_turn=turn, parent_call_id=conversation.id),
+        Detail(message=encode(message), truncated=reply.truncated),
+    )
+
+
+async def _record_retry(run: Run, conversation: Conversation, retry: Retry) -> None:
+    event = pb.ModelRetry(
+        model=retry.model,
+        next_model=retry.next_model,
+        reason=valid_text(retry.reason),
+        wait=duration(retry.wait_seconds),
+        usage=usage_to_proto(retry.usage),
+    )
+    await run.journal.append(pb.Event(model_retry=event, parent_call_id=conversation.id))
+
+
+async def _record_failure(run: Run, conversation: Conversation, error: ModelError) -> None:
+    """A failure that was paid for still counts in the task's usage."""
+    if error.usage != Usage():
+        model = request_for(run, conversation).model or run.services.models.primary
+        await _record_retry(run, conversation, Retry(model, "", error.message, usage=error.usage))

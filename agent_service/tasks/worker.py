@@ -1,0 +1,158 @@
+"""Claims a task and takes it as far as it will go: to its end, or to a wait for an answer."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+
+from agent_service.interruptions import Interruption, TaskFailedError, Waiting
+from agent_service.sandboxes import SandboxLostError
+from agent_service.services import Services
+from agent_service.store.claims import Claim
+from agent_service.store.events import UnreadInboxError
+from agent_service.tasks import ending
+from agent_service.tasks.checks import run_baseline
+from agent_service.tasks.cloning import clone
+from agent_service.tasks.hub import Subscription, inbox_topic
+from agent_service.tasks.inbox import Inbox
+from agent_service.tasks.journal import Journal, load_state
+from agent_service.tasks.loop import converse
+from agent_service.tasks.provision import Provisioner
+from agent_service.tasks.review import accepts
+from agent_service.tasks.run import Run
+from agent_service.tasks.spending import max_seconds, over_budget
+from agent_service.tasks.validation import secrets_of
+from agent_service.tasks.workspace import Workspace
+from workcell.agent import v1 as pb
+from workcell.errors import WorkcellError
+
+KEEP_ALIVE_MARGIN_SECONDS = 600
+_WORTH_ANOTHER_ATTEMPT = ("CHECKS_FAILED", "STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE")
+
+log = structlog.get_logger()
+
+
+async def work_on(services: Services, task_id: str) -> float | None:
+    """Gives the time by which to call again if the task waits, and None once it has finished.
+
+    Cancelling this, or an exception from it, leaves the task for the next call to resume.
+    """
+    if not (claim := await services.store.tasks.claim(task_id)):
+        return None
+    with (
+        structlog.contextvars.bound_contextvars(task_id=task_id, tenant=claim.tenant),
+        services.hub.subscribe(inbox_topic(task_id)) as letters,
+    ):
+        run = await _load(services, claim)
+        try:
+            await _within_limits(run, letters)
+        except Waiting as wait:
+            await services.store.tasks.mark_waiting(claim)
+            return wait.expires
+        except TaskFailedError as error:
+            await ending.fail(run, error)
+        finally:
+            await run.workspace.stop_saving()
+        log.info("task_finished", steps=run.state.spending.steps)
+    return None
+
+
+async def _load(services: Services, claim: Claim) -> Run:
+    store = services.store
+    request = await store.tasks.request(claim.task_id)
+    secrets = secrets_of(request)
+    state = await load_state(store, claim.task_id)
+    masker = services.masker.including(secrets)
+    journal = Journal(store, services.hub, claim, state, masker, sealed=bool(secrets))
+    inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
+    await inbox.refresh()
+    provisioner = Provisioner(services, journal, request)
+    workspace = Workspace(journal, provisioner, store.holdings)
+    tools = services.catalog.named(request, [spec.name for spec in state.origin.tools])
+    return Run(services, request, journal, inbox, provisioner, workspace, tools)
+
+
+async def _within_limits(run: Run, letters: Subscription) -> None:
+    """Stops the work at a cancellation or at the end of its time, wherever it is."""
+    seconds = max_seconds(run.request.budget)
+    work = asyncio.create_task(_pursue(run))
+    cancellation = asyncio.create_task(run.inbox.until_cancelled(letters))
+    try:
+        await asyncio.wait(
+            [work, cancellation],
+            timeout=seconds - run.state.elapsed,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+    finally:
+        work.cancel()
+        cancellation.cancel()
+        await asyncio.wait([work, cancellation])
+        await run.journal.settled()
+    if run.state.finished:
+        return
+    if run.inbox.cancelled:
+        raise TaskFailedError(ending.CANCELLED, "The task was cancelled.")
+    if work.cancelled():
+        raise over_budget("max_duration", f"{seconds:g} s")
+    try:
+        work.result()
+    except Interruption:
+        raise
+    except WorkcellError as error:
+        raise TaskFailedError(error.reason, error.message) from error
+    except Exception as error:
+        log.exception("task_crashed")
+        raise TaskFailedError("SERVICE_FAULT", "The service failed; see its log.") from error
+
+
+async def _pursue(run: Run) -> None:
+    if run.inbox.cancelled:
+        return
+    await _prepare(run)
+    while not run.state.finished:
+        try:
+            answer = await converse(run, run.state.main)
+            if await accepts(run, answer) and not run.inbox.unread_messages():
+                if run.inbox.cancelled:
+                    return
+                with suppress(SandboxLostError):  # the next round's save finds that out
+                    await ending.succeed(run, answer)
+        except UnreadInboxError:
+            await run.inbox.refresh()
+        except Waiting as wait:
+            await run.workspace.save_if_possible()
+            await run.workspace.keep_alive(wait.expires - time.time() + KEEP_ALIVE_MARGIN_SECONDS)
+            raise
+        except TaskFailedError as error:
+            last = run.state.attempt >= run.request.attempts
+            if last or error.reason not in _WORTH_ANOTHER_ATTEMPT:
+                raise
+            await _start_over(run, error)
+
+
+async def _prepare(run: Run) -> None:
+    """Whatever can be wrong with the workspace, image, set-up or checks shows here, at no cost."""
+    request, state = run.request, run.state
+    await run.workspace.attach(request.continue_task_id)
+    if state.spending.steps:
+        return
+    if request.workspace.HasField("git") and not state.base_commit:
+        await clone(run.journal, run.provisioner, request)
+    await run_baseline(run)
+    tried = bool(request.checks)
+    if not tried and (request.setup or request.sandbox.ByteSize() or state.workspace_artifact_id):
+        await run.workspace.ready()
+
+
+async def _start_over(run: Run, error: TaskFailedError) -> None:
+    await run.workspace.stop_saving()
+    await run.journal.settled()
+    sandbox = run.workspace.current()
+    started = pb.AttemptStarted(
+        attempt=run.state.attempt + 1,
+        previous_error=pb.TaskError(reason=error.reason, message=error.message),
+    )
+    await run.journal.append(pb.Event(attempt_started=started))
+    if sandbox:
+        await run.provisioner.release(sandbox)

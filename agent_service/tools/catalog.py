@@ -1,0 +1,87 @@
+"""Which tools there are, and which of them a request gets."""
+
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from agent_service.tasks.validation import require
+from agent_service.tools.client import client_tool
+from agent_service.tools.permissions import suits_reading
+from agent_service.tools.planning import exit_plan, todo_write
+from agent_service.tools.reading import glob, grep, list_dir, read_file
+from agent_service.tools.shell import bash, execute
+from agent_service.tools.sub_agents import task
+from agent_service.tools.tool import Tool
+from agent_service.tools.writing import edit_file, multi_edit, write_file
+from workcell.agent import v1 as pb
+from workcell.errors import InvalidArgumentError
+
+DEFAULT_TOOLS = (
+    *(bash, execute, read_file, write_file, edit_file, multi_edit),
+    *(list_dir, glob, grep, todo_write, task),
+)
+
+
+class Catalog:
+    def __init__(self, optional: Iterable[Tool], unavailable: Mapping[str, str]) -> None:
+        """`unavailable` says, for each tool that this service is not set up for, what it lacks."""
+        self._tools = {tool.name: tool for tool in (*DEFAULT_TOOLS, exit_plan, *optional)}
+        self._unavailable = unavailable
+
+    def offer(self, request: pb.RunTaskRequest) -> list[Tool]:
+        """The tools of a new task."""
+        mode = request.permission_mode
+        reading = mode == pb.PERMISSION_MODE_READ_ONLY
+        offered = {name: self._find(name) for name in request.tools}
+        if not request.tools and not request.no_default_tools:
+            offered = {t.name: t for t in DEFAULT_TOOLS if suits_reading(t) or not reading}
+        offered.pop(exit_plan.name, None)
+        if mode == pb.PERMISSION_MODE_PLAN:
+            offered[exit_plan.name] = exit_plan
+        for declared in request.client_tools:
+            require(
+                declared.name not in offered and declared.name != exit_plan.name,
+                f"Two tools are named {declared.name}. Rename the client tool.",
+            )
+            offered[declared.name] = client_tool(declared)
+        for tool in offered.values():
+            require(
+                suits_reading(tool) or not reading,
+                f"The tool {tool.name} may write, so READ_ONLY mode can't offer it. Leave it out, "
+                "or set read_only on a client tool that changes nothing.",
+            )
+        _check_requirements(request, offered)
+        return list(offered.values())
+
+    def named(self, request: pb.RunTaskRequest, names: Iterable[str]) -> dict[str, Tool]:
+        """The tools of a stored task, less any that the operator has removed since."""
+        known = self._tools | {tool.name: client_tool(tool) for tool in request.client_tools}
+        return {name: known[name] for name in names if name in known}
+
+    def _find(self, name: str) -> Tool:
+        if name in self._unavailable:
+            raise InvalidArgumentError(
+                "TOOL_UNAVAILABLE", f"The tool {name} is not available. {self._unavailable[name]}"
+            )
+        require(
+            name in self._tools,
+            f"There is no tool {name[:80]!r}. Choose from: {', '.join(self._tools)}.",
+            "UNKNOWN_TOOL",
+        )
+        return self._tools[name]
+
+
+def _check_requirements(request: pb.RunTaskRequest, offered: Mapping[str, Tool]) -> None:
+    needs = {tool.name: tool.requires for tool in request.client_tools}
+    for name, required in needs.items():
+        for other in required:
+            # In a continued task, it may have succeeded in an earlier turn.
+            require(
+                other in offered or request.continue_task_id,
+                f"{name} requires {other[:80]!r}, which is not one of this task's tools.",
+            )
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        raise InvalidArgumentError(
+            "BAD_REQUEST", f"These tools require each other: {', '.join(error.args[1])}."
+        ) from None

@@ -1,0 +1,191 @@
+"""Decides whether a call runs, waits for approval, or is refused.
+
+Rules on commands are a guard rail against slips. The container is the boundary.
+"""
+
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import dropwhile, groupby
+from pathlib import Path
+
+from google.protobuf.json_format import ParseDict, ParseError
+
+from agent_service.path_patterns import PathPatterns
+from agent_service.tasks.details import Json
+from agent_service.tools.read_only import objection_to
+from agent_service.tools.tool import Effect, Tool, Use
+from workcell.agent import v1 as pb
+from workcell.errors import ConfigurationError, InvalidArgumentError
+
+ALLOW, ASK, DENY = pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY
+MAX_PATTERN_CHARS = 500
+# shlex reads a character at a time, so a longer script is split only by its operators.
+MAX_PARSED_CHARS = 20_000
+
+_HARMLESS = (Effect.READS, Effect.STEERS)
+_DESTRUCTIVE = re.compile(
+    r"rm(?= (.* )?(-\w*[rR]\w*|--recursive)( |$)) (.* )?(/|~/?|\$HOME/?|/workspace/?)\*?( |$)"
+    r"|mkfs|dd .*of=/dev/(sd|vd|hd|xvd|nvme)|(shutdown|reboot|halt|poweroff)( |$)"
+    r"|git push (.* )?(-f|--force|--mirror)( |$)"
+)
+_HEREDOC = re.compile(r"<<-?\s*(['\"]?)(\w+)\1([^\n]*)\n.*?^\s*\2$", re.DOTALL | re.MULTILINE)
+_PREFIX = re.compile(r"\w+=.*|sudo|env|exec|command|nohup|time|if|then|else|elif|do|while|[!{]")
+_OPERATORS = ";&|()`\n"
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: pb.PermissionAction.ValueType
+    reason: str
+
+
+def only_reading(use: Use) -> bool:
+    mode, sub_agent = use.run.request.permission_mode, use.conversation.sub_agent
+    return (
+        mode == pb.PERMISSION_MODE_READ_ONLY
+        or (mode == pb.PERMISSION_MODE_PLAN and not use.run.state.plan_approved)
+        or bool(sub_agent and sub_agent.read_only)
+    )
+
+
+def suits_reading(tool: Tool) -> bool:
+    return tool.effect in _HARMLESS or tool.name == "execute"
+
+
+def decide(use: Use, tool: Tool | None, arguments: Json) -> Decision:
+    """The strictest of the mode's, the request's and the operator's decisions."""
+    if not tool:
+        return Decision(DENY, "there is no such tool")
+    request, commands = use.run.request, _simple_commands(tool, arguments)
+    by_mode = Decision(ALLOW, "the default")
+    if tool.name == "exit_plan":
+        if not only_reading(use):
+            return Decision(DENY, "your plan is approved already, so carry it out")
+        return Decision(ASK, "PLAN mode")
+    if only_reading(use) and tool.effect not in _HARMLESS:
+        objection = (
+            objection_to(arguments.get("argv")) if tool.name == "execute" else "it may write"
+        )
+        if objection:
+            return Decision(DENY, f"you can only read at present, and {objection}")
+    elif request.permission_mode == pb.PERMISSION_MODE_ASK and tool.effect not in (
+        *_HARMLESS,
+        Effect.CALLER_RUNS,
+    ):
+        by_mode = Decision(ASK, "ASK mode")
+
+    # Each simple command is judged alone, so that an allowed one can't carry another.
+    decisions = [
+        _first_match(rules, whose, tool, arguments, command) or otherwise
+        for command in commands or [""]
+        for rules, whose, otherwise in [
+            (request.permission_rules, "the request's", by_mode),
+            (use.run.services.operator_rules, "the operator's", _built_in(command)),
+        ]
+    ]
+    return max(decisions, key=lambda decision: decision.action)
+
+
+def _built_in(command: str) -> Decision:
+    if _DESTRUCTIVE.match(command[:MAX_PATTERN_CHARS]):
+        return Decision(DENY, "it is on the list of plainly destructive commands")
+    return Decision(ALLOW, "the default")
+
+
+def _first_match(
+    rules: Iterable[pb.PermissionRule], whose: str, tool: Tool, arguments: Json, command: str
+) -> Decision | None:
+    for number, rule in enumerate(rules, 1):
+        if (
+            fnmatchcase(tool.name, rule.tool or "*")
+            and (not rule.path or _path_matches(rule.path, arguments.get("path")))
+            and (not rule.command or _command_matches(rule, command))
+        ):
+            patterns = " ".join(filter(None, [rule.tool, rule.path, rule.command])) or "*"
+            return Decision(rule.action, f"{whose} rule {number} ({patterns})")
+    return None
+
+
+def _path_matches(pattern: str, path: object) -> bool:
+    if not isinstance(path, str):
+        return False
+    relative = posixpath.relpath("/" + posixpath.join("/workspace", path).lstrip("/"), "/workspace")
+    patterns = PathPatterns([pattern])
+    return patterns.match(relative) or patterns.match(f"{relative}/")
+
+
+def _command_matches(rule: pb.PermissionRule, command: str) -> bool:
+    if not command:
+        return False
+    if rule.action == ALLOW:
+        # A redirection or a substitution does more than the rule's author has seen.
+        return fnmatchcase(command, rule.command) and not re.search(r"[>`]|\$\(", command)
+    words = command.split(" ")
+    bare = " ".join([posixpath.basename(words[0]), *words[1:]])
+    return fnmatchcase(command, rule.command) or fnmatchcase(bare, rule.command)
+
+
+def _simple_commands(tool: Tool, arguments: Json) -> list[str]:
+    argv, script = arguments.get("argv"), arguments.get("command")
+    if tool.name == "execute" and isinstance(argv, list):
+        groups = [[str(word) for word in argv]]
+    elif tool.name == "bash" and isinstance(script, str):
+        groups = _split(script)
+    else:
+        return []
+    commands = [" ".join(words) for words in groups if words]
+    # Without `sudo`, `FOO=1` and the like, a command is judged a second time.
+    bare = [" ".join(dropwhile(_PREFIX.fullmatch, words)) for words in groups]
+    return list(dict.fromkeys(filter(None, [*commands, *bare])))
+
+
+def _split(script: str) -> list[list[str]]:
+    script = re.sub(r"\d?>&\d|\d?>\s*/dev/null|\\\n", " ", script)
+    if len(script) <= MAX_PARSED_CHARS:
+        lexer = shlex.shlex(_HEREDOC.sub(r"\3", script), posix=True, punctuation_chars=_OPERATORS)
+        lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+        with suppress(ValueError):  # a quote that is not closed
+            runs = groupby(list(lexer), lambda word: bool(word) and not word.strip(_OPERATORS))
+            return [list(words) for is_operator, words in runs if not is_operator]
+    return [part.split() for part in re.split(f"[{_OPERATORS}]", script)]
+
+
+def check_rules(rules: Iterable[pb.PermissionRule]) -> None:
+    for number, rule in enumerate(rules, 1):
+        problem = ""
+        if rule.action not in (ALLOW, ASK, DENY):
+            problem = "its action must be allow, ask or deny"
+        elif rule.path and rule.command:
+            problem = "no call has both a path and a command, so write two rules"
+        elif max(map(len, (rule.tool, rule.path, rule.command))) > MAX_PATTERN_CHARS:
+            problem = f"a pattern may have {MAX_PATTERN_CHARS} characters"
+        if problem:
+            raise InvalidArgumentError("BAD_RULE", f"Permission rule {number}: {problem}.")
+        PathPatterns([rule.path])
+
+
+def read_rules(path: Path | None) -> list[pb.PermissionRule]:
+    """The operator's file: a JSON list of objects such as {"action": "deny", "tool": "bash"}."""
+    if not path:
+        return []
+    try:
+        rules = [
+            ParseDict(
+                rule | {"action": f"PERMISSION_ACTION_{rule['action']}".upper()},
+                pb.PermissionRule(),
+            )
+            for rule in json.loads(path.read_bytes())
+        ]
+        check_rules(rules)
+    except (OSError, ValueError, TypeError, KeyError, ParseError, InvalidArgumentError) as error:
+        raise ConfigurationError(
+            f"WORKCELL_PERMISSION_RULES_PATH must name a JSON list of rules, each with an action "
+            f"of allow, ask or deny. {path}: {str(error).splitlines()[0]}"
+        ) from None
+    return rules
