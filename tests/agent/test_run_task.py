@@ -87,15 +87,16 @@ async def test_sections_from_different_steps_join_into_one_patch(stack, tmp_path
 
 
 async def test_no_reply_passes_a_mebibyte_and_nothing_is_lost(stack, tmp_path):
-    content = "".join(f"line {number}\n" for number in range(450_000))
-    task = await stack.run([call("write_file", path="big.txt", content=content), DONE])
+    content = "".join(f"line {number}\n" for number in range(100_000))
+    turns = [call("write_file", path="big.txt", content=content), bash("seq 700000 >numbers"), DONE]
+    task = await stack.run(turns)
 
-    assert len(content) > 5 * 1000 * 1000
+    assert len(content) > MIB
     assert max(event.ByteSize() for event in task.events) < MIB
     patch = task.assert_succeeded().result.patch
-    assert not patch.HasField("diff")
+    assert patch.size_bytes > 5 * MIB and not patch.HasField("diff")
     after = await apply_patch(await stack.artifact(patch.artifact_id), {}, tmp_path)
-    assert after == {"big.txt": content.encode()}
+    assert (after["big.txt"], after["numbers"][-7:]) == (content.encode(), b"700000\n")
     whole = json.loads(await stack.artifact(task.events[-1].clipped_artifact_id))
     assert whole["finished"]["result"]["trace"][0]["input"]["content"] == content
     described = (await stack.rpc("GetTask", task_id=task.id)).task
@@ -136,7 +137,7 @@ async def test_the_default_is_a_hundred_steps(stack):
 
 async def test_a_token_cap_holds_where_no_price_is_known(stack):
     usage = {"cost": None, "prompt_tokens": 1000, "completion_tokens": 3_000_000}
-    stack.model.list_model("nobody/unpriced", prices=None, window=100_000_000)
+    stack.model.add_model("nobody/unpriced", prices=None, window=100_000_000)
     turns = [{**bash(f"echo {n}"), "usage": usage} for n in range(4)]
     result = (await stack.run(turns, model=pb.ModelOptions(primary="nobody/unpriced"))).result
 

@@ -191,9 +191,19 @@ async def running_stack(data_dir, sandbox_variables=None, **variables):
                 finally:
                     await stack.close()
         finally:
-            # Sandboxes outlive an ordinary stop. An ephemeral start adopts them, and clears up.
-            sandbox.arguments = ("--ephemeral",)
-            await (await sandbox.start()).stop()
+            # Claimed sandboxes outlive their service.
+            if left := await containers_of(data_dir):
+                await docker("rm", "--force", "--volumes", *left)
+
+
+async def docker(*arguments):
+    process = await asyncio.create_subprocess_exec("docker", *arguments, stdout=subprocess.PIPE)
+    return (await process.communicate())[0].decode()
+
+
+async def containers_of(data_dir):
+    label = f"label=workcell.data-dir={Path(data_dir).resolve()}"  # noqa: ASYNC240
+    return (await docker("ps", "--all", "--quiet", "--filter", label)).split()
 
 
 async def refusal(awaitable):
