@@ -67,7 +67,10 @@ def apply_compaction(
     messages: Sequence[Message], summary: str, replaced: int, pinned: str
 ) -> list[Message]:
     """Stored journals replay through this. Reasoning goes: it is bound to what preceded it."""
-    opening = UserMessage(f"{pinned}\n\n{_PREFACE}\n\n<summary>\n{summary}\n</summary>")
+    # The images that came with the goal are part of it.
+    attached = [m.images for m in messages[:replaced] if isinstance(m, UserMessage) and m.images]
+    text = f"{pinned}\n\n{_PREFACE}\n\n<summary>\n{summary}\n</summary>"
+    opening = UserMessage(text, attached[-1] if attached else ())
     kept = (
         replace(message, private={}) if isinstance(message, AssistantMessage) else message
         for message in messages[replaced:]
@@ -81,6 +84,8 @@ async def compact(model: Model, request: ModelRequest, limit: int) -> Compaction
     if len(messages) < 2:
         return None
     room = max(0, limit - estimate_request(replace(request, messages=[])))
+    goal = replace(messages[0], text=messages[0].text.partition(_PREFACE)[0])
+    room -= min(estimate_tokens([goal]), room * 3 // 4)
     # If a provider has refused what we took to fit, its count is the higher: shrink all the same.
     recent = int(min(min(room, estimate_tokens(messages[1:])) * RECENT_SHARE, MAX_RECENT_TOKENS))
     replaced = _first_kept(messages, recent)

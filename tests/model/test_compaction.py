@@ -8,9 +8,11 @@ from agent_service.model.compaction import apply_compaction, compact, estimate_r
 from agent_service.model.protocol import (
     AssistantMessage,
     ContextOverflowError,
+    Image,
     ModelError,
     ToolCall,
     ToolMessage,
+    UserMessage,
 )
 from tests.model.support import FALLBACK, GOAL, OK, PRIMARY, SMALL, Outcome, histories, request
 from workcell.testing import is_summary_request
@@ -67,6 +69,15 @@ async def test_a_result_that_is_too_big_alone_is_quoted_in_part(server, models):
     [opening] = after.messages
     assert "start1 xxx" in opening.text and "xxx end1" in opening.text
     assert (await answer(models, after)).text == "ok"
+
+
+async def test_a_long_goal_and_its_image_stay_and_leave_room(models):
+    goal = UserMessage("g" * 22_000, (Image("image/png", b"png"),))
+    asking = replace(request(model=SMALL), messages=[goal, *steps(20, 1000)])
+    result = await compact(models, asking, 12_000)
+    messages = apply_compaction(asking.messages, result.summary, result.replaced, goal.text)
+    assert messages[0].images == goal.images
+    assert estimate_request(replace(asking, messages=messages)) < 10_000
 
 
 async def test_the_goal_alone_is_never_summarised(models):
