@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-live lint protos pins
+.PHONY: install images demo test test-live test-real-model test-vercel lint protos pins
 
 install: .venv/installed
 
@@ -32,6 +32,17 @@ test: images
 
 test-live: images
 	$(PYTEST) -m live
+
+test-real-model: images
+	scripts/real-model .tools/real-model $(UV)
+	$(PYTEST) -m slow tests/model/test_real_model.py
+
+# Vercel's SDK needs Python 3.12 or newer, so it gets an environment of its own.
+NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python) 3.12)
+test-vercel: | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(NEWER_PYTHON) .venv-vercel
+	$(UV) pip install --quiet --python .venv-vercel -r requirements.txt --editable .
+	.venv-vercel/bin/pytest -m slow tests/model/test_vercel.py
 
 lint: install
 	$(BIN)/ruff check .
