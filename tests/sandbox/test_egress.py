@@ -1,0 +1,350 @@
+"""Real clients in a sandbox, and Fetch, against servers that these tests start on loopback.
+
+The operator lists 127.0.0.1, which stands in for a public address. A sandbox that allows the name
+`localhost` must still be refused the same server as `127.0.0.1`.
+"""
+
+import asyncio
+import gzip
+import json
+import ssl
+import subprocess
+import threading
+import zipfile
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import pytest
+
+from sandbox_service.default_image import DEFAULT_BASE_IMAGE, default_image_name
+from tests.support.sandboxes import private_service
+from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
+from tests.support.workspace import host_git, new_workspace, refused, tar_of, write_tree
+from workcell.sandbox import v1 as pb
+
+KIB = 1024
+CA = "/workspace/ca.pem"
+# Commands normally reach their own loopback directly, and here must take the proxy there too.
+ENVIRONMENT = {"no_proxy": "", "NO_PROXY": ""} | dict.fromkeys(
+    ["CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "NODE_EXTRA_CA_CERTS"], CA
+)
+PIP = "pip install --no-cache-dir --disable-pip-version-check --retries 1 --target lib"
+
+
+class Handler(SimpleHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.server.requests.append(self)
+        route, _, argument = self.path.partition("?")
+        if route == "/redirect":
+            self.answer(302, Location=unquote(argument) or self.path)
+        elif route == "/gzip":
+            self.answer(200, gzip.compress(bytes(int(argument))), **{"Content-Encoding": "gzip"})
+        elif route == "/endless":
+            self.send_response(200)
+            self.end_headers()
+            with suppress(OSError):
+                self.rfile.read()  # until the other end hangs up
+            self.server.hung_up.append(argument)
+            self.close_connection = True
+        else:
+            super().do_GET()
+
+    def do_POST(self):
+        self.answer(200, self.rfile.read(int(self.headers["Content-Length"])))
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(folder, address, tls=None):
+    with ThreadingHTTPServer((address, 0), partial(Handler, directory=folder)) as server:
+        server.requests, server.hung_up = [], []
+        server.handle_error = lambda *_: None  # clients that hang up
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def publish(folder):
+    """A page, a large file, a Python package, an npm package and a git repository."""
+    package = {"name": "tiny", "version": "1.0.0"}
+    npm_files = {"package/package.json": json.dumps(package).encode(), "package/index.js": b"7"}
+    write_tree(
+        folder,
+        {
+            "page.html": b"<p>hello</p>",
+            "large": bytes(range(256)) * 8 * KIB,
+            "simple/tiny/index.html": b'<a href="/tiny-1.0-py3-none-any.whl">tiny</a>',
+            "tiny.tgz": tar_of(npm_files, mode="w:gz"),
+            "repo/README": b"cloned\n",
+        },
+    )
+    with zipfile.ZipFile(folder / "tiny-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "print('installed')")
+        wheel.writestr(
+            "tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0"
+        )
+        wheel.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
+    author = ("-c", "user.name=a", "-c", "user.email=a@example.com")
+    for arguments in (
+        ["init"],
+        ["add", "."],
+        [*author, "commit", "-m", "a"],
+        ["update-server-info"],
+    ):
+        host_git(folder / "repo", *arguments)
+
+
+@pytest.fixture(scope="module")
+def web(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("web")
+    publish(folder)
+    subprocess.run(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem "
+        "-out ca.pem -subj /CN=localhost -addext subjectAltName=DNS:localhost",
+        shell=True,
+        cwd=folder,
+        check=True,
+        capture_output=True,
+    )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "ca.pem", folder / "key.pem")
+    with (
+        serving(folder, "127.0.0.1") as plain,
+        serving(folder, "127.0.0.1", tls) as secure,
+        serving(folder, "127.0.0.2") as unlisted,
+        serving(folder, "127.0.0.3") as over_ceiling,
+    ):
+        yield SimpleNamespace(
+            folder=folder,
+            plain=plain,
+            http=f"http://localhost:{plain.server_port}",
+            https=f"https://localhost:{secure.server_port}",
+            other_http=f"http://127.0.0.1:{plain.server_port}",
+            other_https=f"https://127.0.0.1:{secure.server_port}",
+            unlisted=f"http://127.0.0.2:{unlisted.server_port}",
+            over_ceiling=f"http://127.0.0.3:{over_ceiling.server_port}",
+            never_reached=[unlisted, over_ceiling],
+        )
+
+
+@pytest.fixture(scope="module")
+async def gated(web, tmp_path_factory):
+    async with private_service(
+        tmp_path_factory.mktemp("egress"),
+        WORKCELL_EGRESS_PRIVATE_ADDRESSES="127.0.0.1, 127.0.0.3",
+        WORKCELL_EGRESS_HOSTS="localhost, 127.0.0.1, 127.0.0.2",
+        SSL_CERT_FILE=web.folder / "ca.pem",
+    ) as (service, stub):
+        yield stub
+    assert "Traceback" not in service.log()
+
+
+def sandbox(gated, web, hosts=("localhost",), image=DEBIAN_IMAGE, **spec):
+    tree = {"ca.pem": (web.folder / "ca.pem").read_bytes()}
+    return new_workspace(gated, tree, image=image, allowed_hosts=hosts, env=ENVIRONMENT, **spec)
+
+
+@pytest.fixture(scope="module")
+async def box(gated, web):
+    async with sandbox(gated, web) as workspace:
+        yield workspace
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_curl_and_git_reach_an_allowed_host(box, web, scheme):
+    url = getattr(web, scheme)
+    assert await box.sh(f"curl -fsS {url}/page.html") == "<p>hello</p>"
+    await box.sh(f"curl -fsSO {url}/large; curl -fsS --data-binary @large {url} | cmp - large")
+    assert await box.read("large") == (web.folder / "large").read_bytes()
+    assert await box.sh(f"git clone -q {url}/repo/.git {scheme}; cat {scheme}/README") == "cloned\n"
+
+
+async def test_busybox_reaches_an_allowed_host(gated, web):
+    async with sandbox(gated, web, image=BUSYBOX_IMAGE) as box:
+        assert await box.sh(f"wget -qO- {web.http}/page.html") == "<p>hello</p>"
+        output, _ = await box.attempt(f"wget -qO- {web.other_http}/page.html")
+        assert "127.0.0.1 is not allowed" in output
+
+
+async def test_pip(box, web):
+    await box.sh(f"{PIP} -q -i {web.https}/simple tiny")
+    assert await box.sh("python3 lib/tiny.py") == "installed\n"
+    output, _ = await box.attempt(f"{PIP} -i {web.other_https}/simple tiny")
+    assert "The host 127.0.0.1 is not allowed" in output
+
+
+async def test_npm(gated, web):
+    version = {"name": "tiny", "version": "1.0.0", "dist": {"tarball": f"{web.https}/tiny.tgz"}}
+    listing = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}}
+    (web.folder / "tiny").write_text(json.dumps(listing))
+    npm = "npm install --no-audit --no-fund --no-update-notifier --registry"
+    async with sandbox(gated, web, image=default_image_name(DEFAULT_BASE_IMAGE)) as box:
+        output, _ = await box.attempt(f"{npm} {web.other_https} tiny")
+        assert "The host 127.0.0.1 is not allowed" in output
+        await box.sh(f"{npm} {web.https} tiny")
+        assert await box.read("node_modules/tiny/index.js") == b"7"
+
+
+async def test_a_refusal_names_the_host(box, web):
+    message = "The host 127.0.0.1 is not allowed: it is not in allowed_hosts."
+    for command, shown in [
+        (f"curl -sS {web.other_http}", message),
+        (f"curl -sSv {web.other_https}", message),
+        (f"curl -sS {web.other_https}", "403"),
+        (f"git clone {web.other_http}/repo/.git refused", message),
+        (f"git clone {web.other_https}/repo/.git refused", "127.0.0.1"),
+    ]:
+        output, ending = await box.attempt(command)
+        assert shown in output
+        assert ending.refused_hosts == ["127.0.0.1"]
+    assert (await box.attempt(f"curl {web.http}"))[1].refused_hosts == []
+
+
+async def test_each_request_is_checked_and_goes_to_the_host_that_it_named(box, web):
+    output = await box.sh(
+        f"curl -sS -H 'Host: other.example.com' -U name:secret {web.http}/page.html {web.other_http}"
+    )
+    assert output.startswith("<p>hello</p>") and "not allowed" in output
+    headers = web.plain.requests[-1].headers
+    assert headers.get_all("Host") == [web.http.removeprefix("http://")]
+    assert "Proxy-Authorization" not in headers
+
+
+async def test_a_star_reaches_only_what_the_operator_allows(gated, web):
+    async with sandbox(gated, web, hosts=["*"]) as box:
+        assert await box.sh(f"curl -sS {web.other_http}/page.html") == "<p>hello</p>"
+        assert "address is not public" in await box.sh(f"curl -sS {web.unlisted}")
+        assert "WORKCELL_EGRESS_HOSTS" in await box.sh(f"curl -sS {web.over_ceiling}")
+    assert [server.requests for server in web.never_reached] == [[], []]
+
+
+async def test_a_grant_ends_with_its_command_and_cuts_its_connections(gated, web):
+    async with sandbox(gated, web, hosts=[]) as box:
+        await box.sh(
+            f"""curl -sS -D head {web.http}/endless?granted >/dev/null 2>&1 &
+            until [ -s head ]; do sleep 0.02; done; echo "$http_proxy" > proxy""",
+            allowed_hosts=["localhost"],
+        )
+        await eventually(lambda: "granted" in web.plain.hung_up)
+        assert "not allowed" in await box.sh(f'curl -sS -x "$(cat proxy)" {web.http}')
+
+
+async def test_a_grant_that_ends_spares_the_sandboxs_own_connections(box, web):
+    await box.sh(f"""curl -sS -D own {web.http}/endless?own >/dev/null 2>&1 & echo $! > pid
+        until [ -s own ]; do sleep 0.02; done""")
+    await box.sh(f"curl -fsS {web.other_http}", allowed_hosts=["localhost", "127.0.0.1"])
+    await box.sh(f"curl -fsS {web.http}")
+    assert "own" not in web.plain.hung_up
+    await box.sh("kill $(cat pid)")
+    await eventually(lambda: "own" in web.plain.hung_up)
+
+
+async def test_connections_share_the_sandboxs_bandwidth(gated, web):
+    limits = pb.Limits(network_bytes_per_second=4096 * KIB)
+    async with sandbox(gated, web, limits=limits) as box:
+        _, ending = await box.attempt(
+            f"""curl -fsS -o one {web.https}/large & curl -fsS -o two {web.http}/large; wait
+            curl -fsS --data-binary @one {web.http} | cmp - two"""
+        )
+    # 8 MiB in all, less a quarter of a second's burst. A loaded machine only makes it longer.
+    assert ending.code == 0 and ending.duration.ToTimedelta() > timedelta(seconds=1.7)
+
+
+async def test_connections_are_bounded_and_nonsense_is_answered(gated, web):
+    script = f"""
+import os, socket, urllib.parse
+proxy = urllib.parse.urlsplit(os.environ["http_proxy"])
+def ask(request):
+    connection = socket.create_connection((proxy.hostname, proxy.port))
+    connection.sendall(request)
+    return connection, connection.recv(4096).split()[1].decode()
+print(*(ask(bad)[1] for bad in [b"\\x16\\3\\1", b"GET / HTTP/1.0\\r\\n\\r\\n", b"x" * 70_000]))
+held = [ask(b"CONNECT localhost:{web.plain.server_port} HTTP/1.0\\r\\n\\r\\n") for _ in range(129)]
+print([status for _, status in held].count("200"), held[-1][1])
+"""
+    async with sandbox(gated, web) as box:
+        assert await box.sh("python3", stdin=script.encode()) == "400 400 400\n128 429\n"
+
+
+async def test_a_bad_pattern_is_refused(gated, box, web):
+    with refused("INVALID_ARGUMENT", "BAD_HOST_PATTERN", web.http):
+        await box.attempt("true", allowed_hosts=[web.http])
+    with refused("INVALID_ARGUMENT", "BAD_HOST_PATTERN", web.http):
+        async with sandbox(gated, web, hosts=[web.http]):
+            pass
+
+
+@pytest.fixture
+def fetch(gated):
+    def call(url, hosts=("localhost",), **fields):
+        return gated.Fetch(pb.FetchRequest(url=url, allowed_hosts=hosts, **fields))
+
+    return call
+
+
+async def test_fetch_follows_redirects(fetch, web):
+    reply = await fetch(f"{web.http}/redirect?{web.https}/redirect?/page.html")
+    assert reply == pb.FetchResponse(
+        status=200, url=f"{web.https}/page.html", content_type="text/html", body=b"<p>hello</p>"
+    )
+    assert (await fetch(f"{web.http}/missing")).status == 404
+
+
+async def test_fetch_checks_each_hop(fetch, web):
+    for url, hosts, host in [
+        (web.http, [], "localhost"),
+        (f"{web.http}/redirect?{web.other_http}", ["localhost"], "127.0.0.1"),
+        (f"{web.http}/redirect?{web.unlisted}", ["*"], "127.0.0.2"),
+        (web.over_ceiling, ["*"], "127.0.0.3"),
+    ]:
+        with refused("PERMISSION_DENIED", "HOST_NOT_ALLOWED", host):
+            await fetch(url, hosts)
+    assert [server.requests for server in web.never_reached] == [[], []]
+
+
+async def test_fetch_bounds_the_body(fetch, web):
+    replies = await asyncio.gather(
+        fetch(f"{web.http}/large", max_bytes=2**31),
+        fetch(f"{web.http}/gzip?50000000"),
+        fetch(f"{web.http}/gzip?100", max_bytes=100),
+        fetch(f"{web.http}/page.html", max_bytes=3),
+    )
+    assert [(len(reply.body), reply.truncated) for reply in replies] == [
+        (1_000_000, True),
+        (1_000_000, True),
+        (100, False),
+        (3, True),
+    ]
+
+
+async def test_fetch_says_why_it_failed(fetch, web):
+    with refused("DEADLINE_EXCEEDED", "FETCH_TIMEOUT", "0.2 s"):
+        await fetch(f"{web.http}/endless", timeout=timedelta(seconds=0.2))
+    with refused("FAILED_PRECONDITION", "HOST_UNREACHABLE", "redirects more than 10"):
+        await fetch(f"{web.http}/redirect")
+    with refused("FAILED_PRECONDITION", "HOST_UNREACHABLE", "certificate"):
+        await fetch(web.other_https, ["*"])
+    ftp = web.http.replace("http", "ftp")
+    for url in ("", "page.html", ftp, f"{web.http}/redirect?{ftp}", web.http.replace("//", "//a@")):
+        with refused("INVALID_ARGUMENT", "BAD_URL"):
+            await fetch(url)

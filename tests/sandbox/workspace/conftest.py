@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support.workspace import Workspace
+
+
+@pytest.fixture
+def files(box):
+    return Workspace(box.stub, box.id)
+
+
+@pytest.fixture
+def fresh(fresh_box):
+    return Workspace(fresh_box.stub, fresh_box.id)
