@@ -185,8 +185,17 @@ async def _split(requests: AsyncIterable[Upload]) -> tuple[Any, AsyncIterator[by
             if chunk := request.data:
                 yield chunk
             request = await anext(rest, None)
+        await _outlast_hang_up(requests)
 
     return first, data()
+
+
+async def _outlast_hang_up(requests: Any) -> None:
+    """gRPC ends a stream alike for a caller that finished and one that died, and cancels the call
+    of a dead one a moment later. One more read takes longer, so half a file never passes for all.
+    """
+    if read_on := getattr(requests, "_async_message_receiver", None):
+        await anext(read_on(), None)
 
 
 def _take_piece(pending: bytearray) -> pb.DiffResponse | None:

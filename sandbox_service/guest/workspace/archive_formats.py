@@ -86,18 +86,19 @@ def _tar_members(stream: BinaryIO, check_size: Callable[[int, int], None]) -> It
     source: Any = _TarSource(stream)
     total = 0
     with tarfile.open(fileobj=source, mode="r:", encoding="utf-8") as archive:
-        for count, info in enumerate(archive, 1):
+        for count, info in enumerate(archive, 1):  # the headers alone, before a byte is written
             if info.size < 0:
                 raise tarfile.ReadError("a size is negative")
             total += info.size
             check_size(count, total)
+        # tarfile takes a missing or damaged header for the end.
+        if source.last_read != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it is cut short or damaged")
+        stream.read(MAX_PADDING_BYTES)  # a compressor checks its sum at the very end
+        for info in archive:
             kind = _TAR_KINDS.get(info.type, stat.S_IFREG)
             content = partial(archive.extractfile, info)
             yield Member(info.name, kind, info.mode, info.size, content, info.linkname, info.mtime)
-    # tarfile takes a missing or damaged header for the end.
-    if source.last_read != bytes(tarfile.BLOCKSIZE):
-        raise tarfile.ReadError("it is cut short or damaged")
-    stream.read(MAX_PADDING_BYTES)  # a compressor checks its sum at the very end
 
 
 def _zip_members(file: BinaryIO, check_size: Callable[[int, int], None]) -> Iterator[Member]:

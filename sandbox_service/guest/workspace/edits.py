@@ -12,6 +12,7 @@ from .place import Json, Place, Refusal
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_REPLACEMENTS = 100_000
 MAX_LISTED_LINES = 20
+NEARBY_BYTES = 4096  # how far to look for the ending of an edited line
 
 _LINE_BREAK = re.compile(rb"(\r\n|\n|\r)")
 
@@ -60,10 +61,11 @@ def _replace(
 
     # Where `text` has a newline that stands for two bytes.
     pairs = [found.start() - index for index, found in enumerate(re.finditer(b"\r\n", content))]
+    usual = _next_ending(content, 0, len(content)) or b"\r" * (b"\r" in content)
     pieces, done = [], 0
     for start in starts:
         begin, end = (at + bisect_left(pairs, at) for at in (start, start + len(needle)))
-        ending = _ending_near(content, end - 1) if b"\n" in new else None
+        ending = _next_ending(content, end - 1, end + NEARBY_BYTES) or usual
         pieces += [content[done:begin], _with_endings_of(content[begin:end], new, ending)]
         done = end
     return b"".join([*pieces, content[done:]]), len(starts)
@@ -99,14 +101,13 @@ def _with_newlines(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
-def _ending_near(content: bytes, at: int) -> bytes | None:
-    """The ending of the line at this offset, or for a last line with none, of the one before."""
-    if (found := content.find(b"\n", at)) < 0 and (found := content.rfind(b"\n")) < 0:
-        return b"\r" if b"\r" in content else None
+def _next_ending(content: bytes, start: int, end: int) -> bytes:
+    if (found := content.find(b"\n", start, end)) < 0:
+        return b""
     return b"\r\n" if content.endswith(b"\r", 0, found) else b"\n"
 
 
-def _with_endings_of(matched: bytes, new: bytes, usual: bytes | None) -> bytes:
+def _with_endings_of(matched: bytes, new: bytes, usual: bytes) -> bytes:
     """Lines that stay keep their own endings, even in a file that mixes them."""
     old_parts, parts = _LINE_BREAK.split(matched), _LINE_BREAK.split(new)  # text, break, … text
     most = min(len(old_parts), len(parts)) // 2

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from difflib import SequenceMatcher
 
 from .place import clipped, shown
 
 CONTEXT_LINES = 3
-MAX_COMPARED_LINES = 2000
+WINDOW_LINES = 200
 MAX_DIFF_BYTES = 8 * 1024
 # The excerpt goes into an error's message, which is cut at 1,500 bytes.
 MAX_EXCERPT_BYTES = 1000
@@ -22,32 +23,33 @@ def line_number(text: bytes, offset: int) -> int:
 
 
 def unified_diff(name: str, before: bytes, after: bytes) -> str:
-    old, new = before.splitlines(keepends=True), after.splitlines(keepends=True)
-    head = _common_length(old, new)
-    tail = _common_length(old[head:][::-1], new[head:][::-1])
-    start, spare = max(head - CONTEXT_LINES, 0), max(tail - CONTEXT_LINES, 0)
-    old, new = old[start : len(old) - spare], new[start : len(new) - spare]
-    is_long = max(len(old), len(new)) > MAX_COMPARED_LINES
-    matcher = SequenceMatcher(None, old[:MAX_COMPARED_LINES], new[:MAX_COMPARED_LINES])
-    lines = []
-    for hunk in matcher.get_grouped_opcodes(CONTEXT_LINES):
-        (_, old_from, _, new_from, _), (_, _, old_to, _, new_to) = hunk[0], hunk[-1]
-        spans = start + old_from + 1, old_to - old_from, start + new_from + 1, new_to - new_from
-        lines.append(b"@@ -%d,%d +%d,%d @@" % spans)
-        for tag, old_from, old_to, new_from, new_to in hunk:
-            lines += [(b" " if tag == "equal" else b"-") + line for line in old[old_from:old_to]]
-            lines += [b"+" + line for line in new[new_from:new_to] if tag != "equal"]
-    if not lines:
-        return ""
-    body = shown(b"".join(line.rstrip(b"\r\n")[:MAX_DIFF_BYTES] + b"\n" for line in lines))
-    text = f"--- a/{shown(name)}\n+++ b/{shown(name)}\n{body}"
-    note = "(the rest of the diff is left out)\n"
-    return clipped(text + note * is_long, MAX_DIFF_BYTES, f"\n{note}")
+    text = f"--- a/{shown(name)}\n+++ b/{shown(name)}\n"
+    for hunk in _hunks(before.splitlines(keepends=True), after.splitlines(keepends=True)):
+        text += "".join(shown(line[:MAX_DIFF_BYTES].rstrip(b"\r\n")) + "\n" for line in hunk)
+        if len(text) > MAX_DIFF_BYTES:
+            break
+    return clipped(text, MAX_DIFF_BYTES, "\n(the rest of the diff is left out)\n")
 
 
-def _common_length(old: list[bytes], new: list[bytes]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(old), len(new)))
+def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[list[bytes]]:
+    """difflib can take minutes over a whole file, so it sees a window at each difference."""
+    old_at = new_at = 0
+    while True:
+        same, most = 0, min(len(old) - old_at, len(new) - new_at)
+        while same < most and old[old_at + same] == new[new_at + same]:
+            same += 1
+        old_at, new_at = (at + max(same - CONTEXT_LINES, 0) for at in (old_at, new_at))
+        olds, news = old[old_at : old_at + WINDOW_LINES], new[new_at : new_at + WINDOW_LINES]
+        if olds == news:
+            return
+        steps = next(iter(SequenceMatcher(None, olds, news).get_grouped_opcodes(CONTEXT_LINES)))
+        _, _, old_count, _, new_count = steps[-1]
+        lines = [b"@@ -%d,%d +%d,%d @@" % (old_at + 1, old_count, new_at + 1, new_count)]
+        for tag, old_from, old_to, new_from, new_to in steps:
+            lines += [(b" " if tag == "equal" else b"-") + line for line in olds[old_from:old_to]]
+            lines += [b"+" + line for line in news[new_from:new_to] if tag != "equal"]
+        yield lines
+        old_at, new_at = old_at + old_count, new_at + new_count
 
 
 def nearest_match(text: bytes, needle: bytes) -> str:
@@ -81,7 +83,7 @@ def _is_edge(line: bytes, wanted: bytes, index: int, count: int) -> bool:
 def _by_equal_lines(lines: list[bytes], wanted: list[bytes]) -> int | None:
     """Each line that is there, whitespace aside, votes for where the needle would start."""
     offsets = defaultdict(list)
-    for offset, line in enumerate(wanted[:MAX_COMPARED_LINES]):
+    for offset, line in enumerate(wanted[:WINDOW_LINES]):
         offsets[b"".join(line.split())].append(offset)
     offsets.pop(b"", None)
     votes: Counter[int] = Counter()

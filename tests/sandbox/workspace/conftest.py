@@ -4,7 +4,8 @@ from tests.support.workspace import Workspace
 
 
 @pytest.fixture
-def files(box):
+async def files(box):
+    await box.output("rm -rf ./* .[!.]*")
     return Workspace(box.stub, box.id)
 
 

@@ -125,6 +125,12 @@ async def test_edits_at_once_lose_nothing(files):
 
 async def test_large_edits_are_bounded(files):
     await files.write("f", b"".join(b"line %d\n" % number for number in range(50_000)))
+    far_apart = [pb.Edit(old_string=f"line {n}\n", new_string="x\ny\n") for n in (9, 40_000)]
+    diff = (await files.call("EditFile", path="f", edits=far_apart, dry_run=True)).diff
+    assert [line for line in diff.splitlines()[2:] if line[0] != " "] == [
+        *("@@ -7,7 +7,8 @@", "-line 9", "+x", "+y"),
+        *("@@ -39998,7 +39999,8 @@", "-line 40000", "+x", "+y"),
+    ]
     reply = await files.edit("f", "line", "row", replace_all=True)
     assert reply.replacements == 50_000
     assert len(reply.diff) < 10_000 and reply.diff.endswith("left out)\n")

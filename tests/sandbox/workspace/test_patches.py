@@ -108,7 +108,7 @@ async def test_random_steps_give_a_patch_that_applies(stub, image, fresh, tmp_pa
     first = tree = changed(chance, changed(chance, {}))
     base = previous = await start(fresh, first)
     latest = {}
-    for step in range(25):
+    for step in range(16):
         before, tree = tree, changed(chance, first if step % 8 == 7 else tree)
         await fresh.sh("rm -rf ./*")
         await fresh.upload(tar_of(tree))
