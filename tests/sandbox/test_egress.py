@@ -222,7 +222,7 @@ async def test_a_refusal_names_the_host(box, web):
 
 async def test_each_request_is_checked_and_goes_to_the_host_that_it_named(box, web):
     output = await box.sh(
-        f"curl -sS -H 'Host: other.example.com' -U name:secret {web.http}/page.html {web.other_http}"
+        f"curl -sS -H 'Host: other.example.com' -U me:secret {web.http}/page.html {web.other_http}"
     )
     assert output.startswith("<p>hello</p>") and "not allowed" in output
     headers = web.plain.requests[-1].headers

@@ -50,7 +50,8 @@ async def test_case_23_every_kind_of_change_applies(fresh, tmp_path):
     await fresh.sh("""rm -r gone to-link to-folder to-file link link-to-folder
         ln -s /etc/passwd to-link; ln -s binary link; mv moved renamed; chmod +x script
         mkdir to-folder link-to-folder; echo x | tee to-folder/x link-to-folder/x to-file
-        printf 'c\\r\\n' >> crlf.txt; printf '\\0new' > binary; echo new > nested/file; touch empty""")
+        printf 'c\\r\\n' >> crlf.txt; printf '\\0new' > binary; echo new > nested/file
+        touch empty""")
     sections = await fresh.sections(base)
     assert applied(tmp_path, tree, joined(sections)) == await fresh.tree()
     assert sections[b"to-link"].count(b"diff --git ") == 2
@@ -62,8 +63,9 @@ async def test_case_23_the_workspaces_git_has_no_say(stub, tmp_path):
     tree = {"a": b"one\r\n", "b": b"b\n"}
     async with new_workspace(stub, tree, image=DEBIAN_IMAGE) as files:
         base = await files.snapshot()
-        await files.sh("""for pair in 'user.name a' 'user.email a@example.com' 'core.autocrlf true' \
-                'diff.noprefix true' 'color.ui always'; do git config --global $pair; done
+        await files.sh("""for pair in 'user.name a' 'user.email a@example.com' \
+                'core.autocrlf true' 'diff.noprefix true' 'color.ui always'
+            do git config --global $pair; done
             git init; git add .; git commit -m one; printf 'two\\r\\n' > a; git commit -am two
             git rm b; echo new > new; echo new > .git/info/exclude; touch .git/index.lock
             git init sub; echo s > sub/s; git -C sub config core.fsmonitor 'touch /tmp/ran'
