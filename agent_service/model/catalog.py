@@ -60,10 +60,10 @@ class Catalog:
 
     async def is_unknown(self, name: str) -> bool:
         """Only OpenRouter's list is complete: other servers also answer to aliases."""
-        if not self._listing(name):
-            self._refresh(now=self._current and self.is_openrouter)
-            await self._wait()
         is_alias = name.startswith("~") or "@preset/" in name
+        if not self._listing(name):
+            self._refresh(now=self._current and self.is_openrouter and not is_alias)
+            await self._wait()
         return self._current and self.is_openrouter and not is_alias and not self._listing(name)
 
     async def info(self, name: str) -> ModelInfo:
@@ -75,8 +75,7 @@ class Catalog:
         window = self._windows.get(name) or info.window
         if not window and (found := await self._look_up(name, Usage())):
             window = found.model.context_window
-        window = window or ASSUMED_WINDOW
-        return replace(info, window=min(window, self._reported_windows.get(name, window)))
+        return replace(info, window=window or self._reported_windows.get(name, ASSUMED_WINDOW))
 
     async def cost(self, name: str, usage: Usage) -> float | None:
         if price := (await self.info(name)).price:
@@ -90,7 +89,7 @@ class Catalog:
         return float(found.total_price) if found else None
 
     def note_window(self, name: str, window: int) -> None:
-        """An overflow error has named the window that is really served."""
+        """Takes a window from an error's text: the last resort, as that can echo a request."""
         self._reported_windows[name] = window
 
     async def aclose(self) -> None:

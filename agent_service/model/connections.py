@@ -11,6 +11,9 @@ from dataclasses import dataclass
 
 import httpx
 
+from workcell.errors import ConfigurationError
+
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 CONNECT_SECONDS = 4
 # A connection can be used again once its body has ended. After [DONE], that may never happen.
 DRAIN_SECONDS = 0.05
@@ -37,8 +40,14 @@ class Connections:
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-        self.tls = httpx.create_ssl_context()
-        self._idle: list[httpx.AsyncClient] = []
+        self._may_use_proxy = httpx.URL(base_url).host not in LOOPBACK_HOSTS
+        try:
+            self.tls = httpx.create_ssl_context()
+            self._idle = [self._new_client()]
+        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+            raise ConfigurationError(
+                f"Can't set up HTTP: {error} Check SSL_CERT_FILE and the *_PROXY variables."
+            ) from None
 
     @contextlib.asynccontextmanager
     async def request(
@@ -69,6 +78,7 @@ class Connections:
         return httpx.AsyncClient(
             headers=self._headers,
             verify=self.tls,
+            trust_env=self._may_use_proxy,
             limits=_ONE_CONNECTION,
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
         )

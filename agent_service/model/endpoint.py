@@ -8,13 +8,13 @@ import httpx
 from aiolimiter import AsyncLimiter
 
 from agent_service.model.catalog import Catalog
-from agent_service.model.connections import Connections
+from agent_service.model.connections import LOOPBACK_HOSTS, Connections
 from agent_service.model.settings import ModelSettings
 from workcell.errors import ConfigurationError
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
 # OPENROUTER_API_KEY goes to no other host. Loopback is for a local proxy, or the scripted model.
-_OPENROUTER_KEY_HOSTS = ("openrouter.ai", "localhost", "127.0.0.1", "::1")
+_OPENROUTER_KEY_HOSTS = ("openrouter.ai", *LOOPBACK_HOSTS)
 
 
 class Endpoint:

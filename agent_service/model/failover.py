@@ -86,7 +86,7 @@ class Failover:
             return (
                 error.reason == Reason.STALLED
                 or primary.breaker.is_open(session)
-                or (bool(error.retry_after) and total_wait > MAX_PRIMARY_WAIT_SECONDS)
+                or total_wait > MAX_PRIMARY_WAIT_SECONDS * max(1, wait)
             )
 
         return [(primary, Retrying(primary.model, PRIMARY_RETRIES, wait, better_elsewhere)), backup]

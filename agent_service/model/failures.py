@@ -52,7 +52,7 @@ _BY_STATUS = {
 _OVERFLOW = re.compile(
     r"maximum context length|exceeds the available context size|context size has been exceeded"
     r"|prompt is too long|input is too long|exceeds? (the )?context (window|limit)"
-    r"|exceeds the maximum number of tokens",
+    r"|exceeds the maximum number of tokens|request too large",
     re.IGNORECASE,
 )
 _WINDOW = re.compile(r"(?:context length is |context size \(|tokens > )([1-9]\d{2,8})")
@@ -103,7 +103,7 @@ def classify(error: Any, status: int = 0, retry_after: float | None = None) -> M
     message = f"HTTP {status}: {text}" if status else text or "the provider reported an error"
     if reason is Reason.OVERFLOW:
         return overflow(message, int(found[1]) if (found := _WINDOW.search(text)) else None)
-    return CallError(reason, message, status, retry_after)
+    return CallError(reason, message, status or 500, retry_after)
 
 
 def _reason(status: int, text: str) -> Reason:

@@ -37,7 +37,8 @@ class _Call:
             return True
         if not name or not self.name:
             return False
-        return name != self.name or (self.arguments.endswith("}") and not _parse(self.arguments)[1])
+        may_be_whole = "}" in "".join(self.pieces[-2:])
+        return name != self.name or (may_be_whole and not _parse(self.arguments)[1])
 
 
 class ReplyBuilder:
@@ -92,10 +93,11 @@ class ReplyBuilder:
                 or detail.get("type") != "reasoning.text"
                 or detail.get("format") not in _SIGNED_FORMATS
             ],
-            "reasoning_content": _whole_characters("".join(self._reasoning)),
+            "reasoning_content": "".join(self._reasoning),
             "call_fields": call_fields,
         }
         private = {key: value for key, value in private.items() if value}
+        private = json.loads(_whole_characters(json.dumps(private, ensure_ascii=False)))
         message = AssistantMessage(self._request.model, text, calls, private)
         return Reply(message, self.usage or Usage(), truncated and not calls)
 

@@ -47,7 +47,7 @@ class Models:
     def fallback(self) -> str:
         """The default fallback goes by OpenRouter's name, which most other servers don't know."""
         name, endpoint = self._settings.fallback_model, self._fallback_endpoint
-        chosen = "fallback_model" in self._settings.model_fields_set
+        chosen = self._settings.model_fields_set & {"fallback_model", "fallback_base_url"}
         known = endpoint.dialect == "openrouter" or name in endpoint.catalog.listed
         return name if chosen or known or not endpoint.catalog.listed else ""
 

@@ -10,7 +10,7 @@ from agent_service.model.breaker import Breaker
 from agent_service.model.failures import CallError, Reason, retry_after_seconds
 from agent_service.model.protocol import ModelError, Retry
 from agent_service.model.settings import ModelSettings
-from tests.model.support import FALLBACK, OK, PRIMARY, always, ask, asked, request
+from tests.model.support import FALLBACK, OK, PRIMARY, always, ask, asked, chunk, request, sse
 from tests.support.services import eventually
 from workcell.testing import ScriptedModel
 
@@ -92,6 +92,12 @@ async def test_a_long_retry_after_sends_everyone_to_the_fallback(server, models,
     assert (asked(server), waits) == ([PRIMARY, FALLBACK, FALLBACK], [])
 
 
+async def test_a_retry_after_keeps_the_primarys_waits_under_the_bound(server, connect, waits):
+    server.script("", [{"faults": [{"status": 429, "retry_after": 3}, 503], **OK}])
+    assert (await ask(await connect(model_retry_seconds=1))).model == FALLBACK
+    assert sum(waits) < 4
+
+
 async def test_an_hour_is_not_waited_for(server, models, waits):
     server.script("", [always({"status": 429, "retry_after": 3600})])
     with pytest.raises(ModelError) as caught:
@@ -161,7 +167,9 @@ async def test_an_open_breaker_fails_no_task_that_the_primary_could_serve(server
     assert (await ask(models)).model == PRIMARY
 
 
-@pytest.mark.parametrize("fault", [400, 404, 422, 500, "empty"])
+@pytest.mark.parametrize(
+    "fault", [400, 404, 422, 500, "empty", {"kind": "raw", "body": sse(chunk("error"))}]
+)
 async def test_one_tasks_bad_request_trips_nothing_for_others(server, models, fault):
     server.script("", [OK])
     server.set_outage(PRIMARY, fault)

@@ -350,7 +350,7 @@ async def test_21_overflow_is_recognised(server, models, error, window):
     with pytest.raises(ContextOverflowError) as caught:
         await ask(models)
     assert (caught.value.window, asked(server)) == (window, [PRIMARY])
-    assert window * 0.7 < await models.input_limit(request()) < window
+    assert await models.input_limit(request()) > 900_000  # one error misleads no other task
 
 
 async def test_22_a_cap_is_always_sent_and_402_is_not_repeated(server, models):

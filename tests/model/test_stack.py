@@ -10,6 +10,7 @@ import structlog
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.protocol import (
     AssistantMessage,
+    ContextOverflowError,
     Image,
     ToolCall,
     ToolMessage,
@@ -106,6 +107,24 @@ async def test_other_servers_windows(server, connect, entry):
     models = await connect(primary_model="local")
     assert (await models.input_limit(request()), models.fallback) == (3072, "")
     await models.check(request(model="an-alias"))
+
+
+async def test_an_unlisted_window_is_learned_from_an_overflow(server, connect):
+    list_models(server, {"id": SMALL})
+    models = await connect(primary_model=SMALL, model_max_tokens=384)
+    with pytest.raises(ContextOverflowError):
+        await ask(models, UserMessage("x" * 99_999))
+    assert await models.input_limit(request()) == 16_000
+
+
+async def test_a_proxy_is_not_used_for_loopback(server, connect, monkeypatch):
+    for name, value in (("http_proxy", "http://127.0.0.1:0"), ("no_proxy", "")):
+        monkeypatch.setenv(name, value)
+    server.script("", [OK])
+    assert (await ask(await connect())).retries == []
+    monkeypatch.setenv("https_proxy", "gopher://proxy.example.com")
+    with pytest.raises(ConfigurationError, match="_PROXY"):
+        Endpoint(ModelSettings(model_base_url="https://models.example.com/v1"), "model")
 
 
 async def test_a_setting_gives_the_window(connect):
