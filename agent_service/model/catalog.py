@@ -119,8 +119,8 @@ class Catalog:
                 self._connections.request("GET", "/models") as response,
             ):
                 body = await response.read(MAX_LISTING_BYTES)
-            if response.status != 200:
-                raise ValueError(f"HTTP {response.status}")
+            if response.status_code != 200:
+                raise ValueError(f"HTTP {response.status_code}")
             entries = (await asyncio.to_thread(json.loads, body))["data"]
             self.listed = {entry["id"]: _read_entry(entry) for entry in entries}
             self.is_openrouter |= any("canonical_slug" in entry for entry in entries)

@@ -71,9 +71,9 @@ class ChatModel:
 
 
 async def _events(response: Response, timer: StallTimer) -> AsyncGenerator[bytes, None]:
-    if response.status != 200:
+    if response.status_code != 200:
         body = await timer.wait(response.read(MAX_BODY_BYTES))
-        raise from_response(response.status, body, response.headers)
+        raise from_response(response.status_code, body, response.headers)
     if response.headers.get("content-type", "").startswith("application/json"):
         yield await timer.wait(response.read(MAX_BODY_BYTES))
         return

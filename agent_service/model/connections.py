@@ -23,7 +23,7 @@ _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=30)
 
 @dataclass(frozen=True)
 class Response:
-    status: int
+    status_code: int
     headers: httpx.Headers
     chunks: AsyncIterator[bytes]
 
