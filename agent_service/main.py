@@ -27,6 +27,7 @@ from workcell.agent.v1 import agent_pb2
 from workcell.auth import Authenticator
 from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell.errors import ConfigurationError, WorkcellError
+from workcell.gateway import Gateway
 from workcell.logs import configure_logging
 from workcell.masking import Masker
 from workcell.serving import service_parser, serving, until_stopped
@@ -82,15 +83,13 @@ async def _serve(
     stopped = asyncio.create_task(until_stopped(with_stdin=options.ephemeral))
     async with _open_services(options, settings, vault, masker) as services:
         dispatcher = LocalDispatcher(services)
+        gateway = Gateway(
+            agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
+            AgentApi(services, dispatcher),
+            Authenticator(settings.operator_token()),
+        )
         async with (
-            serving(
-                agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
-                AgentApi(services, dispatcher),
-                Authenticator(settings.operator_token()),
-                options.listen,
-                settings,
-                plaintext=options.plaintext,
-            ) as address,
+            serving(gateway, options.listen, settings, plaintext=options.plaintext) as address,
             dispatcher.running(),
         ):
             print(f"listening on {address}", flush=True)

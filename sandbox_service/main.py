@@ -20,6 +20,7 @@ from sandbox_service.settings import SandboxSettings
 from workcell.auth import Authenticator
 from workcell.channels import DEFAULT_SANDBOX_ADDRESS
 from workcell.errors import ConfigurationError, WorkcellError
+from workcell.gateway import Gateway
 from workcell.logs import configure_logging
 from workcell.masking import Masker
 from workcell.sandbox.v1 import sandbox_pb2
@@ -63,13 +64,13 @@ async def _serve(
     sandboxes = Sandboxes(DockerDriver(engine, instance, settings), instance, gate, settings)
     await sandboxes.start()
     try:
-        async with serving(
+        gateway = Gateway(
             sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
             SandboxApi(sandboxes, gate, settings),
             authenticator,
-            options.listen,
-            settings,
-            plaintext=options.plaintext,
+        )
+        async with serving(
+            gateway, options.listen, settings, plaintext=options.plaintext
         ) as address:
             print(f"listening on {address}", flush=True)
             if options.ephemeral:

@@ -1,29 +1,23 @@
-"""Serves a plain object over gRPC, with tokens, errors, health, reflection and TLS.
-
-The object has one method an RPC, named in snake case, that takes `(request, caller)`. A streamed
-request is an async iterator, and a streamed reply an async generator. It raises `WorkcellError`s.
-"""
+"""Serves a `Gateway` over gRPC, with health, reflection and TLS."""
 
 import argparse
 import asyncio
 import os
 import signal
 import threading
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import grpc
-import structlog
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from pydantic.alias_generators import to_snake
 
-from workcell.auth import Authenticator
 from workcell.channels import KEEPALIVE_MS, is_local, read_pem
 from workcell.errors import ConfigurationError, WorkcellError, to_status
+from workcell.gateway import Gateway
 from workcell.settings import Settings
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
@@ -36,38 +30,19 @@ _SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
 ]
 
-log = structlog.get_logger()
 
-
-@contextmanager
-def only_workcell_errors(method: str) -> Iterator[None]:
-    """Logs a fault of ours, and keeps its details from the caller."""
-    try:
-        yield
-    except WorkcellError:
-        raise
-    except Exception as error:
-        log.exception("call_failed", method=method)
-        raise WorkcellError(
-            "SERVICE_FAULT", "The service failed; its log has the cause."
-        ) from error
-
-
-def _handler(method: MethodDescriptor, api: object, authenticator: Authenticator) -> Any:
-    implementation = getattr(api, to_snake(method.name))
-
+def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
     async def respond(request: Any, context: Any) -> Any:
+        headers = dict(context.invocation_metadata())
         try:
-            with only_workcell_errors(method.name):
-                caller = await authenticator.identify(dict(context.invocation_metadata()))
-                if not method.server_streaming:
-                    return await implementation(request, caller)
-                async with aclosing(implementation(request, caller)) as replies:
-                    async for reply in replies:
-                        try:
-                            await context.write(reply)
-                        except grpc.aio.BaseError:  # the caller hung up
-                            break
+            if not method.server_streaming:
+                return await gateway.call(method.name, request, headers)
+            async with aclosing(gateway.stream(method.name, request, headers)) as replies:
+                async for reply in replies:
+                    try:
+                        await context.write(reply)
+                    except grpc.aio.BaseError:  # the caller hung up
+                        break
         except WorkcellError as error:
             await context.abort_with_status(to_status(error))
         return None
@@ -104,16 +79,11 @@ def _bind(server: grpc.aio.Server, address: str, settings: Settings, plaintext: 
 
 @asynccontextmanager
 async def serving(
-    service: ServiceDescriptor,
-    api: object,
-    authenticator: Authenticator,
-    address: str,
-    settings: Settings,
-    *,
-    plaintext: bool = False,
+    gateway: Gateway, address: str, settings: Settings, *, plaintext: bool = False
 ) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the address with its real port."""
-    handlers = {method.name: _handler(method, api, authenticator) for method in service.methods}
+    service = gateway.service
+    handlers = {method.name: _handler(method, gateway) for method in service.methods}
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],
         options=_SERVER_OPTIONS,
