@@ -189,8 +189,9 @@ async def test_busybox_reaches_an_allowed_host(gated, web):
 async def test_pip(box, web):
     await box.sh(f"{PIP} -q -i {web.https}/simple tiny")
     assert await box.sh("python3 lib/tiny.py") == "installed\n"
-    output, _ = await box.attempt(f"{PIP} -i {web.other_https}/simple tiny")
-    assert "The host 127.0.0.1 is not allowed" in output
+    for options in (f"-i {web.other_https}", f"-vv -i {web.other_http}"):
+        output, _ = await box.attempt(f"{PIP} {options}/simple tiny")
+        assert "The host 127.0.0.1 is not allowed" in output
 
 
 async def test_npm(gated, web):

@@ -79,6 +79,16 @@ async def test_case_23_the_workspaces_git_has_no_say(stub, tmp_path):
         await files.sh("test ! -e /tmp/ran")
 
 
+async def test_a_patch_applies_in_a_checkout_that_converts_line_endings(fresh, tmp_path):
+    tree = {".gitattributes": b"* text=auto\n*.bat eol=crlf\n", "a.bat": b"1\r\n2\r\n"}
+    base = await start(fresh, tree)
+    await fresh.edit("a.bat", "2", "2\n3")
+    host_git(tmp_path, "init")
+    assert (
+        applied(tmp_path, tree, joined(await fresh.sections(base)))["a.bat"] == b"1\r\n2\r\n3\r\n"
+    )
+
+
 async def test_case_15_a_large_patch_comes_in_pieces(fresh, tmp_path):
     base = await fresh.snapshot()
     tree = {"binary": random.Random(1).randbytes(MIB), "line": b"diff --git " * (MIB // 2)}
