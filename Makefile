@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-live test-real-model test-vercel lint protos pins
+.PHONY: install images demo test test-compose test-install test-live test-real-model test-vercel lint protos pins
 
 install: .venv/installed
 
@@ -29,6 +29,12 @@ demo: install
 
 test: images
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
+
+test-compose: images
+	scripts/with-tools $(PYTEST) -m slow tests/packaging/test_compose.py
+
+test-install: images
+	$(PYTEST) -m slow tests/packaging/test_install.py
 
 test-live: images
 	$(PYTEST) -m live

@@ -1,6 +1,8 @@
 """The agent service's client."""
 
 import asyncio
+import hashlib
+import json
 import os
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
@@ -28,6 +30,8 @@ from workcell.folder import pack
 from workcell.settings import Settings
 
 MAX_TOOL_ERROR_CHARACTERS = 4000
+FOLDER_LABEL = "workcell-folder"
+UPLOAD_LABEL = "workcell-upload"
 
 
 class Client(Connection):
@@ -71,14 +75,16 @@ class Client(Connection):
         """
         tools = [tools] if isinstance(tools, str) else list(tools)
         functions = [FunctionTool(each) for each in tools if not isinstance(each, str)]
-        if isinstance(fields.get("workspace"), str | os.PathLike):
-            with await asyncio.to_thread(pack, Path(fields["workspace"])) as folder:
-                fields["workspace"] = {"artifact_id": await self.upload_artifact(folder.archive)}
-        request = pb.RunTaskRequest(request_id=str(uuid.uuid4()))
+        is_folder = isinstance(fields.get("workspace"), str | os.PathLike)
+        folder = Path(fields.pop("workspace")) if is_folder else None
+        request = pb.RunTaskRequest()
         request.MergeFrom(build(pb.RunTaskRequest, goal=goal) if isinstance(goal, str) else goal)
         request.MergeFrom(build(pb.RunTaskRequest, **fields))
         request.tools.extend(each for each in tools if isinstance(each, str))
         request.client_tools.extend(function.declaration for function in functions)
+        if folder:
+            await self._upload_workspace(folder, request)
+        request.request_id = request.request_id or str(uuid.uuid4())
         async with aclosing(self._follow(request, functions)) as events:
             async for event in events:
                 yield event
@@ -156,6 +162,20 @@ class Client(Connection):
 
     async def _task(self, task_id: str) -> pb.Task:
         return (await self.call(self.stub.GetTask, pb.GetTaskRequest(task_id=task_id))).task
+
+    async def _upload_workspace(self, folder: Path, request: pb.RunTaskRequest) -> None:
+        """A repeated request must name the first one's upload, which two labels lead back to."""
+        artifact_id = ""
+        with await asyncio.to_thread(pack, folder) as packed:
+            if request.request_id:
+                content = json.dumps([request.request_id, packed.fingerprints]).encode()
+                digest = request.labels[FOLDER_LABEL] = hashlib.sha256(content).hexdigest()
+                earlier = await anext(self.tasks(labels={FOLDER_LABEL: digest}), pb.Task())
+                artifact_id = earlier.labels.get(UPLOAD_LABEL, "")
+            artifact_id = artifact_id or await self.upload_artifact(packed.archive)
+        request.workspace.artifact_id = artifact_id
+        if request.request_id:
+            request.labels[UPLOAD_LABEL] = artifact_id
 
     async def _follow(
         self, request: pb.RunTaskRequest | pb.WatchTaskRequest, functions: list[FunctionTool]

@@ -15,19 +15,20 @@ from workcell.errors import InvalidArgumentError
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
-_REQUIRES = "__workcell_requires__"
+_TRAITS = "__workcell_tool__"
 
 
-def tool(*, requires: Iterable[str | Function]) -> Callable[[F], F]:
-    """Names the tools that must have succeeded before the model may call this one.
+def tool(*, requires: Iterable[str | Function] = (), read_only: bool = False) -> Callable[[F], F]:
+    """`requires` names the tools that must have succeeded before the model may call this one.
 
     A parameter that is named after one of them gets its latest result, and the model never sees it.
+    A `read_only` tool changes nothing, so the modes that may only read offer it too.
     """
     listed = [requires] if isinstance(requires, str) else requires
     names = [each if isinstance(each, str) else each.__name__ for each in listed]
 
     def mark(function: F) -> F:
-        setattr(function, _REQUIRES, names)
+        setattr(function, _TRAITS, (names, read_only))
         return function
 
     return mark
@@ -39,7 +40,7 @@ class FunctionTool:
     def __init__(self, function: Function) -> None:
         self.name = function.__name__
         self._function = function
-        requires: list[str] = getattr(function, _REQUIRES, [])
+        requires, read_only = getattr(function, _TRAITS, ([], False))
         hints = get_type_hints(function, include_extras=True)
         self._required_types: dict[str, Any] = {}
         fields: dict[str, Any] = {}
@@ -63,6 +64,7 @@ class FunctionTool:
             description=inspect.getdoc(function) or self.name.replace("_", " "),
             input_schema=schema,
             requires=requires,
+            read_only=read_only,
         )
 
     async def call(self, arguments: Mapping[str, Any], required: Mapping[str, str]) -> str:

@@ -26,6 +26,10 @@ M = TypeVar("M", bound=Message)
 
 
 def build(kind: type[M], **fields: Any) -> M:
+    for name, value in fields.items():
+        field = kind.DESCRIPTOR.fields_by_name.get(name)
+        if isinstance(value, str) and field and field.is_repeated:  # protobuf takes its letters
+            raise InvalidArgumentError("BAD_REQUEST", f"{name} takes a list, not a string.")
     try:
         return kind(**fields)
     except (TypeError, ValueError, AttributeError) as error:

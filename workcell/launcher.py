@@ -8,17 +8,14 @@ import shutil
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from workcell.client import Client
 from workcell.errors import ConfigurationError
 from workcell.processes import (
-    Process,
     Service,
-    ask_to_stop,
     listening_address,
     sandbox_environment,
     service_process,
@@ -27,10 +24,10 @@ from workcell.sandbox_client import SandboxClient
 from workcell.settings import ENV_FILE_VARIABLE, read_environment
 
 FOLDER_PREFIX = "workcell-run-"
-# Long enough for a first start, which builds the sandbox image.
-START_SECONDS = 3600
-# Nobody restarts a private service, so there is little to wait for.
-RECONNECT_SECONDS = 2
+START_SECONDS = 120
+MAX_STARTS = 4
+# A private service is back in a moment, or never.
+RECONNECT_SECONDS = 20
 LOG_POLL_SECONDS = 0.2
 # The path of a socket may have only about 100 bytes.
 MAX_TEMP_PATH_BYTES = 60
@@ -68,37 +65,25 @@ class PrivateServices:
 @asynccontextmanager
 async def private_services(*, agent: bool = True) -> AsyncIterator[PrivateServices]:
     """Its tasks, artifacts and containers end with the block, or with this process if that dies."""
-    async with AsyncExitStack() as stack:
-        folder, lock = stack.enter_context(_run_folder())
+    with _run_folder() as (folder, lock):
         services = PrivateServices(
             f"unix:{folder}/agent.sock", f"unix:{folder}/sandbox.sock", secrets.token_urlsafe()
         )
         environment = _environment(folder, services.token)
-        plans: dict[Service, list[str]] = {"sandbox": ["--listen", services.sandbox_address]}
+        arguments = ["--listen", services.sandbox_address]
+        children = [_Child("sandbox", arguments, sandbox_environment(environment), folder, lock)]
         if agent:
-            plans["agent"] = ["--listen", services.agent_address]
-            plans["agent"] += ["--sandbox", services.sandbox_address]
-        started = []
-        for service, arguments in plans.items():
-            # A file, not a pipe: a service logs as it clears up, even once we are dead.
-            log = stack.enter_context((folder / f"{service}.log").open("ab"))
-            process = service_process(
-                service,
-                *(*arguments, "--ephemeral"),
-                env=sandbox_environment(environment) if service == "sandbox" else environment,
-                stderr=log,
-                pass_fds=[lock],
-                start_new_session=True,  # Ctrl-C is for us, who stop the task first
-            )
-            started.append((await stack.enter_async_context(process), Path(log.name)))
-        for running, log_path in started:
-            stack.callback(ask_to_stop, running)
-            relay = _relay(stack.enter_context(log_path.open(errors="replace")))
-            stack.callback(asyncio.create_task(relay).cancel)
-        # The agent first: it need not wait for an image to say that it has no key.
-        for running, log_path in reversed(started):
-            await _until_ready(running, log_path)
-        yield services
+            arguments = ["--listen", services.agent_address, "--sandbox", services.sandbox_address]
+            children.append(_Child("agent", arguments, environment, folder, lock))
+        running = [asyncio.create_task(job) for c in children for job in (c.run(), c.relay_log())]
+        try:
+            for child in children:
+                await child.until_ready()
+            yield services
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running)
 
 
 @asynccontextmanager
@@ -114,6 +99,7 @@ async def agent_client(server: str | None, plaintext: bool = False) -> AsyncIter
 
 def _environment(folder: Path, token: str) -> dict[str, str]:
     kept = {k: v for k, v in read_environment().items() if not k.startswith(_SERVER_ONLY)}
+    kept.setdefault("WORKCELL_SANDBOX_PATIENCE_SECONDS", str(RECONNECT_SECONDS))
     return kept | {
         ENV_FILE_VARIABLE: os.devnull,
         "WORKCELL_DATA_DIR": str(folder),
@@ -121,28 +107,52 @@ def _environment(folder: Path, token: str) -> dict[str, str]:
     }
 
 
-async def _until_ready(process: Process, log_path: Path) -> None:
-    with suppress(TimeoutError):
-        if await asyncio.wait_for(listening_address(process), START_SECONDS):
-            return
-    log = await asyncio.to_thread(log_path.read_text, errors="replace")
-    cause = log.strip().rpartition("\n")[2]
-    if cause.startswith("error: "):
-        raise ConfigurationError(cause.removeprefix("error: "))
-    raise ConfigurationError(f"The {log_path.stem} service did not start. {cause}")
+class _Child:
+    def __init__(
+        self, service: Service, arguments: list[str], env: dict[str, str], folder: Path, lock: int
+    ) -> None:
+        self._service = service
+        self._arguments = [*arguments, "--ephemeral"]
+        # A session of its own, since Ctrl-C is for us, who stop the task first.
+        self._options = {"env": env, "pass_fds": [lock], "start_new_session": True}
+        self._is_verbose = bool(env.get("WORKCELL_LOG_LEVEL"))
+        # A file, not a pipe: a service logs as it clears up, even once we are dead.
+        self._log = folder / f"{service}.log"
+        self._log.touch()
+        self._addresses: asyncio.Queue[str | None] = asyncio.Queue(MAX_STARTS)
 
+    async def run(self) -> None:
+        """Starts the service again if it dies, and its tasks go on."""
+        with self._log.open("ab") as log:
+            for _ in range(MAX_STARTS):
+                async with service_process(
+                    self._service, *self._arguments, stderr=log, **self._options
+                ) as process:
+                    self._addresses.put_nowait(address := await listening_address(process))
+                    if not address:
+                        return
+                    await process.wait()
 
-async def _relay(log: IO[str]) -> None:
-    """Shows what a service says to people, and its log only if a level for that is set."""
-    verbose = bool(read_environment().get("WORKCELL_LOG_LEVEL"))
-    unfinished = ""
-    while True:
-        await asyncio.sleep(LOG_POLL_SECONDS)
-        *lines, unfinished = (unfinished + log.read()).split("\n")
-        for line in lines:
-            routine = line.startswith("{") and '"level": "error"' not in line
-            if not line.startswith("error: ") and (verbose or not routine):
-                print(line, file=sys.stderr, flush=True)
+    async def until_ready(self) -> None:
+        with suppress(TimeoutError):
+            if await asyncio.wait_for(self._addresses.get(), START_SECONDS):
+                return
+        cause = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        if cause.startswith("error: "):
+            raise ConfigurationError(cause.removeprefix("error: "))
+        raise ConfigurationError(f"The {self._service} service did not start. {cause}")
+
+    async def relay_log(self) -> None:
+        """Shows what the service says to people, and its errors; the rest if a log level is set."""
+        unfinished = ""
+        with self._log.open(errors="replace") as log:
+            while True:
+                await asyncio.sleep(LOG_POLL_SECONDS)
+                *lines, unfinished = (unfinished + log.read()).split("\n")
+                for line in lines:
+                    routine = line.startswith("{") and '"level": "error"' not in line
+                    if not line.startswith("error: ") and (self._is_verbose or not routine):
+                        print(line, file=sys.stderr, flush=True)
 
 
 @contextmanager

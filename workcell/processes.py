@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import signal
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -45,20 +46,17 @@ async def service_process(
     try:
         yield process
     finally:
-        ask_to_stop(process)
+        # Not `terminate`, which may reap a child that has just ended, and asyncio then warns.
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGTERM)
         try:
-            await asyncio.wait_for(process.communicate(), STOP_SECONDS)
+            await asyncio.wait_for(process.wait(), STOP_SECONDS)
         except TimeoutError:
             process.kill()
             await process.wait()
-
-
-def ask_to_stop(process: Process) -> None:
-    assert process.stdin
-    if not process.stdin.is_closing():
+        assert process.stdin
         process.stdin.close()
-        with suppress(ProcessLookupError):
-            process.terminate()
 
 
 async def listening_address(process: Process) -> str | None:

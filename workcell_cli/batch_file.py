@@ -1,5 +1,6 @@
 """The tasks of a batch, and the file of results that lets a rerun skip the finished ones."""
 
+import asyncio
 import fcntl
 import hashlib
 import json
@@ -13,8 +14,9 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from agent_service.tasks.validation import validate
 from workcell.agent import v1 as pb
-from workcell.errors import FailedPreconditionError, InvalidArgumentError
+from workcell.errors import FailedPreconditionError, InvalidArgumentError, WorkcellError
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class Job:
     folder: Path | None
 
 
-def read_jobs(path: Path) -> list[Job]:
+async def read_jobs(path: Path) -> list[Job]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = await asyncio.to_thread(path.read_text, encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidArgumentError("BAD_BATCH", f"Can't read {path} as UTF-8: {error}") from None
     jobs = []
@@ -41,7 +43,8 @@ def read_jobs(path: Path) -> list[Job]:
             digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
             copies[digest] += 1
             jobs.append(Job(number, f"{digest}-{copies[digest]}", *_parse(fields, path.parent)))
-        except (ValueError, RecursionError, json_format.ParseError) as error:
+            await validate(jobs[-1].request)
+        except (WorkcellError, ValueError, RecursionError, json_format.ParseError) as error:
             cause = str(error).partition("\n")[0]
             if isinstance(error, json.JSONDecodeError):
                 cause = f"not JSON at column {error.colno} ({error.msg}). Give one object a line."
@@ -61,10 +64,7 @@ def _parse(fields: Any, base: Path) -> tuple[pb.RunTaskRequest, Path | None]:
         folder = base / fields.pop("workspace")
         if not folder.is_dir():
             raise ValueError(f"the workspace {folder} is not a folder.")
-    request = json_format.ParseDict(fields, pb.RunTaskRequest())
-    if not request.goal.strip():
-        raise ValueError("the goal is missing or empty.")
-    return request, folder
+    return json_format.ParseDict(fields, pb.RunTaskRequest()), folder
 
 
 class Results:
@@ -96,8 +96,8 @@ class Results:
     def close(self) -> None:
         self._file.close()
 
-    def attempt_name(self, job: Job) -> str:
-        """Stays the same until the job has a result, so a rerun can find its task on a server."""
+    def request_id(self, job: Job) -> str:
+        """Stays the same until the job has a result, so a rerun attaches to its task."""
         if not self._id_path.exists():
             self._id_path.write_text(uuid.uuid4().hex[:16])
         return f"{self._id_path.read_text()}-{job.key}-{len(self.statuses[job.key])}"

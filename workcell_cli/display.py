@@ -64,13 +64,19 @@ def describe_usage(*usages: pb.Usage) -> str:
     return f"{count(tokens, 'token')}, {cost}"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # where rich would exit
+
+
 class Display:
     def __init__(self, *, as_json: bool = False) -> None:
         self._as_json = as_json
-        self._console = Console(highlight=False, soft_wrap=True)
+        self._console = _Console(highlight=False, soft_wrap=True)
         self._spinner = Spinner("dots", style="cyan")
         self._deltas = ""
         self._answer = ""
+        self._is_continued = self._has_sandbox = False
         self._live = Live(
             console=self._console,
             get_renderable=self._live_area,
@@ -128,8 +134,8 @@ class Display:
         if patch.diff:
             self.say("")
             self.diff(patch.diff.decode(errors="replace"))
-        if patch.excluded_paths:
-            self.say(f"Left out of the patch: {_clip(', '.join(patch.excluded_paths))}", "dim")
+        if left_out := [path for path in patch.excluded_paths if "cache" not in path]:
+            self.say(f"Left out of the patch: {_clip(', '.join(left_out))}", "dim")
         verdict = status_name(result.status).capitalize()
         if result.verified:
             verdict += ", verified"
@@ -146,6 +152,8 @@ class Display:
     def _show_stored(self, event: pb.Event) -> None:
         match event.WhichOneof("kind"):
             case "started":
+                self._is_continued = bool(event.started.continue_task_id)
+                self._has_sandbox = False
                 self.say(f"Task {event.task_id} on {event.started.model}", "dim")
             case "model_turn":
                 self._answer = event.model_turn.text
@@ -167,12 +175,15 @@ class Display:
             case "plan":
                 steps = event.plan.steps
                 self._output("\n".join(f"[{_MARKS.get(s.state, ' ')}] {s.text}" for s in steps), "")
-            case "user_message":
+            case "user_message" if not event.user_message.from_service:
                 self.say(_clip(f"> {event.user_message.text}".partition("\n")[0]), "dim")
             case "compacted":
                 self.say(f"Summarised {count(event.compacted.messages_replaced, 'message')}", "dim")
-            case "sandbox_changed" if event.sandbox_changed.state == pb.SANDBOX_STATE_LOST:
-                self.say("The sandbox was lost, and will be rebuilt", "yellow")
+            case "sandbox_changed":
+                is_ready = event.sandbox_changed.state == pb.SANDBOX_STATE_READY
+                if self._has_sandbox and not is_ready:
+                    self.say("The sandbox was lost, and will be rebuilt", "yellow")
+                self._has_sandbox = is_ready
             case "setup":
                 self._command_run("Set-up", event.setup, expected_to_pass=True)
             case "check":
@@ -186,9 +197,7 @@ class Display:
                 )
             case "finished":
                 result = event.finished.result
-                self.result(
-                    result, result.turn_patch if result.HasField("turn_patch") else result.patch
-                )
+                self.result(result, result.turn_patch if self._is_continued else result.patch)
 
     def _tool_result(self, result: pb.ToolResult) -> None:
         if result.error:

@@ -10,8 +10,7 @@ from workcell.agent import v1 as pb
 from workcell.client import Client
 from workcell.errors import WorkcellError
 from workcell_cli.arguments import COULD_NOT_START, FAILED, INTERRUPTED
-
-_BAD_INPUT = ("IMAGE_NOT_FOUND",)
+from workcell_cli.terminal import discard_output
 
 Handler = Callable[[pb.Event], Awaitable[None]]
 
@@ -72,7 +71,11 @@ async def follow(
             canceller = asyncio.create_task(cancel_on_request(event.task_id))
             try:
                 while True:
-                    await handle(event)
+                    try:
+                        await handle(event)
+                    except OSError:  # the pipe or the terminal is gone, but the patch is still due
+                        discard_output()
+                        stop.requested.set()
                     if event.HasField("finished"):
                         return event
                     event = await anext(events)
@@ -83,4 +86,6 @@ async def follow(
 def exit_code(result: pb.Result) -> int:
     if result.status == pb.TASK_STATUS_SUCCEEDED:
         return 0
-    return COULD_NOT_START if not result.steps and result.error.reason in _BAD_INPUT else FAILED
+    # Such as an unknown image, a refused key or a failed set-up.
+    never_began = result.status == pb.TASK_STATUS_FAILED and not result.steps
+    return COULD_NOT_START if never_began or result.error.reason.startswith("IMAGE_") else FAILED

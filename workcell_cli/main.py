@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 from workcell_cli.arguments import COULD_NOT_START, INTERRUPTED, Parser, take_env_file
+from workcell_cli.terminal import discard_output, notify
 
 # Each module has `main(argv: list[str]) -> int`.
 COMMANDS = {
@@ -55,13 +56,12 @@ def main() -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        discard_output()  # for the flush at exit
         return 128 + signal.SIGPIPE
 
 
 def _run(module: str, argv: list[str]) -> int:
     from workcell.errors import WorkcellError
-    from workcell_cli.terminal import notify
 
     try:
         return int(import_module(module).main(argv))

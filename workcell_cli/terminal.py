@@ -1,5 +1,6 @@
 """Text from a model, a command or a file stays text: it can't drive the user's terminal."""
 
+import os
 import re
 import sys
 
@@ -16,6 +17,10 @@ def literal(text: str) -> str:
 def readable(text: str) -> str:
     """For output and prose: colours are dropped, and a redrawn line becomes a new one."""
     return literal(re.sub(r"\r\n?", "\n", _COLOUR.sub("", text)))
+
+
+def discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def notify(text: str) -> None:

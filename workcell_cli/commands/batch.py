@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator
 from contextlib import closing, nullcontext
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from google.protobuf.json_format import MessageToDict
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from workcell.agent import v1 as pb
 from workcell.client import Client
 from workcell.errors import UnauthenticatedError, UnavailableError, WorkcellError
 from workcell.launcher import agent_client
@@ -24,7 +22,6 @@ from workcell_cli.following import Stop, follow, run_command
 from workcell_cli.task_options import PRIVATE_UNLESS_NAMED
 from workcell_cli.terminal import literal, notify
 
-LABEL = "workcell-batch"
 DESCRIPTION = """\
 Runs a file with one task a line: a RunTask request in JSON, whose workspace may
 also be the path of a folder. A rerun skips the tasks that have finished."""
@@ -39,7 +36,7 @@ def main(argv: list[str]) -> int:
     add("--retry-failed", action="store_true", help="run the tasks that failed again")
     parser.add_server(PRIVATE_UNLESS_NAMED)
     options = parser.parse_args(argv)
-    jobs = read_jobs(options.file)
+    jobs = asyncio.run(read_jobs(options.file))
     output = options.output or options.file.with_suffix(".results.jsonl")
     if output.exists() and output.samefile(options.file):
         parser.error("--output names the file of tasks")
@@ -69,8 +66,8 @@ async def _run_all(
 
     async def work(client: Client) -> None:
         while not stop.requested.is_set() and (job := next(waiting, None)):
-            if options.server:
-                job.request.labels[LABEL] = results.attempt_name(job)
+            if options.server:  # which goes on with the tasks of a batch that is killed
+                job.request.request_id = job.request.request_id or results.request_id(job)
             outcome = await _run_one(client, job, results, stop)
             print(literal(f"line {job.line}: {outcome}"), flush=True)
             progress.advance(bar)
@@ -84,7 +81,7 @@ async def _run_all(
 
 async def _run_one(client: Client, job: Job, results: Results, stop: Stop) -> str:
     try:
-        events = await _start_or_find(client, job)
+        events = client.stream(job.request, workspace=job.folder)
         last = await follow(client, events, Approver(client, stop).handle, stop)
     except (UnavailableError, UnauthenticatedError):  # no other line would fare better
         raise
@@ -98,11 +95,3 @@ async def _run_one(client: Client, job: Job, results: Results, stop: Stop) -> st
         details["patch_file"] = str(patches.save(last.task_id, result.patch.diff))
     results.add(job, status, **details)
     return f"{status}: {result.error.message}" if status == "failed" else status
-
-
-async def _start_or_find(client: Client, job: Job) -> AsyncGenerator[pb.Event]:
-    """A server went on with the tasks of a batch that was killed."""
-    if name := job.request.labels.get(LABEL):
-        async for task in client.tasks(labels={LABEL: name}):
-            return client.watch(task.id)
-    return client.stream(job.request, workspace=job.folder)

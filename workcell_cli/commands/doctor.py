@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 from agent_service.model.endpoint import Endpoint
-from agent_service.model.settings import ModelSettings
+from agent_service.settings import AgentSettings
 from workcell.client import Client
 from workcell.errors import ConfigurationError, WorkcellError
 from workcell.git import git
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
 
 
 async def _settings() -> str:
-    settings = ModelSettings.load()
+    settings = AgentSettings.load()
     settings.operator_token()
     return f"the data folder is {settings.data_dir}"
 
@@ -57,7 +57,7 @@ async def _git() -> str:
 
 
 async def _model() -> str:
-    settings = ModelSettings.load()
+    settings = AgentSettings.load()
     async with aclosing(Endpoint(settings, "model")) as endpoint:
         url, model = endpoint.base_url, settings.primary_model
         if await endpoint.catalog.is_unknown(model):
@@ -69,7 +69,7 @@ async def _model() -> str:
                 asyncio.timeout(MODEL_SECONDS),
                 endpoint.connections.request("GET", path) as response,
             ):
-                status = response.status_code
+                status = response.status
         except (httpx.HTTPError, OSError) as error:
             raise ConfigurationError(
                 f"Can't reach {url} ({error or 'timed out'}). Check WORKCELL_MODEL_BASE_URL."

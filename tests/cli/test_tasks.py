@@ -1,0 +1,28 @@
+import json
+
+from tests.support.command import finish, read_until
+from tests.support.stack import DONE, bash
+
+
+async def test_a_task_is_listed_cancelled_resumed_and_deleted(user, script, server):
+    goal = script(bash("echo 42 > answer.txt"), bash("sleep 600"))
+    running = await user.start("run", goal, "--label", f"goal={goal}", *server)
+    await read_until(running.stdout, "$ sleep")
+    listed = await user("tasks", "list", "--label", f"goal={goal}", *server)
+    task_id, status, *_ = listed.out.split()
+    assert status == "running" and listed.out.endswith(f"{goal}\n")
+
+    assert "cancelled" in (await user("tasks", "cancel", task_id, *server)).out
+    assert (await finish(running)).code == 1
+    patch = await user("tasks", "show", task_id, "--patch", *server)
+    assert patch.out.startswith("diff --git") and patch.out.endswith("-41\n+42\n")
+    watched = await user("tasks", "watch", task_id, "--after", "1", "--json", *server)
+    assert json.loads(watched.out.splitlines()[0])["sequence"] == "2"
+
+    message = script(bash("cat answer.txt"), DONE)
+    resumed = await user("tasks", "resume", task_id, message, *server)
+    assert resumed.code == 0 and "    42\n" in resumed.out
+
+    assert (await user("tasks", "delete", task_id, *server)).code == 0
+    gone = await user("tasks", "show", task_id, *server)
+    assert gone.code == 2 and task_id in gone.err

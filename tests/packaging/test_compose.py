@@ -1,0 +1,134 @@
+"""`make test-compose`: the compose stack, built and brought up for real."""
+
+import json
+import os
+import shutil
+import subprocess
+import uuid
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import docker
+import pytest
+
+import workcell
+from tests.support import command
+from tests.support.services import ROOT, clean_environment
+from tests.support.stack import DONE, bash
+
+BUILD_SECONDS = 1800
+KEY = "a-model-key-for-the-scripted-model"
+SCRIPT = [bash("echo hello > greeting; id -un"), DONE]
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(BUILD_SECONDS)]
+
+
+class Compose:
+    def __init__(self, folder):
+        self.engine = docker.from_env()
+        self.name = f"workcell-test-{uuid.uuid4().hex[:8]}"
+        override = folder / "model.json"
+        override.write_text(json.dumps(self._with_model()))
+        plugin = subprocess.run(["docker", "compose", "version"], capture_output=True)
+        self.program = [shutil.which("docker-compose")] if plugin.returncode else plugin.args[:2]
+        self.program += ["-p", self.name, "--env-file", os.devnull]
+        self.program += ["-f", ROOT / "docker-compose.yml", "-f", override]
+        has_bridge = self.engine.networks.list(names=["bridge"])
+        local_authorities = sorted(Path("/usr/local/share/ca-certificates").glob("*.crt"))
+        socket = os.environ.get("DOCKER_HOST", "").removeprefix("unix://")
+        self.environment = clean_environment(
+            OPENROUTER_API_KEY=KEY,
+            WORKCELL_MODEL_BASE_URL="http://model:8000/api/v1",
+            WORKCELL_PORT=0,
+            WORKCELL_SANDBOX_PORT=0,
+            WORKCELL_DOCKER_SOCKET=socket,
+            WORKCELL_BUILD_NETWORK="default" if has_bridge else "host",
+            WORKCELL_BUILD_CA="\n".join(path.read_text() for path in local_authorities),
+        )
+        for name in ("WORKCELL_SANDBOX_IMAGE", "WORKCELL_TOOLBOX_IMAGE"):
+            del self.environment[name]
+
+    def _with_model(self):
+        start = 'echo "$$0" > /tmp/s; exec workcell scripted-model /tmp/s --listen 0.0.0.0:8000'
+        model = {
+            "image": f"{self.name}-agent",
+            "pull_policy": "never",
+            "entrypoint": ["sh", "-c", start, json.dumps(SCRIPT)],
+        }
+        return {"services": {"model": model}}
+
+    async def __call__(self, *arguments):
+        ended = await command.run(
+            *self.program, *arguments, env=self.environment, seconds=BUILD_SECONDS
+        )
+        assert ended.code == 0, ended.out[-3000:] + ended.err[-3000:]
+        return ended.out.strip()
+
+    def containers(self):
+        found = self.engine.containers.list(
+            filters={"label": f"com.docker.compose.project={self.name}"}
+        )
+        return {each.labels["com.docker.compose.service"]: each for each in found}
+
+    @asynccontextmanager
+    async def up(self, *services):
+        try:
+            await self("build", *services)
+            await self("up", "--wait", *services)
+            yield self
+        finally:
+            await self("--profile", "sandbox-only", "down", "--volumes", "--timeout", "20")
+            for image in self.engine.images.list(f"{self.name}-*"):
+                for tag in (tag for tag in image.tags if tag.startswith(self.name)):
+                    self.engine.images.remove(tag, noprune=True)
+
+
+@pytest.fixture(scope="module")
+async def compose(tmp_path_factory):
+    async with Compose(tmp_path_factory.mktemp("compose")).up() as running:
+        yield running
+
+
+async def grpcurl(compose, *arguments):
+    token = await compose("exec", "-T", "agent", "cat", "/data/token")
+    *flags, method = arguments
+    ended = await command.run(
+        *("grpcurl", "-plaintext", "-H", f"authorization: Bearer {token}", *flags),
+        await compose("port", "agent", "50051"),
+        f"workcell.agent.v1.AgentService/{method}",
+    )
+    assert ended.code == 0, ended.err
+    return json.loads("[" + ended.out.replace("}\n{", "},{") + "]")
+
+
+async def test_grpcurl_runs_a_task_by_reflection_alone_and_it_outlives_a_restart(compose):
+    request = {"goal": "Write a greeting", "checks": ["grep hello greeting"]}
+    last = (await grpcurl(compose, "-d", json.dumps(request), "RunTask"))[-1]["event"]
+    result = last["finished"]["result"]
+    assert result["verified"] and result["patch"]["changedFiles"] == ["greeting"]
+    assert result["trace"][0]["output"].strip() == "sandbox"
+
+    await compose("up", "--wait", "--force-recreate", "agent", "sandbox")
+    [reply] = await grpcurl(compose, "-d", json.dumps({"task_id": last["taskId"]}), "GetTask")
+    assert reply["task"]["result"] == result
+
+
+def test_each_service_has_only_what_it_needs(compose):
+    agent, sandbox = (compose.containers()[name] for name in ("agent", "sandbox"))
+    assert KEY in json.dumps(agent.attrs) and KEY not in json.dumps(sandbox.attrs)
+    assert "docker.sock" in json.dumps(sandbox.attrs) and "docker.sock" not in str(agent.attrs)
+    assert {each["HostIp"] for bound in agent.ports.values() for each in bound} == {"127.0.0.1"}
+    assert not any(sandbox.ports.values())
+    for container in (agent, sandbox):
+        status = container.exec_run("cat /proc/1/status").output.decode()
+        assert "Uid:\t10001\t10001" in status and "CapEff:\t0000000000000000" in status
+        assert "CERTIFICATE" not in json.dumps(container.image.history())
+
+
+async def test_the_sandbox_service_runs_alone(tmp_path):
+    async with Compose(tmp_path).up("sandbox-only") as compose:
+        assert list(compose.containers()) == ["sandbox-only"]
+        token = await compose("exec", "-T", "-u", "workcell", "sandbox-only", "cat", "/data/token")
+        address = await compose("port", "sandbox-only", "50052")
+        async with workcell.SandboxClient(address, token=token) as client:
+            assert (await client.run("echo $((6 * 7))")).stdout == b"42\n"
