@@ -1,5 +1,6 @@
 """What a caller of RunTask sees of the models."""
 
+import copy
 import itertools
 import json
 import uuid
@@ -10,6 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from tests.model.support import FALLBACK, SMALL
 from tests.support.stack import DONE, MODEL_KEY, another_agent, bash, call, refusal, workspace
 from workcell.agent import v1 as pb
+from workcell.auth import TENANT_HEADER
 from workcell.errors import InvalidArgumentError
 from workcell.testing import is_summary_request
 
@@ -24,6 +26,7 @@ async def agent(stack, tmp_path_factory):
     (folder / "prompts").mkdir()
     (folder / "prompts/review.md").write_text("You review {{ language }} code.")
     variables = {"WORKCELL_MODEL_RETRY_SECONDS": 0.01, "WORKCELL_PROMPTS_DIR": folder / "prompts"}
+    variables["WORKCELL_MODEL_CACHE_ENTRIES"] = 2
     async with another_agent(stack, folder, **variables) as agent:
         yield agent
 
@@ -158,15 +161,34 @@ async def test_an_unknown_model_is_refused(agent):
     assert error.reason == "UNKNOWN_MODEL" and "no/such-model" in error.message
 
 
-async def test_the_cache_replays_a_task_until_it_is_cleared(agent):
+async def test_the_cache_replays_a_task_for_its_tenant_until_it_is_cleared(agent):
     request = pb.RunTaskRequest(goal=agent.script([read(0), DONE]), workspace=BOOK)
     request.model.cache = True
     first, again = [await agent.submit(request).finish() for _ in range(2)]
 
     assert (again.result.output, again.result.trace) == ("Done.", first.result.trace)
     assert (len(again.requests), again.result.usage.cost_usd) == (2, 0)
+    other = copy.copy(agent)
+    other.metadata = (*agent.metadata, (TENANT_HEADER, "other"))
+    assert (await other.rpc("ClearCache")).removed == 0
+    assert len((await other.submit(request).finish()).requests) == 4
     assert (await agent.rpc("ClearCache")).removed == 2
-    assert len((await agent.submit(request).finish()).requests) == 4
+    assert len((await agent.submit(request).finish()).requests) == 6
+
+
+async def test_the_cache_has_a_size_and_a_lifetime(agent, stack, tmp_path):
+    async def calls(agent, *goals):
+        for goal in goals:
+            await agent.submit(pb.RunTaskRequest(goal=goal, model={"cache": True})).finish()
+        return len(agent.model.requests_for(goals[0]))
+
+    one, two, three, four = (stack.script([DONE]) for _ in range(4))
+    assert await calls(agent, one, two, one) == 1
+    assert await calls(agent, three, one) == 1
+    assert len(agent.model.requests_for(one)) == 2
+    await agent.rpc("ClearCache")
+    async with another_agent(stack, tmp_path, WORKCELL_MODEL_CACHE_SECONDS=0.000001) as forgetful:
+        assert await calls(forgetful, four, four) == 2
 
 
 async def test_an_answer_is_mended_until_it_fits_the_schema(agent):
