@@ -50,7 +50,9 @@ class TasksApi(Api):
         row = await self.store.tasks.get(caller.tenant, request.task_id)
         task = await self._describe(row)
         if not row.finished_at:
-            task.pending_inputs.extend(await self._pending_inputs(row.id))
+            for event in await self._unanswered(row.id):
+                task.pending_inputs.append(event.input_needed)
+                task.clipped_artifact_id = task.clipped_artifact_id or event.clipped_artifact_id
             clip(task)
         return pb.GetTaskResponse(task=task)
 
@@ -100,11 +102,14 @@ class TasksApi(Api):
                 task.clipped_artifact_id = last.event.clipped_artifact_id
         return task
 
-    async def _pending_inputs(self, task_id: str) -> list[pb.InputNeeded]:
+    async def _unanswered(self, task_id: str) -> list[pb.Event]:
         asked = await self.store.events.of_kinds(task_id, ["input_needed"])
         answered = {letter.key for letter in await self.store.inboxes.read(task_id)}
-        needs = [event.input_needed for event in asked]
-        return [need for need in needs if answer_key(need.call_id, need.kind) not in answered]
+        return [
+            event
+            for event in asked
+            if answer_key(event.input_needed.call_id, event.input_needed.kind) not in answered
+        ]
 
 
 def _in_brief(task: pb.Task) -> pb.Task:

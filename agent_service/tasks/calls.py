@@ -11,7 +11,7 @@ from agent_service.model.protocol import ToolMessage
 from agent_service.model.stored import encode
 from agent_service.tasks.conversation import Call, Conversation
 from agent_service.tasks.details import Detail
-from agent_service.tasks.rewriting import duration, to_value, valid_text
+from agent_service.tasks.rewriting import duration, valid_text
 from agent_service.tasks.run import Run
 from agent_service.tools.guards import guarded
 from agent_service.tools.output import MAX_OUTPUT_CHARS, head_and_tail
@@ -89,7 +89,7 @@ async def _announce(use: Use, tool: Tool | None) -> None:
         announcement = pb.ToolCall(
             call_id=call.id,
             name=call.request.name,
-            input=to_value(call.request.arguments).struct_value,
+            input=call.input,
             step=call.step,
             decision=decision.action,
             decided_by=decision.reason,

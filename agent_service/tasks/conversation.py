@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from google.protobuf.struct_pb2 import Struct
+
 from agent_service.model.compaction import apply_compaction, estimate_tokens
 from agent_service.model.protocol import (
     AssistantMessage,
@@ -13,6 +15,7 @@ from agent_service.model.protocol import (
 )
 from agent_service.tasks.details import SubAgent
 from agent_service.tasks.repetition import Repetition
+from agent_service.tasks.rewriting import to_value
 from workcell.agent import v1 as pb
 
 _STEP_STATES = {
@@ -36,6 +39,11 @@ class Call:
     answered: set[int] = field(default_factory=set)
     result: ToolMessage | None = None
     failure: str = ""
+
+    @property
+    def input(self) -> Struct:
+        """Whole, where the event that announced it may be clipped."""
+        return to_value(self.request.arguments).struct_value
 
 
 @dataclass

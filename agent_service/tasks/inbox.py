@@ -54,11 +54,8 @@ class Inbox:
         """Gives the caller's answer, or raises `Waiting`; the run that follows asks again."""
         if kind not in call.asked:
             needed = await describe()
-            assert call.announced
             needed.MergeFrom(
-                pb.InputNeeded(
-                    call_id=call.id, kind=kind, name=call.request.name, input=call.announced.input
-                )
+                pb.InputNeeded(call_id=call.id, kind=kind, name=call.request.name, input=call.input)
             )
             needed.expire_time.FromMilliseconds(int((time.time() + self._answer_seconds) * 1000))
             await self._journal.append(pb.Event(input_needed=needed, parent_call_id=agent))

@@ -155,7 +155,7 @@ class State:
         announced = call.announced = event.tool_call
         call.released_at = event.sequence
         self.trace[call.id] = pb.TraceEntry(
-            step=call.step, tool=announced.name, input=announced.input, call_id=call.id
+            step=call.step, tool=announced.name, input=call.input, call_id=call.id
         )
 
     def _result(self, conversation: Conversation, event: pb.Event, detail: Detail) -> None:

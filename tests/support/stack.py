@@ -141,14 +141,15 @@ class Stack:
         replies = self.stub.ReadArtifact(request, metadata=self.metadata)
         return b"".join([reply.data async for reply in replies])
 
-    async def sandbox_ids(self):
+    async def sandboxes(self):
         request = sandbox_pb.ListSandboxesRequest()
         listed = await self.sandbox_stub.ListSandboxes(request, metadata=AUTH, wait_for_ready=True)
-        return [sandbox.id for sandbox in listed.sandboxes]
+        return {sandbox.id: sandbox for sandbox in listed.sandboxes}
 
-    async def delete_sandbox(self, sandbox_id):
-        request = sandbox_pb.DeleteSandboxRequest(sandbox_id=sandbox_id)
-        await self.sandbox_stub.DeleteSandbox(request, metadata=AUTH)
+    async def exec_in(self, sandbox_id, command):
+        request = sandbox_pb.ExecRequest(sandbox_id=sandbox_id, command=command)
+        call = self.sandbox_stub.Exec(request, metadata=AUTH, wait_for_ready=True)
+        return b"".join([reply.stdout async for reply in call]).decode()
 
     async def close(self):
         await self.channel.close()

@@ -65,7 +65,7 @@ class Task(_message.Message):
     last_sequence: _builtins.int
     """The number of its latest event."""
     clipped_artifact_id: _builtins.str
-    """Set if long values in the result were clipped: see Event.clipped_artifact_id."""
+    """Set if long values in the result or a pending input were clipped: see Event.clipped_artifact_id."""
     @_builtins.property
     def result(self) -> _result_pb2.Result:
         """Set once it has finished. In a list it has no trace, diff or checks, and a short output."""
