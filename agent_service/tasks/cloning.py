@@ -26,7 +26,8 @@ git rev-parse HEAD
 
 async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskRequest) -> None:
     source = request.workspace.git
-    environment = {"URL": source.url, "REF": source.ref or "HEAD"}
+    # Nothing listens in this sandbox, so even a loopback URL is for the gate to judge.
+    environment = {"URL": source.url, "REF": source.ref or "HEAD", "no_proxy": "", "NO_PROXY": ""}
     if source.credential:
         # In the environment, the credential reaches no file that ends up in the archive.
         environment |= {

@@ -24,7 +24,7 @@ async def test_a_continued_task_has_the_messages_files_and_sandbox(stack, tmp_pa
 
     result = second.assert_succeeded().result
     assert [entry.output for entry in result.trace] == ["start\none\ntwo\nmarked", "once"]
-    before, after = first.requests[-1], second.requests[0]
+    before, after = first.requests[2], second.requests[0]
     assert after["messages"][: len(before["messages"])] == before["messages"]
     assert after["tools"] == before["tools"]
     whole = {"log": b"start\none\ntwo\nthree\n"}

@@ -87,7 +87,7 @@ async def test_a_clone_that_fails_says_so_before_any_model_call(stack, origin):
 
 
 async def test_only_the_set_up_reaches_its_hosts(stack, origin):
-    ping = f"curl --silent --fail {origin[0]}/ping"
+    ping = f"curl --silent --fail --noproxy none {origin[0]}/ping"
     task = await stack.run(
         [bash(ping), DONE], setup=[ping], setup_allowed_hosts=["127.0.0.1"], checks=[f"! {ping}"]
     )
@@ -97,7 +97,7 @@ async def test_only_the_set_up_reaches_its_hosts(stack, origin):
 
 
 async def test_checks_have_no_network_even_if_the_agent_has(stack, origin):
-    ping = f"curl --silent --fail {origin[0]}/ping"
+    ping = f"curl --silent --fail --noproxy none {origin[0]}/ping"
     task = await stack.run(
         [bash(ping), DONE], sandbox={"allowed_hosts": ["127.0.0.1"]}, checks=[f"! {ping}"]
     )
@@ -116,7 +116,9 @@ def zipped(*names):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in names:
-            archive.writestr(name, "")
+            member = zipfile.ZipInfo(name)
+            member.create_system = 0 if "\\" in name else 3  # as Windows and Unix tools mark it
+            archive.writestr(member, "")
     return buffer.getvalue()
 
 
