@@ -97,7 +97,7 @@ class Command:
     def close_stdin(self) -> None:
         if stdin := self.stdin:
             self.stdin = None
-            stdin.write(b"", lambda: self._loop.close(stdin.fd))
+            stdin.close()
 
     def stop(self, reason: str, grace: float = 0) -> None:
         """Ends all that the command started."""

@@ -103,16 +103,22 @@ class Commands:
             "STDIN_CLOSED",
             "The command's input is closed: it has ended, or was started without open_stdin.",
         )
+        if not command or not (stdin := command.stdin):
+            raise closed
+
+        def written(chunk: bytes) -> None:
+            stream.acknowledge(chunk)
+            if stdin.broken:
+                stream.end(closed.result)
 
         def write(chunk: bytes) -> None:
-            if not command or not (stdin := command.stdin):
-                raise closed
             if chunk:
-                stdin.write(chunk, partial(stream.acknowledge, chunk))
+                stdin.write(chunk, partial(written, chunk))
                 return
-            ending = _END_OF_TERMINAL_INPUT if request["close"] and command.has_terminal else b""
-            stdin.write(ending, lambda: stream.end(closed.result if stdin.broken else {}))
-            if request["close"] and not command.has_terminal:
+            is_terminal = command.has_terminal
+            ending = _END_OF_TERMINAL_INPUT if request["close"] and is_terminal else b""
+            stdin.write(ending, partial(stream.end, {}))
+            if request["close"] and not is_terminal:
                 command.close_stdin()
 
         stream.consume(write)

@@ -109,7 +109,17 @@ class Writer:
     def abandon(self) -> None:
         """Drops what is queued and all that comes later."""
         self.broken = True
-        self._flush()
+        if not self._flushing:
+            self._flush()
+
+    def close(self) -> None:
+        """After what is queued. Later data is dropped, as the number may be another file's."""
+
+        def close_descriptor() -> None:
+            self._loop.close(self.fd)
+            self.broken, self.fd = True, -1
+
+        self.write(b"", close_descriptor)
 
     def _flush(self) -> None:
         self._flushing = True

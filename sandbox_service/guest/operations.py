@@ -111,8 +111,9 @@ class Operation:
             self._resume()
 
     def _finish(self, result: Message) -> None:
+        self._connection.detach()
         self._writer.abandon()
-        self._loop.close(self._connection.detach())
+        self._writer.close()
         self._stream.end(result)
         self._on_result(self, result)
 

@@ -22,6 +22,7 @@ _FIRST_TAG = 1 << 40
 _MAX_KILL_SWEEPS = 100
 # Engines give anything from 1,024 to a billion, and programs break at both ends.
 _MAX_OPEN_FILES = 65536
+_LOWEST_PRIORITY = 19
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -89,7 +90,7 @@ class Processes:
         with suppress(OSError):
             resource.prlimit(pid, _RLIMIT_LOCKS, (tag, tag))
             # However busy the commands are, the guest runs first.
-            os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+            os.setpriority(os.PRIO_PGRP, pid, _LOWEST_PRIORITY)
         return pid
 
     def limit_file_size(self, size: int) -> None:

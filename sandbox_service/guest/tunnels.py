@@ -66,8 +66,9 @@ class Tunnel:
 
     def _close_if_done(self) -> None:
         if not self._is_reading and not self._is_writing and self._connection.fileno() >= 0:
-            self._writer.clear()
-            self._loop.close(self._connection.detach())
+            self._connection.detach()
+            self._writer.abandon()
+            self._writer.close()
             self._stream.end({})
 
 

@@ -1,9 +1,11 @@
 """A thin caller of the sandbox service, which speaks only gRPC."""
 
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
+import docker
 import grpc
 import pytest
 
@@ -14,6 +16,7 @@ from workcell.sandbox import v1 as pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 
 MIB = 1 << 20
+CLEAN_UP = "kill -9 -1; chmod -R u+rwx .; rm -rf -- * .[!.]* /tmp/* ~/*"
 
 
 class Stub:
@@ -104,3 +107,25 @@ def refused(code, reason=None):
     error = from_rpc_error(raised.value)
     caught.message = error.message
     assert (raised.value.code().name, error.reason) == (code, reason or error.reason), error.message
+
+
+async def is_running(box, pattern):
+    """Whether a process's command line starts with the pattern."""
+    lines = await box.output(r"for p in /proc/[0-9]*; do tr '\0' ' ' <$p/cmdline; echo; done; true")
+    return any(line.startswith(pattern) for line in lines.splitlines())
+
+
+async def has_stopped(box, pattern):
+    return not await is_running(box, pattern)
+
+
+def containers_of(service):
+    """Asks the engine, past the service."""
+    label = f"workcell.data-dir={service.data_dir.resolve()}"
+    with closing(docker.from_env()) as client:
+        return client.api.containers(all=True, filters={"label": label})
+
+
+def resident_bytes(service, field="VmRSS"):
+    status = Path(f"/proc/{service.process.pid}/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) * 1024
