@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-compose test-install test-live test-real-model test-vercel lint protos pins
+.PHONY: install images demo test test-chaos test-compose test-install test-live test-real-model test-vercel lint protos pins
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ demo: install
 
 test: images
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
+
+test-chaos: images
+	$(PYTEST) -m slow --capture=no tests/chaos
 
 test-compose: images
 	scripts/with-tools $(PYTEST) -m slow tests/packaging/test_compose.py
