@@ -1,9 +1,10 @@
 """AgentService, whole. Every door leads here."""
 
 from agent_service.api.artifacts import ArtifactsApi
+from agent_service.api.commands import CommandsApi
 from agent_service.api.letters import LettersApi
 from agent_service.api.tasks import TasksApi
 
 
-class AgentApi(TasksApi, LettersApi, ArtifactsApi):
+class AgentApi(TasksApi, LettersApi, ArtifactsApi, CommandsApi):
     pass

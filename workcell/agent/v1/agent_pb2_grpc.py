@@ -79,6 +79,11 @@ class AgentServiceStub:
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.AnswerToolCallRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.AnswerToolCallResponse.FromString,
                 _registered_method=True)
+        self.RunCommand = channel.unary_stream(
+                '/workcell.agent.v1.AgentService/RunCommand',
+                request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandResponse.FromString,
+                _registered_method=True)
         self.UploadArtifact = channel.stream_unary(
                 '/workcell.agent.v1.AgentService/UploadArtifact',
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.UploadArtifactRequest.SerializeToString,
@@ -164,6 +169,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunCommand(self, request, context):
+        """Runs one command in a throwaway sandbox, with no model. Hanging up kills it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def UploadArtifact(self, request_iterator, context):
         """Stores bytes, such as an archive to use as a workspace.
         """
@@ -234,6 +246,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.AnswerToolCall,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.AnswerToolCallRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.AnswerToolCallResponse.SerializeToString,
+            ),
+            'RunCommand': grpc.unary_stream_rpc_method_handler(
+                    servicer.RunCommand,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandResponse.SerializeToString,
             ),
             'UploadArtifact': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadArtifact,
@@ -476,6 +493,33 @@ class AgentService:
             '/workcell.agent.v1.AgentService/AnswerToolCall',
             workcell_dot_agent_dot_v1_dot_agent__pb2.AnswerToolCallRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.AnswerToolCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunCommand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/RunCommand',
+            workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandResponse.FromString,
             options,
             channel_credentials,
             insecure,

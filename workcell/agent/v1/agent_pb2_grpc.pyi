@@ -54,6 +54,8 @@ class AgentServiceStub:
     """Steers an unfinished task: the model reads the text before its next turn."""
     AnswerToolCall: _grpc.UnaryUnaryMultiCallable[_agent_pb2.AnswerToolCallRequest, _agent_pb2.AnswerToolCallResponse]
     """Answers an `input_needed` event."""
+    RunCommand: _grpc.UnaryStreamMultiCallable[_agent_pb2.RunCommandRequest, _agent_pb2.RunCommandResponse]
+    """Runs one command in a throwaway sandbox, with no model. Hanging up kills it."""
     UploadArtifact: _grpc.StreamUnaryMultiCallable[_agent_pb2.UploadArtifactRequest, _agent_pb2.UploadArtifactResponse]
     """Stores bytes, such as an archive to use as a workspace."""
     ReadArtifact: _grpc.UnaryStreamMultiCallable[_agent_pb2.ReadArtifactRequest, _agent_pb2.ReadArtifactResponse]
@@ -88,6 +90,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Steers an unfinished task: the model reads the text before its next turn."""
     AnswerToolCall: _aio.UnaryUnaryMultiCallable[_agent_pb2.AnswerToolCallRequest, _agent_pb2.AnswerToolCallResponse]  # type: ignore[assignment]
     """Answers an `input_needed` event."""
+    RunCommand: _aio.UnaryStreamMultiCallable[_agent_pb2.RunCommandRequest, _agent_pb2.RunCommandResponse]  # type: ignore[assignment]
+    """Runs one command in a throwaway sandbox, with no model. Hanging up kills it."""
     UploadArtifact: _aio.StreamUnaryMultiCallable[_agent_pb2.UploadArtifactRequest, _agent_pb2.UploadArtifactResponse]  # type: ignore[assignment]
     """Stores bytes, such as an archive to use as a workspace."""
     ReadArtifact: _aio.UnaryStreamMultiCallable[_agent_pb2.ReadArtifactRequest, _agent_pb2.ReadArtifactResponse]  # type: ignore[assignment]
@@ -167,6 +171,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.AnswerToolCallResponse, _abc.Awaitable[_agent_pb2.AnswerToolCallResponse]]:
         """Answers an `input_needed` event."""
+
+    @_abc_1.abstractmethod
+    def RunCommand(
+        self,
+        request: _agent_pb2.RunCommandRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_agent_pb2.RunCommandResponse], _abc.AsyncIterator[_agent_pb2.RunCommandResponse]]:
+        """Runs one command in a throwaway sandbox, with no model. Hanging up kills it."""
 
     @_abc_1.abstractmethod
     def UploadArtifact(
