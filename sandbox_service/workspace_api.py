@@ -17,7 +17,6 @@ MAX_REPLY_BYTES = 1024 * 1024
 CHUNK_BYTES = 256 * 1024
 MAX_TEXT_BYTES = 4096  # of a path, a pattern or an id
 MAX_SNAPSHOT_PATHS = 16  # with more, the whole workspace is looked at
-READS_AFTER_END = 6
 # What starts each piece of a diff: the lengths of the path and of the data that follow.
 DIFF_HEADER = struct.Struct(">HI")
 
@@ -186,18 +185,8 @@ async def _split(requests: AsyncIterable[Upload]) -> tuple[Any, AsyncIterator[by
             if chunk := request.data:
                 yield chunk
             request = await anext(rest, None)
-        await _outlast_hang_up(requests)
 
     return first, data()
-
-
-async def _outlast_hang_up(requests: Any) -> None:
-    """gRPC ends a stream alike for a caller that finished and one that died, and cancels the call
-    of a dead one a moment later. A few more reads let that arrive before half a file is kept.
-    """
-    if read_on := getattr(requests, "_async_message_receiver", None):
-        for _ in range(READS_AFTER_END):
-            await anext(read_on(), None)
 
 
 def _take_piece(pending: bytearray) -> pb.DiffResponse | None:

@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from workcell.channels import KEEPALIVE_MS, is_local, read_pem
-from workcell.errors import ConfigurationError, WorkcellError, to_status
+from workcell.errors import ConfigurationError, UnavailableError, WorkcellError, to_status
 from workcell.gateway import Gateway
 from workcell.settings import Settings
 
@@ -31,11 +31,22 @@ _SERVER_OPTIONS = [
 ]
 
 
+async def _whole(requests: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:
+    """gRPC ends an upload alike for a caller that finished and one that died. A send tells."""
+    async for request in requests:
+        yield request
+    try:
+        await context.send_initial_metadata(())
+    except grpc.aio.BaseError:
+        raise UnavailableError("CUT_OFF", "The call ended before its upload did.") from None
+
+
 def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
     async def respond(request: Any, context: Any) -> Any:
         headers = dict(context.invocation_metadata())
         try:
             if not method.server_streaming:
+                request = _whole(request, context) if method.client_streaming else request
                 return await gateway.call(method.name, request, headers)
             async with aclosing(gateway.stream(method.name, request, headers)) as replies:
                 async for reply in replies:
