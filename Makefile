@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-chaos test-compose test-install test-live test-real-model test-vercel lint protos pins
+.PHONY: install images demo test test-chaos test-compose test-install test-live test-real-model test-vercel bench lint protos pins
 
 install: .venv/installed
 
@@ -52,6 +52,15 @@ test-vercel: | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(NEWER_PYTHON) .venv-vercel
 	$(UV) pip install --quiet --python .venv-vercel -r requirements.txt --editable .
 	.venv-vercel/bin/pytest -m slow tests/model/test_vercel.py
+
+# For the Python of the test image, in which the peer runs.
+.tools/peers: | $(UV)
+	$(UV) pip install --quiet --target $@ --python-version 3.11 swe-rex==1.4.0 aiohttp \
+		--python-platform $(subst arm64,aarch64,$(shell uname -m))-unknown-linux-gnu
+
+bench: install .tools/peers
+	scripts/docker-engine images
+	$(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
 
 lint: install
 	$(BIN)/ruff check .

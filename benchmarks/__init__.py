@@ -1,0 +1,1 @@
+"""Measurements, beside peers and in one run. docs/performance.md has the figures."""

@@ -1,0 +1,34 @@
+"""`make bench` runs every benchmark, and `make bench ROWS="warm files"` some.
+
+A benchmark is an async generator of `Figure`s, in the `BENCHMARKS` of one of the modules below.
+"""
+
+import argparse
+import os
+import platform
+
+import uvloop
+
+from benchmarks import sandbox
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark for module in [sandbox] for benchmark in module.BENCHMARKS
+}
+
+
+async def report(names: list[str]) -> None:
+    print(f"{os.cpu_count()} cores, {platform.machine()}, load {os.getloadavg()[0]:.1f}\n")
+    print("| Row | Measure | Figure | Target | Met |\n|---|---|---|---|---|")
+    for name in names:
+        async for figure in BENCHMARKS[name]():
+            met = {True: "yes", False: "no", None: ""}[figure.is_met]
+            cells = (f"`{name}`", figure.measure, figure.value, figure.target, met)
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+parser = argparse.ArgumentParser("benchmarks")
+parser.add_argument("rows", nargs="*", help=", ".join(BENCHMARKS))
+rows = parser.parse_args().rows or list(BENCHMARKS)
+if unknown := set(rows) - set(BENCHMARKS):
+    parser.error(f"no row is called {unknown.pop()}. Choose from {', '.join(BENCHMARKS)}.")
+uvloop.run(report(rows))
