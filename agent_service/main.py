@@ -10,6 +10,8 @@ import filelock
 import uvloop
 
 from agent_service.api.service import AgentApi
+from agent_service.memory.embeddings import open_embeddings
+from agent_service.memory.recall import Memory
 from agent_service.model.stack import open_models
 from agent_service.prompts import Prompts
 from agent_service.sandboxes import Sandboxes
@@ -21,7 +23,7 @@ from agent_service.store.vault import Vault
 from agent_service.tasks.dispatch import LocalDispatcher
 from agent_service.tasks.hub import Hub
 from agent_service.tasks.janitor import Janitor
-from agent_service.tools.catalog import Catalog
+from agent_service.tools.optional import open_catalog
 from agent_service.tools.permissions import read_rules
 from workcell.agent.v1 import agent_pb2
 from workcell.auth import Authenticator
@@ -109,15 +111,18 @@ async def _open_services(
         stack.push_async_callback(sandboxes.close)
         janitor = Janitor(store, sandboxes, settings)
         stack.callback(asyncio.create_task(janitor.run()).cancel)
+        models = await stack.enter_async_context(open_models(settings, store.replies))
+        embed = await stack.enter_async_context(open_embeddings(settings, models.endpoint))
         yield Services(
             settings=settings,
             store=store,
             hub=Hub(),
-            models=await stack.enter_async_context(open_models(settings, store.replies)),
+            models=models,
             prompts=Prompts(settings.prompts_dir),
             sandboxes=sandboxes,
             janitor=janitor,
-            catalog=Catalog([], {}),
+            catalog=await stack.enter_async_context(open_catalog(settings, models)),
+            memory=Memory(store.memories, settings, embed),
             operator_rules=read_rules(settings.permission_rules_path),
             masker=masker,
         )

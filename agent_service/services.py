@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from agent_service.memory.recall import Memory
 from agent_service.model.stack import Models
 from agent_service.prompts import Prompts
 from agent_service.sandboxes import Sandboxes
@@ -27,5 +28,6 @@ class Services:
     sandboxes: Sandboxes
     janitor: Janitor
     catalog: "Catalog"
+    memory: Memory
     operator_rules: list[pb.PermissionRule]
     masker: Masker

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 
+from agent_service.memory.settings import MemorySettings
 from agent_service.model.settings import ModelSettings
+from agent_service.tools.settings import ToolSettings
 
 
-class AgentSettings(ModelSettings):
+class AgentSettings(ModelSettings, ToolSettings, MemorySettings):
     secret_key: SecretStr | None = None
     max_running_tasks: PositiveInt = 50
     max_queued_tasks: NonNegativeInt = 1000

@@ -5,6 +5,8 @@ from agent_service.store.database import Database
 from agent_service.store.events import Events
 from agent_service.store.holdings import Holdings
 from agent_service.store.inboxes import Inboxes
+from agent_service.store.memories import Memories
+from agent_service.store.notes import Notes
 from agent_service.store.replies import Replies
 from agent_service.store.tasks import Tasks
 from agent_service.store.vault import Vault
@@ -18,3 +20,5 @@ class Store:
         self.artifacts = Artifacts(database, vault)
         self.holdings = Holdings(database)
         self.replies = Replies(database)
+        self.notes = Notes(database)
+        self.memories = Memories(database)

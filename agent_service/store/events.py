@@ -1,7 +1,7 @@
 """The journal's rows."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,7 @@ class Ending:
     """If set, the task ends only if its inbox holds no more letters than this."""
     kept_sandbox_id: str
     keep_until: float
+    also: Callable[[Connection], None] | None = None
 
     def commit(self, connection: Connection, task_id: str) -> None:
         letters = select(func.count()).where(inbox.c.task_id == task_id)
@@ -48,6 +49,8 @@ class Ending:
             .where(sandboxes.c.task_id == task_id, sandboxes.c.keep_until.is_(None))
             .values(keep_until=until)
         )
+        if self.also:
+            self.also(connection)
 
 
 def insert_event(connection: Connection, stored: StoredEvent) -> None:

@@ -128,3 +128,49 @@ cached_replies = Table(
     Column("reply", LargeBinary, nullable=False),
     Column("expires_at", Double, nullable=False),
 )
+
+notes = Table(
+    "notes",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("proposal_id", Text, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("text", Text, nullable=False),
+    UniqueConstraint("key", name="notes_by_key"),
+    Index("notes_by_proposal", "tenant", "proposal_id", "id"),
+)
+
+# Memory's entries outlive their tasks. This table and the next have a full-text index each, which
+# only the migration describes: the tables whose names hold `_fts`.
+memories = Table(
+    "memories",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("space", Text, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("text", Text, nullable=False),
+    Column("task_id", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("used_at", Double, nullable=False),
+    Column("vector_model", Text, nullable=False),
+    Column("signs", LargeBinary),
+    Column("vector", LargeBinary),
+    UniqueConstraint("tenant", "space", "key", name="memories_by_key"),
+    # It holds all that a search scans, so that only the best rows are read.
+    Index("memories_by_use", "tenant", "space", "used_at", "vector_model", "signs"),
+)
+
+# The journals of finished tasks that named a memory space, in pieces of a size to recall.
+passages = Table(
+    "passages",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("space", Text, nullable=False),
+    Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), nullable=False),
+    Column("text", Text, nullable=False),
+    Index("passages_by_space", "tenant", "space"),
+    Index("passages_by_task", "task_id"),
+)

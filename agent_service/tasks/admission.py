@@ -13,6 +13,7 @@ from dataclasses import replace
 from agent_service.model.protocol import AssistantMessage, Image, ToolSpec, UserMessage
 from agent_service.model.stored import decode, encode
 from agent_service.services import Services
+from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask
 from agent_service.tasks.continuation import inherit, origin_after
 from agent_service.tasks.details import Detail, Origin
@@ -90,7 +91,7 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
     await validate(request)
     await _check_models(services, request)
     masker = services.masker.including(secrets_of(request))
-    await _open_conversation(services, request, origin, masker)
+    await _open_conversation(services, tenant, request, origin, masker)
 
     if request.workspace.files:
         archive = await asyncio.to_thread(_pack, request.workspace.files)
@@ -143,14 +144,14 @@ async def _check_models(services: Services, request: pb.RunTaskRequest) -> None:
 
 
 async def _open_conversation(
-    services: Services, request: pb.RunTaskRequest, origin: Origin, masker: Masker
+    services: Services, tenant: str, request: pb.RunTaskRequest, origin: Origin, masker: Masker
 ) -> None:
     """Fixes the prompt and the tools for the task's whole life, so that prompt caching works."""
     template = request.template or "default"
     system = masker.text(await services.prompts.render(template, request.variables))
     tools = [
         ToolSpec(tool.name, masker.text(tool.description), masker.json(tool.parameters))
-        for tool in services.catalog.offer(request)
+        for tool in await services.catalog.offer(request)
     ]
     if (system, tools) != (origin.system, origin.tools):
         # Providers bind reasoning to the prompt and the tools that came before it.
@@ -159,15 +160,18 @@ async def _open_conversation(
             for m in map(decode, origin.messages)
         ]
     origin.system, origin.tools = system, tools
-    origin.goal = masker.text(_briefing(request, origin))
+    space = Space(tenant, request.memory)
+    recalled = request.memory and await services.memory.recall(space, masker.text(request.goal))
+    origin.goal = masker.text(_briefing(request, origin, recalled))
     images = tuple(Image(image_type(data), data) for data in request.images)
     origin.messages.append(encode(UserMessage(origin.goal, images)))
 
 
-def _briefing(request: pb.RunTaskRequest, origin: Origin) -> str:
+def _briefing(request: pb.RunTaskRequest, origin: Origin, recalled: str) -> str:
     parts = [request.goal]
     if request.context:
         parts.append(f"Context:\n{request.context}")
+    parts.append(recalled)
     if request.setup:
         parts.append(f"The sandbox is prepared with:\n{_bullets(request.setup)}")
     if request.checks:

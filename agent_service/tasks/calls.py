@@ -13,6 +13,7 @@ from agent_service.tasks.conversation import Call, Conversation
 from agent_service.tasks.details import Detail
 from agent_service.tasks.rewriting import duration, valid_text
 from agent_service.tasks.run import Run
+from agent_service.tasks.spending import usage_to_proto
 from agent_service.tools.guards import guarded
 from agent_service.tools.output import MAX_OUTPUT_CHARS, head_and_tail
 from agent_service.tools.permissions import decide
@@ -113,6 +114,7 @@ async def record_result(use: Use, output: Output, error: str, seconds: float) ->
         error=head_and_tail(error, MAX_OUTPUT_CHARS // 2),
         duration=duration(seconds),
         artifact_id=artifact_id,
+        usage=usage_to_proto(use.spent) if use.spent else None,
     )
     detail = Detail(changed_paths=use.changed_paths)
     if output.images:

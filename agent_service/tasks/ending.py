@@ -7,6 +7,7 @@ from itertools import zip_longest
 from urllib.parse import unquote
 
 from agent_service.interruptions import TaskFailedError
+from agent_service.memory.recording import recording
 from agent_service.sandboxes import SandboxLostError
 from agent_service.schemas import parse_json_answer
 from agent_service.store.events import Ending
@@ -107,6 +108,7 @@ async def _add_turn_patch(run: Run, result: pb.Result) -> None:
 async def _finish(run: Run, result: pb.Result, inbox_read: int | None) -> None:
     sandbox, services = run.workspace.current(), run.services
     keep_until = time.time() + services.settings.keep_sandbox_seconds
-    ending = Ending(inbox_read, sandbox.ref.id if sandbox else "", keep_until)
+    also = await recording(run, result)
+    ending = Ending(inbox_read, sandbox.ref.id if sandbox else "", keep_until, also)
     await run.journal.append(pb.Event(finished=pb.Finished(result=result)), ending=ending)
     services.janitor.wake()

@@ -11,6 +11,7 @@ from agent_service.tasks.journal import Journal
 from workcell.agent import v1 as pb
 
 MESSAGE_PREFIX = "message/"
+NO_ANSWER = "Nobody answered in time."
 
 
 def answer_key(call_id: str, kind: int) -> str:
@@ -65,7 +66,7 @@ class Inbox:
             if time.time() < expires:
                 raise Waiting(expires)
             # Through the inbox, so that it can't cross with an answer at the last moment.
-            denial = pb.AnswerToolCallRequest(deny="Nobody answered in time.")
+            denial = pb.AnswerToolCallRequest(deny=NO_ANSWER)
             task_id = self._journal.claim.task_id
             await self._inboxes.post(task_id, Letter(key, denial.SerializeToString()))
             await self.refresh()

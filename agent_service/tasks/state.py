@@ -167,6 +167,8 @@ class State:
         assert isinstance(message, ToolMessage)
         failure = result.error or failure_in(result.output)
         conversation.settle(call, message, failure)
+        if result.HasField("usage"):
+            self.spending.add(usage_from_proto(result.usage), [result.name])
         if result.artifact_id:
             self.output_artifact_ids.add(result.artifact_id)
         if not failure:

@@ -26,6 +26,7 @@ MAX_TRIES = 100
 MAX_DURATION_SECONDS = 30 * 24 * 3600
 MIN_SECRET_CHARS = 6
 TOOL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+_HOST_PATTERN = re.compile(r"\*|(\*\.)?[\w.-]{1,253}|\[?[0-9a-fA-F:.]{2,45}\]?")
 
 
 def require(condition: object, message: str, reason: str = "BAD_REQUEST") -> None:
@@ -69,6 +70,13 @@ async def validate(request: pb.RunTaskRequest) -> None:
     for name in ("tools", "client_tools", "protected_paths", "permission_rules", "secrets"):
         at_most(name, getattr(request, name), MAX_LIST)
     check_labels(dict(request.labels))
+    check_id("memory", request.memory)
+    at_most("fetch_allowed_hosts", request.fetch_allowed_hosts, MAX_LIST)
+    require(
+        all(map(_HOST_PATTERN.fullmatch, request.fetch_allowed_hosts)),
+        "fetch_allowed_hosts takes names such as example.com or *.example.com, with no scheme, "
+        "port or path.",
+    )
     require(
         all(len(secret) >= MIN_SECRET_CHARS for secret in secrets_of(request)),
         f"A secret has under {MIN_SECRET_CHARS} characters, and masking it would garble other "

@@ -1,10 +1,14 @@
 """Which tools there are, and which of them a request gets."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 
-from agent_service.tasks.validation import require
+from agent_service.memory.tools import recall, remember
+from agent_service.tasks.validation import TOOL_NAME, require
 from agent_service.tools.client import client_tool
+from agent_service.tools.mcp_servers import SEPARATOR, McpServer
 from agent_service.tools.permissions import suits_reading
 from agent_service.tools.planning import exit_plan, todo_write
 from agent_service.tools.reading import glob, grep, list_dir, read_file
@@ -19,21 +23,33 @@ DEFAULT_TOOLS = (
     *(bash, execute, read_file, write_file, edit_file, multi_edit),
     *(list_dir, glob, grep, todo_write, task),
 )
+MEMORY_TOOLS = (remember, recall)
 
 
 class Catalog:
-    def __init__(self, optional: Iterable[Tool], unavailable: Mapping[str, str]) -> None:
+    def __init__(
+        self, optional: Iterable[Tool], unavailable: Mapping[str, str], servers: Iterable[McpServer]
+    ) -> None:
         """`unavailable` says, for each tool that this service is not set up for, what it lacks."""
-        self._tools = {tool.name: tool for tool in (*DEFAULT_TOOLS, exit_plan, *optional)}
+        self._tools = {t.name: t for t in (*DEFAULT_TOOLS, exit_plan, *MEMORY_TOOLS, *optional)}
+        self._servers = {server.name: server for server in servers}
         self._unavailable = unavailable
 
-    def offer(self, request: pb.RunTaskRequest) -> list[Tool]:
+    async def offer(self, request: pb.RunTaskRequest) -> list[Tool]:
         """The tools of a new task."""
         mode = request.permission_mode
         reading = mode == pb.PERMISSION_MODE_READ_ONLY
-        offered = {name: self._find(name) for name in request.tools}
+        servers = filter(None, set(map(self._server_of, request.tools)))
+        await asyncio.gather(*(server.discover() for server in servers))
+        offered = {tool.name: tool for name in request.tools for tool in self._find(name)}
         if not request.tools and not request.no_default_tools:
             offered = {t.name: t for t in DEFAULT_TOOLS if suits_reading(t) or not reading}
+        if request.memory:
+            offered |= {t.name: t for t in MEMORY_TOOLS if suits_reading(t) or not reading}
+        require(
+            request.memory or not any(tool.name in offered for tool in MEMORY_TOOLS),
+            "remember and recall need a space. Name one in the request's `memory`.",
+        )
         offered.pop(exit_plan.name, None)
         if mode == pb.PERMISSION_MODE_PLAN:
             offered[exit_plan.name] = exit_plan
@@ -52,22 +68,46 @@ class Catalog:
         _check_requirements(request, offered)
         return list(offered.values())
 
-    def named(self, request: pb.RunTaskRequest, names: Iterable[str]) -> dict[str, Tool]:
+    def named(self, request: pb.RunTaskRequest, names: list[str]) -> dict[str, Tool]:
         """The tools of a stored task, less any that the operator has removed since."""
-        known = self._tools | {tool.name: client_tool(tool) for tool in request.client_tools}
+        known = {name: server.tool(name) for name in names if (server := self._server_of(name))}
+        known |= self._tools | {tool.name: client_tool(tool) for tool in request.client_tools}
         return {name: known[name] for name in names if name in known}
 
-    def _find(self, name: str) -> Tool:
+    def _server_of(self, name: str) -> McpServer | None:
+        prefix, separator, _ = name.partition(SEPARATOR)
+        return self._servers.get(prefix) if separator else None
+
+    def _find(self, name: str) -> list[Tool]:
+        if server := self._server_of(name):
+            return _find_on(server, name)
         if name in self._unavailable:
             raise InvalidArgumentError(
                 "TOOL_UNAVAILABLE", f"The tool {name} is not available. {self._unavailable[name]}"
             )
+        if name not in self._tools:
+            raise _unknown(name, [*self._tools, *(f"{each}{SEPARATOR}*" for each in self._servers)])
+        return [self._tools[name]]
+
+
+def _find_on(server: McpServer, pattern: str) -> list[Tool]:
+    if server.listed is None:
         require(
-            name in self._tools,
-            f"There is no tool {name[:80]!r}. Choose from: {', '.join(self._tools)}.",
-            "UNKNOWN_TOOL",
+            TOOL_NAME.fullmatch(pattern),
+            f"The MCP server {server.name} has never answered, so its tools are not known. Try "
+            "again, or see the service's log.",
+            "TOOL_UNAVAILABLE",
         )
-        return self._tools[name]
+        return [server.tool(pattern)]
+    if not (names := [name for name in server.listed if fnmatchcase(name, pattern)]):
+        raise _unknown(pattern, server.listed)
+    return [server.tool(name) for name in names]
+
+
+def _unknown(name: str, choices: Iterable[str]) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        "UNKNOWN_TOOL", f"There is no tool {name[:80]!r}. Choose from: {', '.join(choices)}."
+    )
 
 
 def _check_requirements(request: pb.RunTaskRequest, offered: Mapping[str, Tool]) -> None:

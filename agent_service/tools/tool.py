@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from agent_service.model.protocol import Image
+from agent_service.model.protocol import Image, Usage
 from agent_service.sandboxes import Sandbox, SandboxLostError
 from agent_service.tasks.conversation import Call, Conversation
 from agent_service.tasks.details import Detail, Json
@@ -61,6 +61,8 @@ class Use:
     conversation: Conversation
     call: Call
     changed_paths: list[str] | None = None
+    spent: Usage | None = None
+    """What the call itself cost, whether or not it succeeded."""
 
     @property
     def key(self) -> str:

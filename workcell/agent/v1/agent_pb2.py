@@ -25,13 +25,14 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from workcell.agent.v1 import event_pb2 as workcell_dot_agent_dot_v1_dot_event__pb2
+from workcell.agent.v1 import records_pb2 as workcell_dot_agent_dot_v1_dot_records__pb2
 from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_request__pb2
 from workcell.agent.v1 import result_pb2 as workcell_dot_agent_dot_v1_dot_result__pb2
 from workcell.sandbox.v1 import exec_pb2 as workcell_dot_sandbox_dot_v1_dot_exec__pb2
 from workcell.sandbox.v1 import spec_pb2 as workcell_dot_sandbox_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dworkcell/agent/v1/agent.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dworkcell/agent/v1/event.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\xfb\x02\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x06status\x18\x02 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12)\n\x06result\x18\x03 \x01(\x0b\x32\x19.workcell.agent.v1.Result\x12\x36\n\x0epending_inputs\x18\x04 \x03(\x0b\x32\x1e.workcell.agent.v1.InputNeeded\x12\x0c\n\x04goal\x18\x05 \x01(\t\x12\x33\n\x06labels\x18\x06 \x03(\x0b\x32#.workcell.agent.v1.Task.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rlast_sequence\x18\x08 \x01(\x04\x12\x1b\n\x13\x63lipped_artifact_id\x18\t \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\x0fRunTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\";\n\x10WatchTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x04\"<\n\x11WatchTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\"!\n\x0eGetTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"8\n\x0fGetTaskResponse\x12%\n\x04task\x18\x01 \x01(\x0b\x32\x17.workcell.agent.v1.Task\"\xd8\x01\n\x10ListTasksRequest\x12-\n\x06status\x18\x01 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12?\n\x06labels\x18\x02 \x03(\x0b\x32/.workcell.agent.v1.ListTasksRequest.LabelsEntry\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"T\n\x11ListTasksResponse\x12&\n\x05tasks\x18\x01 \x03(\x0b\x32\x17.workcell.agent.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x11\x43\x61ncelTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x43\x61ncelTaskResponse\"$\n\x11\x44\x65leteTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteTaskResponse\"G\n\x12SendMessageRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"\x15\n\x13SendMessageResponse\"\x89\x01\n\x15\x41nswerToolCallRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x11\n\x07\x61pprove\x18\x03 \x01(\x08H\x00\x12\x0e\n\x04\x64\x65ny\x18\x04 \x01(\tH\x00\x12\x10\n\x06output\x18\x05 \x01(\tH\x00\x12\x0f\n\x05\x65rror\x18\x06 \x01(\tH\x00\x42\x08\n\x06\x61nswer\"\x18\n\x16\x41nswerToolCallResponse\"\x9a\x02\n\x11RunCommandRequest\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12>\n\x05\x66iles\x18\x03 \x03(\x0b\x32/.workcell.agent.v1.RunCommandRequest.FilesEntry\x12\r\n\x05stdin\x18\x04 \x01(\x0c\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_output_bytes\x18\x06 \x01(\x04\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"F\n\x12RunCommandResponse\x12\x30\n\x05piece\x18\x01 \x01(\x0b\x32!.workcell.sandbox.v1.ExecResponse\"%\n\x15UploadArtifactRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"-\n\x16UploadArtifactResponse\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"*\n\x13ReadArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"$\n\x14ReadArtifactResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\",\n\x15\x44\x65leteArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteArtifactResponse\"\x13\n\x11\x43learCacheRequest\"%\n\x12\x43learCacheResponse\x12\x0f\n\x07removed\x18\x01 \x01(\x04\x32\xcc\t\n\x0c\x41gentService\x12R\n\x07RunTask\x12!.workcell.agent.v1.RunTaskRequest\x1a\".workcell.agent.v1.RunTaskResponse0\x01\x12X\n\tWatchTask\x12#.workcell.agent.v1.WatchTaskRequest\x1a$.workcell.agent.v1.WatchTaskResponse0\x01\x12P\n\x07GetTask\x12!.workcell.agent.v1.GetTaskRequest\x1a\".workcell.agent.v1.GetTaskResponse\x12V\n\tListTasks\x12#.workcell.agent.v1.ListTasksRequest\x1a$.workcell.agent.v1.ListTasksResponse\x12Y\n\nCancelTask\x12$.workcell.agent.v1.CancelTaskRequest\x1a%.workcell.agent.v1.CancelTaskResponse\x12Y\n\nDeleteTask\x12$.workcell.agent.v1.DeleteTaskRequest\x1a%.workcell.agent.v1.DeleteTaskResponse\x12\\\n\x0bSendMessage\x12%.workcell.agent.v1.SendMessageRequest\x1a&.workcell.agent.v1.SendMessageResponse\x12\x65\n\x0e\x41nswerToolCall\x12(.workcell.agent.v1.AnswerToolCallRequest\x1a).workcell.agent.v1.AnswerToolCallResponse\x12[\n\nRunCommand\x12$.workcell.agent.v1.RunCommandRequest\x1a%.workcell.agent.v1.RunCommandResponse0\x01\x12g\n\x0eUploadArtifact\x12(.workcell.agent.v1.UploadArtifactRequest\x1a).workcell.agent.v1.UploadArtifactResponse(\x01\x12\x61\n\x0cReadArtifact\x12&.workcell.agent.v1.ReadArtifactRequest\x1a\'.workcell.agent.v1.ReadArtifactResponse0\x01\x12\x65\n\x0e\x44\x65leteArtifact\x12(.workcell.agent.v1.DeleteArtifactRequest\x1a).workcell.agent.v1.DeleteArtifactResponse\x12Y\n\nClearCache\x12$.workcell.agent.v1.ClearCacheRequest\x1a%.workcell.agent.v1.ClearCacheResponseBD\n\x15\x64\x65v.workcell.agent.v1B\nAgentProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dworkcell/agent/v1/agent.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dworkcell/agent/v1/event.proto\x1a\x1fworkcell/agent/v1/records.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\xfb\x02\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x06status\x18\x02 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12)\n\x06result\x18\x03 \x01(\x0b\x32\x19.workcell.agent.v1.Result\x12\x36\n\x0epending_inputs\x18\x04 \x03(\x0b\x32\x1e.workcell.agent.v1.InputNeeded\x12\x0c\n\x04goal\x18\x05 \x01(\t\x12\x33\n\x06labels\x18\x06 \x03(\x0b\x32#.workcell.agent.v1.Task.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rlast_sequence\x18\x08 \x01(\x04\x12\x1b\n\x13\x63lipped_artifact_id\x18\t \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\x0fRunTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\";\n\x10WatchTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x04\"<\n\x11WatchTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\"!\n\x0eGetTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"8\n\x0fGetTaskResponse\x12%\n\x04task\x18\x01 \x01(\x0b\x32\x17.workcell.agent.v1.Task\"\xd8\x01\n\x10ListTasksRequest\x12-\n\x06status\x18\x01 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12?\n\x06labels\x18\x02 \x03(\x0b\x32/.workcell.agent.v1.ListTasksRequest.LabelsEntry\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"T\n\x11ListTasksResponse\x12&\n\x05tasks\x18\x01 \x03(\x0b\x32\x17.workcell.agent.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x11\x43\x61ncelTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x43\x61ncelTaskResponse\"$\n\x11\x44\x65leteTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteTaskResponse\"G\n\x12SendMessageRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"\x15\n\x13SendMessageResponse\"\x89\x01\n\x15\x41nswerToolCallRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x11\n\x07\x61pprove\x18\x03 \x01(\x08H\x00\x12\x0e\n\x04\x64\x65ny\x18\x04 \x01(\tH\x00\x12\x10\n\x06output\x18\x05 \x01(\tH\x00\x12\x0f\n\x05\x65rror\x18\x06 \x01(\tH\x00\x42\x08\n\x06\x61nswer\"\x18\n\x16\x41nswerToolCallResponse\"\x9a\x02\n\x11RunCommandRequest\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12>\n\x05\x66iles\x18\x03 \x03(\x0b\x32/.workcell.agent.v1.RunCommandRequest.FilesEntry\x12\r\n\x05stdin\x18\x04 \x01(\x0c\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_output_bytes\x18\x06 \x01(\x04\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"F\n\x12RunCommandResponse\x12\x30\n\x05piece\x18\x01 \x01(\x0b\x32!.workcell.sandbox.v1.ExecResponse\"%\n\x15UploadArtifactRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"-\n\x16UploadArtifactResponse\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"*\n\x13ReadArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"$\n\x14ReadArtifactResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\",\n\x15\x44\x65leteArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteArtifactResponse\"\x13\n\x11\x43learCacheRequest\"%\n\x12\x43learCacheResponse\x12\x0f\n\x07removed\x18\x01 \x01(\x04\x32\x84\x0c\n\x0c\x41gentService\x12R\n\x07RunTask\x12!.workcell.agent.v1.RunTaskRequest\x1a\".workcell.agent.v1.RunTaskResponse0\x01\x12X\n\tWatchTask\x12#.workcell.agent.v1.WatchTaskRequest\x1a$.workcell.agent.v1.WatchTaskResponse0\x01\x12P\n\x07GetTask\x12!.workcell.agent.v1.GetTaskRequest\x1a\".workcell.agent.v1.GetTaskResponse\x12V\n\tListTasks\x12#.workcell.agent.v1.ListTasksRequest\x1a$.workcell.agent.v1.ListTasksResponse\x12Y\n\nCancelTask\x12$.workcell.agent.v1.CancelTaskRequest\x1a%.workcell.agent.v1.CancelTaskResponse\x12Y\n\nDeleteTask\x12$.workcell.agent.v1.DeleteTaskRequest\x1a%.workcell.agent.v1.DeleteTaskResponse\x12\\\n\x0bSendMessage\x12%.workcell.agent.v1.SendMessageRequest\x1a&.workcell.agent.v1.SendMessageResponse\x12\x65\n\x0e\x41nswerToolCall\x12(.workcell.agent.v1.AnswerToolCallRequest\x1a).workcell.agent.v1.AnswerToolCallResponse\x12[\n\nRunCommand\x12$.workcell.agent.v1.RunCommandRequest\x1a%.workcell.agent.v1.RunCommandResponse0\x01\x12g\n\x0eUploadArtifact\x12(.workcell.agent.v1.UploadArtifactRequest\x1a).workcell.agent.v1.UploadArtifactResponse(\x01\x12\x61\n\x0cReadArtifact\x12&.workcell.agent.v1.ReadArtifactRequest\x1a\'.workcell.agent.v1.ReadArtifactResponse0\x01\x12\x65\n\x0e\x44\x65leteArtifact\x12(.workcell.agent.v1.DeleteArtifactRequest\x1a).workcell.agent.v1.DeleteArtifactResponse\x12Y\n\nClearCache\x12$.workcell.agent.v1.ClearCacheRequest\x1a%.workcell.agent.v1.ClearCacheResponse\x12V\n\tListNotes\x12#.workcell.agent.v1.ListNotesRequest\x1a$.workcell.agent.v1.ListNotesResponse\x12n\n\x11ListMemoryEntries\x12+.workcell.agent.v1.ListMemoryEntriesRequest\x1a,.workcell.agent.v1.ListMemoryEntriesResponse\x12n\n\x11\x44\x65leteMemoryEntry\x12+.workcell.agent.v1.DeleteMemoryEntryRequest\x1a,.workcell.agent.v1.DeleteMemoryEntryResponseBD\n\x15\x64\x65v.workcell.agent.v1B\nAgentProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,64 +46,64 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_RUNCOMMANDREQUEST_FILESENTRY']._loaded_options = None
   _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_options = b'8\001'
-  _globals['_TASK']._serialized_start=278
-  _globals['_TASK']._serialized_end=657
-  _globals['_TASK_LABELSENTRY']._serialized_start=612
-  _globals['_TASK_LABELSENTRY']._serialized_end=657
-  _globals['_RUNTASKRESPONSE']._serialized_start=659
-  _globals['_RUNTASKRESPONSE']._serialized_end=717
-  _globals['_WATCHTASKREQUEST']._serialized_start=719
-  _globals['_WATCHTASKREQUEST']._serialized_end=778
-  _globals['_WATCHTASKRESPONSE']._serialized_start=780
-  _globals['_WATCHTASKRESPONSE']._serialized_end=840
-  _globals['_GETTASKREQUEST']._serialized_start=842
-  _globals['_GETTASKREQUEST']._serialized_end=875
-  _globals['_GETTASKRESPONSE']._serialized_start=877
-  _globals['_GETTASKRESPONSE']._serialized_end=933
-  _globals['_LISTTASKSREQUEST']._serialized_start=936
-  _globals['_LISTTASKSREQUEST']._serialized_end=1152
-  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_start=612
-  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_end=657
-  _globals['_LISTTASKSRESPONSE']._serialized_start=1154
-  _globals['_LISTTASKSRESPONSE']._serialized_end=1238
-  _globals['_CANCELTASKREQUEST']._serialized_start=1240
-  _globals['_CANCELTASKREQUEST']._serialized_end=1276
-  _globals['_CANCELTASKRESPONSE']._serialized_start=1278
-  _globals['_CANCELTASKRESPONSE']._serialized_end=1298
-  _globals['_DELETETASKREQUEST']._serialized_start=1300
-  _globals['_DELETETASKREQUEST']._serialized_end=1336
-  _globals['_DELETETASKRESPONSE']._serialized_start=1338
-  _globals['_DELETETASKRESPONSE']._serialized_end=1358
-  _globals['_SENDMESSAGEREQUEST']._serialized_start=1360
-  _globals['_SENDMESSAGEREQUEST']._serialized_end=1431
-  _globals['_SENDMESSAGERESPONSE']._serialized_start=1433
-  _globals['_SENDMESSAGERESPONSE']._serialized_end=1454
-  _globals['_ANSWERTOOLCALLREQUEST']._serialized_start=1457
-  _globals['_ANSWERTOOLCALLREQUEST']._serialized_end=1594
-  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_start=1596
-  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_end=1620
-  _globals['_RUNCOMMANDREQUEST']._serialized_start=1623
-  _globals['_RUNCOMMANDREQUEST']._serialized_end=1905
-  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_start=1861
-  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_end=1905
-  _globals['_RUNCOMMANDRESPONSE']._serialized_start=1907
-  _globals['_RUNCOMMANDRESPONSE']._serialized_end=1977
-  _globals['_UPLOADARTIFACTREQUEST']._serialized_start=1979
-  _globals['_UPLOADARTIFACTREQUEST']._serialized_end=2016
-  _globals['_UPLOADARTIFACTRESPONSE']._serialized_start=2018
-  _globals['_UPLOADARTIFACTRESPONSE']._serialized_end=2063
-  _globals['_READARTIFACTREQUEST']._serialized_start=2065
-  _globals['_READARTIFACTREQUEST']._serialized_end=2107
-  _globals['_READARTIFACTRESPONSE']._serialized_start=2109
-  _globals['_READARTIFACTRESPONSE']._serialized_end=2145
-  _globals['_DELETEARTIFACTREQUEST']._serialized_start=2147
-  _globals['_DELETEARTIFACTREQUEST']._serialized_end=2191
-  _globals['_DELETEARTIFACTRESPONSE']._serialized_start=2193
-  _globals['_DELETEARTIFACTRESPONSE']._serialized_end=2217
-  _globals['_CLEARCACHEREQUEST']._serialized_start=2219
-  _globals['_CLEARCACHEREQUEST']._serialized_end=2238
-  _globals['_CLEARCACHERESPONSE']._serialized_start=2240
-  _globals['_CLEARCACHERESPONSE']._serialized_end=2277
-  _globals['_AGENTSERVICE']._serialized_start=2280
-  _globals['_AGENTSERVICE']._serialized_end=3508
+  _globals['_TASK']._serialized_start=311
+  _globals['_TASK']._serialized_end=690
+  _globals['_TASK_LABELSENTRY']._serialized_start=645
+  _globals['_TASK_LABELSENTRY']._serialized_end=690
+  _globals['_RUNTASKRESPONSE']._serialized_start=692
+  _globals['_RUNTASKRESPONSE']._serialized_end=750
+  _globals['_WATCHTASKREQUEST']._serialized_start=752
+  _globals['_WATCHTASKREQUEST']._serialized_end=811
+  _globals['_WATCHTASKRESPONSE']._serialized_start=813
+  _globals['_WATCHTASKRESPONSE']._serialized_end=873
+  _globals['_GETTASKREQUEST']._serialized_start=875
+  _globals['_GETTASKREQUEST']._serialized_end=908
+  _globals['_GETTASKRESPONSE']._serialized_start=910
+  _globals['_GETTASKRESPONSE']._serialized_end=966
+  _globals['_LISTTASKSREQUEST']._serialized_start=969
+  _globals['_LISTTASKSREQUEST']._serialized_end=1185
+  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_start=645
+  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_end=690
+  _globals['_LISTTASKSRESPONSE']._serialized_start=1187
+  _globals['_LISTTASKSRESPONSE']._serialized_end=1271
+  _globals['_CANCELTASKREQUEST']._serialized_start=1273
+  _globals['_CANCELTASKREQUEST']._serialized_end=1309
+  _globals['_CANCELTASKRESPONSE']._serialized_start=1311
+  _globals['_CANCELTASKRESPONSE']._serialized_end=1331
+  _globals['_DELETETASKREQUEST']._serialized_start=1333
+  _globals['_DELETETASKREQUEST']._serialized_end=1369
+  _globals['_DELETETASKRESPONSE']._serialized_start=1371
+  _globals['_DELETETASKRESPONSE']._serialized_end=1391
+  _globals['_SENDMESSAGEREQUEST']._serialized_start=1393
+  _globals['_SENDMESSAGEREQUEST']._serialized_end=1464
+  _globals['_SENDMESSAGERESPONSE']._serialized_start=1466
+  _globals['_SENDMESSAGERESPONSE']._serialized_end=1487
+  _globals['_ANSWERTOOLCALLREQUEST']._serialized_start=1490
+  _globals['_ANSWERTOOLCALLREQUEST']._serialized_end=1627
+  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_start=1629
+  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_end=1653
+  _globals['_RUNCOMMANDREQUEST']._serialized_start=1656
+  _globals['_RUNCOMMANDREQUEST']._serialized_end=1938
+  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_start=1894
+  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_end=1938
+  _globals['_RUNCOMMANDRESPONSE']._serialized_start=1940
+  _globals['_RUNCOMMANDRESPONSE']._serialized_end=2010
+  _globals['_UPLOADARTIFACTREQUEST']._serialized_start=2012
+  _globals['_UPLOADARTIFACTREQUEST']._serialized_end=2049
+  _globals['_UPLOADARTIFACTRESPONSE']._serialized_start=2051
+  _globals['_UPLOADARTIFACTRESPONSE']._serialized_end=2096
+  _globals['_READARTIFACTREQUEST']._serialized_start=2098
+  _globals['_READARTIFACTREQUEST']._serialized_end=2140
+  _globals['_READARTIFACTRESPONSE']._serialized_start=2142
+  _globals['_READARTIFACTRESPONSE']._serialized_end=2178
+  _globals['_DELETEARTIFACTREQUEST']._serialized_start=2180
+  _globals['_DELETEARTIFACTREQUEST']._serialized_end=2224
+  _globals['_DELETEARTIFACTRESPONSE']._serialized_start=2226
+  _globals['_DELETEARTIFACTRESPONSE']._serialized_end=2250
+  _globals['_CLEARCACHEREQUEST']._serialized_start=2252
+  _globals['_CLEARCACHEREQUEST']._serialized_end=2271
+  _globals['_CLEARCACHERESPONSE']._serialized_start=2273
+  _globals['_CLEARCACHERESPONSE']._serialized_end=2310
+  _globals['_AGENTSERVICE']._serialized_start=2313
+  _globals['_AGENTSERVICE']._serialized_end=3853
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from workcell.agent.v1 import agent_pb2 as workcell_dot_agent_dot_v1_dot_agent__pb2
+from workcell.agent.v1 import records_pb2 as workcell_dot_agent_dot_v1_dot_records__pb2
 from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_request__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
@@ -103,6 +104,21 @@ class AgentServiceStub:
                 '/workcell.agent.v1.AgentService/ClearCache',
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
+                _registered_method=True)
+        self.ListNotes = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/ListNotes',
+                request_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListNotesRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListNotesResponse.FromString,
+                _registered_method=True)
+        self.ListMemoryEntries = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/ListMemoryEntries',
+                request_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListMemoryEntriesRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListMemoryEntriesResponse.FromString,
+                _registered_method=True)
+        self.DeleteMemoryEntry = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/DeleteMemoryEntry',
+                request_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryResponse.FromString,
                 _registered_method=True)
 
 
@@ -204,6 +220,27 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListNotes(self, request, context):
+        """Lists the notes that `governance_note` has added to a proposal, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListMemoryEntries(self, request, context):
+        """Lists a memory space's entries, faded ones included, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteMemoryEntry(self, request, context):
+        """Deletes one entry of a memory space.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -271,6 +308,21 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ClearCache,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.SerializeToString,
+            ),
+            'ListNotes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNotes,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListNotesRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListNotesResponse.SerializeToString,
+            ),
+            'ListMemoryEntries': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListMemoryEntries,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListMemoryEntriesRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.ListMemoryEntriesResponse.SerializeToString,
+            ),
+            'DeleteMemoryEntry': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteMemoryEntry,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -628,6 +680,87 @@ class AgentService:
             '/workcell.agent.v1.AgentService/ClearCache',
             workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNotes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/ListNotes',
+            workcell_dot_agent_dot_v1_dot_records__pb2.ListNotesRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_records__pb2.ListNotesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListMemoryEntries(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/ListMemoryEntries',
+            workcell_dot_agent_dot_v1_dot_records__pb2.ListMemoryEntriesRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_records__pb2.ListMemoryEntriesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteMemoryEntry(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/DeleteMemoryEntry',
+            workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryResponse.FromString,
             options,
             channel_credentials,
             insecure,

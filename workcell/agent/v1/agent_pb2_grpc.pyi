@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from workcell.agent.v1 import agent_pb2 as _agent_pb2
+from workcell.agent.v1 import records_pb2 as _records_pb2
 from workcell.agent.v1 import request_pb2 as _request_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -64,6 +65,12 @@ class AgentServiceStub:
     """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
     ClearCache: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]
     """Forgets the caller's cached model replies."""
+    ListNotes: _grpc.UnaryUnaryMultiCallable[_records_pb2.ListNotesRequest, _records_pb2.ListNotesResponse]
+    """Lists the notes that `governance_note` has added to a proposal, oldest first."""
+    ListMemoryEntries: _grpc.UnaryUnaryMultiCallable[_records_pb2.ListMemoryEntriesRequest, _records_pb2.ListMemoryEntriesResponse]
+    """Lists a memory space's entries, faded ones included, oldest first."""
+    DeleteMemoryEntry: _grpc.UnaryUnaryMultiCallable[_records_pb2.DeleteMemoryEntryRequest, _records_pb2.DeleteMemoryEntryResponse]
+    """Deletes one entry of a memory space."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -100,6 +107,12 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
     ClearCache: _aio.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]  # type: ignore[assignment]
     """Forgets the caller's cached model replies."""
+    ListNotes: _aio.UnaryUnaryMultiCallable[_records_pb2.ListNotesRequest, _records_pb2.ListNotesResponse]  # type: ignore[assignment]
+    """Lists the notes that `governance_note` has added to a proposal, oldest first."""
+    ListMemoryEntries: _aio.UnaryUnaryMultiCallable[_records_pb2.ListMemoryEntriesRequest, _records_pb2.ListMemoryEntriesResponse]  # type: ignore[assignment]
+    """Lists a memory space's entries, faded ones included, oldest first."""
+    DeleteMemoryEntry: _aio.UnaryUnaryMultiCallable[_records_pb2.DeleteMemoryEntryRequest, _records_pb2.DeleteMemoryEntryResponse]  # type: ignore[assignment]
+    """Deletes one entry of a memory space."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs coding tasks: a model works towards a goal with tools that run in a sandbox.
@@ -211,5 +224,29 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.ClearCacheResponse, _abc.Awaitable[_agent_pb2.ClearCacheResponse]]:
         """Forgets the caller's cached model replies."""
+
+    @_abc_1.abstractmethod
+    def ListNotes(
+        self,
+        request: _records_pb2.ListNotesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_records_pb2.ListNotesResponse, _abc.Awaitable[_records_pb2.ListNotesResponse]]:
+        """Lists the notes that `governance_note` has added to a proposal, oldest first."""
+
+    @_abc_1.abstractmethod
+    def ListMemoryEntries(
+        self,
+        request: _records_pb2.ListMemoryEntriesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_records_pb2.ListMemoryEntriesResponse, _abc.Awaitable[_records_pb2.ListMemoryEntriesResponse]]:
+        """Lists a memory space's entries, faded ones included, oldest first."""
+
+    @_abc_1.abstractmethod
+    def DeleteMemoryEntry(
+        self,
+        request: _records_pb2.DeleteMemoryEntryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_records_pb2.DeleteMemoryEntryResponse, _abc.Awaitable[_records_pb2.DeleteMemoryEntryResponse]]:
+        """Deletes one entry of a memory space."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -29,7 +29,7 @@ from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_reque
 from workcell.agent.v1 import result_pb2 as workcell_dot_agent_dot_v1_dot_result__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dworkcell/agent/v1/event.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\"\xf3\x08\n\x05\x45vent\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\x13\x63lipped_artifact_id\x18\x04 \x01(\t\x12\x16\n\x0eparent_call_id\x18\x05 \x01(\t\x12-\n\x07started\x18\n \x01(\x0b\x32\x1a.workcell.agent.v1.StartedH\x00\x12\x32\n\ntext_delta\x18\x0b \x01(\x0b\x32\x1c.workcell.agent.v1.TextDeltaH\x00\x12\x34\n\x0btool_output\x18\x0c \x01(\x0b\x32\x1d.workcell.agent.v1.ToolOutputH\x00\x12\x32\n\nmodel_turn\x18\r \x01(\x0b\x32\x1c.workcell.agent.v1.ModelTurnH\x00\x12\x34\n\x0bmodel_retry\x18\x0e \x01(\x0b\x32\x1d.workcell.agent.v1.ModelRetryH\x00\x12\x30\n\ttool_call\x18\x0f \x01(\x0b\x32\x1b.workcell.agent.v1.ToolCallH\x00\x12\x34\n\x0btool_result\x18\x10 \x01(\x0b\x32\x1d.workcell.agent.v1.ToolResultH\x00\x12\x36\n\x0cinput_needed\x18\x11 \x01(\x0b\x32\x1e.workcell.agent.v1.InputNeededH\x00\x12:\n\x0einput_answered\x18\x12 \x01(\x0b\x32 .workcell.agent.v1.InputAnsweredH\x00\x12\x36\n\x0cuser_message\x18\x13 \x01(\x0b\x32\x1e.workcell.agent.v1.UserMessageH\x00\x12\x31\n\tcompacted\x18\x14 \x01(\x0b\x32\x1c.workcell.agent.v1.CompactedH\x00\x12<\n\x0fsandbox_changed\x18\x15 \x01(\x0b\x32!.workcell.agent.v1.SandboxChangedH\x00\x12\x38\n\rfiles_changed\x18\x16 \x01(\x0b\x32\x1f.workcell.agent.v1.FilesChangedH\x00\x12.\n\x05setup\x18\x17 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRunH\x00\x12)\n\x05\x63heck\x18\x18 \x01(\x0b\x32\x18.workcell.agent.v1.CheckH\x00\x12<\n\x0f\x61ttempt_started\x18\x19 \x01(\x0b\x32!.workcell.agent.v1.AttemptStartedH\x00\x12/\n\x08\x66inished\x18\x1a \x01(\x0b\x32\x1b.workcell.agent.v1.FinishedH\x00\x12\'\n\x04plan\x18\x1b \x01(\x0b\x32\x17.workcell.agent.v1.PlanH\x00\x12+\n\x06\x63loned\x18\x1c \x01(\x0b\x32\x19.workcell.agent.v1.ClonedH\x00\x42\x06\n\x04kind\"O\n\x07Started\x12\x0c\n\x04goal\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x03(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x18\n\x10\x63ontinue_task_id\x18\x04 \x01(\t\"\x19\n\tTextDelta\x12\x0c\n\x04text\x18\x01 \x01(\t\";\n\nToolOutput\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06stderr\x18\x03 \x01(\x08\"_\n\tModelTurn\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x05usage\x18\x03 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\x12\x0c\n\x04step\x18\x04 \x01(\r\"\x91\x01\n\nModelRetry\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nnext_model\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\'\n\x04wait\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\'\n\x05usage\x18\x05 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\"\xaa\x01\n\x08ToolCall\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x05input\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0c\n\x04step\x18\x04 \x01(\r\x12\x35\n\x08\x64\x65\x63ision\x18\x05 \x01(\x0e\x32#.workcell.agent.v1.PermissionAction\x12\x12\n\ndecided_by\x18\x06 \x01(\t\"\x8c\x01\n\nToolResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12+\n\x08\x64uration\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x61rtifact_id\x18\x06 \x01(\t\"\xec\x02\n\x0bInputNeeded\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12*\n\x04kind\x18\x02 \x01(\x0e\x32\x1c.workcell.agent.v1.InputKind\x12\x0c\n\x04name\x18\x03 \x01(\t\x12&\n\x05input\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0f\n\x07preview\x18\x05 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12M\n\x10required_results\x18\x07 \x03(\x0b\x32\x33.workcell.agent.v1.InputNeeded.RequiredResultsEntry\x1aY\n\x14RequiredResultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.workcell.agent.v1.RequiredResult:\x02\x38\x01\"F\n\x0eRequiredResult\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\x13\n\x0b\x61rtifact_id\x18\x02 \x01(\t\x12\x0f\n\x07\x63lipped\x18\x03 \x01(\x08\"C\n\rInputAnswered\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x08\x12\x0f\n\x07message\x18\x03 \x01(\t\"1\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x14\n\x0c\x66rom_service\x18\x02 \x01(\x08\"`\n\tCompacted\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x19\n\x11messages_replaced\x18\x02 \x01(\r\x12\'\n\x05usage\x18\x03 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\"T\n\x0eSandboxChanged\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12.\n\x05state\x18\x02 \x01(\x0e\x32\x1f.workcell.agent.v1.SandboxState\"\x1d\n\x0c\x46ilesChanged\x12\r\n\x05paths\x18\x01 \x03(\t\"B\n\x05\x43heck\x12\r\n\x05round\x18\x01 \x01(\r\x12*\n\x03run\x18\x02 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\"W\n\x0e\x41ttemptStarted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12\x34\n\x0eprevious_error\x18\x02 \x01(\x0b\x32\x1c.workcell.agent.v1.TaskError\"2\n\x04Plan\x12*\n\x05steps\x18\x01 \x03(\x0b\x32\x1b.workcell.agent.v1.PlanStep\"i\n\x08PlanStep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12/\n\x05state\x18\x03 \x01(\x0e\x32 .workcell.agent.v1.PlanStepState\x12\x12\n\ndepends_on\x18\x04 \x03(\t\"\x18\n\x06\x43loned\x12\x0e\n\x06\x63ommit\x18\x01 \x01(\t\"5\n\x08\x46inished\x12)\n\x06result\x18\x01 \x01(\x0b\x32\x19.workcell.agent.v1.Result*\\\n\tInputKind\x12\x1a\n\x16INPUT_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13INPUT_KIND_APPROVAL\x10\x01\x12\x1a\n\x16INPUT_KIND_CLIENT_TOOL\x10\x02*^\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13SANDBOX_STATE_READY\x10\x01\x12\x16\n\x12SANDBOX_STATE_LOST\x10\x02*\xa5\x01\n\rPlanStepState\x12\x1f\n\x1bPLAN_STEP_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17PLAN_STEP_STATE_PENDING\x10\x01\x12\x1f\n\x1bPLAN_STEP_STATE_IN_PROGRESS\x10\x02\x12\x18\n\x14PLAN_STEP_STATE_DONE\x10\x03\x12\x1b\n\x17PLAN_STEP_STATE_DROPPED\x10\x04\x42\x44\n\x15\x64\x65v.workcell.agent.v1B\nEventProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dworkcell/agent/v1/event.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\"\xf3\x08\n\x05\x45vent\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\x13\x63lipped_artifact_id\x18\x04 \x01(\t\x12\x16\n\x0eparent_call_id\x18\x05 \x01(\t\x12-\n\x07started\x18\n \x01(\x0b\x32\x1a.workcell.agent.v1.StartedH\x00\x12\x32\n\ntext_delta\x18\x0b \x01(\x0b\x32\x1c.workcell.agent.v1.TextDeltaH\x00\x12\x34\n\x0btool_output\x18\x0c \x01(\x0b\x32\x1d.workcell.agent.v1.ToolOutputH\x00\x12\x32\n\nmodel_turn\x18\r \x01(\x0b\x32\x1c.workcell.agent.v1.ModelTurnH\x00\x12\x34\n\x0bmodel_retry\x18\x0e \x01(\x0b\x32\x1d.workcell.agent.v1.ModelRetryH\x00\x12\x30\n\ttool_call\x18\x0f \x01(\x0b\x32\x1b.workcell.agent.v1.ToolCallH\x00\x12\x34\n\x0btool_result\x18\x10 \x01(\x0b\x32\x1d.workcell.agent.v1.ToolResultH\x00\x12\x36\n\x0cinput_needed\x18\x11 \x01(\x0b\x32\x1e.workcell.agent.v1.InputNeededH\x00\x12:\n\x0einput_answered\x18\x12 \x01(\x0b\x32 .workcell.agent.v1.InputAnsweredH\x00\x12\x36\n\x0cuser_message\x18\x13 \x01(\x0b\x32\x1e.workcell.agent.v1.UserMessageH\x00\x12\x31\n\tcompacted\x18\x14 \x01(\x0b\x32\x1c.workcell.agent.v1.CompactedH\x00\x12<\n\x0fsandbox_changed\x18\x15 \x01(\x0b\x32!.workcell.agent.v1.SandboxChangedH\x00\x12\x38\n\rfiles_changed\x18\x16 \x01(\x0b\x32\x1f.workcell.agent.v1.FilesChangedH\x00\x12.\n\x05setup\x18\x17 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRunH\x00\x12)\n\x05\x63heck\x18\x18 \x01(\x0b\x32\x18.workcell.agent.v1.CheckH\x00\x12<\n\x0f\x61ttempt_started\x18\x19 \x01(\x0b\x32!.workcell.agent.v1.AttemptStartedH\x00\x12/\n\x08\x66inished\x18\x1a \x01(\x0b\x32\x1b.workcell.agent.v1.FinishedH\x00\x12\'\n\x04plan\x18\x1b \x01(\x0b\x32\x17.workcell.agent.v1.PlanH\x00\x12+\n\x06\x63loned\x18\x1c \x01(\x0b\x32\x19.workcell.agent.v1.ClonedH\x00\x42\x06\n\x04kind\"O\n\x07Started\x12\x0c\n\x04goal\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x03(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x18\n\x10\x63ontinue_task_id\x18\x04 \x01(\t\"\x19\n\tTextDelta\x12\x0c\n\x04text\x18\x01 \x01(\t\";\n\nToolOutput\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06stderr\x18\x03 \x01(\x08\"_\n\tModelTurn\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x05usage\x18\x03 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\x12\x0c\n\x04step\x18\x04 \x01(\r\"\x91\x01\n\nModelRetry\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nnext_model\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\'\n\x04wait\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\'\n\x05usage\x18\x05 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\"\xaa\x01\n\x08ToolCall\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x05input\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0c\n\x04step\x18\x04 \x01(\r\x12\x35\n\x08\x64\x65\x63ision\x18\x05 \x01(\x0e\x32#.workcell.agent.v1.PermissionAction\x12\x12\n\ndecided_by\x18\x06 \x01(\t\"\xb5\x01\n\nToolResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12+\n\x08\x64uration\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x61rtifact_id\x18\x06 \x01(\t\x12\'\n\x05usage\x18\x07 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\"\xec\x02\n\x0bInputNeeded\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12*\n\x04kind\x18\x02 \x01(\x0e\x32\x1c.workcell.agent.v1.InputKind\x12\x0c\n\x04name\x18\x03 \x01(\t\x12&\n\x05input\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0f\n\x07preview\x18\x05 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12M\n\x10required_results\x18\x07 \x03(\x0b\x32\x33.workcell.agent.v1.InputNeeded.RequiredResultsEntry\x1aY\n\x14RequiredResultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.workcell.agent.v1.RequiredResult:\x02\x38\x01\"F\n\x0eRequiredResult\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\x13\n\x0b\x61rtifact_id\x18\x02 \x01(\t\x12\x0f\n\x07\x63lipped\x18\x03 \x01(\x08\"C\n\rInputAnswered\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x08\x12\x0f\n\x07message\x18\x03 \x01(\t\"1\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x14\n\x0c\x66rom_service\x18\x02 \x01(\x08\"`\n\tCompacted\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x19\n\x11messages_replaced\x18\x02 \x01(\r\x12\'\n\x05usage\x18\x03 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\"T\n\x0eSandboxChanged\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12.\n\x05state\x18\x02 \x01(\x0e\x32\x1f.workcell.agent.v1.SandboxState\"\x1d\n\x0c\x46ilesChanged\x12\r\n\x05paths\x18\x01 \x03(\t\"B\n\x05\x43heck\x12\r\n\x05round\x18\x01 \x01(\r\x12*\n\x03run\x18\x02 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\"W\n\x0e\x41ttemptStarted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12\x34\n\x0eprevious_error\x18\x02 \x01(\x0b\x32\x1c.workcell.agent.v1.TaskError\"2\n\x04Plan\x12*\n\x05steps\x18\x01 \x03(\x0b\x32\x1b.workcell.agent.v1.PlanStep\"i\n\x08PlanStep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12/\n\x05state\x18\x03 \x01(\x0e\x32 .workcell.agent.v1.PlanStepState\x12\x12\n\ndepends_on\x18\x04 \x03(\t\"\x18\n\x06\x43loned\x12\x0e\n\x06\x63ommit\x18\x01 \x01(\t\"5\n\x08\x46inished\x12)\n\x06result\x18\x01 \x01(\x0b\x32\x19.workcell.agent.v1.Result*\\\n\tInputKind\x12\x1a\n\x16INPUT_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13INPUT_KIND_APPROVAL\x10\x01\x12\x1a\n\x16INPUT_KIND_CLIENT_TOOL\x10\x02*^\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13SANDBOX_STATE_READY\x10\x01\x12\x16\n\x12SANDBOX_STATE_LOST\x10\x02*\xa5\x01\n\rPlanStepState\x12\x1f\n\x1bPLAN_STEP_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17PLAN_STEP_STATE_PENDING\x10\x01\x12\x1f\n\x1bPLAN_STEP_STATE_IN_PROGRESS\x10\x02\x12\x18\n\x14PLAN_STEP_STATE_DONE\x10\x03\x12\x1b\n\x17PLAN_STEP_STATE_DROPPED\x10\x04\x42\x44\n\x15\x64\x65v.workcell.agent.v1B\nEventProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,12 +39,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\025dev.workcell.agent.v1B\nEventProtoP\001Z\035workcell/gen/agent/v1;agentv1'
   _globals['_INPUTNEEDED_REQUIREDRESULTSENTRY']._loaded_options = None
   _globals['_INPUTNEEDED_REQUIREDRESULTSENTRY']._serialized_options = b'8\001'
-  _globals['_INPUTKIND']._serialized_start=3255
-  _globals['_INPUTKIND']._serialized_end=3347
-  _globals['_SANDBOXSTATE']._serialized_start=3349
-  _globals['_SANDBOXSTATE']._serialized_end=3443
-  _globals['_PLANSTEPSTATE']._serialized_start=3446
-  _globals['_PLANSTEPSTATE']._serialized_end=3611
+  _globals['_INPUTKIND']._serialized_start=3296
+  _globals['_INPUTKIND']._serialized_end=3388
+  _globals['_SANDBOXSTATE']._serialized_start=3390
+  _globals['_SANDBOXSTATE']._serialized_end=3484
+  _globals['_PLANSTEPSTATE']._serialized_start=3487
+  _globals['_PLANSTEPSTATE']._serialized_end=3652
   _globals['_EVENT']._serialized_start=213
   _globals['_EVENT']._serialized_end=1352
   _globals['_STARTED']._serialized_start=1354
@@ -60,33 +60,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLCALL']._serialized_start=1769
   _globals['_TOOLCALL']._serialized_end=1939
   _globals['_TOOLRESULT']._serialized_start=1942
-  _globals['_TOOLRESULT']._serialized_end=2082
-  _globals['_INPUTNEEDED']._serialized_start=2085
-  _globals['_INPUTNEEDED']._serialized_end=2449
-  _globals['_INPUTNEEDED_REQUIREDRESULTSENTRY']._serialized_start=2360
-  _globals['_INPUTNEEDED_REQUIREDRESULTSENTRY']._serialized_end=2449
-  _globals['_REQUIREDRESULT']._serialized_start=2451
-  _globals['_REQUIREDRESULT']._serialized_end=2521
-  _globals['_INPUTANSWERED']._serialized_start=2523
-  _globals['_INPUTANSWERED']._serialized_end=2590
-  _globals['_USERMESSAGE']._serialized_start=2592
-  _globals['_USERMESSAGE']._serialized_end=2641
-  _globals['_COMPACTED']._serialized_start=2643
-  _globals['_COMPACTED']._serialized_end=2739
-  _globals['_SANDBOXCHANGED']._serialized_start=2741
-  _globals['_SANDBOXCHANGED']._serialized_end=2825
-  _globals['_FILESCHANGED']._serialized_start=2827
-  _globals['_FILESCHANGED']._serialized_end=2856
-  _globals['_CHECK']._serialized_start=2858
-  _globals['_CHECK']._serialized_end=2924
-  _globals['_ATTEMPTSTARTED']._serialized_start=2926
-  _globals['_ATTEMPTSTARTED']._serialized_end=3013
-  _globals['_PLAN']._serialized_start=3015
-  _globals['_PLAN']._serialized_end=3065
-  _globals['_PLANSTEP']._serialized_start=3067
-  _globals['_PLANSTEP']._serialized_end=3172
-  _globals['_CLONED']._serialized_start=3174
-  _globals['_CLONED']._serialized_end=3198
-  _globals['_FINISHED']._serialized_start=3200
-  _globals['_FINISHED']._serialized_end=3253
+  _globals['_TOOLRESULT']._serialized_end=2123
+  _globals['_INPUTNEEDED']._serialized_start=2126
+  _globals['_INPUTNEEDED']._serialized_end=2490
+  _globals['_INPUTNEEDED_REQUIREDRESULTSENTRY']._serialized_start=2401
+  _globals['_INPUTNEEDED_REQUIREDRESULTSENTRY']._serialized_end=2490
+  _globals['_REQUIREDRESULT']._serialized_start=2492
+  _globals['_REQUIREDRESULT']._serialized_end=2562
+  _globals['_INPUTANSWERED']._serialized_start=2564
+  _globals['_INPUTANSWERED']._serialized_end=2631
+  _globals['_USERMESSAGE']._serialized_start=2633
+  _globals['_USERMESSAGE']._serialized_end=2682
+  _globals['_COMPACTED']._serialized_start=2684
+  _globals['_COMPACTED']._serialized_end=2780
+  _globals['_SANDBOXCHANGED']._serialized_start=2782
+  _globals['_SANDBOXCHANGED']._serialized_end=2866
+  _globals['_FILESCHANGED']._serialized_start=2868
+  _globals['_FILESCHANGED']._serialized_end=2897
+  _globals['_CHECK']._serialized_start=2899
+  _globals['_CHECK']._serialized_end=2965
+  _globals['_ATTEMPTSTARTED']._serialized_start=2967
+  _globals['_ATTEMPTSTARTED']._serialized_end=3054
+  _globals['_PLAN']._serialized_start=3056
+  _globals['_PLAN']._serialized_end=3106
+  _globals['_PLANSTEP']._serialized_start=3108
+  _globals['_PLANSTEP']._serialized_end=3213
+  _globals['_CLONED']._serialized_start=3215
+  _globals['_CLONED']._serialized_end=3239
+  _globals['_FINISHED']._serialized_start=3241
+  _globals['_FINISHED']._serialized_end=3294
 # @@protoc_insertion_point(module_scope)

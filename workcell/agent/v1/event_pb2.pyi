@@ -484,6 +484,7 @@ class ToolResult(_message.Message):
     DURATION_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     ARTIFACT_ID_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call."""
     output: _builtins.str
@@ -498,6 +499,10 @@ class ToolResult(_message.Message):
     def duration(self) -> _duration_pb2.Duration:
         """How long it ran."""
 
+    @_builtins.property
+    def usage(self) -> _result_pb2.Usage:
+        """What the call itself cost, as a paid web search does. It counts in the task's usage."""
+
     def __init__(
         self,
         *,
@@ -507,10 +512,11 @@ class ToolResult(_message.Message):
         duration: _duration_pb2.Duration | None = ...,
         name: _builtins.str = ...,
         artifact_id: _builtins.str = ...,
+        usage: _result_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact_id", b"artifact_id", "call_id", b"call_id", "duration", b"duration", "error", b"error", "name", b"name", "output", b"output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact_id", b"artifact_id", "call_id", b"call_id", "duration", b"duration", "error", b"error", "name", b"name", "output", b"output", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

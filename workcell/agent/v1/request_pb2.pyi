@@ -178,6 +178,8 @@ class RunTaskRequest(_message.Message):
     SECRETS_FIELD_NUMBER: _builtins.int
     PERMISSION_RULES_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    FETCH_ALLOWED_HOSTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat returns the first task, from its first event; with other content it is ALREADY_EXISTS."""
     goal: _builtins.str
@@ -202,9 +204,15 @@ class RunTaskRequest(_message.Message):
     """The system prompt's template, by name; `default` if unset."""
     max_check_rounds: _builtins.int
     """How often an attempt's patch may be checked; 3 if unset."""
+    memory: _builtins.str
+    """Names a memory space, which the tenant's tasks with the same name share. The task starts with
+    its most relevant entries, gets `remember` and `recall`, and adds to it when it ends.
+    """
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The tools to offer, by name. None means the default set."""
+        """The tools to offer, by name. None means the default set. An MCP server's are SERVER__TOOL, where
+        TOOL may be a glob.
+        """
 
     @_builtins.property
     def model(self) -> Global___ModelOptions:
@@ -280,6 +288,10 @@ class RunTaskRequest(_message.Message):
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """PNG, JPEG, GIF or WebP files that the model sees with the goal."""
 
+    @_builtins.property
+    def fetch_allowed_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The hosts that `web_fetch` may reach, as in SandboxSpec.allowed_hosts; any public one if unset."""
+
     def __init__(
         self,
         *,
@@ -313,10 +325,12 @@ class RunTaskRequest(_message.Message):
         secrets: _abc.Iterable[_builtins.str] | None = ...,
         permission_rules: _abc.Iterable[Global___PermissionRule] | None = ...,
         images: _abc.Iterable[_builtins.bytes] | None = ...,
+        memory: _builtins.str = ...,
+        fetch_allowed_hosts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_sequence: _TypeAlias = _typing.Literal["at_sequence"]  # noqa: Y015
     _WhichOneofArgType__at_sequence: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence"]  # noqa: Y015

@@ -21,6 +21,23 @@ def _task_key() -> Column[str]:
     return Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), primary_key=True)
 
 
+def _index_text(table: str) -> None:
+    """A row's text never changes, so two triggers keep the index true."""
+    index = f"{table}_fts"
+    op.execute(
+        f"CREATE VIRTUAL TABLE {index} USING fts5(text, content={table}, content_rowid=id, "
+        "tokenize='porter unicode61 remove_diacritics 2')"
+    )
+    op.execute(
+        f"CREATE TRIGGER {table}_added AFTER INSERT ON {table} BEGIN "
+        f"INSERT INTO {index}(rowid, text) VALUES (new.id, new.text); END"
+    )
+    op.execute(
+        f"CREATE TRIGGER {table}_deleted AFTER DELETE ON {table} BEGIN "
+        f"INSERT INTO {index}({index}, rowid, text) VALUES ('delete', old.id, old.text); END"
+    )
+
+
 def upgrade() -> None:
     op.create_table(
         "tasks",
@@ -106,3 +123,43 @@ def upgrade() -> None:
         Column("reply", LargeBinary, nullable=False),
         Column("expires_at", Double, nullable=False),
     )
+    op.create_table(
+        "notes",
+        Column("id", Integer, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("proposal_id", Text, nullable=False),
+        Column("key", Text, nullable=False),
+        Column("text", Text, nullable=False),
+        UniqueConstraint("key", name="notes_by_key"),
+    )
+    op.create_index("notes_by_proposal", "notes", ["tenant", "proposal_id", "id"])
+    op.create_table(
+        "memories",
+        Column("id", Integer, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("space", Text, nullable=False),
+        Column("key", Text, nullable=False),
+        Column("text", Text, nullable=False),
+        Column("task_id", Text, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("used_at", Double, nullable=False),
+        Column("vector_model", Text, nullable=False),
+        Column("signs", LargeBinary),
+        Column("vector", LargeBinary),
+        UniqueConstraint("tenant", "space", "key", name="memories_by_key"),
+    )
+    op.create_index(
+        "memories_by_use", "memories", ["tenant", "space", "used_at", "vector_model", "signs"]
+    )
+    _index_text("memories")
+    op.create_table(
+        "passages",
+        Column("id", Integer, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("space", Text, nullable=False),
+        Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), nullable=False),
+        Column("text", Text, nullable=False),
+    )
+    op.create_index("passages_by_space", "passages", ["tenant", "space"])
+    op.create_index("passages_by_task", "passages", ["task_id"])
+    _index_text("passages")

@@ -1,0 +1,1 @@
+"""What tasks that name the same space remember of each other."""

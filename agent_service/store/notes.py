@@ -1,0 +1,37 @@
+"""Notes on governance proposals. They outlive the tasks that wrote them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from agent_service.store.claims import Claim
+from agent_service.store.database import Database
+from agent_service.store.schema import notes
+
+
+class Notes:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def append(self, claim: Claim, key: str, proposal_id: str, text: str) -> None:
+        """Does nothing if a note has this key already."""
+
+        def transaction(connection: Connection) -> None:
+            claim.guard(connection)
+            connection.execute(
+                self._database.upsert(notes).on_conflict_do_nothing(),
+                {"tenant": claim.tenant, "proposal_id": proposal_id, "key": key, "text": text},
+            )
+
+        await self._database.run(transaction)
+
+    async def page(
+        self, tenant: str, proposal_id: str, after: int, limit: int
+    ) -> Sequence[Row[Any]]:
+        return await self._database.all(
+            select(notes.c.id, notes.c.text)
+            .where(notes.c.tenant == tenant, notes.c.proposal_id == proposal_id, notes.c.id > after)
+            .order_by(notes.c.id)
+            .limit(limit)
+        )
