@@ -10,7 +10,13 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from workcell.channels import CHUNK_BYTES, open_channel
-from workcell.errors import InvalidArgumentError, UnavailableError, WorkcellError, from_rpc_error
+from workcell.errors import (
+    ConfigurationError,
+    InvalidArgumentError,
+    UnavailableError,
+    WorkcellError,
+    from_rpc_error,
+)
 from workcell.settings import Settings
 
 RECONNECT_SECONDS = 60.0
@@ -84,6 +90,8 @@ class Connection:
         plaintext: bool,
         reconnect_seconds: float,
     ) -> None:
+        if not (token.isascii() and token.isprintable()):
+            raise ConfigurationError("The token is not plain ASCII on one line. Copy it again.")
         self.address = address
         self.metadata = (("authorization", f"Bearer {token}"),)
         self.channel = open_channel(address, settings, plaintext=plaintext)

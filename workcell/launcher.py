@@ -81,9 +81,7 @@ async def private_services(*, agent: bool = True) -> AsyncIterator[PrivateServic
                 await child.until_ready()
             yield services
         finally:
-            for task in running:
-                task.cancel()
-            await asyncio.wait(running)
+            await _stop(running)
 
 
 @asynccontextmanager
@@ -105,6 +103,20 @@ def _environment(folder: Path, token: str) -> dict[str, str]:
         "WORKCELL_DATA_DIR": str(folder),
         "WORKCELL_TOKEN": token,
     }
+
+
+async def _stop(running: list[asyncio.Task[None]]) -> None:
+    """Outlasts a cancellation, after which the services would be killed with containers left."""
+    for task in running:
+        task.cancel()
+    cancellation = None
+    while not all(task.done() for task in running):
+        try:
+            await asyncio.wait(running)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation
 
 
 class _Child:

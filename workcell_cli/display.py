@@ -20,7 +20,7 @@ from rich.text import Text
 
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
-from workcell_cli.terminal import literal, readable
+from workcell_cli.terminal import literal, notify, readable
 
 OUTPUT_LINES = 16
 LINE_CHARACTERS = 400
@@ -51,6 +51,11 @@ def status_name(status: pb.TaskStatus.ValueType) -> str:
 def reason_name(reason: sandbox_pb.ExitReason.ValueType) -> str:
     name = sandbox_pb.ExitReason.Name(reason)
     return name.removeprefix("EXIT_REASON_").lower().replace("_", " ")
+
+
+def never_began(result: pb.Result) -> bool:
+    """As with an unknown image, a refused key or a failed set-up."""
+    return result.status == pb.TASK_STATUS_FAILED and not result.steps
 
 
 def count(number: int, noun: str) -> str:
@@ -129,6 +134,10 @@ class Display:
             self.say(f"... and {count(len(lines) - max_lines, 'more line')}", "dim")
 
     def result(self, result: pb.Result, patch: pb.Patch) -> None:
+        if never_began(result):
+            with self.paused():
+                notify(f"error: {result.error.message}")
+            return
         if result.output.strip() and result.output != self._answer:
             self.say(f"\n{result.output.strip()}")
         if patch.diff:
@@ -185,11 +194,13 @@ class Display:
                     self.say("The sandbox was lost, and will be rebuilt", "yellow")
                 self._has_sandbox = is_ready
             case "setup":
-                self._command_run("Set-up", event.setup, expected_to_pass=True)
+                self._command_run("Set-up", event.setup)  # the task's error has the output
             case "check":
                 patched = event.check.round > 0
                 label = "Check with the patch" if patched else "Check before the patch"
-                self._command_run(label, event.check.run, expected_to_pass=patched)
+                self._command_run(label, event.check.run)
+                if patched and not event.check.run.passed:
+                    self._output(event.check.run.output)
             case "attempt_started":
                 attempt = event.attempt_started
                 self.say(
@@ -207,15 +218,13 @@ class Display:
         elif result.name != "todo_write":  # its `plan` event says it better
             self._output(result.output)
 
-    def _command_run(self, label: str, run: pb.CommandRun, *, expected_to_pass: bool) -> None:
+    def _command_run(self, label: str, run: pb.CommandRun) -> None:
         verdict, style = "passed", "green"
         if not run.passed:
             limited = run.reason > sandbox_pb.EXIT_REASON_EXITED
             cause = reason_name(run.reason) if limited else f"exit {run.exit_code}"
-            verdict, style = f"failed ({cause})", "red" if expected_to_pass else "yellow"
+            verdict, style = f"failed ({cause})", "yellow"
         self.say(f"{label}: {_clip(run.command)} ... {verdict}", style)
-        if expected_to_pass and not run.passed:
-            self._output(run.output)
 
     def _output(self, text: str, style: str = "dim") -> None:
         if text := readable(text).strip("\n"):

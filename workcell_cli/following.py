@@ -1,7 +1,9 @@
 """Follows a task to its end, and turns Ctrl-C into its cancellation."""
 
 import asyncio
+import math
 import signal
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any
@@ -10,7 +12,11 @@ from workcell.agent import v1 as pb
 from workcell.client import Client
 from workcell.errors import WorkcellError
 from workcell_cli.arguments import COULD_NOT_START, FAILED, INTERRUPTED
+from workcell_cli.display import never_began
 from workcell_cli.terminal import discard_output
+
+# `timeout` and its like signal the process and then its group, which is still one request.
+ECHO_SECONDS = 0.3
 
 Handler = Callable[[pb.Event], Awaitable[None]]
 
@@ -23,15 +29,16 @@ class Stop:
         self.is_final = False  # Ctrl-C ends only a turn of a chat
         self._followers = 0
         self._command = asyncio.current_task()
-        self.listen()
-
-    def listen(self) -> None:
+        self._last_signal = -math.inf
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
 
     def _on_signal(self, number: int) -> None:
-        self.is_final = number != signal.SIGINT
+        self.is_final |= number != signal.SIGINT
+        if time.monotonic() - self._last_signal < ECHO_SECONDS:
+            return
+        self._last_signal = time.monotonic()
         if self._command and (self.requested.is_set() or not self._followers):
             self._command.cancel()
         self.requested.set()
@@ -86,6 +93,4 @@ async def follow(
 def exit_code(result: pb.Result) -> int:
     if result.status == pb.TASK_STATUS_SUCCEEDED:
         return 0
-    # Such as an unknown image, a refused key or a failed set-up.
-    never_began = result.status == pb.TASK_STATUS_FAILED and not result.steps
-    return COULD_NOT_START if never_began or result.error.reason.startswith("IMAGE_") else FAILED
+    return COULD_NOT_START if never_began(result) else FAILED

@@ -1,6 +1,7 @@
 """The table of commands. Only the chosen one is imported, which keeps `--help` instant."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -48,6 +49,8 @@ def main() -> int:
     if name not in COMMANDS:
         parser.error(f"there is no command {name!r}")
     sys.argv[0] = f"workcell {name}"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     # gRPC's core otherwise writes notes of its own to the terminal.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

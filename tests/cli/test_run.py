@@ -189,6 +189,7 @@ def assert_one_error(ended, *words):
         (["Go", "-C", "missing"], ["missing is not a folder"]),
         (["Go", "--max-steps", "0"], ["--max-steps"]),
         (["Go", "--env-file", "missing.env"], ["missing.env"]),
+        (["Go", "--image", "No Such"], ["No Such"]),
         (["Go", "--tool", "bsah"], ["bsah", "bash"]),
         (["Go", "--model", "no/such-model"], ["no/such-model"]),
     ],

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import docker
 import pytest
+from google.protobuf.json_format import ParseDict
 
 import workcell
 from tests.support import command
 from tests.support.services import ROOT, clean_environment
 from tests.support.stack import DONE, bash
+from workcell.agent import v1 as pb
 
 BUILD_SECONDS = 1800
 KEY = "a-model-key-for-the-scripted-model"
@@ -89,28 +91,34 @@ async def compose(tmp_path_factory):
         yield running
 
 
-async def grpcurl(compose, *arguments):
+async def grpcurl(compose, method, request):
     token = await compose("exec", "-T", "agent", "cat", "/data/token")
-    *flags, method = arguments
     ended = await command.run(
-        *("grpcurl", "-plaintext", "-H", f"authorization: Bearer {token}", *flags),
+        *("grpcurl", "-plaintext", "-H", f"authorization: Bearer {token}"),
+        *("-d", json.dumps(request)),
         await compose("port", "agent", "50051"),
         f"workcell.agent.v1.AgentService/{method}",
     )
     assert ended.code == 0, ended.err
-    return json.loads("[" + ended.out.replace("}\n{", "},{") + "]")
+    replies = json.loads("[" + ended.out.replace("}\n{", "},{") + "]")
+    return [ParseDict(reply, getattr(pb, f"{method}Response")()) for reply in replies]
 
 
 async def test_grpcurl_runs_a_task_by_reflection_alone_and_it_outlives_a_restart(compose):
     request = {"goal": "Write a greeting", "checks": ["grep hello greeting"]}
-    last = (await grpcurl(compose, "-d", json.dumps(request), "RunTask"))[-1]["event"]
-    result = last["finished"]["result"]
-    assert result["verified"] and result["patch"]["changedFiles"] == ["greeting"]
-    assert result["trace"][0]["output"].strip() == "sandbox"
+    *events, last = (reply.event for reply in await grpcurl(compose, "RunTask", request))
+    result = last.finished.result
+    assert result.verified and result.patch.changed_files == ["greeting"]
+    assert result.trace[0].output.strip() == "sandbox"
 
     await compose("up", "--wait", "--force-recreate", "agent", "sandbox")
-    [reply] = await grpcurl(compose, "-d", json.dumps({"task_id": last["taskId"]}), "GetTask")
-    assert reply["task"]["result"] == result
+    [reply] = await grpcurl(compose, "GetTask", {"task_id": last.task_id})
+    assert reply.task.result == result
+
+    # The task's sandbox is kept for a continuation, and would outlive the stack.
+    [sandbox_id] = {event.sandbox_changed.sandbox_id for event in events} - {""}
+    for container in compose.engine.containers.list(filters={"name": sandbox_id}):
+        container.remove(force=True, v=True)
 
 
 def test_each_service_has_only_what_it_needs(compose):
