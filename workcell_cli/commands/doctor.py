@@ -69,7 +69,7 @@ async def _model() -> str:
                 asyncio.timeout(MODEL_SECONDS),
                 endpoint.connections.request("GET", path) as response,
             ):
-                status = response.status
+                status = response.status_code
         except (httpx.HTTPError, OSError) as error:
             raise ConfigurationError(
                 f"Can't reach {url} ({error or 'timed out'}). Check WORKCELL_MODEL_BASE_URL."
