@@ -27,6 +27,7 @@ from workcell.errors import (
     WorkcellError,
 )
 from workcell.folder import pack
+from workcell.sandbox.v1 import ExecResponse
 from workcell.settings import Settings
 
 MAX_TOOL_ERROR_CHARACTERS = 4000
@@ -39,6 +40,8 @@ class Client(Connection):
 
     Calls and streams outlast an outage of up to `reconnect_seconds`.
     """
+
+    service = "workcell.agent.v1.AgentService"
 
     def __init__(
         self,
@@ -117,13 +120,9 @@ class Client(Connection):
     ) -> AsyncIterator[pb.Task]:
         """Newest first, through all pages."""
         request = pb.ListTasksRequest(status=status, labels=labels)
-        while True:
-            page = await self.call(self.stub.ListTasks, request)
+        async for page in self.pages(self.stub.ListTasks, request):
             for task in page.tasks:
                 yield task
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
     async def cancel(self, task_id: str) -> None:
         await self.call(self.stub.CancelTask, pb.CancelTaskRequest(task_id=task_id))
@@ -159,6 +158,26 @@ class Client(Connection):
 
     async def clear_cache(self) -> int:
         return (await self.call(self.stub.ClearCache, pb.ClearCacheRequest())).removed
+
+    async def notes(self, proposal_id: str) -> list[str]:
+        pages = self.pages(self.stub.ListNotes, pb.ListNotesRequest(proposal_id=proposal_id))
+        return [note async for page in pages for note in page.notes]
+
+    async def memory_entries(self, memory: str) -> list[pb.MemoryEntry]:
+        pages = self.pages(self.stub.ListMemoryEntries, pb.ListMemoryEntriesRequest(memory=memory))
+        return [entry async for page in pages for entry in page.entries]
+
+    async def delete_memory_entry(self, memory: str, entry_id: str) -> None:
+        request = pb.DeleteMemoryEntryRequest(memory=memory, entry_id=entry_id)
+        await self.call(self.stub.DeleteMemoryEntry, request)
+
+    async def run_command(self, command: str, **fields: Any) -> AsyncGenerator[ExecResponse]:
+        """Yields a script's output, then its exit. It is never repeated, so an outage ends it."""
+        request = build(pb.RunCommandRequest, command=command, **fields)
+        await self.connect()
+        async with aclosing(self.replies(self.stub.RunCommand, request)) as replies:
+            async for reply in replies:
+                yield reply.piece
 
     async def _task(self, task_id: str) -> pb.Task:
         return (await self.call(self.stub.GetTask, pb.GetTaskRequest(task_id=task_id))).task

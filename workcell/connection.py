@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, ClassVar, Self, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from workcell.channels import CHUNK_BYTES, open_channel
 from workcell.errors import (
     ConfigurationError,
+    FailedPreconditionError,
     InvalidArgumentError,
     UnavailableError,
     WorkcellError,
@@ -82,6 +83,8 @@ class Outage:
 class Connection:
     """Make it inside the event loop that uses it, and close it, as with `async with`."""
 
+    service: ClassVar[str]
+
     def __init__(
         self,
         address: str,
@@ -116,9 +119,16 @@ class Connection:
         while not self._has_answered:
             health: Any = health_pb2_grpc.HealthStub(self.channel)
             try:
-                await health.Check(health_pb2.HealthCheckRequest(), timeout=HEALTH_TIMEOUT_SECONDS)
+                await health.Check(
+                    health_pb2.HealthCheckRequest(service=self.service),
+                    timeout=HEALTH_TIMEOUT_SECONDS,
+                )
                 self._has_answered = True
             except grpc.aio.AioRpcError as error:
+                if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED):
+                    raise FailedPreconditionError(
+                        "WRONG_SERVICE", f"{self.address} is no {self.service}. Check the port."
+                    ) from None
                 await outage.wait(UnavailableError("UNAVAILABLE", str(error.details())))
 
     async def repeating(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -133,6 +143,14 @@ class Connection:
 
     async def call(self, method: Callable[..., Awaitable[T]], request: Message) -> T:
         return await self.repeating(lambda: method(request, metadata=self.metadata))
+
+    async def pages(self, method: Callable[..., Any], request: Any) -> AsyncIterator[Any]:
+        while True:
+            page = await self.call(method, request)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     async def download(self, method: Callable[..., Any], request: Message) -> bytes:
         async def attempt() -> bytes:

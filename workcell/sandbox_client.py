@@ -29,6 +29,8 @@ class Completed:
 
 
 class SandboxClient(Connection):
+    service = "workcell.sandbox.v1.SandboxService"
+
     def __init__(
         self,
         address: str = DEFAULT_SANDBOX_ADDRESS,
@@ -82,6 +84,11 @@ class Sandbox:
                 return
             except WorkcellError as error:
                 await outage.wait(error)
+
+    async def start(self, command: Command, exec_id: str, **fields: Any) -> None:
+        """Leaves the command running; `stream("", exec_id=exec_id)` attaches to it."""
+        async for _ in self.stream(command, exec_id=exec_id, background=True, **fields):
+            pass
 
     async def read_file(self, path: str) -> bytes:
         request = pb.ReadFileRequest(sandbox_id=self.id, path=path)

@@ -5,21 +5,19 @@ import pytest
 from tests.support.command import finish
 
 
-@pytest.fixture
-def execute(user, stack):
-    return lambda *arguments, **options: user(
-        "exec", "--server", stack.sandbox.address, *arguments, **options
-    )
-
-
-async def test_input_output_and_exit_code_are_the_commands_own(execute):
+@pytest.mark.parametrize("service", ["sandbox", "agent"])
+async def test_input_output_and_exit_code_are_the_commands_own(user, stack, service):
+    command = ("sh", "-c", "cat; echo $0 >&2; exit 7", "--env-file")
     data = random.Random(0).randbytes(3_000_000)
-    ended = await execute("--", "sh", "-c", "cat; echo $0 >&2; exit 7", "--env-file", stdin=data)
+    ended = await user(
+        "exec", "--server", getattr(stack, service).address, "--", *command, stdin=data
+    )
     assert (ended.code, ended.output == data, ended.err) == (7, True, "--env-file\n")
 
 
-async def test_it_works_on_a_copy_of_the_folder(execute, user):
-    ended = await execute("-C", ".", "-e", "A=b", "--", "cat answer.txt; echo $A; rm answer.txt")
+async def test_it_works_on_a_copy_of_the_folder(user, stack):
+    options = ("--server", stack.sandbox.address, "-C", ".", "-e", "A=b")
+    ended = await user("exec", *options, "--", "cat answer.txt; echo $A; rm answer.txt")
     assert ended.out == "41\nb\n" and (user.folder / "answer.txt").exists()
 
 

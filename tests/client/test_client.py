@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import uuid
 from contextlib import suppress
 
 import pytest
@@ -171,6 +172,37 @@ async def test_approval_steering_and_listing(client, script, tmp_path, model):
             await client.answer(event.task_id, event.input_needed.call_id, approve=True)
     assert "uploaded" in event.finished.result.trace[0].output
     assert "Be brief" in str(model.requests_for(goal)[-1])
+
+
+async def test_notes_memory_and_artifacts(client, script):
+    name = uuid.uuid4().hex
+    turns = [
+        call("governance_note", proposal_id=name, note="Seen"),
+        call("remember", text="Use uv"),
+    ]
+    await client.run(script(*turns, DONE), tools=["governance_note"], memory=name)
+    assert await client.notes(name) == ["Seen"]
+    [entry] = [each for each in await client.memory_entries(name) if each.text == "Use uv"]
+    await client.delete_memory_entry(name, entry.id)
+    assert entry not in await client.memory_entries(name)
+
+    artifact_id = await client.upload_artifact(b"x" * 2_000_000)
+    assert await client.read_artifact(artifact_id) == b"x" * 2_000_000
+    await client.delete_artifact(artifact_id)
+    with pytest.raises(errors.NotFoundError):
+        await client.read_artifact(artifact_id)
+
+
+async def test_a_sandbox_command_runs_once_across_a_cut(stack):
+    async with (
+        Cable(stack.sandbox.address) as cable,
+        workcell.SandboxClient(cable.address) as client,
+        client.sandbox() as sandbox,
+    ):
+        cable.cut_before = b"\n1000"
+        done = await sandbox.run("echo ran >> log; seq 200000")
+        assert cable.cut_before is None and await sandbox.read_file("log") == b"ran\n"
+    assert done.stdout.split() == [b"%d" % number for number in range(1, 200001)]
 
 
 async def test_errors_are_typed(client, service):

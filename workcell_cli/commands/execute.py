@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import codecs
 import os
+import shlex
 import sys
 import threading
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
@@ -15,6 +17,8 @@ from typing import TextIO
 import grpc
 
 from workcell.channels import CHUNK_BYTES
+from workcell.client import Client
+from workcell.errors import ConfigurationError, FailedPreconditionError
 from workcell.launcher import private_services
 from workcell.sandbox import v1 as pb
 from workcell.sandbox_client import Sandbox, SandboxClient
@@ -24,6 +28,8 @@ from workcell_cli.following import run_command
 from workcell_cli.terminal import notify, readable
 
 EXEC_ID = "workcell-exec"
+MAX_WHOLE_INPUT_BYTES = 16 * 1024**2
+REMINDER_SECONDS = 3
 DESCRIPTION = """\
 Runs one command in a throwaway sandbox, and exits with its code. A single word
 after -- is a shell script. Standard input is passed on, unless it is a terminal."""
@@ -34,7 +40,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-C", dest="folder", type=Path, metavar="DIR", help="a folder to copy in")
     parser.add_sandbox()
     parser.add_argument("--timeout", type=positive, default=120, metavar="SECONDS", help="(120)")
-    parser.add_server("use this sandbox service instead of starting a private one")
+    parser.add_server("use this sandbox or agent service instead of starting a private one")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
     if options.command[:1] == ["--"]:
@@ -45,32 +51,65 @@ def main(argv: list[str]) -> int:
 
 
 async def _execute(options: argparse.Namespace) -> int:
-    async with AsyncExitStack() as stack:
-        if options.server:
-            client = SandboxClient(options.server, plaintext=options.plaintext)
-        else:
-            services = await stack.enter_async_context(private_services(agent=False))
-            client = services.sandbox_client()
-        await stack.enter_async_context(client)
-        sandbox = await stack.enter_async_context(client.sandbox(**sandbox_spec(options)))
+    if not options.server:
+        async with private_services(agent=False) as services, services.sandbox_client() as client:
+            return await _in_sandbox(client, options)
+    try:
+        async with SandboxClient(options.server, plaintext=options.plaintext) as client:
+            return await _in_sandbox(client, options)
+    except FailedPreconditionError as error:
+        if error.reason != "WRONG_SERVICE":
+            raise
+    async with Client(options.server, plaintext=options.plaintext) as agent:
+        return await _through_agent(agent, options)
+
+
+async def _in_sandbox(client: SandboxClient, options: argparse.Namespace) -> int:
+    async with client.sandbox(**sandbox_spec(options)) as sandbox, AsyncExitStack() as stack:
         if options.folder:
             await sandbox.upload(options.folder)
         command = options.command if options.command[1:] else options.command[0]
-        has_input = sys.stdin is not None and not sys.stdin.isatty()
         timeout = timedelta(seconds=options.timeout)
         # Started and then attached to, so that input is never sent before the command exists.
-        async for _ in sandbox.stream(
-            command, exec_id=EXEC_ID, background=True, open_stdin=has_input, timeout=timeout
-        ):
-            pass
-        if has_input:
+        await sandbox.start(command, EXEC_ID, open_stdin=_has_input(), timeout=timeout)
+        if _has_input():
             stack.callback(asyncio.create_task(_forward_input(sandbox)).cancel)
-        stdout, stderr = _Output(sys.stdout), _Output(sys.stderr)
-        async for reply in sandbox.stream("", exec_id=EXEC_ID):
-            stdout.write(reply.stdout)
-            stderr.write(reply.stderr)
-        _explain(reply.exit)
-        return reply.exit.code
+        return await _show(sandbox.stream("", exec_id=EXEC_ID))
+
+
+async def _through_agent(agent: Client, options: argparse.Namespace) -> int:
+    """The agent service takes a command in one message, with all of its input."""
+    if options.folder:
+        raise ConfigurationError("-C needs the sandbox service's address, and this is the agent's.")
+    stdin = bytearray()
+    reminder = asyncio.get_running_loop().call_later(
+        REMINDER_SECONDS, notify, "workcell: reading the input to its end; </dev/null gives none"
+    )
+    while _has_input() and (data := await _read_input()):
+        stdin += data
+        if len(stdin) > MAX_WHOLE_INPUT_BYTES:
+            raise ConfigurationError("Input over 16 MiB needs the sandbox service's address.")
+    reminder.cancel()
+    replies = agent.run_command(
+        shlex.join(options.command) if options.command[1:] else options.command[0],
+        sandbox=sandbox_spec(options),
+        stdin=bytes(stdin),
+        timeout=timedelta(seconds=options.timeout),
+    )
+    return await _show(replies)
+
+
+async def _show(replies: AsyncIterator[pb.ExecResponse]) -> int:
+    stdout, stderr = _Output(sys.stdout), _Output(sys.stderr)
+    async for reply in replies:
+        stdout.write(reply.stdout)
+        stderr.write(reply.stderr)
+    _explain(reply.exit)
+    return reply.exit.code
+
+
+def _has_input() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
 
 
 def _explain(ending: pb.Exit) -> None:
