@@ -10,6 +10,7 @@ import filelock
 import uvloop
 
 from agent_service.api.service import AgentApi
+from agent_service.doors.opening import add_http_option, open_doors
 from agent_service.memory.embeddings import open_embeddings
 from agent_service.memory.recall import Memory
 from agent_service.model.stack import open_models
@@ -42,6 +43,7 @@ LOCK_WAIT_SECONDS = 3
 def main(argv: list[str]) -> int:
     parser = service_parser("agent", DEFAULT_AGENT_ADDRESS)
     parser.add_argument("--sandbox", default=DEFAULT_SANDBOX_ADDRESS, metavar="ADDR")
+    add_http_option(parser)
     options = parser.parse_args(argv)
     try:
         settings = AgentSettings.load()
@@ -91,10 +93,13 @@ async def _serve(
             Authenticator(settings.operator_token()),
         )
         async with (
+            open_doors(gateway, options) as url,
             serving(gateway, options.listen, settings, plaintext=options.plaintext) as address,
             dispatcher.running(),
         ):
             print(f"listening on {address}", flush=True)
+            if url:
+                print(f"http on {url}", flush=True)
             await stopped
 
 

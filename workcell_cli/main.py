@@ -17,6 +17,7 @@ COMMANDS = {
     "batch": ("workcell_cli.commands.batch", "Run a JSON Lines file of tasks."),
     "exec": ("workcell_cli.commands.execute", "Run one command in a throwaway sandbox."),
     "tasks": ("workcell_cli.commands.tasks", "List, show, watch, cancel, resume or delete tasks."),
+    "mcp": ("workcell_cli.commands.mcp", "Offer tasks and commands to an MCP client."),
     "serve": ("workcell_cli.commands.serve", "Run both services."),
     "agent": ("agent_service.main", "Run the agent service alone."),
     "sandbox": ("sandbox_service.main", "Run the sandbox service alone."),

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 from contextlib import AsyncExitStack
 
+from agent_service.doors.opening import add_http_option
 from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell.processes import listening_address, sandbox_environment, service_process
 from workcell.settings import read_environment
@@ -27,7 +28,9 @@ def main(argv: list[str]) -> int:
         help=f"the sandbox service's ({DEFAULT_SANDBOX_ADDRESS}; a free port if --listen is given)",
     )
     parser.add_argument("--plaintext", action="store_true", help="serve any address without TLS")
+    add_http_option(parser)
     options, for_agent = parser.parse_known_args(argv)
+    for_agent += ["--http", options.http] if options.http else []
     if not options.sandbox_listen:
         usual = options.listen == DEFAULT_AGENT_ADDRESS
         options.sandbox_listen = DEFAULT_SANDBOX_ADDRESS if usual else "127.0.0.1:0"
@@ -54,6 +57,8 @@ async def _serve(options: argparse.Namespace, for_agent: list[str], stop: Stop) 
             return COULD_NOT_START
         with stop.deferred():
             print(f"listening on {address}", flush=True)
+            if options.http and agent.stdout:
+                print((await agent.stdout.readline()).decode(), end="", flush=True)
             notify(f"The sandbox service listens on {sandbox_address}.")
             endings = [asyncio.create_task(x.wait()) for x in (stop.requested, agent, sandbox)]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

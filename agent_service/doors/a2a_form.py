@@ -1,0 +1,128 @@
+"""A2A's messages as Workcell's requests, and Workcell's tasks as A2A's."""
+
+import json
+import uuid
+
+from a2a import types as a2a
+from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
+from google.protobuf.json_format import ParseDict
+from google.protobuf.struct_pb2 import Value
+
+from agent_service.doors.json_form import Json, from_json, to_json
+from workcell.agent import v1 as pb
+
+CONTEXT_LABEL = "a2a-context"
+MESSAGE_LABEL = "a2a-message"
+OPTIONS_KEY = "workcell"
+PATCH_TYPE = "text/x-diff"
+APPROVALS = ("approve", "approved", "yes")
+
+STATES = {
+    pb.TASK_STATUS_QUEUED: a2a.TaskState.TASK_STATE_SUBMITTED,
+    pb.TASK_STATUS_RUNNING: a2a.TaskState.TASK_STATE_WORKING,
+    pb.TASK_STATUS_WAITING: a2a.TaskState.TASK_STATE_INPUT_REQUIRED,
+    pb.TASK_STATUS_SUCCEEDED: a2a.TaskState.TASK_STATE_COMPLETED,
+    pb.TASK_STATUS_FAILED: a2a.TaskState.TASK_STATE_FAILED,
+    pb.TASK_STATUS_CANCELLED: a2a.TaskState.TASK_STATE_CANCELED,
+}
+
+
+def task_request(message: a2a.Message) -> pb.RunTaskRequest:
+    """The same message always gives the same request, so it is safe to send again."""
+    request = from_json(pb.RunTaskRequest, to_json(message.metadata).get(OPTIONS_KEY, {}))
+    request.request_id = f"a2a:{message.message_id}"
+    request.goal = text_of(message)
+    data = [json.dumps(each, ensure_ascii=False) for each in _data_of(message)]
+    request.context = "\n\n".join(filter(None, [request.context, *data]))
+    for part in message.parts:
+        if part.HasField("raw") and part.media_type.startswith("image/"):
+            request.images.append(part.raw)
+        elif part.HasField("url") or (part.HasField("raw") and not part.filename):
+            raise ContentTypeNotSupportedError("Send a file as its bytes, with a filename.")
+        elif part.filename and not part.HasField("data"):
+            request.workspace.files[part.filename] = part.raw or part.text.encode()
+    context_id = message.context_id or str(uuid.uuid5(uuid.NAMESPACE_URL, request.request_id))
+    request.labels.update({CONTEXT_LABEL: context_id, MESSAGE_LABEL: message.message_id})
+    return request
+
+
+def answer_request(message: a2a.Message, task: pb.Task) -> pb.AnswerToolCallRequest | None:
+    """None if the message is no answer, but more for the model to read."""
+    if data := _data_of(message):
+        answer = from_json(pb.AnswerToolCallRequest, data[0])
+    elif not task.pending_inputs:
+        return None
+    elif task.pending_inputs[0].kind == pb.INPUT_KIND_CLIENT_TOOL:
+        answer = pb.AnswerToolCallRequest(output=text_of(message))
+    elif text_of(message).strip(" \n.!").lower() in APPROVALS:
+        answer = pb.AnswerToolCallRequest(approve=True)
+    else:
+        answer = pb.AnswerToolCallRequest(deny=text_of(message))
+    if not answer.call_id and len(task.pending_inputs) != 1:
+        raise InvalidParamsError(
+            f"The task waits for {len(task.pending_inputs)} answers. Give call_id in a data part."
+        )
+    answer.task_id, answer.call_id = task.id, answer.call_id or task.pending_inputs[0].call_id
+    return answer
+
+
+def text_of(message: a2a.Message) -> str:
+    return "\n\n".join(part.text for part in message.parts if part.text and not part.filename)
+
+
+def a2a_task(task: pb.Task, base_url: str) -> a2a.Task:
+    described = a2a.Task(id=task.id, context_id=task.labels.get(CONTEXT_LABEL, task.id))
+    described.status.state = STATES[task.status]
+    result = task.result
+    if task.pending_inputs:
+        parts = [part for needed in task.pending_inputs for part in _question(needed)]
+        described.status.CopyFrom(status(described, pb.TASK_STATUS_WAITING, *parts))
+    elif result.HasField("error"):
+        parts = [a2a.Part(text=result.error.message), _data_part(to_json(result.error))]
+        described.status.CopyFrom(status(described, task.status, *parts))
+    if task.HasField("result"):
+        described.artifacts.extend(_artifacts(result, base_url))
+        described.metadata.update({"verified": result.verified, "usage": to_json(result.usage)})
+    return described
+
+
+def status(task: a2a.Task, standing: pb.TaskStatus.ValueType, *parts: a2a.Part) -> a2a.TaskStatus:
+    message = a2a.Message(
+        message_id=str(uuid.uuid4()),
+        task_id=task.id,
+        context_id=task.context_id,
+        role=a2a.Role.ROLE_AGENT,
+        parts=parts,
+    )
+    return a2a.TaskStatus(state=STATES[standing], message=message)
+
+
+def _question(needed: pb.InputNeeded) -> list[a2a.Part]:
+    if needed.kind == pb.INPUT_KIND_APPROVAL:
+        text = f"May I use {needed.name}? Reply `approve`, or say why not.\n\n{needed.preview}"
+    else:
+        text = f"Run your tool {needed.name}, and reply with its output."
+    return [a2a.Part(text=text), _data_part(to_json(needed))]
+
+
+def _artifacts(result: pb.Result, base_url: str) -> list[a2a.Artifact]:
+    parts = {}
+    if result.HasField("structured_output"):
+        parts["answer"] = a2a.Part(data=result.structured_output, media_type="application/json")
+    elif result.output:
+        parts["answer"] = a2a.Part(text=result.output, media_type="text/plain")
+    if result.patch.artifact_id:
+        part = parts["patch"] = a2a.Part(filename="changes.patch", media_type=PATCH_TYPE)
+        if result.patch.HasField("diff"):
+            part.raw = result.patch.diff
+        else:
+            part.url = f"{base_url}/artifacts/{result.patch.artifact_id}"
+    return [a2a.Artifact(artifact_id=name, name=name, parts=[part]) for name, part in parts.items()]
+
+
+def _data_of(message: a2a.Message) -> list[Json]:
+    return [to_json(part.data) for part in message.parts if part.HasField("data")]
+
+
+def _data_part(data: Json) -> a2a.Part:
+    return a2a.Part(data=ParseDict(data, Value()), media_type="application/json")

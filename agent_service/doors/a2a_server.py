@@ -1,0 +1,229 @@
+"""The A2A agent. The journal is its only task store, so nothing here outlives a request."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+import grpc
+from a2a import types as a2a
+from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers import RequestHandler
+from a2a.server.request_handlers.response_helpers import agent_card_to_dict
+from a2a.server.routes import ServerCallContextBuilder, create_jsonrpc_routes
+from a2a.utils import errors
+from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
+from a2a.utils.proto_utils import validate_proto_required_fields
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from agent_service.doors import a2a_form as form
+from agent_service.doors.calls import Calls
+from agent_service.doors.settings import DoorSettings
+from workcell.agent import v1 as pb
+from workcell.errors import WorkcellError
+
+RPC_PATH = "/a2a"
+
+_ERRORS: dict[grpc.StatusCode, type[errors.A2AError]] = {
+    grpc.StatusCode.NOT_FOUND: errors.InvalidParamsError,
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidParamsError,
+    grpc.StatusCode.ALREADY_EXISTS: errors.InvalidParamsError,
+    grpc.StatusCode.FAILED_PRECONDITION: errors.UnsupportedOperationError,
+    grpc.StatusCode.PERMISSION_DENIED: errors.InvalidRequestError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.InvalidRequestError,
+}
+
+
+def a2a_routes(settings: DoorSettings) -> list[Route]:
+    def base_url(request: Request) -> str:
+        return (settings.http_public_url or str(request.base_url)).rstrip("/")
+
+    class Contexts(ServerCallContextBuilder):
+        def build(self, request: Request) -> ServerCallContext:
+            state = {"calls": request.state.calls, "base_url": base_url(request)}
+            return ServerCallContext(state=state | {"headers": dict(request.headers)})
+
+    async def card(request: Request) -> JSONResponse:
+        return JSONResponse(agent_card_to_dict(_card(base_url(request))))
+
+    rpc = create_jsonrpc_routes(_Handler(), RPC_PATH, Contexts(), enable_v0_3_compat=True)
+    return [Route(AGENT_CARD_WELL_KNOWN_PATH, card), *rpc]
+
+
+def _card(base_url: str) -> a2a.AgentCard:
+    bearer = a2a.HTTPAuthSecurityScheme(scheme="bearer")
+    skill = a2a.AgentSkill(
+        id="code",
+        name="Coding task",
+        description="Reads, edits and runs code in a sandbox, and returns an answer and a patch.",
+        tags=["code", "sandbox", "patch"],
+        examples=["Fix the failing test in calc.py."],
+    )
+    return a2a.AgentCard(
+        name="Workcell",
+        description="A coding agent whose commands run in a sandbox.",
+        version=version("workcell"),
+        supported_interfaces=[
+            a2a.AgentInterface(
+                url=base_url + RPC_PATH, protocol_binding="JSONRPC", protocol_version=v
+            )
+            for v in ("1.0", "0.3")
+        ],
+        capabilities=a2a.AgentCapabilities(streaming=True, push_notifications=False),
+        security_schemes={"token": a2a.SecurityScheme(http_auth_security_scheme=bearer)},
+        security_requirements=[a2a.SecurityRequirement(schemes={"token": a2a.StringList()})],
+        default_input_modes=["text/plain", "application/json", "application/octet-stream"],
+        default_output_modes=["text/plain", "application/json", form.PATCH_TYPE],
+        skills=[skill],
+    )
+
+
+@contextmanager
+def _calling(params: Any, context: ServerCallContext) -> Iterator[Calls]:
+    """Checks A2A's own required fields, and gives our errors A2A's form."""
+    validate_proto_required_fields(params)
+    try:
+        yield context.state["calls"]
+    except WorkcellError as error:
+        kind = _ERRORS.get(error.code, errors.InternalError)
+        if error.reason == "TASK_NOT_FOUND":
+            kind = errors.TaskNotFoundError
+        raise kind(error.message, {"code": error.code.name, "reason": error.reason}) from None
+
+
+class _Handler(RequestHandler):
+    async def on_message_send(
+        self, params: a2a.SendMessageRequest, context: ServerCallContext
+    ) -> a2a.Task:
+        with _calling(params, context) as calls:
+            task = await _deliver(calls, params)
+            if not params.configuration.return_immediately:
+                async for _ in calls.progress(task):
+                    pass
+            return form.a2a_task(await calls.task(task.id), context.state["base_url"])
+
+    async def on_message_send_stream(
+        self, params: a2a.SendMessageRequest, context: ServerCallContext
+    ) -> AsyncGenerator[Any]:
+        with _calling(params, context) as calls:
+            async with aclosing(_updates(await _deliver(calls, params), context)) as updates:
+                async for update in updates:
+                    yield update
+
+    async def on_subscribe_to_task(
+        self, params: a2a.SubscribeToTaskRequest, context: ServerCallContext
+    ) -> AsyncGenerator[Any]:
+        with _calling(params, context) as calls:
+            task = _unfinished(await calls.task(params.id), errors.UnsupportedOperationError)
+            async with aclosing(_updates(task, context)) as updates:
+                async for update in updates:
+                    yield update
+
+    async def on_get_task(self, params: a2a.GetTaskRequest, context: ServerCallContext) -> a2a.Task:
+        with _calling(params, context) as calls:
+            return form.a2a_task(await calls.task(params.id), context.state["base_url"])
+
+    async def on_cancel_task(
+        self, params: a2a.CancelTaskRequest, context: ServerCallContext
+    ) -> a2a.Task:
+        with _calling(params, context) as calls:
+            task = _unfinished(await calls.task(params.id), errors.TaskNotCancelableError)
+            return form.a2a_task(await calls.cancel(task), context.state["base_url"])
+
+    async def on_list_tasks(
+        self, params: a2a.ListTasksRequest, context: ServerCallContext
+    ) -> a2a.ListTasksResponse:
+        if params.HasField("status_timestamp_after"):
+            raise errors.UnsupportedOperationError("Tasks can't be listed by their status's time.")
+        statuses = {state: status for status, state in form.STATES.items()}
+        if params.status and params.status not in statuses:
+            return a2a.ListTasksResponse()
+        request = pb.ListTasksRequest(
+            status=statuses.get(params.status, pb.TASK_STATUS_UNSPECIFIED),
+            labels={form.CONTEXT_LABEL: params.context_id} if params.context_id else None,
+            page_size=params.page_size,
+            page_token=params.page_token,
+        )
+        with _calling(params, context) as calls:
+            page = await calls.call("ListTasks", request)
+            # A list has only the start of each answer.
+            tasks = [await calls.task(t.id) if params.include_artifacts else t for t in page.tasks]
+        return a2a.ListTasksResponse(
+            tasks=[form.a2a_task(task, context.state["base_url"]) for task in tasks],
+            next_page_token=page.next_page_token,
+            page_size=len(tasks),
+        )
+
+    async def on_get_extended_agent_card(self, *_: Any, **__: Any) -> NoReturn:
+        raise errors.UnsupportedOperationError("The public card is the whole card.")
+
+    async def _no_push(self, *_: Any, **__: Any) -> NoReturn:
+        raise errors.PushNotificationNotSupportedError
+
+    on_create_task_push_notification_config = on_get_task_push_notification_config = _no_push
+    on_list_task_push_notification_configs = on_delete_task_push_notification_config = _no_push
+
+
+def _unfinished(task: pb.Task, refusal: type[errors.A2AError]) -> pb.Task:
+    if task.HasField("result"):
+        raise refusal("The task has finished. To follow it up, give its contextId and no taskId.")
+    return task
+
+
+async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
+    """Starts a task, answers one or steers one."""
+    message = params.message
+    if params.configuration.HasField("task_push_notification_config"):
+        raise errors.PushNotificationNotSupportedError
+    if not message.task_id:
+        request = form.task_request(message)
+        request.continue_task_id = request.continue_task_id or await _predecessor(calls, message)
+        task = await calls.start(request)
+        task.MergeFrom(pb.Task(status=pb.TASK_STATUS_QUEUED, labels=request.labels))
+        return task
+    task = _unfinished(await calls.task(message.task_id), errors.UnsupportedOperationError)
+    if any(part.filename or part.raw or part.url for part in message.parts):
+        raise errors.ContentTypeNotSupportedError("A task that has begun takes no more files.")
+    if answer := form.answer_request(message, task):
+        await calls.call("AnswerToolCall", answer)
+        others = [each for each in task.pending_inputs if each.call_id != answer.call_id]
+        del task.pending_inputs[:]
+        task.MergeFrom(pb.Task(status=pb.TASK_STATUS_RUNNING, pending_inputs=others))
+    else:
+        steering = pb.SendMessageRequest(
+            task_id=task.id, request_id=message.message_id, text=form.text_of(message)
+        )
+        await calls.call("SendMessage", steering)
+    return task
+
+
+async def _predecessor(calls: Calls, message: a2a.Message) -> str:
+    """The task that a message follows up: the one that it refers to, or its context's latest."""
+    if message.reference_task_ids or not message.context_id:
+        return message.reference_task_ids[-1] if message.reference_task_ids else ""
+    request = pb.ListTasksRequest(labels={form.CONTEXT_LABEL: message.context_id})
+    tasks = list((await calls.call("ListTasks", request)).tasks)
+    sent = [task.labels.get(form.MESSAGE_LABEL) for task in tasks]
+    if message.message_id in sent:  # a repeat follows what it followed the first time
+        del tasks[: sent.index(message.message_id) + 1]
+    if tasks:
+        return str(tasks[0].id)
+    # A task that came through another door is a context by itself.
+    return message.context_id if message.context_id.startswith("task_") else ""
+
+
+async def _updates(task: pb.Task, context: ServerCallContext) -> AsyncGenerator[Any]:
+    calls, base_url = context.state["calls"], context.state["base_url"]
+    described = form.a2a_task(task, base_url)
+    ids: Any = {"task_id": described.id, "context_id": described.context_id}
+    yield described
+    async with aclosing(calls.progress(task)) as lines:
+        async for line in lines:
+            working = form.status(described, pb.TASK_STATUS_RUNNING, a2a.Part(text=line))
+            yield a2a.TaskStatusUpdateEvent(**ids, status=working)
+    last = form.a2a_task(await calls.task(task.id), base_url)
+    for artifact in last.artifacts:
+        yield a2a.TaskArtifactUpdateEvent(**ids, artifact=artifact, last_chunk=True)
+    yield a2a.TaskStatusUpdateEvent(**ids, status=last.status, metadata=last.metadata)

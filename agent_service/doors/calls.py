@@ -1,0 +1,101 @@
+"""The agent service's RPCs as one caller makes them, and the sequences that the doors share."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import json_format
+
+from workcell.agent import v1 as pb
+from workcell.gateway import Gateway, Headers
+
+PROGRESS_CHARS = 200
+
+
+class Calls(ABC):
+    @abstractmethod
+    async def call(self, method: str, request: Any) -> Any: ...
+
+    @abstractmethod
+    def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]: ...
+
+    def abandon(self, task_id: str) -> None:  # noqa: B027
+        """Nobody waits for this task now. It goes on, since a connection may only have broken."""
+
+    async def start(self, request: pb.RunTaskRequest) -> pb.Task:
+        """The task as it was at its first event."""
+        async with aclosing(self.stream("RunTask", request)) as replies:
+            event = (await anext(replies)).event
+        return pb.Task(id=event.task_id, last_sequence=event.sequence)
+
+    async def task(self, task_id: str) -> pb.Task:
+        """With its whole result, however long."""
+        task: pb.Task = (await self.call("GetTask", pb.GetTaskRequest(task_id=task_id))).task
+        if task.clipped_artifact_id:
+            task.result.CopyFrom(await self.stored_result(task.clipped_artifact_id))
+        return task
+
+    async def stored_result(self, clipped_artifact_id: str) -> pb.Result:
+        text = b"".join([piece async for piece in self.artifact(clipped_artifact_id)])
+        event = await asyncio.to_thread(json_format.Parse, text, pb.Event())
+        return event.finished.result
+
+    async def artifact(self, artifact_id: str) -> AsyncGenerator[bytes, None]:
+        request = pb.ReadArtifactRequest(artifact_id=artifact_id)
+        async with aclosing(self.stream("ReadArtifact", request)) as replies:
+            async for reply in replies:
+                yield reply.data
+
+    async def progress(self, task: pb.Task) -> AsyncGenerator[str, None]:
+        """A line for each further thing that the task does, until it ends or needs an answer."""
+        if task.HasField("result") or task.pending_inputs:
+            return
+        request = pb.WatchTaskRequest(task_id=task.id, after_sequence=task.last_sequence)
+        async with aclosing(self.stream("WatchTask", request)) as replies:
+            async for reply in replies:
+                if line := _describe(reply.event):
+                    yield line[:PROGRESS_CHARS]
+                if reply.event.HasField("input_needed"):  # noqa: SIM102
+                    if (await self.task(task.id)).pending_inputs:  # or it has been answered since
+                        return
+
+    async def cancel(self, task: pb.Task) -> pb.Task:
+        """Waits for its end, which has the patch so far."""
+        await self.call("CancelTask", pb.CancelTaskRequest(task_id=task.id))
+        request = pb.WatchTaskRequest(task_id=task.id, after_sequence=task.last_sequence)
+        async for _ in self.stream("WatchTask", request):
+            pass
+        return await self.task(task.id)
+
+
+@dataclass(frozen=True)
+class LocalCalls(Calls):
+    gateway: Gateway
+    headers: Headers
+
+    async def call(self, method: str, request: Any) -> Any:
+        return await self.gateway.call(method, request, self.headers)
+
+    def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
+        return self.gateway.stream(method, request, self.headers)
+
+
+def _describe(event: pb.Event) -> str:
+    match event.WhichOneof("kind"):
+        case "model_turn":
+            return event.model_turn.text
+        case "model_retry":
+            return f"{event.model_retry.model} failed: {event.model_retry.reason}"
+        case "tool_call":
+            given = json_format.MessageToDict(event.tool_call.input)
+            subject = given.get("command") or given.get("path") or given.get("pattern") or ""
+            return f"{event.tool_call.name} {subject}".strip()
+        case "setup":
+            return f"Set-up ran: {event.setup.command}"
+        case "check":
+            run = event.check.run
+            return f"Check {'passed' if run.passed else 'failed'}: {run.command}"
+    return ""

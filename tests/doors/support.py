@@ -1,0 +1,73 @@
+"""An agent service's HTTP port, and what the tests of several doors need."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import httpx
+
+from tests.support.services import AUTH, WAIT_SECONDS, eventually
+from tests.support.stack import DONE, another_agent, call
+
+ORIGIN = "https://app.example.com"
+HEADERS = dict(AUTH)
+STRANGER = HEADERS | {"workcell-tenant": "stranger"}
+FILES = {"calc.py": "def add(a, b):\n    return a - b  # naïve\n"}
+FIXED = {"calc.py": "def add(a, b):\n    return a + b  # naïve\n".encode()}
+FIX = [call("edit_file", path="calc.py", old_string="a - b", new_string="a + b"), DONE]
+LOOKUP = {"client_tools": [{"name": "lookup"}]}
+ASKS = [call("lookup", key=7), DONE]
+
+
+class Door:
+    def __init__(self, stack, http):
+        self.stack, self.agent, self.script, self.http = stack, stack.agent, stack.script, http
+        self.url = ""
+
+    async def read_url(self):
+        line = (await self.agent.process.stdout.readline()).decode()
+        assert line.startswith("http on "), self.agent.log()
+        self.url = self.http.base_url = line.split()[-1]
+        self.agent.arguments += ("--http", self.url.partition("//")[2])  # for a restart
+
+    async def start(self, turns, **fields):
+        reply = await self.http.post("/tasks", json={"goal": self.script(turns), **fields})
+        assert reply.status_code == 202, reply.text
+        return reply.headers["location"]
+
+    async def task_with(self, path, field):
+        async def described():
+            task = (await self.http.get(path)).json()["task"]
+            return task if task.get(field) else None
+
+        return await eventually(described)
+
+
+@asynccontextmanager
+async def open_door(stack, data_dir, **variables):
+    async with (
+        another_agent(stack, data_dir, "--http", "127.0.0.1:0", **variables) as other,
+        httpx.AsyncClient(headers=HEADERS, timeout=WAIT_SECONDS, trust_env=False) as http,
+    ):
+        door = Door(other, http)
+        await door.read_url()
+        yield door
+
+
+class Held:
+    """A model's turn that comes only when the test lets it."""
+
+    def __init__(self, turn=DONE):
+        self.asked, self.released, self._turn = asyncio.Event(), asyncio.Event(), turn
+
+    async def turn(self, _request):
+        self.asked.set()
+        await self.released.wait()
+        return self._turn
+
+
+def server_sent(text):
+    """Each event's fields, with its data parsed."""
+    blocks = [block for block in text.split("\n\n") if block and not block.startswith(":")]
+    events = [dict(line.split(": ", 1) for line in block.split("\n")) for block in blocks]
+    return [event | {"data": json.loads(event["data"])} for event in events]

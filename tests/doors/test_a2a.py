@@ -1,0 +1,170 @@
+"""The A2A agent, through the official client."""
+
+import json
+import uuid
+
+import httpx
+import pytest
+from a2a import types as a2a
+from a2a.client import ClientConfig, create_client
+from a2a.utils import errors
+from google.protobuf.json_format import MessageToDict
+
+from tests.doors.support import ASKS, FILES, FIX, FIXED, LOOKUP, STRANGER, Held, open_door
+from tests.support.stack import DONE, apply_patch, bash, call
+
+STATE = a2a.TaskState
+
+
+async def connect(door, http=None, **options):
+    return await create_client(door.url, ClientConfig(httpx_client=http or door.http, **options))
+
+
+def message(text, *parts, options=None, **fields):
+    sent = a2a.Message(
+        **{"message_id": uuid.uuid4().hex} | fields,
+        role=a2a.Role.ROLE_USER,
+        parts=[a2a.Part(text=text), *parts],
+        metadata={"workcell": options or {}},
+    )
+    return a2a.SendMessageRequest(message=sent)
+
+
+async def send(client, request):
+    return [reply async for reply in client.send_message(request)]
+
+
+@pytest.fixture
+async def streaming(door):
+    return await connect(door)
+
+
+@pytest.fixture
+async def blocking(door):
+    return await connect(door, streaming=False)
+
+
+async def test_the_card_needs_no_token_and_says_that_calls_do(door):
+    reply = await door.http.get("/.well-known/agent-card.json", headers={"authorization": ""})
+    card = reply.json()
+
+    assert card["supportedInterfaces"][0]["url"] == f"{door.url}/a2a"
+    assert card["securitySchemes"]["token"]["httpAuthSecurityScheme"]["scheme"] == "bearer"
+
+
+async def test_a_task_streams_its_progress_and_ends_with_its_patch(door, streaming, tmp_path):
+    file = a2a.Part(filename="calc.py", raw=FILES["calc.py"].encode())
+    first, *rest, last = await send(streaming, message(door.script(FIX), file))
+
+    assert rest[0].status_update.status.message.parts[0].text == "edit_file calc.py"
+    assert last.status_update.status.state == STATE.TASK_STATE_COMPLETED
+    answer, patch = [r.artifact_update.artifact for r in rest if r.HasField("artifact_update")]
+    assert answer.parts[0].text == "Done."
+    assert await apply_patch(patch.parts[0].raw, FILES, tmp_path) == FIXED
+    task = await streaming.get_task(a2a.GetTaskRequest(id=first.task.id))
+    assert (task.context_id, list(task.artifacts)) == (first.task.context_id, [answer, patch])
+
+
+async def test_a_follow_up_goes_on_from_its_context_and_is_safe_to_repeat(door, blocking):
+    big = call("write_file", path="big", content="a line of text\n" * 10_000)
+    (first,) = await send(blocking, message(door.script([big, DONE])))
+    context = {"context_id": first.task.context_id}
+    request = message(door.script([bash("echo more >small"), DONE]), **context)
+    (second,), (again,) = await send(blocking, request), await send(blocking, request)
+
+    assert second.task.id == again.task.id != first.task.id
+    patch = await door.http.get(second.task.artifacts[-1].parts[0].url)
+    assert "+++ b/big" in patch.text and "+++ b/small" in patch.text
+    listed = await blocking.list_tasks(a2a.ListTasksRequest(**context))
+    assert [task.id for task in listed.tasks] == [second.task.id, first.task.id]
+    with pytest.raises(errors.UnsupportedOperationError, match="contextId"):
+        await send(blocking, message("More.", task_id=first.task.id))
+
+
+async def test_only_a_plain_yes_approves(door, streaming):
+    goal = door.script([bash("echo 1 >one"), bash("echo 2 >two"), DONE])
+    first, *_, last = await send(streaming, message(goal, options={"permission_mode": "ask"}))
+    status = last.status_update.status
+    assert status.state == STATE.TASK_STATE_INPUT_REQUIRED
+    assert MessageToDict(status.message.parts[1].data)["preview"] == "echo 1 >one"
+
+    *_, last = await send(streaming, message("yes, but not like that", task_id=first.task.id))
+    assert "echo 2 >two" in last.status_update.status.message.parts[0].text
+    *_, patch, last = await send(streaming, message("Approve.", task_id=first.task.id))
+
+    assert last.status_update.status.state == STATE.TASK_STATE_COMPLETED
+    diff = patch.artifact_update.artifact.parts[0].raw
+    assert b"b/two" in diff and b"b/one" not in diff
+
+
+async def test_a_running_task_is_steered_watched_and_cancelled(door, blocking, streaming):
+    held = Held()
+    request = message(door.script([held.turn]))
+    request.configuration.return_immediately = True
+    task_id = (await send(blocking, request))[0].task.id
+    steering = message("Be brief.", task_id=task_id)
+    steering.configuration.return_immediately = True
+    await send(blocking, steering)
+    watching = streaming.subscribe(a2a.SubscribeToTaskRequest(id=task_id))
+    assert (await anext(watching)).task.id == task_id
+
+    cancelled = await blocking.cancel_task(a2a.CancelTaskRequest(id=task_id))
+    held.released.set()
+
+    last = [update async for update in watching][-1]
+    assert cancelled.status.state == last.status_update.status.state == STATE.TASK_STATE_CANCELED
+    with pytest.raises(errors.TaskNotCancelableError):
+        await blocking.cancel_task(a2a.CancelTaskRequest(id=task_id))
+
+
+async def test_another_tenant_sees_neither_a_task_nor_its_context(door, blocking):
+    secret = door.script([DONE])
+    task = (await send(blocking, message(secret)))[0].task
+    async with httpx.AsyncClient(headers=STRANGER, timeout=90, trust_env=False) as http:
+        stranger = await connect(door, http, streaming=False)
+        with pytest.raises(errors.TaskNotFoundError):
+            await stranger.get_task(a2a.GetTaskRequest(id=task.id))
+        with pytest.raises(errors.TaskNotFoundError):
+            await send(stranger, message("Go on.", reference_task_ids=[task.id]))
+        await send(stranger, message(goal := door.script([DONE]), context_id=task.context_id))
+
+    assert secret not in json.dumps(door.stack.model.requests_for(goal)[-1])
+
+
+async def test_refusals_keep_their_reason(streaming):
+    with pytest.raises(errors.InvalidParamsError) as refused:
+        await send(streaming, message(" "))
+    assert refused.value.data["reason"] == "EMPTY_GOAL"
+    with pytest.raises(errors.ContentTypeNotSupportedError):
+        await send(streaming, message("Read it.", a2a.Part(url="https://example.com/a")))
+
+
+async def test_a_client_of_version_0_3_is_served(door):
+    parts = [{"kind": "text", "text": door.script([DONE])}]
+    params = {"message": {"messageId": "old", "role": "user", "parts": parts}}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": params}
+    reply = await door.http.post("/a2a", json=request, headers={"a2a-version": "0.3"})
+    task = reply.json()["result"]
+
+    assert task["status"]["state"] == "completed"
+    assert task["artifacts"][0]["parts"][0]["text"] == "Done."
+
+
+async def test_a_restart_cuts_streams_and_loses_no_waiting_task(stack, tmp_path):
+    async with open_door(stack, tmp_path) as door:
+        client = await connect(door, streaming=False)
+        (waiting,) = await send(client, message(goal := door.script(ASKS), options=LOOKUP))
+        async with door.http.stream("GET", f"/tasks/{waiting.task.id}/events") as events:
+            assert await door.agent.stop() == 0
+            with pytest.raises(httpx.TransportError):
+                await events.aread()
+        await door.agent.start()
+        await door.read_url()
+        (done,) = await send(client, message("seven", task_id=waiting.task.id))
+        from_a_page = await door.http.get("/tasks", headers={"origin": "https://example.com"})
+
+    assert done.task.status.state == STATE.TASK_STATE_COMPLETED
+    assert done.task.context_id == waiting.task.context_id
+    assert "seven" in json.dumps(stack.model.requests_for(goal)[-1])
+    assert from_a_page.status_code == 403  # no origin is listed by default
+    assert '"level": "error"' not in door.agent.log()

@@ -1,0 +1,130 @@
+"""The MCP server, through the official client."""
+
+import asyncio
+import sys
+from contextlib import asynccontextmanager
+
+import httpx2
+import pytest
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.doors.support import FILES, FIX, FIXED, HEADERS, STRANGER, Held
+from tests.support.services import TOKEN, WAIT_SECONDS, clean_environment
+from tests.support.stack import DONE, apply_patch, bash
+
+
+@asynccontextmanager
+async def over_http(door, headers=HEADERS, **options):
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=WAIT_SECONDS, trust_env=False) as http,
+        Client(streamable_http_client(f"{door.url}/mcp", http_client=http), **options) as client,
+    ):
+        yield client
+
+
+def over_stdio(*arguments, **variables):
+    command = ["-m", "workcell_cli", "mcp", *map(str, arguments)]
+    environment = clean_environment(**variables)
+    return Client(StdioServerParameters(command=sys.executable, args=command, env=environment))
+
+
+async def use(client, tool, progress=None, **arguments):
+    async def note(_count, _total, line):
+        progress.append(line)
+
+    reply = await client.call_tool(
+        tool, arguments, progress_callback=None if progress is None else note
+    )
+    assert reply.is_error == (reply.structured_content.get("status") in ("error", "failed"))
+    return reply.structured_content
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_task_reports_progress_and_returns_its_patch(door, mode, tmp_path):
+    progress = []
+    async with over_http(door, mode=mode) as client:
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        task = await use(client, "run_task", progress, goal=door.script(FIX), files=FILES)
+
+    assert tools["run_task"].input_schema["required"] == ["goal"]
+    assert (task["status"], task["output"]) == ("succeeded", "Done.")
+    assert progress[:2] == [f"Started {task['task_id']}", "edit_file calc.py"]
+    assert await apply_patch(task["patch"]["diff_text"].encode(), FILES, tmp_path) == FIXED
+
+
+async def test_a_command_runs_in_a_sandbox_under_its_limits(door):
+    progress = []
+    async with over_http(door) as client:
+        script = "cat a -; ls /sys/class/net >&2; exit 3"
+        ran = await use(
+            client, "run_command", progress, command=script, files={"a": "é"}, stdin="!"
+        )
+        slow = await use(client, "run_command", command="yes", timeout_seconds=0.3)
+
+    assert (ran["stdout"], ran["exit_code"], ran["reason"]) == ("é!", 3, "exited")
+    assert "eth0" not in ran["stderr"] and "lo" in ran["stderr"] and progress[0].startswith("é")
+    assert slow["reason"] == "timeout" and slow["dropped_bytes"] and len(slow["stdout"]) < 70_000
+
+
+async def test_a_caller_is_its_tenant(door):
+    task_id = (await door.start([DONE])).rpartition("/")[2]
+    async with over_http(door, STRANGER) as client:
+        task = await use(client, "get_task", task_id=task_id)
+        ran = await use(client, "run_command", command="true", image="workcell-test/busybox")
+
+    assert (task["error"]["code"], ran["error"]["code"]) == ("NOT_FOUND", "PERMISSION_DENIED")
+
+
+async def test_a_task_is_left_running_then_answered_then_cancelled(door):
+    held = Held(bash("echo 1 >one"))
+    goal = door.script([held.turn, bash("echo 2 >two"), DONE])
+    async with over_http(door) as client:
+        options = {"permission_mode": "ask"}
+        task = await use(client, "run_task", goal=goal, options=options, wait_seconds=0)
+        assert task["status"] in ("queued", "running")
+        held.released.set()
+        named = {"task_id": task["task_id"]}
+        (first,) = (await use(client, "get_task", **named))["pending_inputs"]
+        task = await use(client, "answer_task", **named, call_id=first["call_id"], approve=True)
+        assert [needed["preview"] for needed in task["pending_inputs"]] == ["echo 2 >two"]
+        task = await use(client, "cancel_task", **named)
+
+    assert (task["status"], task["patch"]["changed_files"]) == ("cancelled", ["one"])
+
+
+async def test_bad_arguments_are_errors_that_a_model_can_read(door):
+    async with over_http(door) as client:
+        misspelt = await use(client, "run_task", goal="Test it.", check=["make"])
+        empty = await use(client, "run_task", goal=" ")
+
+    assert misspelt["error"]["message"].startswith("check: ")
+    assert empty["error"]["reason"] == "EMPTY_GOAL"
+
+
+async def test_stdio_starts_the_services_and_works_on_a_folder(stack, tmp_path):
+    (tmp_path / "calc.py").write_text(FILES["calc.py"])
+    progress = []
+    async with over_stdio("-C", tmp_path, WORKCELL_MODEL_BASE_URL=stack.model.base_url) as client:
+        task = await use(client, "run_task", progress, goal=stack.script(FIX))
+        ran = await use(client, "run_command", command="echo hi")
+
+    assert "edit_file calc.py" in progress and ran["stdout"] == "hi\n"
+    assert (tmp_path / "calc.py").read_text() == FILES["calc.py"]
+    assert await apply_patch(task["patch"]["diff_text"].encode(), FILES, tmp_path) == FIXED
+
+
+async def test_stdio_uses_a_server_and_stops_a_task_whose_call_is_cancelled(door):
+    held, started = Held(), asyncio.Queue()
+
+    async def note(_count, _total, line):
+        started.put_nowait(line.split()[-1])
+
+    async with over_stdio("--server", door.agent.address, WORKCELL_TOKEN=TOKEN) as client:
+        arguments = {"goal": door.script([held.turn])}
+        calling = asyncio.create_task(client.call_tool("run_task", arguments, None, note))
+        path = f"/tasks/{await started.get()}"
+        calling.cancel()
+
+        assert (await door.task_with(path, "result"))["status"] == "TASK_STATUS_CANCELLED"
+    held.released.set()
