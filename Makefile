@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-chaos test-compose test-install test-live test-real-model test-vercel bench lint protos pins
+.PHONY: install images demo test test-chaos test-compose test-eval test-install test-live test-real-model test-vercel bench eval mcp-server lint protos pins
 
 install: .venv/installed
 
@@ -27,7 +27,14 @@ images: install
 demo: install
 	@$(WITH_DOCKER) $(BIN)/python examples/demo/demo.py
 
-test: images
+# The MCP tests' reference server.
+mcp-server: .tools/mcp/installed
+.tools/mcp/installed:
+	npm install --prefix .tools/mcp --silent --no-package-lock --no-audit --ignore-scripts \
+		@modelcontextprotocol/server-everything@2026.8.31
+	touch $@
+
+test: images mcp-server
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
 
 test-chaos: images
@@ -35,6 +42,9 @@ test-chaos: images
 
 test-compose: images
 	scripts/with-tools $(PYTEST) -m slow tests/packaging/test_compose.py
+
+test-eval: images
+	$(PYTEST) -m slow tests/reach/test_eval.py
 
 test-install: images
 	$(PYTEST) -m slow tests/packaging/test_install.py
@@ -61,6 +71,9 @@ test-vercel: | $(UV)
 bench: install .tools/peers
 	scripts/docker-engine images
 	$(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
+
+eval: install
+	@$(WITH_DOCKER) $(BIN)/python -m evals $(TASKS)
 
 lint: install
 	$(BIN)/ruff check .

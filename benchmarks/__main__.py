@@ -9,10 +9,10 @@ import platform
 
 import uvloop
 
-from benchmarks import sandbox
+from benchmarks import memory, sandbox
 
 BENCHMARKS = {
-    benchmark.__name__: benchmark for module in [sandbox] for benchmark in module.BENCHMARKS
+    benchmark.__name__: benchmark for module in [sandbox, memory] for benchmark in module.BENCHMARKS
 }
 
 

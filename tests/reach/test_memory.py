@@ -139,7 +139,7 @@ async def test_a_task_records_its_commands_its_failed_checks_and_its_corrections
 
     commands, failure, denial, message = await space.texts()
     assert commands.startswith("These commands worked:\npython3 -V\nThe goal was: Bump")
-    assert "patch:\nversion must be 2\nA later patch passed it." in failure
+    assert "patch:\nversion must be 2\n[exit code 1]\nA later patch passed it." in failure
     assert "No drafts" in denial and "touch draft" in denial and "Use tabs here." in message
     assert "Use tabs here." in (await space.run([DONE], "Bump again")).told
 
@@ -147,7 +147,7 @@ async def test_a_task_records_its_commands_its_failed_checks_and_its_corrections
 async def test_no_secret_is_recorded(space, stack):
     secret, key = "hunter2-hunter2", "ghp_" + "a1" * 18
     turns = [call("remember", text=f"Log in with {secret}, {key}"), {"text": f"{secret}\n{key}"}]
-    await space.run(turns, f"Use {secret}", context=f"Or {key}", secrets=[secret])
+    await space.run(turns, context=f"Use {secret} or {key}", secrets=[secret])
 
     query = "SELECT text FROM {} WHERE space = ?"
     kept = str([sql(stack, query.format(table), space.name) for table in ("memories", "passages")])

@@ -32,7 +32,7 @@ async def test_notes_are_listed_in_order_and_outlive_their_task(stack):
 
 async def test_long_notes_are_paged_to_fit_a_reply(stack):
     proposal, text = uuid.uuid4().hex, "😀" * 20_000
-    await results(stack, together(*[note(proposal, text)] * 14))
+    await results(stack, together(*[note(proposal, text)] * 14) | {"usage": {"cost": 0}})
 
     assert await pages(stack, proposal) == [[text] * 10, [text] * 4]
 

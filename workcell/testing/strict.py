@@ -33,7 +33,8 @@ def sign(body: Json, reasoning: str) -> str:
 
 
 def refusals(body: Json, model: ListedModel, prompt_tokens: int) -> Iterator[str]:
-    names = [tool["function"]["name"] for tool in body.get("tools", ())]
+    own = [tool for tool in body.get("tools", ()) if tool["type"] != "openrouter:web_search"]
+    names = [tool["function"]["name"] for tool in own]
     if body.get("tools") == []:
         yield "tools: must not be empty"
     if len(set(names)) < len(names):

@@ -1,0 +1,1 @@
+"""Small repository tasks with hidden checks, for comparing models. See docs/eval.md."""
