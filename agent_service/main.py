@@ -24,16 +24,18 @@ from agent_service.store.vault import Vault
 from agent_service.tasks.dispatch import LocalDispatcher
 from agent_service.tasks.hub import Hub
 from agent_service.tasks.janitor import Janitor
+from agent_service.telemetry.metrics import keep_counting
+from agent_service.telemetry.webhook import publishing
 from agent_service.tools.optional import open_catalog
 from agent_service.tools.permissions import read_rules
 from workcell.agent.v1 import agent_pb2
-from workcell.auth import Authenticator
 from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell.errors import ConfigurationError, WorkcellError
 from workcell.gateway import Gateway
 from workcell.logs import configure_logging
 from workcell.masking import Masker
 from workcell.serving import service_parser, serving, until_stopped
+from workcell.tracing import tracing
 
 DATABASE_FILE = "workcell.sqlite"
 # Long enough for a predecessor that has had its SIGTERM to let go.
@@ -50,7 +52,7 @@ def main(argv: list[str]) -> int:
         key = settings.kept_secret(settings.secret_key, "secret-key")
         masker = Masker([key, settings.operator_token(), *settings.secret_values()])
         configure_logging(settings.log_level, masker)
-        with _only_process(settings):
+        with _only_process(settings), tracing("workcell-agent"):
             uvloop.run(_serve(options, settings, Vault(key), masker))
     except WorkcellError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -90,7 +92,8 @@ async def _serve(
         gateway = Gateway(
             agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
             AgentApi(services, dispatcher),
-            Authenticator(settings.operator_token()),
+            settings.operator_token(),
+            settings,
         )
         async with (
             open_doors(gateway, options) as url,
@@ -111,7 +114,12 @@ async def _open_services(
         database = Database(settings.data_dir / DATABASE_FILE)
         stack.push_async_callback(database.close)
         await database.migrate()
-        store = Store(database, vault)
+        store = Store(database, vault, settings)
+        await store.tokens.publish(settings.token_list_path(), shared=False)
+        stack.callback(asyncio.create_task(keep_counting(store.tasks)).cancel)
+        await stack.enter_async_context(
+            publishing(store.outbox, settings, ephemeral=options.ephemeral)
+        )
         sandboxes = Sandboxes(options.sandbox, settings, plaintext=options.plaintext)
         stack.push_async_callback(sandboxes.close)
         janitor = Janitor(store, sandboxes, settings)

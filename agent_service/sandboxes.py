@@ -19,6 +19,7 @@ from agent_service.store.holdings import SandboxRef
 from workcell.auth import TENANT_HEADER
 from workcell.channels import open_channel
 from workcell.errors import UnavailableError, from_rpc_error
+from workcell.gateway import passed_on
 from workcell.sandbox import v1 as sandbox_pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 
@@ -101,7 +102,7 @@ class SandboxService:
         return await self.patiently(attempt)
 
     def start(self, method: str, *request: Message) -> Any:
-        return getattr(self.stub, method)(*request, metadata=self.metadata)
+        return getattr(self.stub, method)(*request, metadata=(*self.metadata, *passed_on()))
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
         patience = self.patience_seconds

@@ -6,10 +6,11 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from agent_service.memory.settings import MemorySettings
 from agent_service.model.settings import ModelSettings
+from agent_service.telemetry.settings import TelemetrySettings
 from agent_service.tools.settings import ToolSettings
 
 
-class AgentSettings(ModelSettings, ToolSettings, MemorySettings):
+class AgentSettings(ModelSettings, ToolSettings, MemorySettings, TelemetrySettings):
     secret_key: SecretStr | None = None
     max_running_tasks: PositiveInt = 50
     max_queued_tasks: NonNegativeInt = 1000

@@ -2,6 +2,8 @@
 
 import structlog
 
+from sandbox_service.metrics import LIMIT_HITS
+
 LIMIT_REASONS = frozenset(
     {
         *("TIMEOUT", "OUT_OF_MEMORY", "PROCESS_LIMIT", "DISK_LIMIT", "CPU_LIMIT"),
@@ -16,3 +18,4 @@ def note_hit(sandbox_id: str, reason: str) -> None:
     """Takes any exit or error reason, and ignores those that are not limits."""
     if reason in LIMIT_REASONS:
         log.info("limit_hit", sandbox_id=sandbox_id, limit=reason)
+        LIMIT_HITS.labels(reason).inc()

@@ -15,9 +15,9 @@ from sandbox_service.driver import DockerDriver
 from sandbox_service.egress.gate import Gate
 from sandbox_service.engine import Engine, connect
 from sandbox_service.instance import Instance
+from sandbox_service.metrics import serve_metrics
 from sandbox_service.sandboxes import Sandboxes
 from sandbox_service.settings import SandboxSettings
-from workcell.auth import Authenticator
 from workcell.channels import DEFAULT_SANDBOX_ADDRESS
 from workcell.errors import ConfigurationError, WorkcellError
 from workcell.gateway import Gateway
@@ -25,6 +25,7 @@ from workcell.logs import configure_logging
 from workcell.masking import Masker
 from workcell.sandbox.v1 import sandbox_pb2
 from workcell.serving import serving, until_stopped
+from workcell.tracing import tracing
 
 
 def main(argv: list[str]) -> int:
@@ -37,6 +38,8 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     try:
         settings = SandboxSettings.load()
+        if own_ca := settings.sandbox_tls_client_ca:
+            settings = SandboxSettings.load(tls_client_ca=own_ca)
         token = settings.sandbox_service_token()
         configure_logging(settings.log_level, Masker([token, *settings.secret_values()]))
         engine = Engine(connect())
@@ -44,8 +47,13 @@ def main(argv: list[str]) -> int:
             raise ConfigurationError(
                 f"Docker has no runtime {settings.runtime!r}. Add it, or unset WORKCELL_RUNTIME."
             )
-        with closing(Instance(settings, ephemeral=options.ephemeral)) as instance:
-            uvloop.run(_serve(options, settings, Authenticator(token), engine, instance))
+        if settings.sandbox_metrics_address:
+            serve_metrics(settings.sandbox_metrics_address, plaintext=options.plaintext)
+        with (
+            closing(Instance(settings, ephemeral=options.ephemeral)) as instance,
+            tracing("workcell-sandbox"),
+        ):
+            uvloop.run(_serve(options, settings, token, engine, instance))
     except WorkcellError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -55,7 +63,7 @@ def main(argv: list[str]) -> int:
 async def _serve(
     options: argparse.Namespace,
     settings: SandboxSettings,
-    authenticator: Authenticator,
+    token: str,
     engine: Engine,
     instance: Instance,
 ) -> None:
@@ -67,7 +75,8 @@ async def _serve(
         gateway = Gateway(
             sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
             SandboxApi(sandboxes, gate, settings),
-            authenticator,
+            token,
+            settings,
         )
         async with serving(
             gateway, options.listen, settings, plaintext=options.plaintext

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from functools import partial
 import structlog
 from google.protobuf import json_format
 
-from sandbox_service import limits, specs
+from sandbox_service import limits, metrics, specs
 from sandbox_service.channel import interrupted
 from sandbox_service.claims import Claim
 from sandbox_service.driver import DockerDriver
@@ -20,7 +21,7 @@ from sandbox_service.sandbox import Lost, Sandbox, not_found
 from sandbox_service.settings import SandboxSettings
 from sandbox_service.tasks import Tasks
 from sandbox_service.tunnels import Proxy
-from workcell.auth import Caller
+from workcell.auth import OPERATOR_TENANT, Caller
 from workcell.errors import (
     AlreadyExistsError,
     ConfigurationError,
@@ -62,7 +63,10 @@ class Sandboxes:
         self._requests: dict[tuple[str, str], asyncio.Future[Lease]] = {}
         self._adoptions: dict[str, asyncio.Task[None]] = {}
         self._is_stopping = False
+        self._held: Counter[str] = Counter()
         self.pools = _pools(settings, instance)
+        metrics.SANDBOXES.set_function(lambda: sum(self._held.copy().values()))
+        metrics.POOL_READY.set_function(lambda: sum(len(pool.ready) for pool in self.pools))
 
     async def start(self) -> None:
         """Returns at once: a call waits only for the adoptions that it depends on."""
@@ -149,10 +153,12 @@ class Sandboxes:
     async def _lease(self, claim: Claim, *, is_listed: bool) -> Lease:
         spec = claim.spec
         image = await self._driver.images.find(spec.image)
-        await self._take_slot()
+        await self._take_slot(claim.tenant)
         pooled = next(filter(None, (pool.take(spec, image) for pool in self.pools)), None)
         sandbox = pooled or self._new_sandbox(secrets.token_hex(12))
         sandbox.on_removed.append(self._slots.release)
+        sandbox.on_end.append(partial(self._let_go, claim.tenant))
+        metrics.POOL_CLAIMS.labels("hit" if pooled else "miss").inc()
         try:
             if self._is_stopping:
                 raise interrupted()
@@ -169,7 +175,21 @@ class Sandboxes:
             self._register(lease)
         return lease
 
-    async def _take_slot(self) -> None:
+    async def _take_slot(self, tenant: str) -> None:
+        allowed = self._settings.limits_of(tenant)
+        if tenant != OPERATOR_TENANT and self._held[tenant] >= allowed.sandboxes:
+            raise allowed.exceeded("sandboxes", "Delete one")
+        self._held[tenant] += 1  # before the wait, or many calls at once would all pass
+        try:
+            await self._wait_for_slot()
+        except BaseException:
+            self._let_go(tenant)
+            raise
+
+    def _let_go(self, tenant: str) -> None:
+        self._held -= Counter([tenant])
+
+    async def _wait_for_slot(self) -> None:
         try:
             async with asyncio.timeout(self._settings.sandbox_wait_seconds):
                 await self._slots.acquire()
@@ -236,6 +256,8 @@ class Sandboxes:
             sandbox.expect_busy(self._settings.max_timeout_seconds * bool(account.get("is_busy")))
             lease = self._make_lease(sandbox, claim)
             self._register(lease)
+            self._held[claim.tenant] += 1
+            sandbox.on_end.append(partial(self._let_go, claim.tenant))
             if not self._slots.locked():
                 await self._slots.acquire()
                 sandbox.on_removed.append(self._slots.release)

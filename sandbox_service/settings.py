@@ -1,5 +1,6 @@
 """The operator's settings for the sandbox service. docs/settings.md describes them."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, Json, NonNegativeInt, PositiveFloat, PositiveInt
@@ -17,6 +18,8 @@ class SandboxSettings(EgressSettings):
     base_image: str = Field(DEFAULT_BASE_IMAGE, min_length=1)
     toolbox_image: str | None = None
     runtime: str | None = None
+    sandbox_tls_client_ca: Path | None = None
+    sandbox_metrics_address: str | None = None
 
     operator_images: list[str] = ["*"]  # noqa: RUF012 (pydantic copies defaults)
     tenant_images: list[str] = []  # noqa: RUF012

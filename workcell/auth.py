@@ -1,20 +1,35 @@
 """Who is calling."""
 
+import asyncio
 import hmac
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
-from workcell.errors import InvalidArgumentError, UnauthenticatedError
+from workcell.errors import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    UnauthenticatedError,
+    WorkcellError,
+)
+from workcell.tenant_limits import TENANT_NAME
+from workcell.tokens import TOKEN_PREFIX, TokenFile
+
+T = TypeVar("T")
 
 OPERATOR_TENANT = "operator"
 TENANT_HEADER = "workcell-tenant"
-TENANT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+TASK_HEADER = "workcell-task"
+RECHECK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Caller:
     tenant: str = OPERATOR_TENANT
+    token_name: str = ""
+    """Empty for the operator's token, whichever tenant that acts for."""
 
     @property
     def is_operator(self) -> bool:
@@ -22,21 +37,76 @@ class Caller:
 
 
 class Authenticator:
-    def __init__(self, operator_token: str) -> None:
+    def __init__(self, operator_token: str, tenant_tokens: TokenFile) -> None:
         self._operator_token = operator_token.encode()
+        self._tenant_tokens = tenant_tokens
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
-        """The operator's token may act for a tenant, as the agent service does for its callers."""
+        """The token's holder. See `acting` for the tenant that the call is for."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(
-            token.encode(), self._operator_token
-        ):
-            raise UnauthenticatedError(
-                "BAD_TOKEN",
-                "The token is missing or wrong. Send `authorization: Bearer TOKEN`, with "
-                "WORKCELL_TOKEN or the content of the file `token` in the service's data folder.",
-            )
-        tenant = headers.get(TENANT_HEADER, OPERATOR_TENANT)
-        if not TENANT_NAME.fullmatch(tenant):
-            raise InvalidArgumentError("BAD_TENANT", f"{TENANT_HEADER} is not a tenant's name.")
-        return Caller(tenant)
+        if scheme.lower() == "bearer":
+            if hmac.compare_digest(token.encode(), self._operator_token):
+                return Caller()
+            if token.startswith(TOKEN_PREFIX) and (holder := await self._tenant_tokens.find(token)):
+                return Caller(holder.tenant, holder.name)
+        raise UnauthenticatedError(
+            "BAD_TOKEN",
+            "The token is missing, wrong or revoked. Send `authorization: Bearer TOKEN`, with one "
+            "from `workcell token create`, or the operator's: WORKCELL_TOKEN, or the content of "
+            "the file `token` in the service's data folder.",
+        )
+
+
+def acting(holder: Caller, headers: Mapping[str, str]) -> Caller:
+    """The operator's token may act for a tenant, as the agent service does for its callers."""
+    tenant = headers.get(TENANT_HEADER, holder.tenant)
+    if tenant == holder.tenant:
+        return holder
+    if holder.token_name:
+        raise PermissionDeniedError(
+            "NOT_YOUR_TENANT", f"This token is for {holder.tenant} alone. Drop {TENANT_HEADER}."
+        )
+    if not re.fullmatch(TENANT_NAME, tenant):
+        raise InvalidArgumentError("BAD_TENANT", f"{TENANT_HEADER} is not a tenant's name.")
+    return Caller(tenant)
+
+
+class Revocable:
+    """Ends an open call once its token is no longer good.
+
+    Only the call's own steps are interrupted. Between two replies the task is the door's, which
+    could not tell that cancellation from a hang-up.
+    """
+
+    def __init__(self) -> None:
+        self._refusal: WorkcellError | None = None
+        self._step: asyncio.Timeout | None = None
+
+    @asynccontextmanager
+    async def checking(self, check: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+        watcher = asyncio.create_task(self._watch(check))
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+    async def _watch(self, check: Callable[[], Awaitable[object]]) -> None:
+        try:
+            while True:
+                await asyncio.sleep(RECHECK_SECONDS)
+                await check()
+        except WorkcellError as error:
+            self._refusal = error
+            if self._step:
+                self._step.reschedule(0)
+
+    async def step(self, work: Callable[[], Awaitable[T]]) -> T:
+        if self._refusal:
+            raise self._refusal
+        try:
+            async with asyncio.timeout(None) as self._step:
+                return await work()
+        except TimeoutError as error:
+            raise self._refusal or error from None
+        finally:
+            self._step = None

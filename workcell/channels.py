@@ -1,6 +1,7 @@
 """Addresses and connections, for both ends."""
 
 import ipaddress
+import ssl
 from pathlib import Path
 
 import grpc
@@ -40,11 +41,31 @@ def read_pem(path: Path | None) -> bytes | None:
         raise ConfigurationError(f"Can't read a WORKCELL_TLS_* file: {error}") from None
 
 
+def check_tls_files(settings: Settings) -> None:
+    """gRPC would take half a pair for none, and report a bad file as a failed connection."""
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise ConfigurationError("Set both WORKCELL_TLS_CERT and WORKCELL_TLS_KEY, or neither.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if path := settings.tls_cert:
+            context.load_cert_chain(path, settings.tls_key, password="")
+        for path in filter(None, (settings.tls_ca, settings.tls_client_ca)):
+            context.load_verify_locations(path)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Can't use {path} for TLS: {error}. WORKCELL_TLS_* name PEM files, and the key is the "
+            "certificate's own, with no password."
+        ) from None
+
+
 def open_channel(address: str, settings: Settings, *, plaintext: bool = False) -> grpc.aio.Channel:
     """Uses TLS if a CA is set or the address is another machine's, unless told `plaintext`."""
     if plaintext or (is_local(address) and not settings.tls_ca):
         return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    check_tls_files(settings)
     credentials = grpc.ssl_channel_credentials(
         read_pem(settings.tls_ca), read_pem(settings.tls_key), read_pem(settings.tls_cert)
     )
-    return grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+    name = settings.tls_server_name
+    options = [*_CHANNEL_OPTIONS, *([("grpc.ssl_target_name_override", name)] if name else [])]
+    return grpc.aio.secure_channel(address, credentials, options)

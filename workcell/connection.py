@@ -19,6 +19,8 @@ from workcell.errors import (
     from_rpc_error,
 )
 from workcell.settings import Settings
+from workcell.tenant_limits import RATE_LIMITED
+from workcell.tracing import trace_headers
 
 RECONNECT_SECONDS = 60.0
 # A service that has never answered is more likely missing than restarting.
@@ -65,12 +67,15 @@ class Outage:
 
     async def wait(self, error: WorkcellError) -> None:
         # gRPC reports some broken connections as UNKNOWN, which the services never send.
-        if not isinstance(error, UnavailableError) and error.reason != "UNKNOWN":
+        is_outage = isinstance(error, UnavailableError) or error.reason == "UNKNOWN"
+        if not is_outage and error.reason != RATE_LIMITED:
             raise error
         now = time.monotonic()
         if self._since is None or now - self._last_try > STEADY_SECONDS:
             self._since = now
         if now - self._since >= self._seconds:
+            if not is_outage:
+                raise error
             raise UnavailableError(
                 error.reason,
                 f"Can't reach Workcell at {self._address}. Check the address, or start it with "
@@ -96,10 +101,15 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise ConfigurationError("The token is not plain ASCII on one line. Copy it again.")
         self.address = address
-        self.metadata = (("authorization", f"Bearer {token}"),)
+        self._token = token
         self.channel = open_channel(address, settings, plaintext=plaintext)
         self._reconnect_seconds = reconnect_seconds
         self._has_answered = False
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """The token, and the calling program's trace if it has one."""
+        return (("authorization", f"Bearer {self._token}"), *trace_headers().items())
 
     async def close(self) -> None:
         await self.channel.close()

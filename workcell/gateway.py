@@ -5,59 +5,175 @@ streamed request is an async iterator, and a streamed reply an async generator. 
 `WorkcellError`s.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import structlog
 from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
 from pydantic.alias_generators import to_snake
 
-from workcell.auth import Authenticator, Caller
-from workcell.errors import WorkcellError
+from workcell.audit import AuditLog
+from workcell.auth import OPERATOR_TENANT, TASK_HEADER, Authenticator, Caller, Revocable, acting
+from workcell.errors import ResourceExhaustedError, WorkcellError
+from workcell.masking import Masker
+from workcell.metrics import CALLS, LIMIT_HITS, reason_label
+from workcell.settings import Settings
+from workcell.tenant_limits import Throttle
+from workcell.tokens import TokenFile
+from workcell.tracing import mark_failed, span, trace_headers
 
 Headers = Mapping[str, str]
 """gRPC's metadata or HTTP's headers, with names in lower case."""
 
+PEER = ":peer"
+"""A door puts the caller's address under this name, which no header can have."""
+
+# The codes that OpenTelemetry counts as a server's own failures.
+_OUR_FAULTS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+
 log = structlog.get_logger()
+
+
+@dataclass
+class _Call:
+    method: str
+    headers: Headers
+    caller: Caller | None = None
+    ids: dict[str, str] = field(default_factory=dict)
+    token: Revocable = field(default_factory=Revocable)
+    started: float = field(default_factory=time.monotonic)
 
 
 class Gateway:
     def __init__(
-        self, service: ServiceDescriptor, api: object, authenticator: Authenticator
+        self, service: ServiceDescriptor, api: object, operator_token: str, settings: Settings
     ) -> None:
         self.service = service
         self._methods = {m.name: getattr(api, to_snake(m.name)) for m in service.methods}
-        self._authenticator = authenticator
+        self._authenticator = Authenticator(operator_token, TokenFile(settings.token_list_path()))
+        self._throttle = Throttle(settings.limits_of)
+        folder = settings.audit_dir or settings.data_dir / "audit"
+        masker = Masker([operator_token, *settings.secret_values()])
+        self._audit = AuditLog(folder / f"{to_snake(service.name)}.jsonl", masker)
 
     async def identify(self, headers: Headers) -> Caller:
         """For a door that must know its caller before it reads a body, or that calls no RPC."""
-        return await self._authenticator.identify(headers)
+        call = _Call("", headers)
+        try:
+            return await self._identify(call)
+        except WorkcellError as error:
+            self._ended(call, error.code.name, error.reason)
+            raise
 
     async def call(self, method: str, request: Any, headers: Headers) -> Any:
-        async with self._admitted(method, headers) as caller:
-            return await self._methods[method](request, caller)
+        async with self._admitted(method, request, headers) as (call, start):
+            reply = await call.token.step(start)
+            call.ids |= self._audit.ids_in(reply)
+            return reply
 
     async def stream(
         self, method: str, request: Any, headers: Headers
     ) -> AsyncGenerator[Any, None]:
         """Read it in one task, and close it there."""
         async with (
-            self._admitted(method, headers) as caller,
-            aclosing(self._methods[method](request, caller)) as replies,
+            self._admitted(method, request, headers) as (call, start),
+            aclosing(start()) as replies,
         ):
-            async for reply in replies:
+            next_reply, is_first = partial(anext, replies, None), True
+            while (reply := await call.token.step(next_reply)) is not None:
+                if is_first:  # a stream may outlive the process, and so never be seen to end
+                    call.ids |= self._audit.ids_in(reply)
+                    self._record(call, code="OPEN")
+                    is_first = False
                 yield reply
 
     @asynccontextmanager
-    async def _admitted(self, method: str, headers: Headers) -> AsyncIterator[Caller]:
-        """Surrounds every call. It logs a fault of ours, and keeps the details from the caller."""
-        try:
-            yield await self.identify(headers)
-        except WorkcellError:
-            raise
-        except Exception as error:
-            log.exception("call_failed", method=method)
-            raise WorkcellError(
-                "SERVICE_FAULT", "The service failed; its log has the cause."
-            ) from error
+    async def _admitted(
+        self, method: str, request: Any, headers: Headers
+    ) -> AsyncIterator[tuple[_Call, Any]]:
+        """Surrounds every call. Gives it, and the function that starts its work."""
+        call = _Call(method, headers)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._accounted_for(call))
+            caller = await self._identify(call)
+            if isinstance(request, Message):
+                call.ids |= self._audit.ids_in(request)
+            else:
+                request = self._noting_ids(request, call)
+            if caller.token_name:
+                stack.enter_context(self._throttle.call(caller.tenant))
+                recheck = partial(self._authenticator.identify, headers)
+                await stack.enter_async_context(call.token.checking(recheck))
+            elif task_id := headers.get(TASK_HEADER):
+                call.ids["task_id"] = self._audit.shown(task_id)
+            known = {"task_id": call.ids["task_id"]} if "task_id" in call.ids else {}
+            stack.enter_context(
+                structlog.contextvars.bound_contextvars(tenant=caller.tenant, **known)
+            )
+            yield call, partial(self._methods[method], request, caller)
+
+    async def _identify(self, call: _Call) -> Caller:
+        # In two steps, so that the record of a refusal names the token.
+        call.caller = await self._authenticator.identify(call.headers)
+        call.caller = acting(call.caller, call.headers)
+        return call.caller
+
+    async def _noting_ids(self, requests: Any, call: _Call) -> AsyncIterator[Message]:
+        async for request in requests:
+            call.ids = self._audit.ids_in(request) | call.ids
+            yield request
+
+    @contextmanager
+    def _accounted_for(self, call: _Call) -> Iterator[None]:
+        """It also logs a fault of ours, and keeps the details from the caller."""
+        name = f"{self.service.full_name}/{call.method}"
+        attributes = {"rpc.system.name": "grpc", "rpc.method": name}
+        code, reason = "CANCELLED", ""
+        with span(name, attributes, "SERVER", parent=call.headers) as traced:
+            try:
+                yield
+                code = "OK"
+            except WorkcellError as error:
+                code, reason = error.code.name, error.reason
+                if isinstance(error, ResourceExhaustedError) or reason.endswith("TOO_LARGE"):
+                    LIMIT_HITS.labels(reason_label(reason)).inc()
+                raise
+            except Exception as error:
+                log.exception("call_failed", method=call.method, **call.ids)
+                code, reason = "INTERNAL", "SERVICE_FAULT"
+                raise WorkcellError(reason, "The service failed; its log has the cause.") from error
+            finally:
+                self._ended(call, code, reason)
+                if traced:
+                    about = call.ids | ({"tenant": call.caller.tenant} if call.caller else {})
+                    traced.set_attributes({f"workcell.{k}": v for k, v in about.items()})
+                    traced.set_attribute("rpc.status_code", code)
+                    if code in _OUR_FAULTS:
+                        mark_failed(traced, reason)
+
+    def _ended(self, call: _Call, code: str, reason: str) -> None:
+        CALLS.labels(call.method, code).inc()
+        seconds = round(time.monotonic() - call.started, 4)
+        self._record(call, code=code, reason=reason, seconds=seconds)
+
+    def _record(self, call: _Call, **outcome: object) -> None:
+        caller = call.caller
+        self._audit.write(
+            call.ids,
+            token=caller and (caller.token_name or OPERATOR_TENANT),
+            tenant=caller and caller.tenant,
+            peer=call.headers.get(PEER),
+            method=call.method,
+            **outcome,
+        )
+
+
+def passed_on() -> list[tuple[str, str]]:
+    """The headers that let the next service's logs and spans name the present task and trace."""
+    task_id = structlog.contextvars.get_contextvars().get("task_id")
+    return [*trace_headers().items(), *([(TASK_HEADER, task_id)] if task_id else [])]

@@ -35,7 +35,10 @@ MAX_TEMP_PATH_BYTES = 60
 # A private instance must not join the cluster, or use the secrets, of a server on this machine.
 _SERVER_ONLY = tuple(
     f"WORKCELL_{name}"
-    for name in ("TOKEN", "SANDBOX_TOKEN", "SECRET_KEY", "DATABASE_URL", "TEMPORAL_", "TLS_")
+    for name in (
+        *("TOKEN", "SANDBOX_TOKEN", "SECRET_KEY", "DATABASE_URL", "TEMPORAL_"),
+        *("TLS_", "SANDBOX_TLS_", "SANDBOX_METRICS_", "AUDIT_"),
+    )
 )
 
 

@@ -8,7 +8,8 @@ MASK = "[secret]"
 
 _WELL_KNOWN_KEYS = re.compile(
     r"\b(?:sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}"
-    r"|(?:AKIA|ASIA)[0-9A-Z]{16}|AIza[\w-]{35}|hf_\w{30,}|npm_\w{30,}|vck_\w{20,})"
+    r"|(?:AKIA|ASIA)[0-9A-Z]{16}|AIza[\w-]{35}|hf_\w{30,}|npm_\w{30,}|vck_\w{20,}"
+    r"|wct_[\w-]{43})"
     r"|(?<=Bearer )[\w.~+/=-]{16,}|(?<=://)[^\s/:@]+:[^\s/@]+(?=@)"
 )
 

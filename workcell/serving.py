@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -15,9 +16,9 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from workcell.channels import KEEPALIVE_MS, is_local, read_pem
+from workcell.channels import KEEPALIVE_MS, check_tls_files, is_local, read_pem
 from workcell.errors import ConfigurationError, UnavailableError, WorkcellError, to_status
-from workcell.gateway import Gateway
+from workcell.gateway import PEER, Gateway
 from workcell.settings import Settings
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
@@ -43,7 +44,7 @@ async def _whole(requests: AsyncIterator[Any], context: Any) -> AsyncIterator[An
 
 def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
     async def respond(request: Any, context: Any) -> Any:
-        headers = dict(context.invocation_metadata())
+        headers = dict(context.invocation_metadata()) | {PEER: unquote(context.peer())}
         try:
             if not method.server_streaming:
                 request = _whole(request, context) if method.client_streaming else request
@@ -67,6 +68,12 @@ def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
 
 
 def _bind(server: grpc.aio.Server, address: str, settings: Settings, plaintext: bool) -> int:
+    check_tls_files(settings)
+    if settings.tls_client_ca and not settings.tls_cert:
+        raise ConfigurationError(
+            "Callers' certificates can be checked only over TLS. Set WORKCELL_TLS_CERT and "
+            "WORKCELL_TLS_KEY too."
+        )
     certificate, key = read_pem(settings.tls_cert), read_pem(settings.tls_key)
     try:
         if certificate and key:

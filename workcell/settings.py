@@ -12,6 +12,7 @@ from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from workcell.errors import ConfigurationError
+from workcell.tenant_limits import EVERY_TENANT, LimitsByTenant, TenantLimits
 
 PREFIX = "WORKCELL_"
 ENV_FILE_VARIABLE = "WORKCELL_ENV_FILE"
@@ -63,6 +64,10 @@ class Settings(BaseSettings):
     tls_key: Path | None = None
     tls_ca: Path | None = None
     tls_client_ca: Path | None = None
+    tls_server_name: str | None = None
+    tokens_path: Path | None = None
+    audit_dir: Path | None = None
+    tenant_limits: LimitsByTenant = Field({})
 
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
@@ -105,6 +110,13 @@ class Settings(BaseSettings):
         return (
             self.sandbox_token.get_secret_value() if self.sandbox_token else self.operator_token()
         )
+
+    def token_list_path(self) -> Path:
+        return self.tokens_path or self.data_dir / "tenant-tokens.json"
+
+    def limits_of(self, tenant: str) -> TenantLimits:
+        given = self.tenant_limits
+        return given.get(tenant) or given.get(EVERY_TENANT) or TenantLimits()
 
     def kept_secret(self, given: SecretStr | None, file_name: str) -> str:
         """The setting if it is given, else a random value that is kept in the data folder."""

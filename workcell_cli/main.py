@@ -21,6 +21,8 @@ COMMANDS = {
     "serve": ("workcell_cli.commands.serve", "Run both services."),
     "agent": ("agent_service.main", "Run the agent service alone."),
     "sandbox": ("sandbox_service.main", "Run the sandbox service alone."),
+    "token": ("workcell_cli.commands.token", "Create, list or revoke tenants' tokens."),
+    "health": ("workcell_cli.commands.health", "Ask a service whether it is serving."),
     "scripted-model": ("workcell.testing.main", "Stand in for OpenRouter, in tests."),
     "doctor": ("workcell_cli.commands.doctor", "Check the settings, Docker and the model."),
 }

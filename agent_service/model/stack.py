@@ -17,6 +17,7 @@ from agent_service.model.patience import Patience
 from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply, Retry, Usage
 from agent_service.model.retrying import DroppingStaleReasoning
 from agent_service.model.settings import ModelSettings
+from agent_service.telemetry.model_calls import Observed
 from workcell.errors import ConfigurationError, InvalidArgumentError
 from workcell.masking import Masker
 
@@ -115,7 +116,8 @@ class Models:
         stall = settings.model_stall_seconds or default_stall
         first = settings.model_first_event_seconds or stall * FIRST_EVENT_FACTOR
         model = self._client(endpoint, Patience(first, stall, settings.model_call_seconds))
-        model = Watched(DroppingStaleReasoning(Metered(model, endpoint, self._masker)), breaker)
+        model = Observed(Metered(model, endpoint, self._masker), endpoint, breaker)
+        model = Watched(DroppingStaleReasoning(model), breaker)
         return Candidate(name, endpoint, model, breaker, settings.model_max_tokens)
 
     def _remember(self, session: str, on_fallback: bool) -> None:

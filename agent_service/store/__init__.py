@@ -1,5 +1,7 @@
 """All that the agent service keeps."""
 
+from agent_service.settings import AgentSettings
+from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts
 from agent_service.store.database import Database
 from agent_service.store.events import Events
@@ -7,17 +9,25 @@ from agent_service.store.holdings import Holdings
 from agent_service.store.inboxes import Inboxes
 from agent_service.store.memories import Memories
 from agent_service.store.notes import Notes
+from agent_service.store.outbox import Outbox
 from agent_service.store.replies import Replies
 from agent_service.store.tasks import Tasks
+from agent_service.store.tokens import Tokens
 from agent_service.store.vault import Vault
 
 
 class Store:
-    def __init__(self, database: Database, vault: Vault) -> None:
-        self.tasks = Tasks(database, vault)
-        self.events = Events(database)
-        self.inboxes = Inboxes(database)
-        self.artifacts = Artifacts(database, vault)
+    def __init__(
+        self, database: Database, vault: Vault, settings: AgentSettings | None = None
+    ) -> None:
+        settings = settings or AgentSettings()
+        self.tokens = Tokens(database)
+        self.accounts = Accounts(database, settings.limits_of)
+        self.outbox = Outbox(database, settings.published_kinds())
+        self.tasks = Tasks(database, vault, self.accounts, self.outbox)
+        self.events = Events(database, self.accounts, self.outbox)
+        self.inboxes = Inboxes(database, self.accounts)
+        self.artifacts = Artifacts(database, vault, self.accounts)
         self.holdings = Holdings(database)
         self.replies = Replies(database)
         self.notes = Notes(database)

@@ -5,8 +5,9 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable, Collection
 from functools import partial
 
-from sqlalchemy import Connection, delete, exists, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
 
+from agent_service.store.accounts import Accounts, refund
 from agent_service.store.claims import Claim
 from agent_service.store.database import Database
 from agent_service.store.schema import artifact_chunks, artifact_uses, artifacts
@@ -42,9 +43,17 @@ def use_artifacts(connection: Connection, tenant: str, task_id: str, ids: Collec
         connection.execute(insert(artifact_uses), {"task_id": task_id, "artifact_id": artifact_id})
 
 
-def delete_if_unused(connection: Connection, artifact_id: str) -> bool:
-    unused = delete(artifacts).where(artifacts.c.id == artifact_id, _UNUSED)
-    return bool(connection.execute(unused).rowcount)
+def delete_if_unused(connection: Connection, *ids: str) -> bool:
+    return _delete_unused(connection, *(artifacts.c.id == each for each in sorted(ids)))
+
+
+def _delete_unused(connection: Connection, *groups: ColumnElement[bool]) -> bool:
+    deleted: list[tuple[str, int]] = []
+    for among in groups:
+        deleting = delete(artifacts).where(among, _UNUSED)
+        deleted += connection.execute(deleting.returning(artifacts.c.tenant, artifacts.c.size))
+    refund(connection, deleted)
+    return bool(deleted)
 
 
 async def _one_piece(data: bytes) -> AsyncGenerator[bytes, None]:
@@ -52,9 +61,10 @@ async def _one_piece(data: bytes) -> AsyncGenerator[bytes, None]:
 
 
 class Artifacts:
-    def __init__(self, database: Database, vault: Vault) -> None:
+    def __init__(self, database: Database, vault: Vault, accounts: Accounts) -> None:
         self._database = database
         self._vault = vault
+        self._accounts = accounts
 
     async def put(
         self,
@@ -77,14 +87,15 @@ class Artifacts:
             else:
                 row = {"id": artifact_id, "tenant": tenant, "sealed": sealed}
                 connection.execute(insert(artifacts), row | progress | {"created_at": time.time()})
-            data = self._vault.seal(data) if sealed else data
+            kept = self._vault.seal(data) if sealed else data
             connection.execute(
                 insert(artifact_chunks),
-                {"artifact_id": artifact_id, "position": position, "data": data},
+                {"artifact_id": artifact_id, "position": position, "data": kept},
             )
             if claim and last:
                 use = {"task_id": claim.task_id, "artifact_id": artifact_id}
                 connection.execute(insert(artifact_uses), use)
+            self._accounts.store(connection, tenant, len(data), refusable=not claim)
 
         position, buffer = 0, bytearray()
         try:
@@ -95,10 +106,10 @@ class Artifacts:
                     await self._database.run(partial(write, position, chunk, False))
                     del buffer[:CHUNK_BYTES]
                     position += 1
+            await self._database.run(partial(write, position, bytes(buffer), True))
         except BaseException:
-            await self._database.change(delete(artifacts).where(this))
+            await self.discard(artifact_id)
             raise
-        await self._database.run(partial(write, position, bytes(buffer), True))
         return artifact_id
 
     async def read(
@@ -137,4 +148,4 @@ class Artifacts:
 
     async def delete_unused(self, before: float, *, complete: bool) -> None:
         old = (artifacts.c.created_at < before) & (artifacts.c.complete == complete)
-        await self._database.change(delete(artifacts).where(old, _UNUSED))
+        await self._database.run(lambda connection: _delete_unused(connection, old & _UNUSED))

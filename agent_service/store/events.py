@@ -7,8 +7,10 @@ from typing import Any
 
 from sqlalchemy import Connection, case, func, insert, select, update
 
+from agent_service.store.accounts import Accounts
 from agent_service.store.claims import Claim
 from agent_service.store.database import Database
+from agent_service.store.outbox import Outbox
 from agent_service.store.schema import events, inbox, sandboxes
 from workcell.agent import v1 as pb
 
@@ -23,6 +25,10 @@ class StoredEvent:
     event: pb.Event
     detail: bytes
     """What recovery needs beyond the event. No API shows it."""
+
+    @property
+    def size(self) -> int:
+        return self.event.ByteSize() + len(self.detail)
 
 
 class UnreadInboxError(Exception):
@@ -66,8 +72,10 @@ def insert_event(connection: Connection, stored: StoredEvent) -> None:
 
 
 class Events:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, accounts: Accounts, outbox: Outbox) -> None:
         self._database = database
+        self._accounts = accounts
+        self._outbox = outbox
 
     async def append(self, claim: Claim, stored: StoredEvent, ending: Ending | None) -> None:
         event = stored.event
@@ -82,6 +90,8 @@ class Events:
             insert_event(connection, stored)
             if ending:
                 ending.commit(connection, claim.task_id)
+            self._outbox.add(connection, claim.tenant, event)
+            self._accounts.record(connection, claim.tenant, event, stored.size)
 
         await self._database.run(transaction)
 

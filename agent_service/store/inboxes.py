@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, func, insert, select, update
 
+from agent_service.store.accounts import Accounts
 from agent_service.store.database import Database
 from agent_service.store.schema import inbox, tasks
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
@@ -19,24 +20,26 @@ class Letter:
 
 
 class Inboxes:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, accounts: Accounts) -> None:
         self._database = database
+        self._accounts = accounts
 
     async def post(self, task_id: str, letter: Letter) -> Letter:
         """Gives the letter that holds the key: this one, or the first if it is a repeat."""
 
         def transaction(connection: Connection) -> Letter:
             # The write locks the task's row, so that it can't finish before this commits.
-            unfinished = connection.execute(
+            tenant = connection.scalar(
                 update(tasks)
                 .where(tasks.c.id == task_id, tasks.c.finished_at.is_(None))
                 .values(epoch=tasks.c.epoch)
-            ).rowcount
+                .returning(tasks.c.tenant)
+            )
             own = inbox.c.task_id == task_id
             first = connection.scalar(select(inbox.c.body).where(own, inbox.c.key == letter.key))
             if first is not None:
                 return Letter(letter.key, first)
-            if not unfinished:
+            if not tenant:
                 raise FailedPreconditionError(
                     "TASK_FINISHED", "The task has finished. Go on from it with continue_task_id."
                 )
@@ -49,6 +52,8 @@ class Inboxes:
                 insert(inbox),
                 {"task_id": task_id, "position": position, "key": letter.key, "body": letter.body},
             )
+            if letter.body:
+                self._accounts.store(connection, tenant, len(letter.body), refusable=True)
             return letter
 
         return await self._database.run(transaction)

@@ -120,6 +120,41 @@ sandboxes = Table(
     Index("sandboxes_by_task", "task_id"),
 )
 
+# Tenants' tokens. A revoked one stays, and keeps its name.
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("hash", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+
+# What each tenant uses. The last two columns count from the start of `day`, in days of UTC.
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("running_tasks", Integer, nullable=False),
+    Column("stored_bytes", BigInteger, nullable=False),
+    Column("day", Integer, nullable=False),
+    Column("usd", Double, nullable=False),
+    Column("unpriced_tokens", BigInteger, nullable=False),
+)
+
+# Events that the webhook's receiver is yet to take.
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("failures", Integer, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("event", LargeBinary, nullable=False),
+    Index("outbox_by_due", "due_at"),
+)
+
 cached_replies = Table(
     "cached_replies",
     metadata,

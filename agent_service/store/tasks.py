@@ -5,13 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, delete, exists, insert, select, update
+from sqlalchemy import Connection, Row, Select, case, delete, exists, func, insert, select, update
 
 from agent_service.store import schema
+from agent_service.store.accounts import Accounts, refund
 from agent_service.store.artifacts import delete_if_unused, use_artifacts
 from agent_service.store.claims import Claim
 from agent_service.store.database import Database
 from agent_service.store.events import StoredEvent, insert_event
+from agent_service.store.outbox import Outbox
 from agent_service.store.schema import labels, requests, tasks
 from agent_service.store.vault import Vault
 from workcell.agent import v1 as pb
@@ -37,10 +39,26 @@ def task_not_found(task_id: str) -> NotFoundError:
     return NotFoundError("TASK_NOT_FOUND", f"There is no task {task_id[:80]!r}. Check the id.")
 
 
+def _sizes(task_id: str) -> Select[str, int]:
+    """Its tenant, and the bytes that its own rows were counted as."""
+    blobs = (requests.c.request, schema.events.c.event, schema.events.c.detail, schema.inbox.c.body)
+    first, *others = (
+        select(func.coalesce(func.sum(func.length(blob)), 0))
+        .where(blob.table.c.task_id == task_id)
+        .scalar_subquery()
+        for blob in blobs
+    )
+    return select(tasks.c.tenant, sum(others, first)).where(tasks.c.id == task_id)
+
+
 class Tasks:
-    def __init__(self, database: Database, vault: Vault) -> None:
+    def __init__(
+        self, database: Database, vault: Vault, accounts: Accounts, outbox: Outbox
+    ) -> None:
         self._database = database
         self._vault = vault
+        self._accounts = accounts
+        self._outbox = outbox
 
     async def create(self, task: NewTask) -> bool:
         """False if the tenant has a task with this request id already."""
@@ -71,6 +89,8 @@ class Tasks:
                 )
             insert_event(connection, task.started)
             use_artifacts(connection, task.tenant, task.id, task.artifact_ids)
+            self._outbox.add(connection, task.tenant, task.started.event)
+            self._accounts.admit(connection, task.tenant, len(request) + task.started.size)
             return True
 
         return await self._database.run(transaction)
@@ -119,6 +139,12 @@ class Tasks:
             select(tasks).where(tasks.c.finished_at.is_(None)).order_by(tasks.c.id)
         )
 
+    async def count_unfinished(self) -> dict[int, int]:
+        """By status."""
+        counting = select(tasks.c.status, func.count()).where(tasks.c.finished_at.is_(None))
+        by_status = counting.group_by(tasks.c.status)
+        return await self._database.run(lambda c: dict(c.execute(by_status).all()))
+
     async def finished_before(self, moment: float, limit: int) -> Sequence[Row[Any]]:
         return await self._database.all(
             select(tasks).where(tasks.c.finished_at < moment).limit(limit)
@@ -147,14 +173,15 @@ class Tasks:
             used = connection.scalars(
                 select(uses.c.artifact_id).where(uses.c.task_id == task_id)
             ).all()
+            sizes = connection.execute(_sizes(task_id)).all()
             finished = (tasks.c.id == task_id) & tasks.c.finished_at.is_not(None)
             if not connection.execute(delete(tasks).where(finished)).rowcount:
                 raise FailedPreconditionError(
                     "TASK_NOT_FINISHED", "The task has not finished. Cancel it first."
                 )
-            for artifact_id in used:
-                delete_if_unused(connection, artifact_id)
             kept = schema.sandboxes
             connection.execute(update(kept).where(kept.c.task_id == task_id).values(keep_until=0))
+            delete_if_unused(connection, *used)
+            refund(connection, sizes)
 
         await self._database.run(transaction)

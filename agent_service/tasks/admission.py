@@ -27,6 +27,7 @@ from agent_service.tools.images import image_type
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError
 from workcell.masking import Masker
+from workcell.tracing import trace_headers
 
 _MODE_NOTES = {
     pb.PERMISSION_MODE_READ_ONLY: "You can only read: nothing may be changed in this task.",
@@ -88,6 +89,7 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
         origin.plan_approved &= asked.permission_mode != pb.PERMISSION_MODE_PLAN
     else:
         require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
+    origin.trace = trace_headers()
     await validate(request)
     await _check_models(services, request)
     masker = services.masker.including(secrets_of(request))

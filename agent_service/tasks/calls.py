@@ -14,7 +14,7 @@ from agent_service.tasks.details import Detail
 from agent_service.tasks.rewriting import duration, valid_text
 from agent_service.tasks.run import Run
 from agent_service.tasks.spending import usage_to_proto
-from agent_service.tools.guards import guarded
+from agent_service.telemetry.spans import observed_call
 from agent_service.tools.output import MAX_OUTPUT_CHARS, head_and_tail
 from agent_service.tools.permissions import decide
 from agent_service.tools.tool import Effect, Output, Tool, ToolError, Use
@@ -73,7 +73,7 @@ async def _run_call(use: Use) -> None:
     started = time.monotonic()
     output, error = Output(""), ""
     try:
-        output = await guarded(use, tool)
+        output = await observed_call(use, tool)
     except Interruption:
         raise
     except (ToolError, WorkcellError) as failure:

@@ -62,6 +62,8 @@ class Origin(BaseModel):
     output_artifact_ids: list[str] = []
     plan: Json = {}
     plan_approved: bool = False
+    trace: dict[str, str] = {}
+    """The headers that name the span in which the task was asked for."""
 
 
 class SubAgent(BaseModel):

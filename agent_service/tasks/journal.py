@@ -13,6 +13,7 @@ from agent_service.tasks.details import Detail
 from agent_service.tasks.hub import Hub
 from agent_service.tasks.rewriting import MAX_REPLY_BYTES, clip_event, mask
 from agent_service.tasks.state import State, replay
+from agent_service.telemetry.metrics import observe
 from workcell.agent import v1 as pb
 from workcell.masking import Masker
 
@@ -78,6 +79,7 @@ class Journal:
             await self._store.events.append(self.claim, stored(event, detail), ending)
             self.state.apply(event, detail)
             self._hub.publish(event, after=event.sequence - 1)
+            observe(event, detail.elapsed)
 
     async def tell(self, agent: str, text: str, detail: Detail) -> None:
         """Adds a user's message to an agent's conversation."""

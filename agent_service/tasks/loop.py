@@ -23,6 +23,7 @@ async def converse(run: Run, conversation: Conversation) -> str:
         if conversation.answer is not None:
             return conversation.answer
         run.workspace.save_soon()
+        await run.services.store.accounts.check(run.journal.claim.tenant)
         run.state.spending.check(run.request.budget, run.turns_under_way)
         await think(run, conversation)
 

@@ -24,8 +24,10 @@ from agent_service.tasks.run import Run
 from agent_service.tasks.spending import max_seconds, over_budget
 from agent_service.tasks.validation import secrets_of
 from agent_service.tasks.workspace import Workspace
+from agent_service.telemetry.spans import task_span
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
+from workcell.tracing import mark_failed
 
 KEEP_ALIVE_MARGIN_SECONDS = 600
 _WORTH_ANOTHER_ATTEMPT = ("CHECKS_FAILED", "STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE")
@@ -45,15 +47,17 @@ async def work_on(services: Services, task_id: str) -> float | None:
         services.hub.subscribe(inbox_topic(task_id)) as letters,
     ):
         run = await _load(services, claim)
-        try:
-            await _within_limits(run, letters)
-        except Waiting as wait:
-            await services.store.tasks.mark_waiting(claim)
-            return wait.expires
-        except TaskFailedError as error:
-            await ending.fail(run, error)
-        finally:
-            await run.workspace.stop_saving()
+        with task_span(run) as traced:
+            try:
+                await _within_limits(run, letters)
+            except Waiting as wait:
+                await services.store.tasks.mark_waiting(claim)
+                return wait.expires
+            except TaskFailedError as error:
+                mark_failed(traced, error)
+                await ending.fail(run, error)
+            finally:
+                await run.workspace.stop_saving()
         log.info("task_finished", steps=run.state.spending.steps)
     return None
 

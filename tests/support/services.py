@@ -24,7 +24,7 @@ def clean_environment(**variables):
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("WORKCELL_", "OPENROUTER_"))
+        if not name.startswith(("WORKCELL_", "OPENROUTER_", "OTEL_"))
     }
     return inherited | {
         "WORKCELL_ENV_FILE": os.devnull,

@@ -5,10 +5,12 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from agent_service.doors.opening import add_http_option
-from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
+from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS, is_local
+from workcell.errors import ConfigurationError
 from workcell.processes import listening_address, sandbox_environment, service_process
 from workcell.settings import read_environment
 from workcell_cli.arguments import COULD_NOT_START, FAILED, Parser
+from workcell_cli.commands.health import trouble_with
 from workcell_cli.following import Stop, run_command
 from workcell_cli.terminal import notify
 
@@ -40,7 +42,13 @@ def main(argv: list[str]) -> int:
 async def _serve(options: argparse.Namespace, for_agent: list[str], stop: Stop) -> int:
     """A service that can't start has said why on the standard error that it shares with us."""
     environment = sandbox_environment(read_environment())
-    if not environment.get("WORKCELL_TLS_CA"):  # the agent then reaches it without TLS
+    # It serves TLS just when the agent, by the same settings, will reach it so.
+    is_plain = options.plaintext or (
+        is_local(options.sandbox_listen) and not environment.get("WORKCELL_TLS_CA")
+    )
+    if is_plain and environment.get("WORKCELL_SANDBOX_TLS_CLIENT_CA"):
+        raise ConfigurationError("Mutual TLS needs WORKCELL_TLS_CA, and no --plaintext.")
+    if is_plain:
         environment = {k: v for k, v in environment.items() if not k.startswith("WORKCELL_TLS_")}
     plaintext = ["--plaintext"] if options.plaintext else []
     async with AsyncExitStack() as stack:
@@ -51,6 +59,12 @@ async def _serve(options: argparse.Namespace, for_agent: list[str], stop: Stop) 
         )
         if not (sandbox_address := await listening_address(sandbox)):
             return COULD_NOT_START
+        if not is_plain and (problem := await trouble_with(sandbox_address, plaintext=False)):
+            raise ConfigurationError(
+                f"The agent service could not reach the sandbox service at {sandbox_address}. "
+                f"Check WORKCELL_TLS_CA, and set WORKCELL_TLS_SERVER_NAME if the certificate does "
+                f"not name that host. ({problem})"
+            )
         for_agent += ["--listen", options.listen, "--sandbox", sandbox_address, *plaintext]
         agent = await stack.enter_async_context(service_process("agent", *for_agent))
         if not (address := await listening_address(agent)):

@@ -117,6 +117,32 @@ def upgrade() -> None:
     )
     op.create_index("sandboxes_by_task", "sandboxes", ["task_id"])
     op.create_table(
+        "tokens",
+        Column("name", Text, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("hash", Text, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("revoked_at", Double),
+    )
+    op.create_table(
+        "accounts",
+        Column("tenant", Text, primary_key=True),
+        Column("running_tasks", Integer, nullable=False),
+        Column("stored_bytes", BigInteger, nullable=False),
+        Column("day", Integer, nullable=False),
+        Column("usd", Double, nullable=False),
+        Column("unpriced_tokens", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "outbox",
+        Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("failures", Integer, nullable=False),
+        Column("due_at", Double, nullable=False),
+        Column("event", LargeBinary, nullable=False),
+    )
+    op.create_index("outbox_by_due", "outbox", ["due_at"])
+    op.create_table(
         "cached_replies",
         Column("tenant", Text, primary_key=True),
         Column("key", Text, primary_key=True),

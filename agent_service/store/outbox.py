@@ -1,0 +1,58 @@
+"""Events that wait for the webhook. Each is added in the transaction that journals it."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
+
+from agent_service.store.database import Database
+from agent_service.store.schema import outbox
+from workcell.agent import v1 as pb
+
+_INSERT = insert(outbox)
+
+
+class Outbox:
+    def __init__(self, database: Database, kinds: Collection[str]) -> None:
+        self._database = database
+        self._kinds = kinds
+
+    def add(self, connection: Connection, tenant: str, event: pb.Event) -> None:
+        """A copy, since the task may be deleted before the receiver is back."""
+        if event.WhichOneof("kind") in self._kinds:
+            row = {"tenant": tenant, "event": event.SerializeToString(), "failures": 0}
+            connection.execute(_INSERT, row | {"due_at": time.time()})
+
+    async def take(self, most: int, seconds: float) -> Sequence[Row[Any]]:
+        """No other replica gets these for so long. If this one dies, they are then due again."""
+        now = time.time()
+        due = outbox.c.due_at <= now
+        first = select(outbox.c.id).where(due).order_by(outbox.c.due_at).limit(most)
+
+        def transaction(connection: Connection) -> Sequence[Row[Any]]:
+            if not (ids := connection.scalars(first.with_for_update(skip_locked=True)).all()):
+                return []
+            taking = update(outbox).where(outbox.c.id.in_(ids)).values(due_at=now + seconds)
+            return connection.execute(taking.returning(outbox)).all()
+
+        return await self._database.run(transaction)
+
+    async def settle(self, done: Collection[int], due_again: Mapping[int, float]) -> None:
+        def transaction(connection: Connection) -> None:
+            connection.execute(delete(outbox).where(outbox.c.id.in_(done)))
+            for key, due_at in due_again.items():
+                failed = update(outbox).where(outbox.c.id == key)
+                connection.execute(failed.values(due_at=due_at, failures=outbox.c.failures + 1))
+
+        await self._database.run(transaction)
+
+    async def size(self) -> int:
+        counting = select(func.count()).select_from(outbox)
+        return await self._database.run(lambda connection: connection.scalar(counting) or 0)
+
+    async def drop_oldest(self, kept: int) -> int:
+        last = select(outbox.c.id).order_by(outbox.c.id.desc()).offset(kept).limit(1)
+        return await self._database.change(
+            delete(outbox).where(outbox.c.id <= last.scalar_subquery())
+        )

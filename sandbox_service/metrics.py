@@ -1,0 +1,32 @@
+"""The sandbox service's metrics, and the port that serves them."""
+
+import structlog
+from prometheus_client import Counter, Gauge, start_http_server
+
+from workcell.channels import is_local
+from workcell.errors import ConfigurationError
+
+SANDBOXES = Gauge("workcell_sandboxes", "Sandboxes in callers' hands, or being made for them.")
+POOL_READY = Gauge("workcell_pool_ready", "Started sandboxes that wait in the pools.")
+POOL_CLAIMS = Counter("workcell_pool_claims", "Whether a pool had the sandbox.", ["outcome"])
+LIMIT_HITS = Counter("workcell_sandbox_limit_hits", "Limits that sandboxes hit.", ["limit"])
+
+log = structlog.get_logger()
+
+
+def serve_metrics(address: str, *, plaintext: bool) -> None:
+    """Its thread ends with the process."""
+    if not (plaintext or is_local(address)):
+        raise ConfigurationError(
+            "WORKCELL_SANDBOX_METRICS_ADDRESS is served with no TLS and no token. Use a loopback "
+            "address, or pass --plaintext on a network that you trust."
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        server, _ = start_http_server(int(port), host.strip("[]"))
+    except (OSError, ValueError, OverflowError) as error:
+        raise ConfigurationError(
+            f"Can't serve metrics on {address}: {error}. Set WORKCELL_SANDBOX_METRICS_ADDRESS to "
+            "a free HOST:PORT."
+        ) from None
+    log.info("serving_metrics", host=host, port=server.server_port)

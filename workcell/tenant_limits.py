@@ -1,0 +1,93 @@
+"""What one tenant may use. The operator's own tenant has no such limits."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
+
+from workcell.errors import ResourceExhaustedError
+
+TENANT_NAME = "[a-z0-9][a-z0-9_-]{0,62}"
+EVERY_TENANT = "*"
+RATE_LIMITED = "TENANT_REQUESTS_PER_SECOND"
+BURST_SECONDS = 4
+
+
+class TenantLimits(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
+
+    requests_per_second: float = Field(50, gt=0)
+    open_calls: NonNegativeInt = 500
+    running_tasks: NonNegativeInt = 16
+    sandboxes: NonNegativeInt = 32
+    stored_bytes: NonNegativeInt = 10 * 1024**3
+    daily_usd: float = Field(50, ge=0)
+    daily_unpriced_tokens: NonNegativeInt = 50_000_000
+
+    def exceeded(self, name: str, cure: str) -> ResourceExhaustedError:
+        return ResourceExhaustedError(
+            f"TENANT_{name.upper()}",
+            f"This tenant is at its limit of {getattr(self, name):,.15g} for {name}. {cure}, or "
+            "have the operator raise it in WORKCELL_TENANT_LIMITS.",
+        )
+
+
+_Name = Annotated[str, StringConstraints(pattern=rf"^(\*|{TENANT_NAME})$")]
+
+
+def _parse(text: Any) -> Any:
+    """A tenant's entry takes what it leaves out from the entry `*`."""
+    if not isinstance(text, str):
+        return text
+    try:
+        given = TypeAdapter(dict[_Name, TenantLimits]).validate_json(text)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from None
+    shared = given.get(EVERY_TENANT, TenantLimits())
+    return {
+        tenant: shared.model_copy(update=own.model_dump(exclude_unset=True))
+        for tenant, own in given.items()
+    }
+
+
+LimitsByTenant = Annotated[dict[str, TenantLimits], BeforeValidator(_parse)]
+LimitsOf = Callable[[str], TenantLimits]
+
+
+class Throttle:
+    """Bounds the calls of each tenant to this process: how many a second, and how many at once."""
+
+    def __init__(self, limits_of: LimitsOf, clock: Callable[[], float] = time.monotonic) -> None:
+        self._limits_of = limits_of
+        self._clock = clock
+        # When the calls so far would have ended, had they come evenly at the allowed rate.
+        self._paid_off: dict[str, float] = {}
+        self._open: Counter[str] = Counter()
+
+    @contextmanager
+    def call(self, tenant: str) -> Iterator[None]:
+        limits, now = self._limits_of(tenant), self._clock()
+        paid_off = max(now, self._paid_off.get(tenant, now))
+        if paid_off - now >= BURST_SECONDS:
+            raise limits.exceeded("requests_per_second", "Call less often")
+        if self._open[tenant] >= limits.open_calls:
+            raise limits.exceeded("open_calls", "Close a stream")
+        self._paid_off[tenant] = paid_off + 1 / limits.requests_per_second
+        self._open[tenant] += 1
+        try:
+            yield
+        finally:
+            self._open[tenant] -= 1

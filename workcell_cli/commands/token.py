@@ -1,0 +1,71 @@
+"""`workcell token`."""
+
+import argparse
+import asyncio
+from contextlib import AsyncExitStack
+from datetime import datetime
+
+from agent_service.main import DATABASE_FILE
+from agent_service.settings import AgentSettings
+from agent_service.store.database import Database
+from agent_service.store.tokens import Tokens
+from workcell_cli.arguments import Parser
+from workcell_cli.terminal import notify
+
+USAGE = """\
+workcell token create NAME [--tenant TENANT]
+       workcell token list
+       workcell token revoke NAME"""
+DESCRIPTION = """\
+Manages tenants' tokens, for both services. Run it where the services run, as their
+user and with their settings. They need no restart, and need not be running."""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("token", DESCRIPTION, usage=USAGE)
+    parser.add_argument("action", choices=("create", "list", "revoke"), help=argparse.SUPPRESS)
+    parser.add_argument("name", nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument("--tenant", help="whose token it is (the same as NAME)")
+    options = parser.parse_intermixed_args(argv)
+    if (options.action == "list") == bool(options.name):
+        parser.error(f"`{options.action}` takes {'no' if options.name else 'a'} name")
+    if options.tenant is not None and options.action != "create":
+        parser.error("only `create` takes --tenant")
+    asyncio.run(_act(options, AgentSettings.load()))
+    return 0
+
+
+async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
+    async with AsyncExitStack() as stack:
+        settings.operator_token()
+        (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
+        database = Database(settings.data_dir / DATABASE_FILE)
+        stack.push_async_callback(database.close)
+        await database.migrate()
+        tokens = Tokens(database)
+        if options.action == "create":
+            tenant = options.name if options.tenant is None else options.tenant
+            token = await tokens.create(options.name, tenant)
+        elif options.action == "revoke":
+            await tokens.revoke(options.name)
+        await tokens.publish(settings.token_list_path(), shared=False)
+        if options.action == "create":
+            print(token)
+            notify(f"This token is for the tenant {tenant}. Keep it: only its hash is stored.")
+        elif options.action == "list":
+            await _show(tokens)
+
+
+async def _show(tokens: Tokens) -> None:
+    if not (rows := await tokens.all()):
+        notify("No tokens.")
+        return
+    table = [("NAME", "TENANT", "CREATED", "REVOKED")]
+    table += [(row.name, row.tenant, _time(row.created_at), _time(row.revoked_at)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _time(moment: float | None) -> str:
+    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}" if moment else ""
