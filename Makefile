@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-chaos test-compose test-eval test-install test-live test-real-model test-vercel bench eval mcp-server lint protos pins
+.PHONY: install images demo test test-chaos test-compose test-eval test-go test-install test-live test-real-model test-recipes test-typescript test-vercel bench eval mcp-server lint protos pins
 
 install: .venv/installed
 
@@ -48,6 +48,21 @@ test-eval: images
 
 test-install: images
 	$(PYTEST) -m slow tests/packaging/test_install.py
+
+test-typescript: images
+	$(PYTEST) -m slow tests/doors/test_languages.py -k typescript
+
+# Left to choose, Debian gives gRPC a protobuf 1.3, which panics on the generated messages.
+test-go: images
+	scripts/debian-packages golang-go golang-google-grpc-dev golang-google-protobuf-dev \
+		golang-github-golang-protobuf-1-5-dev protoc-gen-go protoc-gen-go-grpc \
+		default-jdk-headless protobuf-compiler protobuf-compiler-grpc-java-plugin \
+		libgrpc-java libprotobuf-java libgeronimo-annotation-1.3-spec-java
+	$(PYTEST) -m slow tests/doors/test_languages.py -k 'not typescript'
+
+test-recipes: images
+	{ command -v curl && command -v jq; } >/dev/null || scripts/debian-packages curl jq
+	scripts/with-tools $(PYTEST) -m slow tests/doors/test_recipes.py
 
 test-live: images
 	$(PYTEST) -m live

@@ -48,8 +48,10 @@ services:
   agent:
     <<: *service
     build: { <<: *build, target: agent }
-    command: [--listen, "0.0.0.0:50051", --sandbox, "sandbox:50052", --plaintext]
-    ports: ["127.0.0.1:${WORKCELL_PORT:-50051}:50051"]
+    command: [--listen, "0.0.0.0:50051", --sandbox, "sandbox:50052", --http, "0.0.0.0:8080", --plaintext]
+    ports:
+      - "127.0.0.1:${WORKCELL_PORT:-50051}:50051"
+      - "127.0.0.1:${WORKCELL_HTTP_PORT:-8080}:8080"
     volumes: ["data:/data"]
     healthcheck: { <<: *health, start_period: 1m }
     depends_on:
@@ -61,6 +63,7 @@ services:
       WORKCELL_MODEL_API_KEY:
       WORKCELL_PRIMARY_MODEL:
       WORKCELL_FALLBACK_MODEL:
+      WORKCELL_HTTP_ORIGINS:
       WORKCELL_TOKEN:
       WORKCELL_LOG_LEVEL:
 

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import docker
+import httpx
 import pytest
 from google.protobuf.json_format import ParseDict
 
@@ -42,6 +43,7 @@ class Compose:
             OPENROUTER_API_KEY=KEY,
             WORKCELL_MODEL_BASE_URL="http://model:8000/api/v1",
             WORKCELL_PORT=0,
+            WORKCELL_HTTP_PORT=0,
             WORKCELL_SANDBOX_PORT=0,
             WORKCELL_DOCKER_SOCKET=socket,
             WORKCELL_BUILD_NETWORK="default" if has_bridge else "host",
@@ -119,6 +121,19 @@ async def test_grpcurl_runs_a_task_by_reflection_alone_and_it_outlives_a_restart
     [sandbox_id] = {event.sandbox_changed.sandbox_id for event in events} - {""}
     for container in compose.engine.containers.list(filters={"name": sandbox_id}):
         container.remove(force=True, v=True)
+
+
+async def test_the_agent_offers_http_mcp_and_a2a(compose):
+    token = await compose("exec", "-T", "agent", "cat", "/data/token")
+    url = f"http://{await compose('port', 'agent', '8080')}"
+    headers = {"authorization": f"Bearer {token}"}
+    async with httpx.AsyncClient(
+        base_url=url, headers=headers, timeout=90, trust_env=False
+    ) as http:
+        outcome = (await http.post("/run-task", json={"goal": "Write a greeting"})).json()
+        assert "+hello" in outcome["patch"]["diff_text"]
+        assert (await http.get("/mcp")).status_code == 405
+        assert (await http.get("/.well-known/agent-card.json")).json()["name"] == "Workcell"
 
 
 def test_each_service_has_only_what_it_needs(compose):

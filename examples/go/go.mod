@@ -1,0 +1,3 @@
+module workcell
+
+go 1.19
