@@ -31,8 +31,10 @@ class Job:
 async def read_jobs(path: Path) -> list[Job]:
     try:
         text = await asyncio.to_thread(path.read_text, encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InvalidArgumentError("BAD_BATCH", f"Can't read {path} as UTF-8: {error}") from None
+    except OSError as error:
+        raise InvalidArgumentError("BAD_BATCH", f"Can't read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InvalidArgumentError("BAD_BATCH", f"{path} is not UTF-8. Save it so.") from None
     jobs = []
     copies: Counter[str] = Counter()
     for number, line in enumerate(text.split("\n"), 1):

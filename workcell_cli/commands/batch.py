@@ -17,7 +17,7 @@ from workcell_cli import patches
 from workcell_cli.approvals import Approver
 from workcell_cli.arguments import FAILED, INTERRUPTED, Parser, positive
 from workcell_cli.batch_file import Job, Results, read_jobs
-from workcell_cli.display import status_name
+from workcell_cli.display import never_began, status_name
 from workcell_cli.following import Stop, follow, run_command
 from workcell_cli.task_options import PRIVATE_UNLESS_NAMED
 from workcell_cli.terminal import literal, notify
@@ -74,8 +74,12 @@ async def _run_all(
 
     async with agent_client(options.server, options.plaintext) as client:
         with progress if console.is_terminal else nullcontext():
-            workers = min(options.concurrency, len(jobs))
-            await asyncio.gather(*(work(client) for _ in range(workers)))
+            try:
+                async with asyncio.TaskGroup() as workers:
+                    for _ in jobs[: options.concurrency]:
+                        workers.create_task(work(client))
+            except* (WorkcellError, BrokenPipeError) as errors:
+                raise errors.exceptions[0] from None
     return INTERRUPTED if stop.requested.is_set() else 0
 
 
@@ -89,9 +93,9 @@ async def _run_one(client: Client, job: Job, results: Results, stop: Stop) -> st
         results.add(job, "refused", error={"reason": error.reason, "message": error.message})
         return f"refused: {error}"
     result = last.finished.result
-    status = status_name(result.status)
+    status = "refused" if never_began(result) else status_name(result.status)
     details = {"task_id": last.task_id, "result": MessageToDict(result)}
     if result.patch.diff:
         details["patch_file"] = str(patches.save(last.task_id, result.patch.diff))
     results.add(job, status, **details)
-    return f"{status}: {result.error.message}" if status == "failed" else status
+    return f"{status}: {result.error.message}" if status in ("failed", "refused") else status
