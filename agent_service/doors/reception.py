@@ -17,7 +17,7 @@ from workcell.errors import (
     PermissionDeniedError,
     WorkcellError,
 )
-from workcell.gateway import Gateway
+from workcell.gateway import PEER, Gateway
 from workcell.serving import MAX_REQUEST_BYTES
 
 PUBLIC_PATHS = ("/healthz", "/openapi.json", "/.well-known/agent-card.json")
@@ -81,7 +81,7 @@ class Reception:
             await error_response(error)(scope, receive, send)
 
     async def _admit(self, connection: HTTPConnection) -> None:
-        headers = dict(connection.headers)
+        headers = dict(connection.headers) | {PEER: ":".join(map(str, connection.client or ()))}
         # CORS only hides replies from a page, and does not cover WebSockets.
         if "origin" in headers and {"*", headers["origin"]}.isdisjoint(self.origins):
             raise PermissionDeniedError(

@@ -1,0 +1,137 @@
+"""Tenants' tokens, from `workcell token` to their revocation, and the audit log."""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.support import command
+from tests.support.sandboxes import create, private_service, refused
+from tests.support.services import TOKEN, eventually
+from tests.support.stack import DONE, bash, call, refusal
+from tests.tenants.support import Tenant, audit
+from workcell.agent import v1 as pb
+from workcell.auth import TENANT_HEADER
+from workcell.errors import InvalidArgumentError, UnavailableError
+from workcell.sandbox import v1 as sandbox_pb
+from workcell.tokens import Holder, TokenFile, TokenList, token_hash
+
+LISTING = sandbox_pb.ListSandboxesRequest()
+
+
+async def test_the_command_manages_tokens_for_a_sandbox_service_that_is_alone(stack, tmp_path):
+    async with private_service(tmp_path) as (service, operator):
+
+        def token(*arguments):
+            return command.run(command.WORKCELL, "token", *arguments, env=service.environment)
+
+        made = await token("create", "ci", "--tenant", "acme")
+        secret = made.out.strip()
+        stub = Tenant(stack, "acme", "ci", secret).on(operator.channel)
+        box = await create(stub)
+        assert [each.id for each in (await stub.ListSandboxes(LISTING)).sandboxes] == [box.id]
+        assert not (await operator.ListSandboxes(LISTING)).sandboxes
+
+        assert (await token("revoke", "ci")).code == 0
+        with refused("UNAUTHENTICATED", "BAD_TOKEN"):
+            await stub.ListSandboxes(LISTING)
+        again, listed = await asyncio.gather(token("create", "ci"), token("list"))
+
+    assert (again.code, again.out) == (2, "")
+    assert "has had the name ci" in again.err
+    assert len(row := listed.out.splitlines()[1].split()) == 6 and row[:2] == ["ci", "acme"]
+    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        assert secret.encode() not in path.read_bytes(), path
+
+
+@pytest.mark.parametrize("name", ["operator", "Acme", "a b", "a\n", "x" * 64])
+async def test_a_tenants_name_is_checked(operator, name):
+    with pytest.raises(InvalidArgumentError, match="can't name a token or a tenant"):
+        await operator.tenant(name)
+
+
+async def test_a_tenants_tokens_share_its_tasks_and_name_no_other_tenant(tenancy, operator):
+    first = await operator.tenant()
+    second = await operator.tenant(first.name)
+    task = await first.agent.run([DONE])
+    assert (await second.agent.rpc("GetTask", task_id=task.id)).task.id == task.id
+
+    for other in ("operator", "another"):
+        second.agent.metadata = (*first.agent.metadata, (TENANT_HEADER, other))
+        assert (await refusal(second.agent.rpc("ListTasks"))).reason == "NOT_YOUR_TENANT"
+        with refused("PERMISSION_DENIED", "NOT_YOUR_TENANT"):
+            await second.on(first.sandboxes.channel).ListSandboxes(LISTING)
+    assert len(audit(tenancy.agent, token=first.token_name, reason="NOT_YOUR_TENANT")) == 2
+
+
+async def test_revocation_ends_open_streams_on_every_door_and_no_task(tenancy, operator):
+    tenant = await operator.tenant()
+    successor = await operator.tenant(tenant.name)
+    task = tenant.agent.start([call("ask"), DONE], client_tools=[pb.ClientTool(name="ask")])
+    needed = await task.until("input_needed")
+    quiet, loud = (
+        tenant.sandboxes.Exec(sandbox_pb.ExecRequest(command=f"echo up; {script}"))
+        for script in ("sleep 100", "while :; do echo more; sleep 0.01; done")
+    )
+    await asyncio.gather(quiet.read(), loud.read())
+    upload = tenant.agent.stub.UploadArtifact(metadata=tenant.agent.metadata)
+    await upload.write(pb.UploadArtifactRequest(data=b"half"))
+
+    async def drain(stream):
+        while await stream.read():
+            pass
+
+    async with tenancy.http.stream(
+        "GET", f"/tasks/{task.id}/events", headers=tenant.headers
+    ) as sse:
+        await operator.revoke(tenant)
+        assert b"BAD_TOKEN" in await sse.aread()
+    for call_under_way in (task.finish(), drain(quiet), drain(loud), upload):
+        assert (await refusal(call_under_way)).reason == "BAD_TOKEN"
+
+    await successor.agent.rpc("AnswerToolCall", task_id=task.id, call_id=needed.call_id, output="7")
+    (await successor.agent.watch(task.id).finish()).assert_succeeded()
+
+
+async def test_a_list_of_tokens_that_is_stale_or_broken_lets_nobody_in(tmp_path):
+    path, holder = tmp_path / "tokens.json", Holder(name="ci", tenant="acme")
+    tokens = TokenFile(path)
+
+    def write(expires):
+        path.write_text(
+            TokenList(by_hash={token_hash("t"): holder}, expires=expires).model_dump_json()
+        )
+
+    assert await tokens.find("t") is None
+    write(time.time() + 1000)
+    assert await tokens.find("t") == holder
+    for spoil in (lambda: write(1), lambda: path.write_text("{")):
+        spoil()
+        with pytest.raises(UnavailableError):
+            await tokens.find("t")
+
+
+async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(tenancy, operator):
+    tenant = await operator.tenant()
+    task = await tenant.agent.run([bash("echo plaintext"), DONE], secrets=["hunter2-secret"])
+    await refusal(tenant.agent.rpc("GetTask", task_id=f"a\n{tenant.token} {TOKEN}"))
+    await tenancy.http.get(f"/tasks/{task.id}", headers=tenant.headers)
+    await tenancy.http.get("/tasks", headers={"authorization": "Bearer a-wrong-token"})
+
+    await eventually(lambda: len(audit(tenancy.agent, tenant=tenant.name)) == 4)
+    records = audit(tenancy.agent, token=tenant.token_name, tenant=tenant.name)
+    assert sorted((each["method"], each["code"], each["task_id"]) for each in records) == [
+        ("GetTask", "NOT_FOUND", "a\n[secret] [secret]"),
+        ("GetTask", "OK", task.id),
+        ("RunTask", "OK", task.id),
+        ("RunTask", "OPEN", task.id),
+    ]
+    assert all("127.0.0.1:" in each["peer"] for each in records)
+    assert audit(tenancy.agent, token=None, method="", reason="BAD_TOKEN")
+    sandbox = tenancy.stack.sandbox
+    (ran,) = audit(sandbox, task_id=task.id, method="Exec", code="OK")
+    assert (ran["token"], ran["tenant"]) == ("operator", tenant.name)
+    assert audit(sandbox, method="CreateSandbox", sandbox_id=ran["sandbox_id"])
+    written = str(audit(tenancy.agent) + audit(sandbox))
+    for private in (task.goal, "plaintext", "hunter2", tenant.token, TOKEN, "a-wrong-token"):
+        assert private not in written
