@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-chaos test-compose test-eval test-go test-install test-live test-real-model test-recipes test-typescript test-vercel bench eval mcp-server lint protos pins
+.PHONY: install images demo test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-real-model test-recipes test-typescript test-vercel bench eval mcp-server lint protos pins
 
 install: .venv/installed
 
@@ -38,7 +38,13 @@ test: images mcp-server
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
 
 test-chaos: images
-	$(PYTEST) -m slow --capture=no tests/chaos
+	scripts/with-servers $(PYTEST) -m slow --capture=no tests/chaos
+
+# The cluster's own tests, and then one machine's, on a cluster.
+test-cluster: images
+	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) -m slow tests/store tests/cluster
+	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
+		-p tests.cluster.everywhere tests/agent
 
 test-compose: images
 	scripts/with-tools $(PYTEST) -m slow tests/packaging/test_compose.py

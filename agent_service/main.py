@@ -4,7 +4,8 @@ import argparse
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import filelock
 import uvloop
@@ -37,6 +38,9 @@ from workcell.masking import Masker
 from workcell.serving import service_parser, serving, until_stopped
 from workcell.tracing import tracing
 
+if TYPE_CHECKING:
+    from agent_service.cluster.replica import Replica
+
 DATABASE_FILE = "workcell.sqlite"
 # Long enough for a predecessor that has had its SIGTERM to let go.
 LOCK_WAIT_SECONDS = 3
@@ -49,15 +53,29 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     try:
         settings = AgentSettings.load()
+        replica = _replica(options, settings)
         key = settings.kept_secret(settings.secret_key, "secret-key")
         masker = Masker([key, settings.operator_token(), *settings.secret_values()])
         configure_logging(settings.log_level, masker)
-        with _only_process(settings), tracing("workcell-agent"):
-            uvloop.run(_serve(options, settings, Vault(key), masker))
+        with nullcontext() if replica else _only_process(settings), tracing("workcell-agent"):
+            uvloop.run(_serve(options, settings, Vault(key), masker, replica))
     except WorkcellError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     return 0
+
+
+def _replica(options: argparse.Namespace, settings: AgentSettings) -> "Replica | None":
+    """None on one machine. A command's private instance must never take a cluster's tasks."""
+    if options.ephemeral or not (settings.database_url or settings.temporal_address):
+        return None
+    try:
+        from agent_service.cluster.replica import Replica
+    except ImportError as error:
+        raise ConfigurationError(
+            f"A cluster needs an extra: pip install 'workcell[cluster]' ({error})."
+        ) from None
+    return Replica(settings, options.sandbox, plaintext=options.plaintext)
 
 
 @contextmanager
@@ -84,11 +102,15 @@ def _only_process(settings: AgentSettings) -> Iterator[None]:
 
 
 async def _serve(
-    options: argparse.Namespace, settings: AgentSettings, vault: Vault, masker: Masker
+    options: argparse.Namespace,
+    settings: AgentSettings,
+    vault: Vault,
+    masker: Masker,
+    replica: "Replica | None",
 ) -> None:
     stopped = asyncio.create_task(until_stopped(with_stdin=options.ephemeral))
-    async with _open_services(options, settings, vault, masker) as services:
-        dispatcher = LocalDispatcher(services)
+    async with _open_services(options, settings, vault, masker, replica) as services:
+        dispatcher = replica.dispatcher(services) if replica else LocalDispatcher(services)
         gateway = Gateway(
             agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
             AgentApi(services, dispatcher),
@@ -108,19 +130,27 @@ async def _serve(
 
 @asynccontextmanager
 async def _open_services(
-    options: argparse.Namespace, settings: AgentSettings, vault: Vault, masker: Masker
+    options: argparse.Namespace,
+    settings: AgentSettings,
+    vault: Vault,
+    masker: Masker,
+    replica: "Replica | None",
 ) -> AsyncIterator[Services]:
     async with AsyncExitStack() as stack:
-        database = Database(settings.data_dir / DATABASE_FILE)
+        database = replica.database if replica else Database(settings.data_dir / DATABASE_FILE)
         stack.push_async_callback(database.close)
         await database.migrate()
         store = Store(database, vault, settings)
-        await store.tokens.publish(settings.token_list_path(), shared=False)
+        await store.tokens.publish(settings.token_list_path(), shared=bool(replica))
+        if replica:
+            hub, sandboxes = await stack.enter_async_context(replica.joined(store))
+        else:
+            hub = Hub()
+            sandboxes = Sandboxes(options.sandbox, settings, plaintext=options.plaintext)
         stack.callback(asyncio.create_task(keep_counting(store.tasks)).cancel)
         await stack.enter_async_context(
             publishing(store.outbox, settings, ephemeral=options.ephemeral)
         )
-        sandboxes = Sandboxes(options.sandbox, settings, plaintext=options.plaintext)
         stack.push_async_callback(sandboxes.close)
         janitor = Janitor(store, sandboxes, settings)
         stack.callback(asyncio.create_task(janitor.run()).cancel)
@@ -129,7 +159,7 @@ async def _open_services(
         yield Services(
             settings=settings,
             store=store,
-            hub=Hub(),
+            hub=hub,
             models=models,
             prompts=Prompts(settings.prompts_dir),
             sandboxes=sandboxes,

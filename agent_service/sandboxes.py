@@ -6,7 +6,7 @@ Calls outlast a restart of that service. Every changing call has an id, so repea
 import asyncio
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from agent_service.interruptions import FencedError, TaskFailedError
 from agent_service.settings import AgentSettings
+from agent_service.store.claims import Claim
 from agent_service.store.holdings import SandboxRef
 from workcell.auth import TENANT_HEADER
 from workcell.channels import open_channel
@@ -26,6 +27,8 @@ from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 T = TypeVar("T")
 Source = Callable[[], AsyncGenerator[bytes, None]]
 """Gives the same bytes from their start each time, so that an upload can be repeated."""
+Confirm = Callable[[], Awaitable[None]]
+"""Raises if the worker has lost its task."""
 
 RETRY_SECONDS = 0.2
 
@@ -34,38 +37,66 @@ class SandboxLostError(Exception):
     """The container is gone, and with it the outcome of whatever ran there."""
 
 
-class Sandboxes:
+class SidecarSilentError(SandboxLostError):
+    """Another replica's sandbox service does not answer. Its containers may still be there."""
+
+
+class Link:
+    """The connection to one sandbox service."""
+
     def __init__(self, address: str, settings: AgentSettings, *, plaintext: bool) -> None:
-        self._channel = open_channel(address, settings, plaintext=plaintext)
-        self._stub = SandboxServiceStub(self._channel)
-        self._address = address
+        self.address = address
+        self.channel = open_channel(address, settings, plaintext=plaintext)
+        self.stub: Any = SandboxServiceStub(self.channel)
+        self.patience_seconds = settings.sandbox_patience_seconds
+
+    def watched(self) -> AbstractAsyncContextManager[None]:
+        """Surrounds each call with its retries. A cluster gives up here on a silent sidecar."""
+        return nullcontext()
+
+
+class Sandboxes:
+    own_address = ""
+    """As a `SandboxRef` names this process's sandbox service."""
+
+    def __init__(self, address: str, settings: AgentSettings, *, plaintext: bool) -> None:
+        self._own = Link(address, settings, plaintext=plaintext)
         self._token = settings.sandbox_service_token()
-        self._patience = settings.sandbox_patience_seconds
 
-    def service(self, tenant: str) -> "SandboxService":
+    def service(
+        self, tenant: str, address: str = "", confirm: Confirm | None = None
+    ) -> "SandboxService":
         metadata = (("authorization", f"Bearer {self._token}"), (TENANT_HEADER, tenant))
-        return SandboxService(self._address, self._channel, self._stub, metadata, self._patience)
+        return SandboxService(self._link(address), metadata, confirm)
 
-    def sandbox(self, tenant: str, ref: SandboxRef, epoch: int = 0) -> "Sandbox":
-        return Sandbox(self.service(tenant), ref, epoch)
+    def sandbox(
+        self, tenant: str, ref: SandboxRef, epoch: int = 0, confirm: Confirm | None = None
+    ) -> "Sandbox":
+        return Sandbox(self.service(tenant, ref.address, confirm), ref, epoch)
 
-    async def create(self, tenant: str, request: sandbox_pb.CreateSandboxRequest) -> SandboxRef:
-        created = await self.service(tenant).call("CreateSandbox", request)
-        return SandboxRef(created.sandbox.id)
+    async def create(self, claim: Claim, request: sandbox_pb.CreateSandboxRequest) -> SandboxRef:
+        return await self._create_at(self.own_address, claim, request)
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._own.channel.close()
+
+    def _link(self, address: str) -> Link:
+        return self._own
+
+    async def _create_at(
+        self, address: str, claim: Claim, request: sandbox_pb.CreateSandboxRequest
+    ) -> SandboxRef:
+        created = await self.service(claim.tenant, address).call("CreateSandbox", request)
+        return SandboxRef(created.sandbox.id, address)
 
 
 @dataclass(frozen=True)
 class SandboxService:
     """One sandbox service, as one tenant sees it."""
 
-    address: str
-    channel: grpc.aio.Channel
-    stub: Any
+    link: Link
     metadata: tuple[tuple[str, str], ...]
-    patience_seconds: float
+    confirm: Confirm | None
 
     async def call(self, method: str, request: Message) -> Any:
         return await self.patiently(lambda: self.start(method, request))
@@ -102,11 +133,17 @@ class SandboxService:
         return await self.patiently(attempt)
 
     def start(self, method: str, *request: Message) -> Any:
-        return getattr(self.stub, method)(*request, metadata=(*self.metadata, *passed_on()))
+        return getattr(self.link.stub, method)(*request, metadata=(*self.metadata, *passed_on()))
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        patience = self.patience_seconds
+        async with self.link.watched():
+            return await self._retry(attempt)
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        patience = self.link.patience_seconds
         while True:
+            if self.confirm:
+                await self.confirm()
             try:
                 return await attempt()
             except grpc.aio.AioRpcError as failure:
@@ -122,8 +159,8 @@ class SandboxService:
             if patience <= 0:
                 raise TaskFailedError(
                     "SANDBOX_UNAVAILABLE",
-                    f"The sandbox service at {self.address} did not answer for "
-                    f"{self.patience_seconds:g} s ({error}). Start it, and continue the task.",
+                    f"The sandbox service at {self.link.address} did not answer for "
+                    f"{self.link.patience_seconds:g} s ({error}). Start it, and continue the task.",
                 )
 
     async def _pause(self, longest: float) -> float:
@@ -132,7 +169,7 @@ class SandboxService:
         started = loop.time()
         await asyncio.sleep(RETRY_SECONDS)
         try:
-            await asyncio.wait_for(self.channel.channel_ready(), longest)
+            await asyncio.wait_for(self.link.channel.channel_ready(), longest)
         except TimeoutError:
             return longest
         return loop.time() - started

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 
 from agent_service.memory.settings import MemorySettings
 from agent_service.model.settings import ModelSettings
@@ -21,3 +21,9 @@ class AgentSettings(ModelSettings, ToolSettings, MemorySettings, TelemetrySettin
     retention_days: PositiveFloat | None = None
     max_upload_bytes: PositiveInt = 2 * 1024**3
     permission_rules_path: Path | None = None
+
+    database_url: SecretStr | None = None
+    database_connections: PositiveInt = 8
+    temporal_address: str | None = None
+    temporal_namespace: str = Field("default", min_length=1)
+    temporal_tls: bool | None = None

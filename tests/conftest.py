@@ -23,3 +23,19 @@ async def stack(tmp_path_factory):
     variables = {"WORKCELL_EGRESS_PRIVATE_ADDRESSES": "127.0.0.1/32"}
     async with running_stack(tmp_path_factory.mktemp("stack"), variables) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+async def postgres():
+    from tests.support.servers import PostgresServer
+
+    async with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+async def temporal():
+    from tests.support.servers import TemporalServer
+
+    async with TemporalServer() as server:
+        yield server

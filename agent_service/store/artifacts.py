@@ -9,15 +9,18 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select
 
 from agent_service.store.accounts import Accounts, refund
 from agent_service.store.claims import Claim
-from agent_service.store.database import Database
-from agent_service.store.schema import artifact_chunks, artifact_uses, artifacts
+from agent_service.store.database import Database, allow_long
+from agent_service.store.schema import artifact_chunks, artifact_uses, artifacts, schedules
 from agent_service.store.vault import Vault
 from workcell.errors import FailedPreconditionError, NotFoundError
 
 # Part of the stored format: offsets are computed from it.
 CHUNK_BYTES = 512 * 1024
 
-_UNUSED = ~exists().where(artifact_uses.c.artifact_id == artifacts.c.id)
+_UNUSED = ~(
+    exists().where(artifact_uses.c.artifact_id == artifacts.c.id)
+    | exists().where(schedules.c.artifact_id == artifacts.c.id)
+)
 
 
 def _not_found(artifact_id: str) -> NotFoundError:
@@ -37,9 +40,17 @@ def _find(connection: Connection, tenant: str, artifact_id: str) -> tuple[int, b
     raise _not_found(artifact_id)
 
 
+def pin_artifact(connection: Connection, tenant: str, artifact_id: str) -> None:
+    """Nobody can delete it before this transaction ends."""
+    if artifact_id.isprintable():
+        this = select(artifacts.c.id).where(artifacts.c.id == artifact_id)
+        connection.execute(this.with_for_update(read=True, key_share=True))
+    _find(connection, tenant, artifact_id)
+
+
 def use_artifacts(connection: Connection, tenant: str, task_id: str, ids: Collection[str]) -> None:
-    for artifact_id in ids:
-        _find(connection, tenant, artifact_id)
+    for artifact_id in sorted(ids):
+        pin_artifact(connection, tenant, artifact_id)
         connection.execute(insert(artifact_uses), {"task_id": task_id, "artifact_id": artifact_id})
 
 
@@ -49,7 +60,11 @@ def delete_if_unused(connection: Connection, *ids: str) -> bool:
 
 def _delete_unused(connection: Connection, *groups: ColumnElement[bool]) -> bool:
     deleted: list[tuple[str, int]] = []
+    allow_long(connection)
     for among in groups:
+        # Locked first, so that the next statement sees every use that was being added or removed.
+        locking = select(artifacts.c.id).where(among).order_by(artifacts.c.id).with_for_update()
+        connection.execute(locking).all()
         deleting = delete(artifacts).where(among, _UNUSED)
         deleted += connection.execute(deleting.returning(artifacts.c.tenant, artifacts.c.size))
     refund(connection, deleted)
@@ -138,7 +153,8 @@ class Artifacts:
             _find(connection, tenant, artifact_id)
             if not delete_if_unused(connection, artifact_id):
                 raise FailedPreconditionError(
-                    "ARTIFACT_IN_USE", "A task uses this artifact. Delete the task instead."
+                    "ARTIFACT_IN_USE",
+                    "A task or schedule uses this artifact. Delete that instead.",
                 )
 
         await self._database.run(transaction)

@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 import alembic.command
 import alembic.config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Executable, Row, Table, create_engine, event
+from sqlalchemy import URL, Connection, Executable, Row, Table, create_engine, event, func, select
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import DatabaseError, OperationalError
+from sqlalchemy.exc import DBAPIError, InterfaceError, InternalError, OperationalError
 
 from agent_service.interruptions import StoreUnavailableError
+from agent_service.store import memory_search
 from workcell.errors import ConfigurationError
 
 T = TypeVar("T")
@@ -27,6 +28,11 @@ SQLITE_BUSY_SECONDS = 10
 
 
 class Database:
+    """SQLite. `cluster.postgres` has the other kind."""
+
+    memory_search: Any = memory_search
+    """The module that searches memory in this kind of database."""
+
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._engine = create_engine(
@@ -57,9 +63,10 @@ class Database:
         try:
             with self._engine.begin() as connection:
                 return transaction(connection)
-        except OperationalError as error:
+        # Lost connections, deadlocks, full disks, and transactions that the server has ended.
+        except (OperationalError, InternalError, InterfaceError) as error:
             raise StoreUnavailableError(
-                "STORE_UNAVAILABLE", f"The database failed: {error.orig}. Try again."
+                "STORE_UNAVAILABLE", f"The database failed: {_cause(error)}. Try again."
             ) from error
 
     def upsert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
@@ -74,13 +81,31 @@ class Database:
                 f"The database {self.name} was written by a newer release ({error}). "
                 "Upgrade Workcell."
             ) from None
-        except (DatabaseError, StoreUnavailableError) as error:
-            cause = getattr(error, "orig", error)
+        except (DBAPIError, StoreUnavailableError) as error:
+            cause = _cause(error if isinstance(error, DBAPIError) else error.__cause__)
             raise ConfigurationError(f"Can't open the database {self.name}: {cause}") from None
 
     async def close(self) -> None:
         await asyncio.to_thread(self._threads.shutdown)
         await asyncio.to_thread(self._engine.dispose)
+
+
+def take_turns(connection: Connection, name: str) -> None:
+    """Until this transaction ends, others that ask for the name wait. In SQLite, all do."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(func.hashtextextended(name, 0))))
+
+
+def allow_long(connection: Connection) -> None:
+    """Frees a transaction whose work has no bound from PostgreSQL's limit on its length."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(
+            "SELECT set_config(name, '0', true) FROM pg_settings WHERE name = 'transaction_timeout'"
+        )
+
+
+def _cause(error: Any) -> str:
+    return " ".join(str(error.orig).split()).rstrip(".")
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
@@ -90,8 +115,14 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
 
 
 def _upgrade(connection: Connection) -> None:
-    # The sqlite3 module begins no transaction for DDL, and a kill would leave half a schema.
-    connection.exec_driver_sql("BEGIN IMMEDIATE")
+    if connection.dialect.name == "sqlite":
+        # The sqlite3 module begins no transaction for DDL, and a kill would leave half a schema.
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    else:
+        # Alembic reads its scripts between two statements, which a busy machine does slowly.
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '1min'")
+    allow_long(connection)
+    take_turns(connection, "migration")
     config = alembic.config.Config(attributes={"connection": connection})
     config.set_main_option("script_location", "agent_service.store:migrations")
     alembic.command.upgrade(config, "head")

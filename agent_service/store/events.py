@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Connection, case, func, insert, select, update
+from sqlalchemy.exc import IntegrityError
 
+from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.accounts import Accounts
 from agent_service.store.claims import Claim
 from agent_service.store.database import Database
@@ -93,7 +95,12 @@ class Events:
             self._outbox.add(connection, claim.tenant, event)
             self._accounts.record(connection, claim.tenant, event, stored.size)
 
-        await self._database.run(transaction)
+        try:
+            await self._database.run(transaction)
+        except IntegrityError as error:
+            raise StoreUnavailableError(
+                "STORE_UNAVAILABLE", "An event that seemed lost was stored after all."
+            ) from error
 
     async def page(self, task_id: str, after: int, limit: int = PAGE_EVENTS) -> list[StoredEvent]:
         rows = await self._database.all(

@@ -54,16 +54,15 @@ class Holdings:
             .values(task_id=claim.task_id, keep_until=None),
         )
 
-    async def due(self, most_kept: int) -> Sequence[Row[Any]]:
-        """The sandboxes to delete now. From here on, no task can take them."""
+    async def due(self, address: str, most_kept: int) -> Sequence[Row[Any]]:
+        """The sandboxes to delete now, with `most_kept` left at the address. None can be taken."""
 
         def transaction(connection: Connection) -> Sequence[Row[Any]]:
-            until = sandboxes.c.keep_until
-            newest = select(until).where(until > 0).order_by(until.desc())
-            cutoff = max(time.time(), connection.scalar(newest.offset(most_kept).limit(1)) or 0)
-            connection.execute(
-                update(sandboxes).where(until > 0, until <= cutoff).values(keep_until=0)
-            )
+            until, here = sandboxes.c.keep_until, sandboxes.c.address == address
+            newest = select(until).where(here, until > 0).order_by(until.desc())
+            cutoff = connection.scalar(newest.offset(most_kept).limit(1)) or 0
+            over = (until <= time.time()) | (here & (until <= cutoff))
+            connection.execute(update(sandboxes).where(until > 0, over).values(keep_until=0))
             return connection.execute(select(sandboxes).where(_DUE)).all()
 
         return await self._database.run(transaction)

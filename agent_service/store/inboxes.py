@@ -1,5 +1,6 @@
 """Letters from callers to a task: messages, answers and its cancellation."""
 
+import time
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, func, insert, select, update
@@ -32,7 +33,7 @@ class Inboxes:
             tenant = connection.scalar(
                 update(tasks)
                 .where(tasks.c.id == task_id, tasks.c.finished_at.is_(None))
-                .values(epoch=tasks.c.epoch)
+                .values(news_at=time.time())
                 .returning(tasks.c.tenant)
             )
             own = inbox.c.task_id == task_id

@@ -7,9 +7,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
-from agent_service.store import memory_search
 from agent_service.store.claims import Claim
-from agent_service.store.database import Database
+from agent_service.store.database import Database, take_turns
 from agent_service.store.memory_search import Vector
 from agent_service.store.schema import memories, passages
 
@@ -37,6 +36,7 @@ class Entry:
 class Memories:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._search = database.memory_search
 
     def write(
         self,
@@ -49,6 +49,7 @@ class Memories:
         """An entry that the space has already only counts as used, so a repeat is harmless."""
         now, owner = time.time(), {"tenant": space.tenant, "space": space.name, "task_id": task_id}
         if entries:
+            take_turns(connection, f"memory/{space.tenant}/{space.name}")  # no deadlock over keys
             adding = self._database.upsert(memories).on_conflict_do_update(
                 index_elements=["tenant", "space", "key"], set_={"used_at": now}
             )
@@ -71,11 +72,11 @@ class Memories:
         live = space.holds() & (memories.c.used_at > since)
 
         def transaction(connection: Connection) -> Any:
-            by_words = memory_search.matching(connection, memories, live, words, CANDIDATES)
+            by_words = self._search.matching(connection, memories, live, words, CANDIDATES)
             by_vector = {}
             if vector:
                 embedded = live & (memories.c.vector_model == model)
-                by_vector = memory_search.nearest(connection, embedded, vector, CANDIDATES)
+                by_vector = self._search.nearest(connection, embedded, vector, CANDIDATES)
             found = select(*_SHOWN).where(memories.c.id.in_([*by_words, *by_vector]))
             return connection.execute(found).all(), by_words, by_vector
 
@@ -85,7 +86,7 @@ class Memories:
         self, space: Space, words: Sequence[str], limit: int
     ) -> list[Row[Any]]:
         def transaction(connection: Connection) -> list[Row[Any]]:
-            best = memory_search.matching(connection, passages, space.holds(passages), words, limit)
+            best = self._search.matching(connection, passages, space.holds(passages), words, limit)
             rows = connection.execute(select(passages).where(passages.c.id.in_(best)))
             return sorted(rows, key=lambda row: -best[row.id])
 
@@ -110,7 +111,7 @@ class Memories:
             for key, vector in by_key.items():
                 connection.execute(
                     update(memories).where(space.holds(), memories.c.key == key),
-                    {"vector_model": model, **memory_search.vector_columns(vector)},
+                    {"vector_model": model, **self._search.vector_columns(vector)},
                 )
 
         await self._database.run(transaction)

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, select
 
 from agent_service.store.claims import Claim
-from agent_service.store.database import Database
+from agent_service.store.database import Database, take_turns
 from agent_service.store.schema import notes
 
 
@@ -19,6 +19,8 @@ class Notes:
 
         def transaction(connection: Connection) -> None:
             claim.guard(connection)
+            # Or a reader could page past an id whose note is yet to be committed.
+            take_turns(connection, f"notes/{claim.tenant}/{proposal_id}")
             connection.execute(
                 self._database.upsert(notes).on_conflict_do_nothing(),
                 {"tenant": claim.tenant, "proposal_id": proposal_id, "key": key, "text": text},

@@ -15,18 +15,20 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
+from agent_service.store.column_types import Embedding, Id, Serial
+
 metadata = MetaData()
 
 
 def _task_key() -> Column[str]:
-    return Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), primary_key=True)
+    return Column("task_id", Id, ForeignKey("tasks.id", ondelete="CASCADE"), primary_key=True)
 
 
 # Times are seconds since the Unix epoch.
 tasks = Table(
     "tasks",
     metadata,
-    Column("id", Text, primary_key=True),
+    Column("id", Id, primary_key=True),
     Column("tenant", Text, nullable=False),
     Column("request_id", Text),
     Column("request_hash", Text, nullable=False),
@@ -36,6 +38,12 @@ tasks = Table(
     Column("last_sequence", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
+    # The next three serve a cluster. By Temporal's clock, when the present worker got the task:
+    Column("dispatched_at", Double),
+    # When the task or its last letter was stored, until a worker or Temporal is sure to know of it:
+    Column("news_at", Double),
+    # Where its new sandboxes are made:
+    Column("sidecar", Text),
     UniqueConstraint("tenant", "request_id", name="tasks_by_request"),
     Index("tasks_by_tenant", "tenant", "id"),
     Index("tasks_by_finish", "finished_at"),
@@ -147,7 +155,7 @@ accounts = Table(
 outbox = Table(
     "outbox",
     metadata,
-    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("id", Serial, primary_key=True),
     Column("tenant", Text, nullable=False),
     Column("failures", Integer, nullable=False),
     Column("due_at", Double, nullable=False),
@@ -167,7 +175,7 @@ cached_replies = Table(
 notes = Table(
     "notes",
     metadata,
-    Column("id", Integer, primary_key=True),
+    Column("id", Serial, primary_key=True),
     Column("tenant", Text, nullable=False),
     Column("proposal_id", Text, nullable=False),
     Column("key", Text, nullable=False),
@@ -177,11 +185,11 @@ notes = Table(
 )
 
 # Memory's entries outlive their tasks. This table and the next have a full-text index each, which
-# only the migration describes: the tables whose names hold `_fts`.
+# only the migration describes: whatever has `_fts` in its name.
 memories = Table(
     "memories",
     metadata,
-    Column("id", Integer, primary_key=True),
+    Column("id", Serial, primary_key=True),
     Column("tenant", Text, nullable=False),
     Column("space", Text, nullable=False),
     Column("key", Text, nullable=False),
@@ -191,7 +199,7 @@ memories = Table(
     Column("used_at", Double, nullable=False),
     Column("vector_model", Text, nullable=False),
     Column("signs", LargeBinary),
-    Column("vector", LargeBinary),
+    Column("vector", Embedding),
     UniqueConstraint("tenant", "space", "key", name="memories_by_key"),
     # It holds all that a search scans, so that only the best rows are read.
     Index("memories_by_use", "tenant", "space", "used_at", "vector_model", "signs"),
@@ -201,11 +209,31 @@ memories = Table(
 passages = Table(
     "passages",
     metadata,
-    Column("id", Integer, primary_key=True),
+    Column("id", Serial, primary_key=True),
     Column("tenant", Text, nullable=False),
     Column("space", Text, nullable=False),
-    Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), nullable=False),
+    Column("task_id", Id, ForeignKey("tasks.id", ondelete="CASCADE"), nullable=False),
     Column("text", Text, nullable=False),
     Index("passages_by_space", "tenant", "space"),
     Index("passages_by_task", "task_id"),
 )
+
+schedules = Table(
+    "schedules",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("request_id", Text),
+    Column("request_hash", Text, nullable=False),
+    # What callers are shown, and the sealed request that each firing makes.
+    Column("schedule", LargeBinary, nullable=False),
+    Column("request", LargeBinary, nullable=False),
+    Column("artifact_id", Text, ForeignKey("artifacts.id")),
+    Column("last_task_id", Text, nullable=False),
+    Column("last_error", LargeBinary, nullable=False),
+    UniqueConstraint("tenant", "request_id", name="schedules_by_request"),
+    Index("schedules_by_artifact", "artifact_id"),
+)
+
+# One row, by the first replica: the cluster's name, sealed with the key that all must have.
+cluster = Table("cluster", metadata, Column("sealed_name", LargeBinary, primary_key=True))

@@ -7,11 +7,12 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Select, case, delete, exists, func, insert, select, update
 
+from agent_service.interruptions import FencedError
 from agent_service.store import schema
 from agent_service.store.accounts import Accounts, refund
 from agent_service.store.artifacts import delete_if_unused, use_artifacts
 from agent_service.store.claims import Claim
-from agent_service.store.database import Database
+from agent_service.store.database import Database, allow_long
 from agent_service.store.events import StoredEvent, insert_event
 from agent_service.store.outbox import Outbox
 from agent_service.store.schema import labels, requests, tasks
@@ -74,6 +75,7 @@ class Tasks:
                 "epoch": task.epoch,
                 "last_sequence": 1,
                 "created_at": time.time(),
+                "news_at": time.time(),
             }
             adding = self._database.upsert(tasks).on_conflict_do_nothing().returning(tasks.c.id)
             if not connection.scalar(adding, row):
@@ -150,25 +152,58 @@ class Tasks:
             select(tasks).where(tasks.c.finished_at < moment).limit(limit)
         )
 
-    async def claim(self, task_id: str) -> Claim | None:
-        """Fences out every earlier worker. None if the task has finished, or does not exist."""
+    async def claim(self, task_id: str, dispatched_at: float = 0) -> Claim | None:
+        """Fences out every earlier worker. None if the task has finished, or does not exist.
+
+        A worker that froze before it could claim the task is refused by its `dispatched_at`.
+        """
+        unfinished = (tasks.c.id == task_id) & tasks.c.finished_at.is_(None)
         queued = tasks.c.status == pb.TASK_STATUS_QUEUED
-        row = await self._database.first(
-            update(tasks)
-            .where(tasks.c.id == task_id, tasks.c.finished_at.is_(None))
-            .values(
-                epoch=tasks.c.epoch + 1,
-                status=case((queued, pb.TASK_STATUS_RUNNING), else_=tasks.c.status),
-            )
-            .returning(tasks.c.tenant, tasks.c.epoch)
-        )
-        return Claim(task_id, row.tenant, row.epoch) if row else None
+
+        def transaction(connection: Connection) -> Claim | None:
+            latest = select(tasks.c.dispatched_at).where(unfinished).with_for_update(key_share=True)
+            if not (found := connection.execute(latest).first()):
+                return None
+            if (found.dispatched_at or 0) > dispatched_at:
+                raise FencedError
+            row = connection.execute(
+                update(tasks)
+                .where(unfinished)
+                .values(
+                    epoch=tasks.c.epoch + 1,
+                    status=case((queued, pb.TASK_STATUS_RUNNING), else_=tasks.c.status),
+                    dispatched_at=dispatched_at,
+                    news_at=None,
+                )
+                .returning(tasks.c.tenant, tasks.c.epoch)
+            ).one()
+            return Claim(task_id, row.tenant, row.epoch)
+
+        return await self._database.run(transaction)
+
+    async def confirm(self, claim: Claim) -> None:
+        await self._database.run(claim.guard)
+
+    async def choose_sidecar(self, claim: Claim, own: str, *, move: bool = False) -> str:
+        """The sidecar that the task has used so far, unless there is none or it is to `move`."""
+
+        def transaction(connection: Connection) -> str:
+            claim.guard(connection)
+            choice = own if move else func.coalesce(tasks.c.sidecar, own)
+            choosing = update(tasks).where(tasks.c.id == claim.task_id).values(sidecar=choice)
+            return str(connection.scalar(choosing.returning(tasks.c.sidecar)))
+
+        return await self._database.run(transaction)
 
     async def mark_waiting(self, claim: Claim) -> None:
         await self._database.run(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))
 
     async def delete(self, task_id: str) -> None:
         def transaction(connection: Connection) -> None:
+            allow_long(connection)
+            this = select(tasks.c.id).where(tasks.c.id == task_id)
+            if not connection.scalar(this.with_for_update()):
+                return  # somebody else was quicker
             uses = schema.artifact_uses
             used = connection.scalars(
                 select(uses.c.artifact_id).where(uses.c.task_id == task_id)

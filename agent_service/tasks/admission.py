@@ -64,6 +64,13 @@ async def admit(
     return task.id
 
 
+async def rehearse(services: Services, tenant: str, asked: pb.RunTaskRequest) -> None:
+    """Refuses a request as `admit` would for its content, and keeps nothing."""
+    task = await _draft(services, tenant, asked, "")
+    if asked.workspace.files:
+        await services.store.artifacts.discard(task.request.workspace.artifact_id)
+
+
 async def _earlier_task(services: Services, tenant: str, request_id: str, digest: str) -> str:
     earlier = request_id and await services.store.tasks.find(tenant, request_id)
     if not earlier:

@@ -13,12 +13,20 @@ from agent_service.services import Services
 from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.tasks.worker import work_on
 from workcell.agent import v1 as pb
-from workcell.errors import ResourceExhaustedError
+from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 
 RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
 """For a run that breaks, as when the disk is full. After the last, it waits for the next start."""
 
 log = structlog.get_logger()
+
+
+class Scheduler(Protocol):
+    async def create(self, tenant: str, asked: pb.CreateScheduleRequest) -> pb.Schedule: ...
+    async def page(
+        self, tenant: str, asked: pb.ListSchedulesRequest
+    ) -> pb.ListSchedulesResponse: ...
+    async def delete(self, tenant: str, schedule_id: str) -> None: ...
 
 
 class Dispatcher(Protocol):
@@ -27,6 +35,8 @@ class Dispatcher(Protocol):
 
     async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
         """Says that a task has an answer or a cancellation in its inbox."""
+
+    def scheduler(self) -> Scheduler: ...
 
 
 class LocalDispatcher:
@@ -70,6 +80,13 @@ class LocalDispatcher:
 
     async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
         self._wake(task_id, cancelled)
+
+    def scheduler(self) -> Scheduler:
+        raise FailedPreconditionError(
+            "NEEDS_CLUSTER",
+            "Schedules need a cluster: set WORKCELL_DATABASE_URL and WORKCELL_TEMPORAL_ADDRESS. "
+            "On one machine, start tasks from cron.",
+        )
 
     def _wake(self, task_id: str, cancelled: bool = False) -> None:
         if timer := self._timers.pop(task_id, None):

@@ -22,6 +22,7 @@ class Subscription:
         self._events: deque[tuple[pb.Event, int, int]] = deque()
         self._bytes = 0
         self._woken = asyncio.Event()
+        self._store_has_news = False
 
     def push(self, event: pb.Event, after: int) -> None:
         size = event.ByteSize() + EVENT_OVERHEAD_BYTES
@@ -29,19 +30,21 @@ class Subscription:
         self._bytes += size
         while self._bytes > MAX_BUFFERED_BYTES:
             self._bytes -= self._events.popleft()[2]
-        self.wake()
+        self._woken.set()
 
     def wake(self) -> None:
+        self._store_has_news = True
         self._woken.set()
 
     async def next(self) -> tuple[pb.Event, int] | None:
         """An event and the stored one that it follows, or None for "look in the store"."""
-        if not self._events:
+        if not self._events and not self._store_has_news:
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS):
                     await self._woken.wait()
         self._woken.clear()
         if not self._events:
+            self._store_has_news = False
             return None
         event, after, size = self._events.popleft()
         self._bytes -= size

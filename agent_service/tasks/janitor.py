@@ -2,11 +2,14 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from contextlib import suppress
+from typing import Any
 
 import structlog
+from sqlalchemy import Row
 
-from agent_service.sandboxes import Sandboxes, SandboxLostError
+from agent_service.sandboxes import Sandboxes, SandboxLostError, SidecarSilentError
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.holdings import SandboxRef
@@ -16,6 +19,8 @@ from workcell.sandbox import v1 as sandbox_pb
 SWEEP_SECONDS = 5.0
 DELETE_SECONDS = 30.0
 MAX_DELETES_AT_ONCE = 4
+# A sidecar that is silent for this long is gone for good, and its guests expire by themselves.
+FORGET_SIDECAR_SECONDS = 3600.0
 AGE_SWEEP_SECONDS = 600.0
 TASKS_A_SWEEP = 10_000
 DAY_SECONDS = 24 * 3600
@@ -30,7 +35,8 @@ class Janitor:
         self._settings = settings
         self._woken = asyncio.Event()
         self._short_of_room = False
-        self._deleting = asyncio.Semaphore(MAX_DELETES_AT_ONCE)
+        self._clearing: dict[str, asyncio.Task[None]] = {}
+        self._silent_since: dict[str, float] = {}
 
     def wake(self) -> None:
         self._woken.set()
@@ -42,33 +48,61 @@ class Janitor:
 
     async def run(self) -> None:
         next_age_sweep = 0.0
-        while True:
-            self._woken.clear()
-            try:
-                if time.monotonic() > next_age_sweep:
-                    await self._delete_old()
-                    next_age_sweep = time.monotonic() + AGE_SWEEP_SECONDS
-                most_kept = 0 if self._short_of_room else self._settings.max_kept_sandboxes
-                self._short_of_room = False
-                due = await self._store.holdings.due(most_kept)
-                await asyncio.gather(
-                    *(self._delete(row.tenant, SandboxRef(row.id, row.address)) for row in due)
-                )
-            except Exception:
-                log.exception("sweep_failed")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), SWEEP_SECONDS)
+        async with asyncio.TaskGroup() as background:
+            while True:
+                self._woken.clear()
+                try:
+                    if time.monotonic() > next_age_sweep:
+                        await self._delete_old()
+                        next_age_sweep = time.monotonic() + AGE_SWEEP_SECONDS
+                    await self._delete_sandboxes(background)
+                except Exception:
+                    log.exception("sweep_failed")
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), SWEEP_SECONDS)
+
+    async def _delete_sandboxes(self, background: asyncio.TaskGroup) -> None:
+        """Other replicas' sidecars are cleared in the background, as one may be dead."""
+        own = self._sandboxes.own_address
+        most_kept = 0 if self._short_of_room else self._settings.max_kept_sandboxes
+        self._short_of_room = False
+        due: defaultdict[str, list[Row[Any]]] = defaultdict(list)
+        for row in await self._store.holdings.due(own, most_kept):
+            due[row.address].append(row)
+        self._clearing = {at: work for at, work in self._clearing.items() if not work.done()}
+        self._silent_since = {at: since for at, since in self._silent_since.items() if at in due}
+        for address in due.keys() - {own, *self._clearing}:
+            self._clearing[address] = background.create_task(self._clear(due[address]))
+        await self._clear(due[own])
+
+    async def _clear(self, rows: list[Row[Any]]) -> None:
+        left = iter(rows)
+
+        async def delete_some() -> None:
+            for row in left:
+                try:
+                    await self._delete(row.tenant, SandboxRef(row.id, row.address))
+                except (WorkcellError, TimeoutError, SidecarSilentError) as error:
+                    log.warning("sandbox_not_deleted_yet", sandbox_id=row.id, error=repr(error))
+                    if isinstance(error, SidecarSilentError):
+                        return
+
+        await asyncio.gather(*(delete_some() for _ in rows[:MAX_DELETES_AT_ONCE]))
 
     async def _delete(self, tenant: str, ref: SandboxRef) -> None:
         sandbox = self._sandboxes.sandbox(tenant, ref)
         try:
-            async with self._deleting, asyncio.timeout(DELETE_SECONDS):
-                with suppress(SandboxLostError):
-                    await sandbox.call("DeleteSandbox", sandbox_pb.DeleteSandboxRequest())
-        except (WorkcellError, TimeoutError) as error:
-            log.warning("sandbox_not_deleted_yet", sandbox_id=ref.id, error=repr(error))
+            async with asyncio.timeout(DELETE_SECONDS):
+                await sandbox.call("DeleteSandbox", sandbox_pb.DeleteSandboxRequest())
+        except SidecarSilentError:
+            since = self._silent_since.setdefault(ref.address, time.monotonic())
+            if time.monotonic() < since + FORGET_SIDECAR_SECONDS:
+                raise
+        except SandboxLostError:
+            pass
         else:
-            await self._store.holdings.forget(ref)
+            self._silent_since.pop(ref.address, None)
+        await self._store.holdings.forget(ref)
 
     async def _delete_old(self) -> None:
         store, now = self._store, time.time()

@@ -17,6 +17,9 @@ from agent_service.telemetry.metrics import observe
 from workcell.agent import v1 as pb
 from workcell.masking import Masker
 
+# Less than the shortest standstill after which another replica can have taken the task over.
+TRUSTED_SECONDS = 4.0
+
 
 def stored(event: pb.Event, detail: Detail) -> StoredEvent:
     return StoredEvent(event, detail.model_dump_json(exclude_defaults=True).encode())
@@ -47,6 +50,7 @@ class Journal:
         self._sealed = sealed
         self._clock_zero = time.monotonic() - state.elapsed
         self._writing = asyncio.Lock()
+        self._confirmed_at = 0.0
 
     async def append(
         self, event: pb.Event, detail: Detail | None = None, ending: Ending | None = None
@@ -54,6 +58,14 @@ class Journal:
         """Stores the event, then folds it, then shows it."""
         # A commit can't be called back, so a cancelled caller must not leave the fold behind it.
         await asyncio.shield(self._append(event, detail or Detail(), ending))
+        if not self.state.finished:
+            await self.confirm()
+
+    async def confirm(self) -> None:
+        """Keeps a process that was frozen from acting for a task that is no longer its own."""
+        if (now := time.time()) > self._confirmed_at + TRUSTED_SECONDS:
+            await self._store.tasks.confirm(self.claim)
+            self._confirmed_at = now
 
     async def settled(self) -> None:
         """Waits for appends that cancelled callers left running."""
@@ -76,7 +88,9 @@ class Journal:
                 artifact_id = await self.keep(whole.encode())
                 await asyncio.to_thread(clip_event, event)
                 event.clipped_artifact_id = artifact_id
+            now = time.time()
             await self._store.events.append(self.claim, stored(event, detail), ending)
+            self._confirmed_at = now
             self.state.apply(event, detail)
             self._hub.publish(event, after=event.sequence - 1)
             observe(event, detail.elapsed)

@@ -51,8 +51,8 @@ class Provisioner:
         self._request = request
 
     def sandbox(self, ref: SandboxRef) -> Sandbox:
-        claim = self._journal.claim
-        return self._services.sandboxes.sandbox(claim.tenant, ref, claim.epoch)
+        journal, sandboxes = self._journal, self._services.sandboxes
+        return sandboxes.sandbox(journal.claim.tenant, ref, journal.claim.epoch, journal.confirm)
 
     async def release(self, sandbox: Sandbox) -> None:
         await self._services.store.holdings.release(self._journal.claim, sandbox.ref)
@@ -95,7 +95,7 @@ class Provisioner:
         give_up = loop.time() + self._services.settings.sandbox_patience_seconds
         while True:
             try:
-                ref = await self._services.sandboxes.create(claim.tenant, request)
+                ref = await self._services.sandboxes.create(claim, request)
                 break
             except ResourceExhaustedError:
                 if loop.time() > give_up:

@@ -35,12 +35,12 @@ _WORTH_ANOTHER_ATTEMPT = ("CHECKS_FAILED", "STUCK", "INVALID_OUTPUT", "PATCH_TOO
 log = structlog.get_logger()
 
 
-async def work_on(services: Services, task_id: str) -> float | None:
+async def work_on(services: Services, task_id: str, dispatched_at: float = 0) -> float | None:
     """Gives the time by which to call again if the task waits, and None once it has finished.
 
     Cancelling this, or an exception from it, leaves the task for the next call to resume.
     """
-    if not (claim := await services.store.tasks.claim(task_id)):
+    if not (claim := await services.store.tasks.claim(task_id, dispatched_at)):
         return None
     with (
         structlog.contextvars.bound_contextvars(task_id=task_id, tenant=claim.tenant),

@@ -37,9 +37,7 @@ def main(argv: list[str]) -> int:
 
 async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
     async with AsyncExitStack() as stack:
-        settings.operator_token()
-        (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
-        database = Database(settings.data_dir / DATABASE_FILE)
+        database = _database(settings)
         stack.push_async_callback(database.close)
         await database.migrate()
         tokens = Tokens(database)
@@ -48,12 +46,23 @@ async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
             token = await tokens.create(options.name, tenant)
         elif options.action == "revoke":
             await tokens.revoke(options.name)
-        await tokens.publish(settings.token_list_path(), shared=False)
+        await tokens.publish(settings.token_list_path(), shared=bool(settings.database_url))
         if options.action == "create":
             print(token)
             notify(f"This token is for the tenant {tenant}. Keep it: only its hash is stored.")
         elif options.action == "list":
             await _show(tokens)
+
+
+def _database(settings: AgentSettings) -> Database:
+    if settings.database_url:
+        from agent_service.cluster.postgres import Postgres
+
+        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Postgres(settings.database_url.get_secret_value(), connections=1)
+    settings.operator_token()
+    (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
+    return Database(settings.data_dir / DATABASE_FILE)
 
 
 async def _show(tokens: Tokens) -> None:

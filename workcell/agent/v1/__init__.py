@@ -5,3 +5,4 @@ from .event_pb2 import *  # type: ignore
 from .records_pb2 import *  # type: ignore
 from .request_pb2 import *  # type: ignore
 from .result_pb2 import *  # type: ignore
+from .schedule_pb2 import *  # type: ignore

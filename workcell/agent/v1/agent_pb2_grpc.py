@@ -6,6 +6,7 @@ import warnings
 from workcell.agent.v1 import agent_pb2 as workcell_dot_agent_dot_v1_dot_agent__pb2
 from workcell.agent.v1 import records_pb2 as workcell_dot_agent_dot_v1_dot_records__pb2
 from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_request__pb2
+from workcell.agent.v1 import schedule_pb2 as workcell_dot_agent_dot_v1_dot_schedule__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -104,6 +105,21 @@ class AgentServiceStub:
                 '/workcell.agent.v1.AgentService/ClearCache',
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
+                _registered_method=True)
+        self.CreateSchedule = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/CreateSchedule',
+                request_serializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.CreateScheduleRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.CreateScheduleResponse.FromString,
+                _registered_method=True)
+        self.ListSchedules = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/ListSchedules',
+                request_serializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.ListSchedulesRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.ListSchedulesResponse.FromString,
+                _registered_method=True)
+        self.DeleteSchedule = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/DeleteSchedule',
+                request_serializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.DeleteScheduleRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.DeleteScheduleResponse.FromString,
                 _registered_method=True)
         self.ListNotes = channel.unary_unary(
                 '/workcell.agent.v1.AgentService/ListNotes',
@@ -220,6 +236,28 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateSchedule(self, request, context):
+        """Starts a task at set times. The three calls for schedules need a cluster, and are
+        FAILED_PRECONDITION on one machine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSchedules(self, request, context):
+        """Lists schedules, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSchedule(self, request, context):
+        """Deletes a schedule.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListNotes(self, request, context):
         """Lists the notes that `governance_note` has added to a proposal, oldest first.
         """
@@ -308,6 +346,21 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ClearCache,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.SerializeToString,
+            ),
+            'CreateSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSchedule,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.CreateScheduleRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.CreateScheduleResponse.SerializeToString,
+            ),
+            'ListSchedules': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSchedules,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.ListSchedulesRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.ListSchedulesResponse.SerializeToString,
+            ),
+            'DeleteSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSchedule,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.DeleteScheduleRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_schedule__pb2.DeleteScheduleResponse.SerializeToString,
             ),
             'ListNotes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListNotes,
@@ -680,6 +733,87 @@ class AgentService:
             '/workcell.agent.v1.AgentService/ClearCache',
             workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/CreateSchedule',
+            workcell_dot_agent_dot_v1_dot_schedule__pb2.CreateScheduleRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_schedule__pb2.CreateScheduleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSchedules(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/ListSchedules',
+            workcell_dot_agent_dot_v1_dot_schedule__pb2.ListSchedulesRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_schedule__pb2.ListSchedulesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/DeleteSchedule',
+            workcell_dot_agent_dot_v1_dot_schedule__pb2.DeleteScheduleRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_schedule__pb2.DeleteScheduleResponse.FromString,
             options,
             channel_credentials,
             insecure,

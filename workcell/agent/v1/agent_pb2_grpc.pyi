@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from workcell.agent.v1 import agent_pb2 as _agent_pb2
 from workcell.agent.v1 import records_pb2 as _records_pb2
 from workcell.agent.v1 import request_pb2 as _request_pb2
+from workcell.agent.v1 import schedule_pb2 as _schedule_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -65,6 +66,14 @@ class AgentServiceStub:
     """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
     ClearCache: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]
     """Forgets the caller's cached model replies."""
+    CreateSchedule: _grpc.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]
+    """Starts a task at set times. The three calls for schedules need a cluster, and are
+    FAILED_PRECONDITION on one machine.
+    """
+    ListSchedules: _grpc.UnaryUnaryMultiCallable[_schedule_pb2.ListSchedulesRequest, _schedule_pb2.ListSchedulesResponse]
+    """Lists schedules, newest first."""
+    DeleteSchedule: _grpc.UnaryUnaryMultiCallable[_schedule_pb2.DeleteScheduleRequest, _schedule_pb2.DeleteScheduleResponse]
+    """Deletes a schedule."""
     ListNotes: _grpc.UnaryUnaryMultiCallable[_records_pb2.ListNotesRequest, _records_pb2.ListNotesResponse]
     """Lists the notes that `governance_note` has added to a proposal, oldest first."""
     ListMemoryEntries: _grpc.UnaryUnaryMultiCallable[_records_pb2.ListMemoryEntriesRequest, _records_pb2.ListMemoryEntriesResponse]
@@ -107,6 +116,14 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
     ClearCache: _aio.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]  # type: ignore[assignment]
     """Forgets the caller's cached model replies."""
+    CreateSchedule: _aio.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]  # type: ignore[assignment]
+    """Starts a task at set times. The three calls for schedules need a cluster, and are
+    FAILED_PRECONDITION on one machine.
+    """
+    ListSchedules: _aio.UnaryUnaryMultiCallable[_schedule_pb2.ListSchedulesRequest, _schedule_pb2.ListSchedulesResponse]  # type: ignore[assignment]
+    """Lists schedules, newest first."""
+    DeleteSchedule: _aio.UnaryUnaryMultiCallable[_schedule_pb2.DeleteScheduleRequest, _schedule_pb2.DeleteScheduleResponse]  # type: ignore[assignment]
+    """Deletes a schedule."""
     ListNotes: _aio.UnaryUnaryMultiCallable[_records_pb2.ListNotesRequest, _records_pb2.ListNotesResponse]  # type: ignore[assignment]
     """Lists the notes that `governance_note` has added to a proposal, oldest first."""
     ListMemoryEntries: _aio.UnaryUnaryMultiCallable[_records_pb2.ListMemoryEntriesRequest, _records_pb2.ListMemoryEntriesResponse]  # type: ignore[assignment]
@@ -224,6 +241,32 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.ClearCacheResponse, _abc.Awaitable[_agent_pb2.ClearCacheResponse]]:
         """Forgets the caller's cached model replies."""
+
+    @_abc_1.abstractmethod
+    def CreateSchedule(
+        self,
+        request: _schedule_pb2.CreateScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_schedule_pb2.CreateScheduleResponse, _abc.Awaitable[_schedule_pb2.CreateScheduleResponse]]:
+        """Starts a task at set times. The three calls for schedules need a cluster, and are
+        FAILED_PRECONDITION on one machine.
+        """
+
+    @_abc_1.abstractmethod
+    def ListSchedules(
+        self,
+        request: _schedule_pb2.ListSchedulesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_schedule_pb2.ListSchedulesResponse, _abc.Awaitable[_schedule_pb2.ListSchedulesResponse]]:
+        """Lists schedules, newest first."""
+
+    @_abc_1.abstractmethod
+    def DeleteSchedule(
+        self,
+        request: _schedule_pb2.DeleteScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_schedule_pb2.DeleteScheduleResponse, _abc.Awaitable[_schedule_pb2.DeleteScheduleResponse]]:
+        """Deletes a schedule."""
 
     @_abc_1.abstractmethod
     def ListNotes(

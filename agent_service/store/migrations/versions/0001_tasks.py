@@ -13,15 +13,35 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
+from agent_service.store.column_types import Embedding, Id, Serial
+
 revision = "0001"
 down_revision = None
 
 
 def _task_key() -> Column[str]:
-    return Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), primary_key=True)
+    return Column("task_id", Id, ForeignKey("tasks.id", ondelete="CASCADE"), primary_key=True)
 
 
-def _index_text(table: str) -> None:
+def _prepare_postgres() -> None:
+    op.execute("CREATE EXTENSION IF NOT EXISTS vector")
+    # As FTS5 reads text: without accents, and with `src/app.py` as three words.
+    op.execute(
+        "CREATE FUNCTION plain_words(text) RETURNS text IMMUTABLE PARALLEL SAFE RETURN "
+        r"regexp_replace(regexp_replace(normalize($1, NFD), '[\u0300-\u036f]', '', 'g'), "
+        "'[[:punct:]]', ' ', 'g')"
+    )
+
+
+def _index_text_in_postgres(table: str) -> None:
+    op.execute(
+        f"ALTER TABLE {table} ADD text_fts tsvector "
+        "GENERATED ALWAYS AS (to_tsvector('english', plain_words(text))) STORED"
+    )
+    op.execute(f"CREATE INDEX {table}_fts ON {table} USING gin (text_fts)")
+
+
+def _index_text_in_sqlite(table: str) -> None:
     """A row's text never changes, so two triggers keep the index true."""
     index = f"{table}_fts"
     op.execute(
@@ -39,9 +59,13 @@ def _index_text(table: str) -> None:
 
 
 def upgrade() -> None:
+    index_text = _index_text_in_sqlite
+    if op.get_bind().dialect.name == "postgresql":
+        _prepare_postgres()
+        index_text = _index_text_in_postgres
     op.create_table(
         "tasks",
-        Column("id", Text, primary_key=True),
+        Column("id", Id, primary_key=True),
         Column("tenant", Text, nullable=False),
         Column("request_id", Text),
         Column("request_hash", Text, nullable=False),
@@ -51,6 +75,9 @@ def upgrade() -> None:
         Column("last_sequence", Integer, nullable=False),
         Column("created_at", Double, nullable=False),
         Column("finished_at", Double),
+        Column("dispatched_at", Double),
+        Column("news_at", Double),
+        Column("sidecar", Text),
         UniqueConstraint("tenant", "request_id", name="tasks_by_request"),
     )
     op.create_index("tasks_by_tenant", "tasks", ["tenant", "id"])
@@ -135,7 +162,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "outbox",
-        Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+        Column("id", Serial, primary_key=True),
         Column("tenant", Text, nullable=False),
         Column("failures", Integer, nullable=False),
         Column("due_at", Double, nullable=False),
@@ -151,7 +178,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "notes",
-        Column("id", Integer, primary_key=True),
+        Column("id", Serial, primary_key=True),
         Column("tenant", Text, nullable=False),
         Column("proposal_id", Text, nullable=False),
         Column("key", Text, nullable=False),
@@ -161,7 +188,7 @@ def upgrade() -> None:
     op.create_index("notes_by_proposal", "notes", ["tenant", "proposal_id", "id"])
     op.create_table(
         "memories",
-        Column("id", Integer, primary_key=True),
+        Column("id", Serial, primary_key=True),
         Column("tenant", Text, nullable=False),
         Column("space", Text, nullable=False),
         Column("key", Text, nullable=False),
@@ -171,21 +198,36 @@ def upgrade() -> None:
         Column("used_at", Double, nullable=False),
         Column("vector_model", Text, nullable=False),
         Column("signs", LargeBinary),
-        Column("vector", LargeBinary),
+        Column("vector", Embedding),
         UniqueConstraint("tenant", "space", "key", name="memories_by_key"),
     )
     op.create_index(
         "memories_by_use", "memories", ["tenant", "space", "used_at", "vector_model", "signs"]
     )
-    _index_text("memories")
+    index_text("memories")
     op.create_table(
         "passages",
-        Column("id", Integer, primary_key=True),
+        Column("id", Serial, primary_key=True),
         Column("tenant", Text, nullable=False),
         Column("space", Text, nullable=False),
-        Column("task_id", Text, ForeignKey("tasks.id", ondelete="CASCADE"), nullable=False),
+        Column("task_id", Id, ForeignKey("tasks.id", ondelete="CASCADE"), nullable=False),
         Column("text", Text, nullable=False),
     )
     op.create_index("passages_by_space", "passages", ["tenant", "space"])
     op.create_index("passages_by_task", "passages", ["task_id"])
-    _index_text("passages")
+    index_text("passages")
+    op.create_table(
+        "schedules",
+        Column("id", Id, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("request_id", Text),
+        Column("request_hash", Text, nullable=False),
+        Column("schedule", LargeBinary, nullable=False),
+        Column("request", LargeBinary, nullable=False),
+        Column("artifact_id", Text, ForeignKey("artifacts.id")),
+        Column("last_task_id", Text, nullable=False),
+        Column("last_error", LargeBinary, nullable=False),
+        UniqueConstraint("tenant", "request_id", name="schedules_by_request"),
+    )
+    op.create_index("schedules_by_artifact", "schedules", ["artifact_id"])
+    op.create_table("cluster", Column("sealed_name", LargeBinary, primary_key=True))

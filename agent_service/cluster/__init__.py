@@ -1,0 +1,1 @@
+"""Several replicas as one service, on PostgreSQL and Temporal. One machine never imports this."""

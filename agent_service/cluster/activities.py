@@ -1,0 +1,87 @@
+"""What a replica does when Temporal hands it a task."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+import structlog
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from agent_service.cluster.backlog import Backlog
+from agent_service.interruptions import FencedError, StoreUnavailableError
+from agent_service.services import Services
+from agent_service.tasks.worker import work_on
+from workcell.agent import v1 as pb
+
+HEARTBEAT_SECONDS = 1.0
+APPEAR_SECONDS = 2.0
+APPEAR_POLL_SECONDS = 0.02
+OWN_ENDING_SECONDS = 2.0
+MAX_RETRY_SECONDS = 60
+
+log = structlog.get_logger()
+
+
+class TaskActivities:
+    def __init__(self, services: Services, backlog: Backlog) -> None:
+        self.running: set[str] = set()
+        self._services = services
+        self._backlog = backlog
+
+    @activity.defn
+    async def work(self, task_id: str) -> float | None:
+        """The workflow is started first, so its task may be a moment behind, or never come."""
+        self.running.add(task_id)
+        try:
+            async with _heartbeats(), _retried(task_id):
+                give_up = time.monotonic() + APPEAR_SECONDS
+                while not await self._backlog.status(task_id):
+                    if time.monotonic() > give_up:
+                        return None  # if it does come, the backlog's sweep finds it
+                    await asyncio.sleep(APPEAR_POLL_SECONDS)
+                return await self._work_on(task_id)
+        finally:
+            self.running.discard(task_id)
+
+    @activity.defn
+    async def end(self, task_id: str) -> None:
+        """Ends a cancelled task without waiting for a place, unless its worker does so first."""
+        async with _heartbeats(), _retried(task_id):
+            if await self._backlog.status(task_id) == pb.TASK_STATUS_RUNNING:
+                await asyncio.sleep(OWN_ENDING_SECONDS)
+            await self._work_on(task_id)
+
+    async def _work_on(self, task_id: str) -> float | None:
+        return await work_on(self._services, task_id, activity.info().started_time.timestamp())
+
+
+@asynccontextmanager
+async def _heartbeats() -> AsyncIterator[None]:
+    async def beat() -> None:
+        while True:
+            activity.heartbeat()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    beating = asyncio.create_task(beat())
+    try:
+        yield
+    finally:
+        beating.cancel()
+
+
+@asynccontextmanager
+async def _retried(task_id: str) -> AsyncIterator[None]:
+    """Temporal learns only the kind of a failure, since a message may quote a caller's text."""
+    try:
+        yield
+    except (FencedError, StoreUnavailableError) as error:
+        log.warning("run_interrupted", task_id=task_id, error=repr(error))
+        raise ApplicationError(type(error).__name__) from None
+    except Exception as error:
+        wait = min(activity.info().attempt, MAX_RETRY_SECONDS)
+        log.exception("run_failed", task_id=task_id, retry_in=wait)
+        delay = timedelta(seconds=wait)
+        raise ApplicationError(type(error).__name__, next_retry_delay=delay) from None

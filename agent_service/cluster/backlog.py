@@ -1,0 +1,45 @@
+"""What the dispatcher asks of the tasks' table."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Row, exists, func, select, update
+
+from agent_service.store.database import Database
+from agent_service.store.inboxes import CANCEL_KEY
+from agent_service.store.schema import inbox, tasks
+from workcell.agent import v1 as pb
+
+_UNFINISHED = tasks.c.finished_at.is_(None)
+_CANCELLED = exists().where(inbox.c.task_id == tasks.c.id, inbox.c.key == CANCEL_KEY)
+
+
+class Backlog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def status(self, task_id: str) -> int | None:
+        row = await self._database.first(select(tasks.c.status).where(tasks.c.id == task_id))
+        return row.status if row else None
+
+    async def count_queued(self, apart_from: Collection[str]) -> int:
+        queued = select(func.count()).where(
+            _UNFINISHED, tasks.c.status == pb.TASK_STATUS_QUEUED, tasks.c.id.not_in(apart_from)
+        )
+        return await self._database.run(lambda connection: connection.scalar(queued) or 0)
+
+    async def unfinished_ids(self) -> list[str]:
+        return [row.id for row in await self._database.all(select(tasks.c.id).where(_UNFINISHED))]
+
+    async def with_news(self, before: float, limit: int) -> Sequence[Row[Any]]:
+        """Tasks that no worker has claimed since they were stored, or since their last letter."""
+        return await self._database.all(
+            select(tasks.c.id, tasks.c.news_at, _CANCELLED.label("cancelled"))
+            .where(_UNFINISHED, tasks.c.news_at < before)
+            .order_by(func.random())  # so that replicas share the work
+            .limit(limit)
+        )
+
+    async def mark_told(self, task: Row[Any]) -> None:
+        same_news = (tasks.c.id == task.id) & (tasks.c.news_at == task.news_at)
+        await self._database.change(update(tasks).where(same_news).values(news_at=None))

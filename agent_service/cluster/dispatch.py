@@ -1,0 +1,153 @@
+"""Decides when and where a task runs, by leaving that to Temporal."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any
+
+import structlog
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError
+from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+
+from agent_service.cluster import workflows
+from agent_service.cluster.activities import HEARTBEAT_SECONDS, TaskActivities
+from agent_service.cluster.backlog import Backlog
+from agent_service.cluster.schedule_rows import ScheduleRows
+from agent_service.cluster.schedules import Schedules
+from agent_service.cluster.temporal import CALL_TIMEOUT, unavailable_on_failure
+from agent_service.services import Services
+from agent_service.tasks.dispatch import queue_full
+
+WAKE_TIMEOUT = timedelta(seconds=2)
+SWEEP_SECONDS = 3.0
+TASKS_A_SWEEP = 200
+RESTORE_SECONDS = 3600.0
+STOP_SECONDS = 5.0
+
+log = structlog.get_logger()
+
+
+class TemporalDispatcher:
+    def __init__(
+        self, services: Services, client: Client, queue: str, backlog: Backlog, rows: ScheduleRows
+    ) -> None:
+        self._settings = services.settings
+        self._client = client
+        self._queue = queue
+        self._backlog = backlog
+        self._activities = TaskActivities(services, backlog)
+        self._schedules = Schedules(services, self, client, queue, rows)
+        self._admitting: set[str] = set()
+
+    def scheduler(self) -> Schedules:
+        return self._schedules
+
+    @asynccontextmanager
+    async def admitting(self, task_id: str) -> AsyncIterator[None]:
+        """The queue is the cluster's, and this replica's free places count as room beside it."""
+        here = self._activities.running | self._admitting
+        room = self._settings.max_running_tasks + self._settings.max_queued_tasks
+        self._admitting.add(task_id)
+        try:
+            if len(here) + await self._backlog.count_queued(apart_from=here) >= room:
+                raise queue_full(self._settings.max_queued_tasks)
+            with unavailable_on_failure():
+                await self._start(task_id)
+            yield
+        finally:
+            self._admitting.remove(task_id)
+
+    async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
+        try:
+            await self._signal(task_id, cancelled)
+        except RPCError as error:  # the letter is stored, and a sweep will find it
+            log.warning("wake_postponed", task_id=task_id, error=error.message)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Stopping fails this replica's activities, and Temporal hands them on at once."""
+        activities = self._activities
+        workers = [
+            self._worker(
+                workflows.work_queue(self._queue),
+                activities=[activities.work],
+                max_concurrent_activities=self._settings.max_running_tasks,
+            ),
+            self._worker(
+                self._queue,
+                activities=[activities.end, self._schedules.fire],
+                workflows=[workflows.TaskWorkflow, workflows.FiringWorkflow],
+            ),
+        ]
+        # A worker that fails for good takes the process with it, for its supervisor to restart.
+        async with asyncio.TaskGroup() as group:
+            runs = [group.create_task(worker.run()) for worker in workers]
+            chores = [
+                group.create_task(_every(SWEEP_SECONDS, self._pass_on_news)),
+                group.create_task(_every(RESTORE_SECONDS, self._restore)),
+            ]
+            yield
+            for chore in chores:
+                chore.cancel()
+            stopping = [group.create_task(worker.shutdown()) for worker in workers]
+            await asyncio.wait(stopping, timeout=STOP_SECONDS)
+            for job in (*runs, *stopping):  # still there only if Temporal is away
+                job.cancel()
+
+    def _worker(self, queue: str, **options: Any) -> Worker:
+        return Worker(
+            self._client,
+            task_queue=queue,
+            # What Temporal gives to a frozen replica waits for a timeout, so each has one poll
+            # open, and no workflow is tied to one by a cache.
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            max_cached_workflows=0,
+            max_heartbeat_throttle_interval=timedelta(seconds=2 * HEARTBEAT_SECONDS),
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            **options,
+        )
+
+    async def _start(
+        self, task_id: str, signal: str | None = None, timeout: timedelta = CALL_TIMEOUT
+    ) -> None:
+        await self._client.start_workflow(
+            workflows.TaskWorkflow.run,
+            task_id,
+            id=task_id,
+            task_queue=self._queue,
+            task_timeout=workflows.WORKFLOW_TASK_TIMEOUT,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            start_signal=signal,
+            rpc_timeout=timeout,
+        )
+
+    async def _signal(self, task_id: str, cancelled: bool) -> None:
+        await self._start(task_id, "cancel" if cancelled else "wake", WAKE_TIMEOUT)
+
+    async def _pass_on_news(self) -> None:
+        """For a replica that died, or found Temporal away, between a commit and its signal."""
+        for task in await self._backlog.with_news(time.time() - SWEEP_SECONDS, TASKS_A_SWEEP):
+            await self._signal(task.id, task.cancelled)
+            await self._backlog.mark_told(task)
+
+    async def _restore(self) -> None:
+        """Gives back to Temporal whatever it has lost, so that only PostgreSQL needs a backup."""
+        for task_id in await self._backlog.unfinished_ids():
+            await self._start(task_id)
+        await self._schedules.restore()
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception as error:
+            log.warning("chore_postponed", chore=chore.__name__, error=repr(error))
+            await asyncio.sleep(SWEEP_SECONDS)
+        else:
+            await asyncio.sleep(seconds)

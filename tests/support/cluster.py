@@ -1,0 +1,76 @@
+"""Replicas, each with its sidecar, on one database and one scripted model."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+
+from tests.support.servers import sql
+from tests.support.services import ServiceProcess
+from tests.support.stack import Stack, agent_process, containers_of, docker
+from workcell.testing import ScriptedModel
+
+
+def cluster_variables(database_url, temporal):
+    return {
+        "WORKCELL_DATABASE_URL": database_url,
+        "WORKCELL_TEMPORAL_ADDRESS": temporal.address,
+        "WORKCELL_SECRET_KEY": "secret-key-for-tests",
+    }
+
+
+class Cluster:
+    """Each replica is a `Stack`: `.agent`, its sidecar `.sandbox`, and a caller who asks it."""
+
+    def __init__(self, postgres, temporal, url, replicas):
+        self.postgres, self.temporal, self.url, self.replicas = postgres, temporal, url, replicas
+        self.folders = [replica.agent.data_dir for replica in replicas]
+
+    def sql(self, statement, *values):
+        return sql(self.url, statement, *values)
+
+    async def worker_of(self, task):
+        """The replica that runs the task, and then the others."""
+        described = await self.temporal.client.get_workflow_handle(task.id).describe()
+        [running] = described.raw_description.pending_activities
+        pid = int(running.last_worker_identity.partition("@")[0])
+        assert pid in [replica.agent.process.pid for replica in self.replicas]
+        return sorted(self.replicas, key=lambda replica: replica.agent.process.pid != pid)
+
+    async def revive(self):
+        services = [service for each in self.replicas for service in (each.sandbox, each.agent)]
+        await asyncio.gather(*(s.start() for s in services if s.process.returncode is not None))
+
+
+@contextmanager
+def frozen(*services):
+    for service in services:
+        service.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for service in services:
+            service.process.send_signal(signal.SIGCONT)
+
+
+@asynccontextmanager
+async def running_cluster(postgres, temporal, folder, size=2, **variables):
+    url = postgres.new_database()
+    variables = cluster_variables(url, temporal) | variables
+
+    async def remove_containers(data_dir):
+        if left := await containers_of(data_dir):
+            await docker("rm", "--force", "--volumes", *left)
+
+    async def start_replica(data_dir):
+        ending.push_async_callback(remove_containers, data_dir)
+        sidecar = ServiceProcess("sandbox_service", data_dir, WORKCELL_POOL_SIZE=0)
+        await ending.enter_async_context(sidecar)
+        agent = agent_process(model, sidecar, data_dir, **variables)
+        replica = Stack(model, sidecar, await ending.enter_async_context(agent))
+        ending.push_async_callback(replica.close)
+        return replica
+
+    async with ScriptedModel() as model, AsyncExitStack() as ending:
+        async with asyncio.TaskGroup() as group:  # together, on an empty database
+            starts = [group.create_task(start_replica(folder / str(n))) for n in range(size)]
+        yield Cluster(postgres, temporal, url, [start.result() for start in starts])
