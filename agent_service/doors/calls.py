@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError
 from workcell.gateway import Gateway, Headers
 
 PROGRESS_CHARS = 200
@@ -36,7 +37,18 @@ class Calls(ABC):
         task: pb.Task = (await self.call("GetTask", pb.GetTaskRequest(task_id=task_id))).task
         if task.clipped_artifact_id:
             task.result.CopyFrom(await self.stored_result(task.clipped_artifact_id))
+        if task.status == pb.TASK_STATUS_WAITING and not task.pending_inputs:
+            task.status = pb.TASK_STATUS_RUNNING  # it has its answer, and is about to wake
         return task
+
+    async def patch(self, task_id: str) -> AsyncGenerator[bytes, None]:
+        task = (await self.call("GetTask", pb.GetTaskRequest(task_id=task_id))).task
+        if not task.HasField("result"):
+            raise FailedPreconditionError("TASK_NOT_FINISHED", "It has no patch until it ends.")
+        if task.result.patch.artifact_id:
+            async with aclosing(self.artifact(task.result.patch.artifact_id)) as pieces:
+                async for piece in pieces:
+                    yield piece
 
     async def stored_result(self, clipped_artifact_id: str) -> pb.Result:
         text = b"".join([piece async for piece in self.artifact(clipped_artifact_id)])

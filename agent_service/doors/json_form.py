@@ -85,8 +85,9 @@ def from_json(kind: type[M], fields: Any) -> M:
     try:
         if not isinstance(fields, dict):
             raise ValueError("it must be an object")
+        json.dumps(fields, ensure_ascii=False).encode()  # protobuf can't report a lone surrogate
         return json_format.ParseDict(_standard(kind.DESCRIPTOR, fields), kind())
-    except (json_format.ParseError, ValueError, TypeError, OverflowError) as error:
+    except (json_format.ParseError, ValueError, TypeError, OverflowError, RecursionError) as error:
         problem = f"Not a valid {kind.__name__}: {' '.join(str(error).split())}"
         raise InvalidArgumentError("BAD_REQUEST", problem[:MAX_PROBLEM_CHARS]) from None
 
@@ -133,9 +134,12 @@ def _read(field: Any, value: Any) -> Any:
         if not isinstance(value, dict):
             raise ValueError(f"{field.name} must be an object")
         return _standard(field.message_type, value)
-    if field.enum_type and isinstance(value, str):
+    if field.enum_type and type(value) is not int:
         prefix = f"{to_snake(field.enum_type.name).upper()}_"
-        return prefix + value.upper().removeprefix(prefix)
+        names = [name.removeprefix(prefix).lower() for name in field.enum_type.values_by_name]
+        if (name := str(value).lower().removeprefix(prefix.lower())) not in names:
+            raise ValueError(f"{field.name} must be one of {', '.join(names[1:])}")
+        return prefix + name.upper()
     if field.type == field.TYPE_BYTES:
         # protobuf skips what is not base64, and would make nonsense of a file that came as text.
         try:

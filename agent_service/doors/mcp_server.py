@@ -17,7 +17,7 @@ from starlette.routing import Route
 
 from agent_service.doors.calls import Calls
 from agent_service.doors.json_form import Json, error_json
-from agent_service.doors.mcp_tools import TOOLS, GetTask, Tool
+from agent_service.doors.mcp_tools import TOOLS, GetTask, ReadPatch, Tool
 from workcell.errors import InvalidArgumentError, WorkcellError
 from workcell.serving import MAX_REQUEST_BYTES
 
@@ -82,7 +82,7 @@ def _describe(name: str, tool: type[Tool]) -> types.Tool:
         name=name,
         description=" ".join((inspect.getdoc(tool) or "").split()),
         input_schema=tool.model_json_schema(),
-        annotations=types.ToolAnnotations(read_only_hint=tool is GetTask),
+        annotations=types.ToolAnnotations(read_only_hint=tool in (GetTask, ReadPatch)),
     )
 
 

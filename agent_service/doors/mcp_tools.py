@@ -1,6 +1,7 @@
 """The tools that an MCP client is offered. A class's text and fields are what its model reads."""
 
 import asyncio
+import base64
 import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -115,6 +116,30 @@ class CancelTask(Tool):
         return _summary(await calls.cancel(await calls.task(self.task_id)))
 
 
+class ReadPatch(Tool):
+    """Read a finished task's patch piece by piece, if it was too large to come with the result."""
+
+    task_id: str
+    offset: int = Field(0, ge=0, description="The next_offset of the piece before.")
+
+    async def run(self, calls: Calls, report: Report) -> Json:
+        data, position = b"", 0
+        async with aclosing(calls.patch(self.task_id)) as pieces:
+            async for piece in pieces:
+                data += piece[max(self.offset - position, 0) :]
+                position += len(piece)
+                if len(data) > MAX_OUTPUT_BYTES:
+                    break
+        more = {}
+        if len(data) > MAX_OUTPUT_BYTES:
+            data = data[: data.rfind(b"\n", 0, MAX_OUTPUT_BYTES) + 1 or MAX_OUTPUT_BYTES]
+            more = {"next_offset": self.offset + len(data)}
+        try:
+            return {"diff_text": data.decode(), **more}
+        except UnicodeDecodeError:
+            return {"diff": base64.b64encode(data).decode(), **more}
+
+
 class RunCommand(_InSandbox):
     """Run a shell script in a fresh sandbox with limits on memory, processes, disk and time. Safe
     for code that you don't trust. Nothing is kept from one call to the next."""
@@ -156,6 +181,7 @@ TOOLS: dict[str, type[Tool]] = {
     "get_task": GetTask,
     "answer_task": AnswerTask,
     "cancel_task": CancelTask,
+    "read_patch": ReadPatch,
     "run_command": RunCommand,
 }
 

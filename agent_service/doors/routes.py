@@ -24,7 +24,7 @@ from agent_service.doors.streams import (
     task_event,
 )
 from workcell.agent import v1 as pb
-from workcell.errors import FailedPreconditionError, InvalidArgumentError
+from workcell.errors import InvalidArgumentError
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -99,14 +99,7 @@ async def watch(request: Request) -> Response:
 
 async def read_patch(request: Request) -> Response:
     """A finished task's patch, of any size, as `git apply` takes it."""
-    calls: Calls = request.state.calls
-    task = (await calls.call("GetTask", await _read("GetTask", request))).task
-    if not task.HasField("result"):
-        raise FailedPreconditionError("TASK_NOT_FINISHED", "The task has no patch until it ends.")
-    artifact_id = task.result.patch.artifact_id
-    return (
-        Download(calls.artifact(artifact_id), PATCH) if artifact_id else Response(media_type=PATCH)
-    )
+    return Download(request.state.calls.patch((await _read("GetTask", request)).task_id), PATCH)
 
 
 async def upload_artifact(request: Request) -> Response:

@@ -53,6 +53,7 @@ async def serving_http(
         log_config=None,
         access_log=False,
         server_header=False,
+        proxy_headers=False,  # or any local caller could choose its address in the audit log
         ws_max_size=MAX_FRAME_BYTES,
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=STOP_SECONDS,

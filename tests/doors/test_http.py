@@ -25,13 +25,18 @@ from tests.doors.support import (
     Held,
     server_sent,
 )
-from tests.support.services import TOKEN
+from tests.support import command
+from tests.support.services import TOKEN, eventually
 from tests.support.stack import DONE, apply_patch, bash, call
 from workcell.serving import MAX_REQUEST_BYTES
 
 
 def refusal(reply):
     return reply.status_code, reply.json()["error"]["reason"]
+
+
+async def is_served(door, headers):
+    return (await door.http.get("/tasks", headers=headers)).is_success
 
 
 def socket_to(door, path, **options):
@@ -255,8 +260,8 @@ def test_the_description_has_every_schema_that_it_refers_to(api):
         (b'{"goal": "x", "check": ["make"]}', "BAD_REQUEST", "checks"),
         (b'{"goal": "x", "checks": "make"}', "BAD_REQUEST", "a list"),
         (b'{"goal": 7}', "BAD_REQUEST", "goal"),
-        (b'{"goal": "\\ud800"}', "BAD_REQUEST", "goal"),
-        (b'{"goal": "x", "permission_mode": "careful"}', "BAD_REQUEST", "permission_mode"),
+        (b'{"goal": "\\ud800"}', "BAD_REQUEST", "surrogate"),
+        (b'{"goal": "x", "permission_mode": true}', "BAD_REQUEST", "read_only"),
         (b'{"goal": "x", "workspace": {"files": {"a": "print(1)"}}}', "BAD_REQUEST", "text_files"),
         (b'{"workspace": {"files": {"a": ""}, "text_files": {"a": ""}}}', "BAD_REQUEST", "repeats"),
     ],
@@ -308,6 +313,26 @@ async def test_only_listed_origins_are_served(door):
     assert (missing.status_code, missing.headers["access-control-allow-origin"]) == (404, ORIGIN)
     other = await door.http.get("/tasks", headers={"origin": "null"})
     assert refusal(other) == (403, "ORIGIN_NOT_ALLOWED")
+
+
+async def test_a_named_token_is_audited_and_its_revocation_ends_its_stream(door):
+    async def token(action):
+        words = (command.WORKCELL, "token", action, "acme")
+        return (await command.run(*words, env=door.agent.environment)).out.strip()
+
+    headers = {"authorization": f"Bearer {await token('create')}", "x-forwarded-for": "192.0.2.1"}
+    await eventually(lambda: is_served(door, headers))
+    request = {"goal": door.script(ASKS), **LOOKUP}
+    streamed = headers | {"accept": "text/event-stream"}
+    async with door.http.stream("POST", "/run-task", json=request, headers=streamed) as reply:
+        await token("revoke")
+        await reply.aread()
+
+    last = server_sent(reply.text)[-1]
+    assert (last["event"], last["data"]["error"]["reason"]) == ("error", "BAD_TOKEN")
+    log = door.agent.data_dir / "audit/agent_service.jsonl"
+    lines = await eventually(lambda: re.findall(r".*acme.*RunTask.*", log.read_text()))
+    assert json.loads(lines[0])["peer"].startswith("127.0.0.1:")
 
 
 async def test_metrics_are_for_the_operator(door):

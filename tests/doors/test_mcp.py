@@ -1,6 +1,7 @@
 """The MCP server, through the official client."""
 
 import asyncio
+import re
 import sys
 from contextlib import asynccontextmanager
 
@@ -10,7 +11,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.doors.support import FILES, FIX, FIXED, HEADERS, STRANGER, Held
-from tests.support.services import TOKEN, WAIT_SECONDS, clean_environment
+from tests.support.services import TOKEN, WAIT_SECONDS, clean_environment, eventually
 from tests.support.stack import DONE, apply_patch, bash
 
 
@@ -65,6 +66,34 @@ async def test_a_command_runs_in_a_sandbox_under_its_limits(door):
     assert (ran["stdout"], ran["exit_code"], ran["reason"]) == ("é!", 3, "exited")
     assert "eth0" not in ran["stderr"] and "lo" in ran["stderr"] and progress[0].startswith("é")
     assert slow["reason"] == "timeout" and slow["dropped_bytes"] and len(slow["stdout"]) < 70_000
+
+
+async def test_a_large_patch_is_read_in_pieces(door):
+    goal, pieces = door.script([bash("seq -f 'é %g' 70000 >big"), DONE]), [{"next_offset": 0}]
+    async with over_http(door) as client:
+        task = await use(client, "run_task", goal=goal)
+        while (offset := pieces[-1].get("next_offset")) is not None:
+            pieces.append(await use(client, "read_patch", task_id=task["task_id"], offset=offset))
+
+    whole = await door.http.get(f"/tasks/{task['task_id']}/patch")
+    assert "diff_text" not in task["patch"] and len(whole.content) > 600_000
+    assert "".join(piece["diff_text"] for piece in pieces[1:]) == whole.text
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_hanging_up_ends_a_command(door, mode):
+    progress, audit = [], door.agent.data_dir / "audit/agent_service.jsonl"
+    async with over_http(door, HEADERS | {"workcell-tenant": mode}, mode=mode) as client:
+        script = "echo begun; sleep 600"
+        calling = asyncio.create_task(
+            use(client, "run_command", progress, command=script, timeout_seconds=600)
+        )
+        await eventually(lambda: progress)
+        calling.cancel()
+
+    assert await eventually(
+        lambda: re.search(f'"{mode}".*RunCommand.*CANCELLED', audit.read_text())
+    )
 
 
 async def test_a_caller_is_its_tenant(door):
