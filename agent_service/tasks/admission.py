@@ -20,7 +20,7 @@ from agent_service.tasks.details import Detail, Origin
 from agent_service.tasks.dispatch import Dispatcher
 from agent_service.tasks.journal import stored
 from agent_service.tasks.protection import Protection
-from agent_service.tasks.rewriting import from_struct, holds_secret
+from agent_service.tasks.rewriting import from_struct, holds_secret, masked
 from agent_service.tasks.thinking import model_request
 from agent_service.tasks.validation import check_id, require, secrets_of, validate
 from agent_service.tools.images import image_type
@@ -88,11 +88,12 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
     request, origin, epoch = pb.RunTaskRequest(), Origin(), 0
     request.CopyFrom(asked)
     if parent_id := asked.continue_task_id:
+        task = await store.tasks.get(tenant, parent_id)
         # The parent's sandbox has seen the parent's epochs, and would refuse a lower one.
-        epoch = (await store.tasks.get(tenant, parent_id)).epoch
+        epoch = task.epoch
         parent = await store.tasks.request(parent_id)
         request = inherit(parent, asked)
-        origin = await origin_after(store, tenant, parent, request)
+        origin = await origin_after(store, task, parent, request)
         origin.plan_approved &= asked.permission_mode != pb.PERMISSION_MODE_PLAN
     else:
         require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
@@ -162,11 +163,13 @@ async def _open_conversation(
         ToolSpec(tool.name, masker.text(tool.description), masker.json(tool.parameters))
         for tool in await services.catalog.offer(request)
     ]
-    if (system, tools) != (origin.system, origin.tools):
-        # Providers bind reasoning to the prompt and the tools that came before it.
+    inherited = [decode(message) for message in origin.messages]
+    messages = [masked(message, masker) for message in inherited]
+    if (system, tools, messages) != (origin.system, origin.tools, inherited):
+        # Providers bind reasoning to the prompt, the tools and the messages that came before it.
         origin.messages = [
             encode(replace(m, private={}) if isinstance(m, AssistantMessage) else m)
-            for m in map(decode, origin.messages)
+            for m in messages
         ]
     origin.system, origin.tools = system, tools
     space = Space(tenant, request.memory)

@@ -76,6 +76,8 @@ async def verify(run: Run) -> str | None:
         try:
             forbidden = await run.provisioner.with_prepared(trial, try_patch, offline=True)
         except FailedPreconditionError as error:
+            if error.reason != "PATCH_DOES_NOT_APPLY":
+                raise
             return f"Your changes do not apply to the untouched workspace: {error}"
     if forbidden:
         await run.workspace.revert(forbidden)

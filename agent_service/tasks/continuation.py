@@ -1,6 +1,9 @@
 """Starts a task from another's messages and files, at its end or at any earlier event."""
 
+from typing import Any
+
 from google.protobuf.json_format import MessageToDict
+from sqlalchemy import Row
 
 from agent_service.model.protocol import ToolMessage
 from agent_service.model.stored import encode
@@ -37,9 +40,8 @@ def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRe
 
 
 async def origin_after(
-    store: Store, tenant: str, parent: pb.RunTaskRequest, request: pb.RunTaskRequest
+    store: Store, task: Row[Any], parent: pb.RunTaskRequest, request: pb.RunTaskRequest
 ) -> Origin:
-    task = await store.tasks.get(tenant, request.continue_task_id)
     rewound = request.HasField("at_sequence")
     if not rewound and not task.finished_at:
         raise FailedPreconditionError(
@@ -59,7 +61,7 @@ async def origin_after(
             conversation.settle(call, result, "")
 
     same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
-    held = state.sandbox if state.finished and same_sandbox else None
+    held = state.sandbox if task.finished_at and state.finished and same_sandbox else None
     baseline = state.trials[BASELINE] if same_sandbox and parent.checks == request.checks else []
     return Origin(
         messages=[encode(message) for message in conversation.messages],

@@ -8,7 +8,6 @@ from typing import Protocol
 
 import structlog
 
-from agent_service.interruptions import FencedError
 from agent_service.services import Services
 from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.tasks.worker import work_on
@@ -128,8 +127,6 @@ class LocalDispatcher:
             self._woken_while_running.discard(task_id)
             try:
                 return await work_on(self._services, task_id)
-            except FencedError:
-                break
             except Exception:
                 log.exception("run_failed", task_id=task_id, retry_in=wait)
             await asyncio.sleep(wait)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import zip_longest
 from urllib.parse import unquote
 
-from agent_service.interruptions import TaskFailedError
 from agent_service.memory.recording import recording
 from agent_service.sandboxes import SandboxLostError
 from agent_service.schemas import parse_json_answer
@@ -44,8 +43,9 @@ async def fail(run: Run, error: WorkcellError) -> None:
     cancelled = error.reason == CANCELLED
     await run.workspace.stop_saving()
     await run.journal.settled()
-    with suppress(TimeoutError, SandboxLostError, TaskFailedError):
+    with suppress(TimeoutError, SandboxLostError, WorkcellError):
         async with asyncio.timeout(WIND_DOWN_SECONDS):
+            await run.provisioner.settled()
             if sandbox := run.workspace.current():
                 await sandbox.kill_commands()
             await _close_open_calls(run)
@@ -56,7 +56,7 @@ async def fail(run: Run, error: WorkcellError) -> None:
     result.error.reason, result.error.message = error.reason, valid_text(error.message)
     result.output = run.state.main.answer or ""
     if run.request.continue_task_id and run.workspace.current():
-        with suppress(TimeoutError, SandboxLostError, TaskFailedError):
+        with suppress(TimeoutError, SandboxLostError, WorkcellError):
             await asyncio.wait_for(_add_turn_patch(run, result), WIND_DOWN_SECONDS)
     await _finish(run, result, inbox_read=None)
 

@@ -49,6 +49,16 @@ class Provisioner:
         self._services = services
         self._journal = journal
         self._request = request
+        self._creating: asyncio.Task[Sandbox] | None = None
+
+    async def settled(self) -> None:
+        """Waits for a sandbox that a cancelled caller had asked for."""
+        if self._creating:
+            await asyncio.gather(self._creating, return_exceptions=True)
+
+    def stop(self) -> None:
+        if self._creating:
+            self._creating.cancel()
 
     def sandbox(self, ref: SandboxRef) -> Sandbox:
         journal, sandboxes = self._journal, self._services.sandboxes
@@ -95,13 +105,18 @@ class Provisioner:
         give_up = loop.time() + self._services.settings.sandbox_patience_seconds
         while True:
             try:
-                ref = await self._services.sandboxes.create(claim, request)
-                break
+                # Cancelled halfway, it would leave a sandbox that the janitor doesn't know of.
+                self._creating = asyncio.create_task(self._create_and_hold(request))
+                return await asyncio.shield(self._creating)
             except ResourceExhaustedError:
                 if loop.time() > give_up:
                     raise
                 self._services.janitor.make_room()
                 await asyncio.sleep(FULL_RETRY_SECONDS)
+
+    async def _create_and_hold(self, request: sandbox_pb.CreateSandboxRequest) -> Sandbox:
+        claim = self._journal.claim
+        ref = await self._services.sandboxes.create(claim, request)
         await self._services.store.holdings.hold(claim, ref)
         return self.sandbox(ref)
 

@@ -16,30 +16,36 @@ _NOISE = re.compile(r"\b(?:\d+\.\d+|0x[0-9a-f]+)")
 
 class Repetition:
     def __init__(self) -> None:
-        self._recent: deque[set[int]] = deque(maxlen=WINDOW_TURNS)
+        self._turns: deque[int] = deque(maxlen=WINDOW_TURNS)
+        self._repeats: Counter[int] = Counter()
+        self._failures: deque[set[int]] = deque(maxlen=WINDOW_TURNS)
+        self._latest: dict[int, int] = {}
         self._warned: set[int] = set()
 
     def observe(
         self, calls: Sequence[ToolCall], results: Sequence[str], failures: Sequence[str]
     ) -> None:
-        """A turn repeats another with the same calls and results, or with one failure in common."""
-        turn = [(call.name, call.arguments) for call in calls], _NOISE.sub("", "\n".join(results))
-        self._recent.append(
-            {hash(repr(turn)), *(hash(_NOISE.sub("", failure)) for failure in failures if failure)}
-        )
-
-    def _counts(self) -> dict[int, int]:
-        seen = Counter(mark for turn in self._recent for mark in turn)
-        return {mark: seen[mark] for mark in self._recent[-1]} if self._recent else {}
+        """Counts turns with the same calls and results, and turns with a failure in common."""
+        asked = [(call.name, call.arguments) for call in calls]
+        turn = hash((repr(asked), _NOISE.sub("", "\n".join(results))))
+        if turn not in self._turns:
+            # Running the same tests after each new edit is progress, and no circle.
+            self._repeats.clear()
+        self._turns.append(turn)
+        self._repeats[turn] += 1
+        failed = {hash(_NOISE.sub("", failure)) for failure in failures if failure}
+        self._failures.append(failed)
+        self._latest = {mark: sum(mark in each for each in self._failures) for mark in failed}
+        self._latest[turn] = self._repeats[turn]
 
     @property
     def needs_warning(self) -> bool:
-        counts = self._counts()
-        return any(n >= WARN_AT_REPEATS and mark not in self._warned for mark, n in counts.items())
+        latest = self._latest.items()
+        return any(count >= WARN_AT_REPEATS and mark not in self._warned for mark, count in latest)
 
     @property
     def stuck(self) -> bool:
-        return any(n >= STOP_AT_REPEATS for n in self._counts().values())
+        return any(count >= STOP_AT_REPEATS for count in self._latest.values())
 
     def warned(self) -> None:
-        self._warned |= self._counts().keys()
+        self._warned |= self._latest.keys()

@@ -3,16 +3,20 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Struct, Value
 
+from agent_service.model.protocol import AssistantMessage, ToolMessage, UserMessage
 from agent_service.tools.output import head_and_tail
 from workcell.agent import v1 as pb
 from workcell.masking import Masker
+
+M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
 
 MAX_REPLY_BYTES = 900 * 1024
 SHORTEST_CLIP_CHARS = 64
@@ -44,6 +48,19 @@ def holds_secret(data: bytes, masker: Masker) -> bool:
 def mask(message: Message, masker: Masker) -> None:
     if holds_secret(message.SerializeToString(), masker):
         rewrite_strings(message, masker.text)
+
+
+def masked(message: M, masker: Masker) -> M:
+    """The same for a message to or from the model."""
+    changes: dict[str, Any] = {"text": masker.text(valid_text(message.text))}
+    if isinstance(message, AssistantMessage):
+        changes["calls"] = tuple(
+            replace(call, arguments=masker.json(call.arguments)) for call in message.calls
+        )
+        # Signed reasoning can't be masked, so if it holds a secret, it goes.
+        if masker.json(message.private) != message.private:
+            changes["private"] = {}
+    return replace(message, **changes)
 
 
 def clip(message: Message, room: int = MAX_REPLY_BYTES) -> None:

@@ -165,13 +165,12 @@ class State:
         text = f"Error: {result.error}" if result.error else result.output
         message = decode(detail.message) if detail.message else ToolMessage(call.request.id, text)
         assert isinstance(message, ToolMessage)
-        failure = result.error or failure_in(result.output)
-        conversation.settle(call, message, failure)
+        conversation.settle(call, message, result.error or failure_in(result.output))
         if result.HasField("usage"):
             self.spending.add(usage_from_proto(result.usage), [result.name])
         if result.artifact_id:
             self.output_artifact_ids.add(result.artifact_id)
-        if not failure:
+        if not result.error:
             past = PastResult(output=result.output, artifact_id=result.artifact_id)
             self.results[result.name] = past
             self.plan_approved |= result.name == "exit_plan"

@@ -18,7 +18,7 @@ from agent_service.model.protocol import (
 from agent_service.model.stored import encode
 from agent_service.tasks.conversation import Conversation
 from agent_service.tasks.details import Detail
-from agent_service.tasks.rewriting import duration, valid_text
+from agent_service.tasks.rewriting import duration, masked, valid_text
 from agent_service.tasks.run import Run
 from agent_service.tasks.spending import usage_to_proto
 from workcell.agent import v1 as pb
@@ -121,14 +121,7 @@ async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> N
 
 
 async def _record_turn(run: Run, conversation: Conversation, reply: Reply) -> None:
-    masker, message = run.journal.masker, reply.message
-    message = replace(
-        message,
-        text=masker.text(valid_text(message.text)),
-        calls=tuple(replace(call, arguments=masker.json(call.arguments)) for call in message.calls),
-        # Signed reasoning can't be masked, so if it holds a secret, it goes.
-        private=message.private if masker.json(message.private) == message.private else {},
-    )
+    message = masked(reply.message, run.journal.masker)
     turn = pb.ModelTurn(model=message.model, text=message.text, usage=usage_to_proto(reply.usage))
     await run.journal.append(
         pb.Event(model_turn=turn, parent_call_id=conversation.id),

@@ -57,6 +57,7 @@ async def work_on(services: Services, task_id: str, dispatched_at: float = 0) ->
                 mark_failed(traced, error)
                 await ending.fail(run, error)
             finally:
+                run.provisioner.stop()
                 await run.workspace.stop_saving()
         log.info("task_finished", steps=run.state.spending.steps)
     return None

@@ -148,12 +148,19 @@ def _simple_commands(tool: Tool, arguments: Json) -> list[str]:
 def _split(script: str) -> list[list[str]]:
     script = re.sub(r"\d?>&\d|\d?>\s*/dev/null|\\\n", " ", script)
     if len(script) <= MAX_PARSED_CHARS:
-        lexer = shlex.shlex(_HEREDOC.sub(r"\3", script), posix=True, punctuation_chars=_OPERATORS)
+        lexer = shlex.shlex(
+            _HEREDOC.sub(_as_code, script), posix=True, punctuation_chars=_OPERATORS
+        )
         lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
         with suppress(ValueError):  # a quote that is not closed
             runs = groupby(list(lexer), lambda word: bool(word) and not word.strip(_OPERATORS))
             return [list(words) for is_operator, words in runs if not is_operator]
     return [part.split() for part in re.split(f"[{_OPERATORS}]", script)]
+
+
+def _as_code(heredoc: re.Match[str]) -> str:
+    """A here-document's body is data, unless it has a substitution that the shell will run."""
+    return heredoc[0] if not heredoc[1] and re.search(r"`|\$\(", heredoc[0]) else heredoc[3]
 
 
 def check_rules(rules: Iterable[pb.PermissionRule]) -> None:

@@ -82,6 +82,7 @@ async def test_rules_match_by_tool_path_and_command(stack):
         (bash("echo $(touch x)"), ASK),
         (bash('echo "$(touch x)"'), ASK),
         (bash("echo one >x"), ASK),
+        (bash("echo <<END\n$(touch x)\nEND"), ASK),
         (bash("echo a | FOO=1 /usr/bin/curl x"), DENY),
         (execute("curl x"), DENY),
         (call("write_file", path="notes.md", content=""), ALLOW),

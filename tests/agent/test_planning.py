@@ -83,6 +83,18 @@ async def test_searches_that_find_nothing_are_not_being_stuck(stack):
     assert task.assert_succeeded().of("user_message") == []
 
 
+async def test_running_the_same_tests_after_each_new_edit_is_not_being_stuck(stack):
+    turns = [turn for n in range(12) for turn in (bash(f"echo {n} >>code"), bash("echo passed"))]
+
+    assert (await stack.run([*turns, DONE])).assert_succeeded().of("user_message") == []
+
+
+async def test_going_back_and_forth_is(stack):
+    task = await stack.run([bash("echo a >code"), bash("echo b >code")] * 20)
+
+    assert task.result.error.reason == "STUCK"
+
+
 async def test_a_sub_agent_has_a_fresh_context_in_the_same_sandbox(stack):
     sub_goal = stack.script([bash("cat /tmp/mark; echo sub >made"), {"text": "I made it."}])
     task = await stack.run(
