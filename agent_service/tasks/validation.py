@@ -1,4 +1,4 @@
-"""What a request may hold. The limits are far above real use, and docs/tasks.md lists them."""
+"""What a request may hold. The limits are far above real use, and docs/limits.md lists them."""
 
 import base64
 import math

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import sqlite3
 import uuid
+from contextlib import closing
 
 from agent_service.store.database import Database
 from agent_service.store.tokens import Tokens
@@ -58,3 +60,8 @@ def audit(service, **wanted):
     text = (service.data_dir / "audit" / f"{service.module}.jsonl").read_text()
     records = map(json.loads, text.split("\n")[:-1])
     return [record for record in records if wanted.items() <= record.items()]
+
+
+def sql(service, statement, *values):
+    with closing(sqlite3.connect(service.data_dir / "workcell.sqlite")) as database, database:
+        return database.execute(statement, values).fetchall()

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import sqlite3
-from contextlib import closing
 
 import grpc
 import pytest
@@ -13,6 +11,7 @@ from hypothesis import strategies as st
 from tests.support.sandboxes import Stub, collect, create, private_service, refused
 from tests.support.services import eventually
 from tests.support.stack import DONE, bash, call, refusal, workspace
+from tests.tenants.support import sql
 from workcell import Client
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError, ResourceExhaustedError
@@ -29,11 +28,6 @@ async def exhausted(awaitable):
     assert isinstance(error, ResourceExhaustedError), error
     assert "WORKCELL_TENANT_LIMITS" in error.message
     return error.reason
-
-
-def sql(service, statement, *values):
-    with closing(sqlite3.connect(service.data_dir / "workcell.sqlite")) as database, database:
-        return database.execute(statement, values).fetchall()
 
 
 def thinking(number, **fields):
