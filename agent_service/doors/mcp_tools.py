@@ -11,8 +11,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from agent_service.doors.calls import PROGRESS_CHARS, Calls
-from agent_service.doors.json_form import Json, from_json, to_json
+from agent_service.doors.json_form import Json, error_json, from_json, to_json
 from workcell.agent import v1 as pb
+from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as sandbox_pb
 
 Report = Callable[[str], Awaitable[None]]
@@ -77,6 +78,8 @@ class RunTask(_InSandbox):
         except asyncio.CancelledError:
             calls.abandon(task.id)
             raise
+        except WorkcellError as error:  # or the model would start it a second time
+            return error_json(error) | {"task_id": task.id, "note": "It started: use get_task."}
 
 
 class GetTask(Tool):

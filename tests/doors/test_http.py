@@ -246,6 +246,8 @@ def test_the_description_has_every_schema_that_it_refers_to(api):
 
     assert {"RunTaskRequest", "Outcome", "sandbox.Exit"} <= named
     assert named <= api["components"]["schemas"].keys()
+    fields = api["components"]["schemas"]["RunTaskRequest"]["properties"]
+    assert all(field["description"] for field in fields.values())
 
 
 @pytest.mark.parametrize(

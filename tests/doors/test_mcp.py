@@ -1,8 +1,8 @@
 """The MCP server, through the official client."""
 
 import asyncio
+import json
 import re
-import sys
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -11,6 +11,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.doors.support import FILES, FIX, FIXED, HEADERS, STRANGER, Held
+from tests.support import command
 from tests.support.services import TOKEN, WAIT_SECONDS, clean_environment, eventually
 from tests.support.stack import DONE, apply_patch, bash
 
@@ -25,9 +26,8 @@ async def over_http(door, headers=HEADERS, **options):
 
 
 def over_stdio(*arguments, **variables):
-    command = ["-m", "workcell_cli", "mcp", *map(str, arguments)]
-    environment = clean_environment(**variables)
-    return Client(StdioServerParameters(command=sys.executable, args=command, env=environment))
+    words, environment = ["mcp", *map(str, arguments)], clean_environment(**variables)
+    return Client(StdioServerParameters(command=str(command.WORKCELL), args=words, env=environment))
 
 
 async def use(client, tool, progress=None, **arguments):
@@ -156,4 +156,28 @@ async def test_stdio_uses_a_server_and_stops_a_task_whose_call_is_cancelled(door
         calling.cancel()
 
         assert (await door.task_with(path, "result"))["status"] == "TASK_STATUS_CANCELLED"
+    held.released.set()
+
+
+async def test_a_signal_stops_stdio_and_its_task_while_the_input_is_open(door):
+    held = Held()
+    words = (command.WORKCELL, "mcp", "--server", door.agent.address)
+    server = await command.start(*words, env=clean_environment(WORKCELL_TOKEN=TOKEN))
+
+    async def ask(method, until, **params):
+        request = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+        server.stdin.write(f"{json.dumps(request)}\n".encode())
+        await command.read_until(server.stdout, until)
+
+    client = {"name": "test", "version": "1"}
+    await ask("initialize", "\n", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
+    server.stdin.write(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}\n')
+    call = {"name": "run_task", "arguments": {"goal": door.script([held.turn])}}
+    await ask("tools/call", "Started ", **call, _meta={"progressToken": 1})
+    task_id = (await command.read_until(server.stdout, '"')).rstrip('"')
+    server.terminate()
+
+    await asyncio.wait_for(server.wait(), WAIT_SECONDS)
+    task = await door.task_with(f"/tasks/{task_id}", "result")
+    assert task["status"] == "TASK_STATUS_CANCELLED"
     held.released.set()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from agent_service.doors.calls import Calls
 from agent_service.doors.extras import require_extra
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
         parser.error(f"{options.folder} is not a folder")
     require_extra("mcp", "workcell mcp")
     code = run_command(lambda _: _serve(options))
-    # After a signal, the SDK's thread still waits for input, and Python would wait for it.
+    # After a signal, a thread still waits for input, and Python would wait for it.
     sys.stderr.flush()
     os._exit(code)
 
@@ -49,11 +49,21 @@ async def _serve(options: argparse.Namespace) -> int:
         calls = _RemoteCalls(client, options.folder)
         note = options.folder and f"Given no files, run_task works on a copy of {options.folder}."
         server = mcp_server(lambda _: calls, note)
-        async with stdio_server() as (reading, writing):
-            await server.run(reading, writing, server.create_initialization_options())
-        if calls.cancellations:
-            await asyncio.wait(calls.cancellations, timeout=CANCEL_SECONDS)
+        try:
+            async with stdio_server(cast(Any, _input_lines())) as (reading, writing):
+                await server.run(reading, writing, server.create_initialization_options())
+        finally:
+            if calls.cancellations:
+                await asyncio.wait(calls.cancellations, timeout=CANCEL_SECONDS)
     return 0
+
+
+async def _input_lines() -> AsyncGenerator[str, None]:
+    """The SDK's own reader can't be interrupted, so a signal would not stop the command."""
+    from anyio import to_thread
+
+    while line := await to_thread.run_sync(sys.stdin.buffer.readline, abandon_on_cancel=True):
+        yield line.decode(errors="replace")
 
 
 class _RemoteCalls(Calls):
