@@ -89,7 +89,11 @@ test-vercel: | $(UV)
 	$(UV) pip install --quiet --target $@ --python-version 3.11 swe-rex==1.4.0 aiohttp \
 		--python-platform $(subst arm64,aarch64,$(shell uname -m))-unknown-linux-gnu
 
-bench: install .tools/peers
+.tools/mini-swe-agent: | $(UV)
+	$(UV) venv --quiet --python $(PYTHON) $@
+	$(UV) pip install --quiet --compile-bytecode --python $@ mini-swe-agent==2.4.6
+
+bench: install .tools/peers .tools/mini-swe-agent
 	scripts/docker-engine images
 	$(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
 

@@ -9,10 +9,12 @@ import platform
 
 import uvloop
 
-from benchmarks import memory, sandbox
+from benchmarks import agent, load, memory, sandbox
 
 BENCHMARKS = {
-    benchmark.__name__: benchmark for module in [sandbox, memory] for benchmark in module.BENCHMARKS
+    benchmark.__name__: benchmark
+    for module in [sandbox, agent, load, memory]
+    for benchmark in module.BENCHMARKS
 }
 
 
