@@ -1,21 +1,24 @@
-"""`recall`, as a task's journal times it, in a space that a task has filled with `remember`."""
+"""The `recall` tool, as a task's journal times it."""
 
 import itertools
+import math
 import random
 import statistics
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from agent_service.main import DATABASE_FILE
+from agent_service.store.database import Database
+from agent_service.store.memories import Entry, Memories, Space
 from benchmarks.measure import Figure, ms
-from tests.reach.support import sql
-from tests.support.stack import DONE, Stack, call, running_stack, together
-from workcell.agent import v1 as pb
+from tests.support.stack import DONE, call, running_stack
 
-ENTRIES, ENTRIES_A_TASK, QUERIES = 10_000, 250, 100
+ENTRIES, QUERIES = 10_000, 90
 ENTRY_WORDS, QUERY_WORDS, VOCABULARY = 20, 8, 5000
 TARGET_SECONDS = 0.05
-LOCAL_MODEL = "local:Xenova/all-MiniLM-L6-v2"
+MODEL, DIMENSIONS = "local:Xenova/all-MiniLM-L6-v2", 384
+SPACE = Space("operator", "bench")
 
 _random = random.Random(0)
 _WORDS = ["".join(_random.choices("bdfgklmnprstaeiou", k=6)) for _ in range(VOCABULARY)]
@@ -27,35 +30,39 @@ def _text(words: int) -> str:
     return " ".join(_random.choices(_WORDS, cum_weights=_WEIGHTS, k=words))
 
 
-async def _recall_seconds(stack: Stack, queries: int) -> list[float]:
-    turns = [call("recall", query=_text(QUERY_WORDS)) for _ in range(queries)]
-    task = await stack.run([*turns, DONE], memory="bench", budget=pb.Budget(max_steps=queries + 1))
-    results = task.assert_succeeded().of("tool_result")
-    if not all('"entry"' in result.output for result in results):
-        raise RuntimeError("A recall found nothing.")
-    return [result.duration.ToNanoseconds() / 1e9 for result in results]
+def _vector() -> list[float]:
+    """A search takes as long whatever the vectors hold, and real ones would take minutes."""
+    values = [_random.random() - 0.5 for _ in range(DIMENSIONS)]
+    length = math.hypot(*values)
+    return [value / length for value in values]
 
 
-async def _figure(stack: Stack, how: str) -> Figure:
-    times = await _recall_seconds(stack, QUERIES)
-    p50, p95 = statistics.median(times), statistics.quantiles(times, n=20)[-1]
-    measure = f"`recall` among {ENTRIES:,} entries, {how}, p50 and p95"
-    return Figure(measure, f"{ms(p50)}, {ms(p95)}", "under 50 ms", p95 < TARGET_SECONDS)
+async def _fill(path: Path) -> None:
+    memories = Memories(database := Database(path))
+    entries = [Entry(str(number), _text(ENTRY_WORDS)) for number in range(ENTRIES)]
+    await database.migrate()
+    await database.run(lambda connection: memories.write(connection, SPACE, "", entries))
+    await memories.set_vectors(SPACE, MODEL, {entry.key: _vector() for entry in entries})
+    await database.close()
 
 
 async def recall() -> AsyncIterator[Figure]:
-    with tempfile.TemporaryDirectory() as folder:
-        async with running_stack(Path(folder), {"WORKCELL_POOL_SIZE": 0}) as stack:
-            for _ in range(ENTRIES // ENTRIES_A_TASK):
-                calls = [call("remember", text=_text(ENTRY_WORDS)) for _ in range(ENTRIES_A_TASK)]
-                (await stack.run([together(*calls), DONE], memory="bench")).assert_succeeded()
-            yield await _figure(stack, "by words")
-            await stack.agent.stop()
-            stack.agent.environment["WORKCELL_EMBEDDING_MODEL"] = LOCAL_MODEL
-            await stack.agent.start()
-            while sql(stack, "SELECT 1 FROM memories WHERE vector IS NULL LIMIT 1"):
-                await _recall_seconds(stack, 1)  # Each one embeds some more.
-            yield await _figure(stack, "hybrid, with the query embedded locally")
+    with tempfile.TemporaryDirectory() as name:
+        await _fill((folder := Path(name)) / DATABASE_FILE)
+        for how, model in (("by words", ""), ("hybrid, with the query embedded locally", MODEL)):
+            turns = [call("recall", query=_text(QUERY_WORDS)) for _ in range(QUERIES)]
+            free = [turn | {"usage": {"cost": 0}} for turn in turns]
+            async with running_stack(
+                folder, {"WORKCELL_POOL_SIZE": 0}, WORKCELL_EMBEDDING_MODEL=model
+            ) as stack:
+                task = await stack.run([*free, DONE], memory=SPACE.name)
+                results = task.assert_succeeded().of("tool_result")
+            if not all('"entry"' in result.output for result in results):
+                raise RuntimeError("A recall found nothing.")
+            times = [result.duration.ToNanoseconds() / 1e9 for result in results]
+            p50, p95 = statistics.median(times), statistics.quantiles(times, n=20)[-1]
+            measure = f"`recall` among {ENTRIES:,} entries, {how}, p50 and p95"
+            yield Figure(measure, f"{ms(p50)}, {ms(p95)}", "under 50 ms", p95 < TARGET_SECONDS)
 
 
 BENCHMARKS = [recall]

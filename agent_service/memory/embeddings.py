@@ -89,6 +89,7 @@ def _load(name: str) -> Any:
         return TextEmbedding(
             name,
             cache_dir=str(platformdirs.user_cache_path("workcell") / "models"),
+            threads=1,  # more would spin between queries, on cores that tasks need
             specific_model_path=name if Path(name).is_absolute() else None,
         )
     except Exception as error:
