@@ -53,22 +53,31 @@ class Memory:
         return "\n".join([_PREFACE, *lines]) if lines else ""
 
     async def _entries(self, space: Space, query: str) -> Sequence[Row[Any]]:
-        settings, vector = self._settings, await self._vector(space, query)
-        now, life = time.time(), settings.memory_fade_days * DAY_SECONDS
-        rows, by_words, by_vector = await self._store.search(
-            space, search_words(query), settings.embedding_model, vector, since=now - life
+        now, life = time.time(), self._settings.memory_fade_days * DAY_SECONDS
+        # Together, so that the words are searched while the query is embedded.
+        (matched, by_words, _), (near, by_vector) = await asyncio.gather(
+            self._store.search(space, search_words(query), "", None, since=now - life),
+            self._by_meaning(space, query, since=now - life),
         )
-        near = {id_: s for id_, s in by_vector.items() if s >= settings.embedding_min_similarity}
-        shares = [_shares_of_best(by_words), _shares_of_best(near)]
+        shares = [_shares_of_best(by_words), _shares_of_best(by_vector)]
 
         def score(row: Row[Any]) -> float:
             freshness: float = 1 - (now - row.used_at) / life
             return sum(each.get(row.id, 0) for each in shares) * freshness
 
-        relevant = [row for row in rows if any(row.id in each for each in shares)]
-        if best := sorted(relevant, key=score, reverse=True)[:MAX_ENTRIES]:
+        relevant = {row.id: row for row in (*matched, *near) if score(row) > 0}
+        if best := sorted(relevant.values(), key=score, reverse=True)[:MAX_ENTRIES]:
             await self._store.mark_used([row.id for row in best])
         return best
+
+    async def _by_meaning(
+        self, space: Space, query: str, since: float
+    ) -> tuple[Sequence[Row[Any]], dict[int, float]]:
+        if not (vector := await self._vector(space, query)):
+            return [], {}
+        model, least = self._settings.embedding_model, self._settings.embedding_min_similarity
+        rows, _, scores = await self._store.search(space, [], model, vector, since)
+        return rows, {id_: score for id_, score in scores.items() if score >= least}
 
     async def _vector(self, space: Space, query: str) -> Vector | None:
         """Entries get their vectors here too, so that storing one never waits for a model."""

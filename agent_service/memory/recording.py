@@ -80,10 +80,17 @@ def _entries(run: Run, result: pb.Result, clean: Clean) -> Iterator[Entry]:
 def _commands_that_worked(result: pb.Result) -> list[str]:
     worked: dict[str, bool] = {}
     for call in result.trace:
-        given = from_struct(call.input)
-        if call.tool in ("bash", "execute") and not (call.error or given.get("background")):
-            command = given.get("command") or shlex.join(given["argv"])
-            worked[command] = not failure_in(f"\n{call.output}")
+        # By shape too: a client tool may have either name, and a huge input is clipped.
+        match call.tool, from_struct(call.input):
+            case _, {"background": True}:
+                continue
+            case "bash", {"command": str(command)}:
+                pass
+            case "execute", {"argv": list(argv)}:
+                command = shlex.join(map(str, argv))
+            case _:
+                continue
+        worked[command] = not (call.error or failure_in(f"\n{call.output}"))
     worked |= {check.command: check.passed for check in result.checks}
     return [
         command

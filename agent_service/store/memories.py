@@ -102,7 +102,7 @@ class Memories:
         ids = select(memories.c.id).where(space.holds(), memories.c.vector_model != model)
         return await self._database.all(
             select(memories.c.key, memories.c.text).where(
-                memories.c.id.in_(ids.order_by(memories.c.used_at.desc()).limit(limit))
+                memories.c.id.in_(ids.order_by(memories.c.id.desc()).limit(limit))
             )
         )
 

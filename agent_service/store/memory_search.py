@@ -3,7 +3,8 @@
 import heapq
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 from sqlalchemy import ColumnElement, Connection, Table, column, select, table
 
@@ -43,9 +44,11 @@ def nearest(
 ) -> dict[int, float]:
     """Cosine similarity. Reading every vector is too slow, so their signs choose a shortlist."""
     own, point = int.from_bytes(_signs(vector)), tuple(vector)
-    signs = connection.execute(select(memories.c.id, memories.c.signs).where(among)).all()
-    distances = [((own ^ int.from_bytes(other)).bit_count(), row_id) for row_id, other in signs]
-    shortlist = [row_id for _, row_id in heapq.nsmallest(SHORTLIST, distances)]
+    with connection.execute(select(memories.c.id, memories.c.signs).where(among)) as result:
+        # From the driver's own cursor: making a Row of each would double the time.
+        signs = cast(Iterable[tuple[int, bytes]], result.cursor)
+        distances = (((own ^ int.from_bytes(other)).bit_count(), id_) for id_, other in signs)
+        shortlist = [row_id for _, row_id in heapq.nsmallest(SHORTLIST, distances)]
     stored = select(memories.c.id, memories.c.vector).where(memories.c.id.in_(shortlist))
     scores = {
         row_id: 1 - math.dist(point, other) ** 2 / 2

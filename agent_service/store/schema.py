@@ -202,7 +202,7 @@ memories = Table(
     Column("vector", Embedding),
     UniqueConstraint("tenant", "space", "key", name="memories_by_key"),
     # It holds all that a search scans, so that only the best rows are read.
-    Index("memories_by_use", "tenant", "space", "used_at", "vector_model", "signs"),
+    Index("memories_by_space", "tenant", "space", "id", "used_at", "vector_model", "signs"),
 )
 
 # The journals of finished tasks that named a memory space, in pieces of a size to recall.

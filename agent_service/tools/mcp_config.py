@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import parse_qsl
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -48,9 +49,10 @@ class ServerConfig(BaseModel):
 
     def secrets(self) -> list[str]:
         """Masking every value would garble paths and plain words, so this goes by the names."""
+        named = self.environment() | self.headers | dict(parse_qsl(self.url.partition("?")[2]))
         return [
             found[1]
-            for name, value in (self.environment() | self.headers).items()
+            for name, value in named.items()
             if _SECRET_NAME.search(name) and (found := _SECRET_VALUE.fullmatch(value))
         ]
 

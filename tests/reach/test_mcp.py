@@ -199,7 +199,7 @@ def test_the_file_is_read_as_people_save_it(tmp_path, monkeypatch):
       // Another client's keys, comments and trailing commas.
       "globalShortcut": "",
       "mcpServers": {
-        "Docs (prod)": {"serverUrl": "https://example.com/a//b,]", /* why */
+        "Docs (prod)": {"serverUrl": "https://example.com//,]?apiKey=12345678", /* why */
                         "headers": {"Authorization": "Bearer ${env:DOCS_TOKEN}"},},
 
         "21st.dev": {"command": "x", "args": ["${UNSET_HERE:-a}", 80], "autoApprove": [],
@@ -212,7 +212,8 @@ def test_the_file_is_read_as_people_save_it(tmp_path, monkeypatch):
 
     assert list(servers) == ["Docs_prod", "mcp_21st_dev"]
     docs, local = servers.values()
-    assert (docs.url, docs.secrets()) == ("https://example.com/a//b,]", ["t0ken-for-docs"])
+    assert docs.url == "https://example.com//,]?apiKey=12345678"
+    assert docs.secrets() == ["t0ken-for-docs", "12345678"]
     assert (local.args, local.cwd) == (["a", "80"], tmp_path)
     assert local.environment() == {"PORT": "80", "DEBUG": "true"}
 

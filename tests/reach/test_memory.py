@@ -144,6 +144,15 @@ async def test_a_task_records_its_commands_its_failed_checks_and_its_corrections
     assert "Use tabs here." in (await space.run([DONE], "Bump again")).told
 
 
+async def test_a_client_tool_named_like_the_shell_is_no_command(space):
+    fields = {"no_default_tools": True, "client_tools": [pb.ClientTool(name="execute")]}
+    task = space.start([call("execute", order=7), DONE], **fields)
+    await task.answer(await task.until("input_needed"), output="Filled.")
+
+    (await task.finish()).assert_succeeded()
+    assert await space.texts() == []
+
+
 async def test_no_secret_is_recorded(space, stack):
     secret, key = "hunter2-hunter2", "ghp_" + "a1" * 18
     turns = [call("remember", text=f"Log in with {secret}, {key}"), {"text": f"{secret}\n{key}"}]

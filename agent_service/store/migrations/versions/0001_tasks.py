@@ -202,7 +202,9 @@ def upgrade() -> None:
         UniqueConstraint("tenant", "space", "key", name="memories_by_key"),
     )
     op.create_index(
-        "memories_by_use", "memories", ["tenant", "space", "used_at", "vector_model", "signs"]
+        "memories_by_space",
+        "memories",
+        ["tenant", "space", "id", "used_at", "vector_model", "signs"],
     )
     index_text("memories")
     op.create_table(
