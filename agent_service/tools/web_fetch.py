@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -59,6 +60,8 @@ def _readable(page: sandbox_pb.FetchResponse) -> str | None:
 
 
 def _main_text(html: str | bytes, url: str) -> str:
+    # Its import warns of a proxy library that only its own downloads would use.
+    warnings.filterwarnings("ignore", module="urllib3.contrib.socks")
     import trafilatura
 
     text = trafilatura.extract(
