@@ -20,7 +20,7 @@ from agent_service.sandboxes import Sandboxes
 from agent_service.services import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
-from agent_service.store.database import Database
+from agent_service.store.database import DATABASE_FILE, Database
 from agent_service.store.vault import Vault
 from agent_service.tasks.dispatch import LocalDispatcher
 from agent_service.tasks.hub import Hub
@@ -41,7 +41,6 @@ from workcell.tracing import tracing
 if TYPE_CHECKING:
     from agent_service.cluster.replica import Replica
 
-DATABASE_FILE = "workcell.sqlite"
 # Long enough for a predecessor that has had its SIGTERM to let go.
 LOCK_WAIT_SECONDS = 3
 

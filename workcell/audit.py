@@ -1,14 +1,16 @@
 """Who asked for what: a JSON line for each call, with its ids and none of its content."""
 
 import json
-import logging
+import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
-from logging.handlers import RotatingFileHandler
+from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import structlog
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
@@ -19,21 +21,39 @@ FILE_BYTES = 64 * 1024 * 1024
 OLDER_FILES = 15
 MAX_ID_CHARS = 200
 
+log = structlog.get_logger()
+
 
 class AuditLog:
+    """Not logging's RotatingFileHandler, which would add a twentieth to a command's time."""
+
     def __init__(self, path: Path, masker: Masker) -> None:
+        self._path = path
         self._masker = masker
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = RotatingFileHandler(path, maxBytes=FILE_BYTES, backupCount=OLDER_FILES)
+            path.touch()
         except OSError as error:
             raise ConfigurationError(
                 f"Can't write the audit log: {error}. Set WORKCELL_AUDIT_DIR to a writable folder."
             ) from None
 
     def write(self, ids: dict[str, str], **facts: object) -> None:
-        entry = {"time": datetime.now(UTC).isoformat(), **facts, **ids}
-        self._file.emit(logging.LogRecord("audit", 0, "", 0, json.dumps(entry), (), None))
+        line = json.dumps({"time": datetime.now(UTC).isoformat(), **facts, **ids})
+        try:
+            # Opened each time, so that the operator may move the file away.
+            with open(self._path, "ab", buffering=0) as file:
+                file.write(f"{line}\n".encode())
+                if file.tell() > FILE_BYTES:
+                    self._rotate()
+        except OSError as error:
+            log.error("audit_not_written", cause=error, record=line)
+
+    def _rotate(self) -> None:
+        names = [self._path, *(f"{self._path}.{age + 1}" for age in range(OLDER_FILES))]
+        for older, newer in pairwise(reversed(names)):
+            with suppress(FileNotFoundError):
+                os.replace(newer, older)
 
     def shown(self, value: str) -> str:
         """Callers choose some ids, and may paste anything for the others."""

@@ -79,16 +79,17 @@ class Revocable:
     """
 
     def __init__(self) -> None:
+        self._watcher: asyncio.Task[None] | None = None
         self._refusal: WorkcellError | None = None
         self._step: asyncio.Timeout | None = None
 
     @asynccontextmanager
     async def checking(self, check: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
-        watcher = asyncio.create_task(self._watch(check))
+        self._watcher = asyncio.create_task(self._watch(check))
         try:
             yield
         finally:
-            watcher.cancel()
+            self._watcher.cancel()
 
     async def _watch(self, check: Callable[[], Awaitable[object]]) -> None:
         try:
@@ -101,6 +102,8 @@ class Revocable:
                 self._step.reschedule(0)
 
     async def step(self, work: Callable[[], Awaitable[T]]) -> T:
+        if not self._watcher:
+            return await work()
         if self._refusal:
             raise self._refusal
         try:

@@ -24,6 +24,7 @@ from workcell.errors import ConfigurationError
 
 T = TypeVar("T")
 
+DATABASE_FILE = "workcell.sqlite"
 SQLITE_BUSY_SECONDS = 10
 
 

@@ -6,7 +6,7 @@ import sqlite3
 import uuid
 from contextlib import closing
 
-from agent_service.store.database import Database
+from agent_service.store.database import DATABASE_FILE, Database
 from agent_service.store.tokens import Tokens
 from tests.support.sandboxes import Stub
 from workcell.settings import Settings
@@ -46,7 +46,7 @@ class Operator:
         await self._change(lambda tokens: tokens.revoke(tenant.token_name))
 
     async def _change(self, change):
-        database = Database(self._stack.agent.data_dir / "workcell.sqlite")
+        database = Database(self._stack.agent.data_dir / DATABASE_FILE)
         try:
             result = await change(tokens := Tokens(database))
             await tokens.publish(self.path, shared=False)
@@ -63,5 +63,5 @@ def audit(service, **wanted):
 
 
 def sql(service, statement, *values):
-    with closing(sqlite3.connect(service.data_dir / "workcell.sqlite")) as database, database:
+    with closing(sqlite3.connect(service.data_dir / DATABASE_FILE)) as database, database:
         return database.execute(statement, values).fetchall()

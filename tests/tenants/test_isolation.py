@@ -14,19 +14,20 @@ from tests.doors.test_a2a import connect, message
 from tests.doors.test_mcp import over_http
 from tests.support.sandboxes import Box, create
 from tests.support.stack import DONE, call, together
-from tests.tenants.walk import OWNED, PLAIN, PRIVATE, assert_found_by_owner, belongings, walk_rpcs
-from workcell.agent.v1 import agent_pb2
-from workcell.sandbox.v1 import sandbox_pb2
+from tests.tenants.walk import (
+    AGENT,
+    OWNED,
+    PLAIN,
+    PRIVATE,
+    SANDBOX,
+    assert_found_by_owner,
+    belongings,
+    walk_rpcs,
+)
 
-AGENT = agent_pb2.DESCRIPTOR.services_by_name["AgentService"]
-SANDBOX = sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"]
-RPCS_WITHOUT_IDS = {
-    **dict.fromkeys("ListTasks ListNotes ListMemoryEntries ListSandboxes".split(), "OK"),
-    **dict.fromkeys("UploadArtifact ClearCache RunCommand CreateSandbox".split(), "OK"),
-    "Fetch": "PERMISSION_DENIED",  # no host is allowed, so none is looked up
-    # They need a cluster.
-    **dict.fromkeys("CreateSchedule ListSchedules DeleteSchedule".split(), "FAILED_PRECONDITION"),
-}
+NEEDS_A_CLUSTER = dict.fromkeys(
+    ("CreateSchedule", "ListSchedules", "DeleteSchedule"), "FAILED_PRECONDITION"
+)
 PUBLIC_ROUTES = {"/healthz", "/openapi.json", "/.well-known/agent-card.json"}
 ROUTES_WITHOUT_IDS = {
     "GET /tasks": 200,
@@ -61,7 +62,7 @@ async def test_every_rpc_and_every_route_keeps_tenants_apart(tenancy, owner, str
     channels = {AGENT: tenancy.stack.channel, SANDBOX: owner.sandboxes.channel}
 
     named = {
-        channel: await walk_rpcs(channel, service, ids, owner, stranger, RPCS_WITHOUT_IDS)
+        channel: await walk_rpcs(channel, service, ids, owner, stranger, NEEDS_A_CLUSTER)
         for service, channel in channels.items()
     }
     await walk_routes(tenancy, ids, stranger)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 
 import grpc
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.sandboxes import Stub, collect, create, private_service, refused
-from tests.support.services import eventually
+from tests.support.services import ROOT, eventually
 from tests.support.stack import DONE, bash, call, refusal, workspace
 from tests.tenants.support import sql
 from workcell import Client
@@ -183,11 +184,13 @@ def load_limits(monkeypatch, text):
 
 
 def test_a_tenants_entry_builds_on_the_shared_one(monkeypatch):
-    text = '{"*": {"daily_usd": 5, "sandboxes": 4}, "acme": {"daily_usd": 500}}'
-    settings = load_limits(monkeypatch, text)
+    (example,) = re.findall(
+        r"WORKCELL_TENANT_LIMITS='(.*)'", (ROOT / "docs/tenants.md").read_text()
+    )
+    settings = load_limits(monkeypatch, example)
 
-    assert settings.limits_of("acme") == TenantLimits(daily_usd=500, sandboxes=4)
-    assert settings.limits_of("other") == TenantLimits(daily_usd=5, sandboxes=4)
+    assert settings.limits_of("acme") == TenantLimits(daily_usd=500, running_tasks=4)
+    assert settings.limits_of("other") == TenantLimits(daily_usd=20, running_tasks=4)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Tenants' tokens, from `workcell token` to their revocation, and the audit log."""
 
 import asyncio
+import json
 import time
 
 import pytest
@@ -11,8 +12,10 @@ from tests.support.services import TOKEN, eventually
 from tests.support.stack import DONE, bash, call, refusal
 from tests.tenants.support import Tenant, audit
 from workcell.agent import v1 as pb
+from workcell.audit import OLDER_FILES, AuditLog
 from workcell.auth import TENANT_HEADER
 from workcell.errors import InvalidArgumentError, UnavailableError
+from workcell.masking import Masker
 from workcell.sandbox import v1 as sandbox_pb
 from workcell.tokens import Holder, TokenFile, TokenList, token_hash
 
@@ -135,3 +138,15 @@ async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(tenancy
     written = str(audit(tenancy.agent) + audit(sandbox))
     for private in (task.goal, "plaintext", "hunter2", tenant.token, TOKEN, "a-wrong-token"):
         assert private not in written
+
+
+def test_the_audit_log_keeps_its_newest_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("workcell.audit.FILE_BYTES", 1)
+    written = AuditLog(path := tmp_path / "audit.jsonl", Masker())
+    for number in range(2 * OLDER_FILES):
+        written.write({}, number=number)
+
+    kept = [tmp_path / f"{path.name}.{age + 1}" for age in range(OLDER_FILES)]
+    assert set(tmp_path.iterdir()) == set(kept)
+    numbers = [json.loads(file.read_text())["number"] for file in kept]
+    assert numbers == list(reversed(range(OLDER_FILES, 2 * OLDER_FILES)))

@@ -7,9 +7,20 @@ from google.protobuf.message_factory import GetMessageClass
 from tests.support.sandboxes import create
 from tests.support.stack import call, together
 from workcell.agent import v1 as pb
+from workcell.agent.v1 import agent_pb2
 from workcell.errors import from_rpc_error
 from workcell.sandbox import v1 as sandbox_pb
+from workcell.sandbox.v1 import sandbox_pb2
 
+AGENT = agent_pb2.DESCRIPTOR.services_by_name["AgentService"]
+SANDBOX = sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"]
+# What a stranger gets from each RPC that takes no id of another's.
+RPCS_WITHOUT_IDS = {
+    **dict.fromkeys("ListTasks ListNotes ListMemoryEntries ListSandboxes".split(), "OK"),
+    **dict.fromkeys("UploadArtifact ClearCache RunCommand CreateSandbox".split(), "OK"),
+    "Fetch": "PERMISSION_DENIED",  # no host is allowed, so none is looked up
+    "ListSchedules": "OK",
+}
 PRIVATE = "the-owners-private-words"
 # Ids that the service gives out. Another tenant's is NOT_FOUND.
 OWNED = {"task_id", "continue_task_id", "artifact_id", "sandbox_id", "entry_id", "schedule_id"}
@@ -112,9 +123,9 @@ async def attempt(channel, method, fields, metadata):
         stream.cancel()
 
 
-async def walk_rpcs(channel, service, ids, owner, stranger, without_ids):
-    """`without_ids` has the code that a stranger gets from each RPC that takes no owned id."""
-    named = []
+async def walk_rpcs(channel, service, ids, owner, stranger, unavailable):
+    """Gives the calls that were NOT_FOUND. `unavailable` has RPCs that are off, with their code."""
+    named, without_ids = [], RPCS_WITHOUT_IDS | unavailable
     for method in service.methods:
         paths = list(id_paths(method.input_type))
         fields = fields_for(method, (), ids)

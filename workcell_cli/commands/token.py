@@ -5,10 +5,10 @@ import asyncio
 from contextlib import AsyncExitStack
 from datetime import datetime
 
-from agent_service.main import DATABASE_FILE
 from agent_service.settings import AgentSettings
-from agent_service.store.database import Database
-from agent_service.store.tokens import Tokens
+from agent_service.store.database import DATABASE_FILE, Database
+from agent_service.store.tokens import REFRESH_SECONDS, Tokens
+from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser
 from workcell_cli.terminal import notify
 
@@ -46,22 +46,32 @@ async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
             token = await tokens.create(options.name, tenant)
         elif options.action == "revoke":
             await tokens.revoke(options.name)
-        await tokens.publish(settings.token_list_path(), shared=bool(settings.database_url))
+        if not settings.database_url:
+            await tokens.publish(settings.token_list_path(), shared=False)
+        elif options.action != "list":
+            await asyncio.sleep(2 * REFRESH_SECONDS)  # until every replica has copied the change
         if options.action == "create":
             print(token)
-            notify(f"This token is for the tenant {tenant}. Keep it: only its hash is stored.")
+            notify(f"For the tenant {tenant}. Only its hash is kept, in {database.name}.")
         elif options.action == "list":
             await _show(tokens)
 
 
 def _database(settings: AgentSettings) -> Database:
     if settings.database_url:
-        from agent_service.cluster.postgres import Postgres
-
-        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            from agent_service.cluster.postgres import Postgres
+        except ImportError:
+            raise ConfigurationError("WORKCELL_DATABASE_URL needs the extra `cluster`.") from None
         return Postgres(settings.database_url.get_secret_value(), connections=1)
-    settings.operator_token()
-    (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
+    try:
+        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Can't use the data folder: {error}. Run this as the services' user, with their "
+            "WORKCELL_DATA_DIR."
+        ) from None
     return Database(settings.data_dir / DATABASE_FILE)
 
 
