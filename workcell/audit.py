@@ -50,7 +50,7 @@ class AuditLog:
             log.error("audit_not_written", cause=error, record=line)
 
     def _rotate(self) -> None:
-        names = [self._path, *(f"{self._path}.{age + 1}" for age in range(OLDER_FILES))]
+        names = [str(self._path), *(f"{self._path}.{age + 1}" for age in range(OLDER_FILES))]
         for older, newer in pairwise(reversed(names)):
             with suppress(FileNotFoundError):
                 os.replace(newer, older)

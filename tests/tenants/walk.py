@@ -112,8 +112,8 @@ async def attempt(channel, method, fields, metadata):
     """Gives the code's name, and the bytes of the first reply or of the error's message."""
     request = ParseDict(fields, GetMessageClass(method.input_type)())
     name = f"/{method.containing_service.full_name}/{method.name}"
-    # On the wire, every kind of call is a stream both ways.
-    stream = channel.stream_stream(name)(iter([request.SerializeToString()]), metadata=metadata)
+    # On the wire, one request and a stream of replies suit every kind of call.
+    stream = channel.unary_stream(name)(request.SerializeToString(), metadata=metadata)
     try:
         return "OK", await stream.read() or b""
     except grpc.aio.AioRpcError as failure:
