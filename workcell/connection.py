@@ -66,8 +66,9 @@ class Outage:
         self._since = None
 
     async def wait(self, error: WorkcellError) -> None:
-        # gRPC reports some broken connections as UNKNOWN, which the services never send.
-        is_outage = isinstance(error, UnavailableError) or error.reason == "UNKNOWN"
+        # gRPC reports some broken connections as UNKNOWN, and puts INTERNAL in place of a refusal
+        # that crosses an upload's write. The services never give these reasons.
+        is_outage = isinstance(error, UnavailableError) or error.reason in ("UNKNOWN", "INTERNAL")
         if not is_outage and error.reason != RATE_LIMITED:
             raise error
         now = time.monotonic()

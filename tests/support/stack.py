@@ -133,8 +133,15 @@ class Stack:
 
     async def upload(self, data):
         pieces = [data[start : start + 500_000] for start in range(0, len(data), 500_000)]
-        requests = (pb.UploadArtifactRequest(data=piece) for piece in pieces)
-        return (await self.stub.UploadArtifact(requests, metadata=self.metadata)).artifact_id
+        while True:
+            requests = (pb.UploadArtifactRequest(data=piece) for piece in pieces)
+            try:
+                reply = await self.stub.UploadArtifact(requests, metadata=self.metadata)
+                return reply.artifact_id
+            except grpc.aio.AioRpcError as error:
+                # grpc.aio puts this in place of a refusal that crosses one of its writes.
+                if from_rpc_error(error).reason != "INTERNAL":
+                    raise
 
     async def artifact(self, artifact_id):
         request = pb.ReadArtifactRequest(artifact_id=artifact_id)
