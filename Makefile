@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-real-model test-recipes test-typescript test-vercel bench eval mcp-server lint protos pins
+.PHONY: install images demo test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-real-model test-recipes test-typescript test-vercel bench eval mcp-server release-database lint protos pins
 
 install: .venv/installed
 
@@ -45,6 +45,9 @@ test-cluster: images
 	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) -m slow tests/store tests/cluster
 	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
 		-p tests.cluster.everywhere tests/agent
+
+release-database: images
+	$(PYTEST) tests/store/write_database.py
 
 test-compose: images
 	scripts/with-tools $(PYTEST) -m slow tests/packaging/test_compose.py

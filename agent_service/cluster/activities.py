@@ -77,8 +77,11 @@ async def _retried(task_id: str) -> AsyncIterator[None]:
     """Temporal learns only the kind of a failure, since a message may quote a caller's text."""
     try:
         yield
+    except asyncio.CancelledError:
+        log.info("run_stopped", task_id=task_id, cause="Temporal or a shutdown cancelled it")
+        raise
     except (FencedError, StoreUnavailableError) as error:
-        log.warning("run_interrupted", task_id=task_id, error=repr(error))
+        log.warning("run_stopped", task_id=task_id, cause=repr(error))
         raise ApplicationError(type(error).__name__) from None
     except Exception as error:
         wait = min(activity.info().attempt, MAX_RETRY_SECONDS)

@@ -5,6 +5,7 @@ import hashlib
 import secrets
 import time
 from contextlib import suppress
+from copy import copy
 from datetime import timedelta
 
 import structlog
@@ -35,7 +36,6 @@ LABEL = "schedule"
 MAX_REQUEST_BYTES = 1024 * 1024
 MAX_INTERVAL_SECONDS = 366 * 24 * 3600
 CATCH_UP = timedelta(hours=1)
-DESCRIBE_TIMEOUT = timedelta(seconds=3)
 # A schedule reaches Temporal before its row is stored. One that has no row after this is an orphan.
 APPEAR_SECONDS = 60
 
@@ -77,9 +77,13 @@ class Schedules:
         await rehearse(self._services, tenant, _labelled(asked.task, schedule.id))
         with unavailable_on_failure():
             await self._register(schedule)
+            shown = await self._described(schedule)
+        if not shown.HasField("next_run_time"):
+            await self._unregister(schedule.id)
+            raise InvalidArgumentError("BAD_TIMING", "timing.cron names a time that never comes.")
         try:
             if await self._rows.add(tenant, asked, digest, schedule):
-                return await self._with_next_run(schedule)
+                return shown
         except (NotFoundError, ResourceExhaustedError):
             await self._unregister(schedule.id)
             raise
@@ -161,11 +165,14 @@ class Schedules:
 
     async def _with_next_run(self, schedule: pb.Schedule) -> pb.Schedule:
         with suppress(RPCError):
-            handle = self._client.get_schedule_handle(schedule.id)
-            described = await handle.describe(rpc_timeout=DESCRIBE_TIMEOUT)
-            for moment in described.info.next_action_times[:1]:
-                schedule.next_run_time.FromDatetime(moment)
+            return await self._described(schedule)
         return schedule
+
+    async def _described(self, schedule: pb.Schedule) -> pb.Schedule:
+        handle, shown = self._client.get_schedule_handle(schedule.id), copy(schedule)
+        for moment in (await handle.describe(rpc_timeout=CALL_TIMEOUT)).info.next_action_times[:1]:
+            shown.next_run_time.FromDatetime(moment)
+        return shown
 
 
 def _check(asked: pb.CreateScheduleRequest) -> None:

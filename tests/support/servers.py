@@ -75,7 +75,9 @@ class PostgresServer(Server):
         return await self.start()
 
     def command(self):
-        return [program("postgres"), "-D", "data", "-h", "127.0.0.1", f"-p{self.port}", "-k", ""]
+        # Without fsync: the tests crash the server, and never the machine.
+        where = ["-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        return [program("postgres"), "-D", "data", "-F", *where]
 
     async def answers(self):
         try:

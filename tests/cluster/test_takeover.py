@@ -1,0 +1,157 @@
+"""A replica is killed, stopped or frozen, and another goes on with its tasks."""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.cluster.support import ASK, ASKS, GATED, Pause, moved, open_gates, states
+from tests.support.cluster import frozen
+from tests.support.services import eventually
+from tests.support.stack import DONE, bash, workspace
+
+pytestmark = pytest.mark.slow
+
+
+async def under_way(cluster, turns, **fields):
+    """A task in its gated command, its replica, and the other, through which it is followed."""
+    task = cluster.replicas[0].start(turns, **fields)
+    await task.until("tool_output", lambda piece: "waiting" in piece.text)
+    worker, other = await cluster.worker_of(task)
+    return moved(task, other), worker, other
+
+
+async def taken_over(cluster, task):
+    since, epoch = time.monotonic(), "SELECT epoch FROM tasks WHERE id = %s"
+    await eventually(lambda: cluster.sql(epoch, task.id) != [(1,)])
+    print(f"taken over after {time.monotonic() - since:.1f} s")
+
+
+async def test_a_killed_replicas_command_is_attached_to_in_its_sidecar(cluster):
+    task, worker, _ = await under_way(cluster, [bash(GATED), DONE])
+
+    await worker.agent.kill()
+    await taken_over(cluster, task)
+    await open_gates(worker)
+
+    assert (await task.finish()).assert_succeeded().result.trace[0].output == "waiting\nran"
+    assert states(task) == ["READY"] and len(task.requests) == 2
+
+
+async def test_sigterm_hands_over_at_once_and_a_set_up_runs_on(cluster):
+    task, worker, other = await under_way(cluster, [bash("true"), DONE], setup=[GATED])
+    before = await other.sandboxes()
+
+    assert await worker.agent.stop() == 0
+    await taken_over(cluster, task)
+    described = await cluster.temporal.client.get_workflow_handle(task.id).describe()
+    await open_gates(worker)
+
+    [activity] = described.raw_description.pending_activities
+    assert not activity.last_failure.HasField("timeout_failure_info")
+    assert (await task.finish()).assert_succeeded().of("setup")[0].output.split() == [
+        "waiting",
+        "ran",
+    ]
+    assert (await other.sandboxes()).keys() <= before.keys()
+
+
+async def test_with_its_sidecar_gone_too_the_sandbox_is_rebuilt_and_later_deleted(cluster):
+    turns = [bash("echo edited >>file"), bash(GATED), bash("cat file; ls"), DONE]
+    task, worker, other = await under_way(cluster, turns, workspace=workspace({"file": "first\n"}))
+    since = time.monotonic()
+
+    await asyncio.gather(worker.agent.kill(), worker.sandbox.kill())
+    await task.until("sandbox_changed")
+    await task.until("sandbox_changed")
+    print(f"rebuilt after {time.monotonic() - since:.1f} s")
+    trace = (await task.finish()).assert_succeeded().result.trace
+
+    assert "outcome is unknown" in trace[1].error and trace[2].output == "first\nedited\nfile"
+    assert states(task) == ["READY", "LOST", "READY"]
+    lost, _, rebuilt = (change.sandbox_id for change in task.of("sandbox_changed"))
+
+    async def is_deleted(replica, sandbox_id):
+        return sandbox_id not in await replica.sandboxes()
+
+    await other.rpc("DeleteTask", task_id=task.id)
+    await eventually(lambda: is_deleted(other, rebuilt))  # the dead sidecar holds up nothing
+    await worker.sandbox.start()
+    await eventually(lambda: is_deleted(worker, lost))
+
+
+async def test_a_replica_that_froze_before_a_model_replied_does_nothing_with_the_reply(cluster):
+    pause = Pause(bash("echo once >>log; cat log"))
+    task = cluster.replicas[0].start([bash("true"), pause, last := Pause()])
+    await asyncio.gather(task.until("tool_result"), pause.asked.wait())
+    worker, other = await cluster.worker_of(task)
+    task = moved(task, other)
+
+    with frozen(worker.agent):
+        pause.go.set()
+        await taken_over(cluster, task)
+        await last.asked.wait()
+    await eventually(lambda: cluster.has_let_go(worker, task))
+    last.go.set()
+
+    assert (await task.finish()).assert_succeeded().result.trace[1].output == "once"
+    assert cluster.sql("SELECT epoch FROM tasks WHERE id = %s", task.id) == [(2,)]
+    assert len(task.of("model_turn")) == 3 and len(task.requests) == 4
+
+
+async def test_a_replica_that_froze_with_its_tasks_row_locked_is_passed_by(cluster):
+    task = cluster.replicas[0].start([pause := Pause()])
+    await asyncio.gather(task.until("started"), pause.asked.wait())
+    worker, other = await cluster.worker_of(task)
+    task = moved(task, other)
+
+    with cluster.locked("events", "SHARE") as unlock:
+        pause.go.set()
+        await eventually(lambda: cluster.blocked("INSERT INTO events"))
+        with frozen(worker.agent):
+            unlock()
+            await taken_over(cluster, task)
+            await task.finish()
+    await eventually(lambda: cluster.has_let_go(worker, task))
+
+    assert (await worker.watch(task.id).finish()).assert_succeeded().sequence == task.sequence == 3
+
+
+async def test_a_machine_that_froze_just_before_a_command_does_not_run_it_later(cluster):
+    """Its sidecar is frozen too, so the successor can't raise the old sandbox's epoch."""
+    pause = Pause(bash("touch /tmp/ran"))
+    task = cluster.replicas[0].start([bash("true"), pause, DONE])
+    await asyncio.gather(task.until("tool_result"), pause.asked.wait())
+    worker, other = await cluster.worker_of(task)
+    task, old = moved(task, other), task.of("sandbox_changed")[0].sandbox_id
+
+    with cluster.stalling_commits("events", "new.kind = 'tool_call'") as let_commit:
+        pause.go.set()
+        await eventually(lambda: cluster.blocked("COMMIT"))
+        with frozen(worker.agent, worker.sandbox):
+            let_commit()
+            await task.finish()
+            cluster.sql("DELETE FROM sandboxes WHERE id = %s", old)  # or a janitor hides the proof
+            await other.agent.kill()
+    await eventually(lambda: cluster.has_let_go(worker, task))
+
+    assert "outcome is unknown" in task.assert_succeeded().result.trace[1].error
+    assert await worker.exec_in(old, "test -e /tmp/ran || echo never") == "never\n"
+
+
+async def test_an_answer_is_not_lost_when_its_signal_is(cluster):
+    one, two = cluster.replicas
+    task = two.start(ASKS, **ASK)
+    needed = await task.until("input_needed")
+    await eventually(lambda: cluster.is_asleep(task))
+
+    with cluster.stalling_commits("inbox") as let_commit:
+        answering = asyncio.create_task(
+            one.rpc("AnswerToolCall", task_id=task.id, call_id=needed.call_id, output="7")
+        )
+        await eventually(lambda: cluster.blocked("COMMIT"))
+        await one.agent.kill()
+        let_commit()
+    await asyncio.gather(answering, return_exceptions=True)
+
+    assert (await task.finish()).assert_succeeded().result.trace[0].output == "7"
