@@ -42,9 +42,10 @@ test-chaos: images
 
 # The cluster's own tests, and then one machine's, on a cluster.
 test-cluster: images
-	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) -m slow tests/store tests/cluster
+	scripts/with-tools scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
+		-m slow tests/store tests/cluster
 	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
-		-p tests.cluster.everywhere tests/agent
+		-p tests.cluster.everywhere tests/agent tests/reach/test_memory.py tests/reach/test_notes.py
 
 release-database: images
 	$(PYTEST) tests/store/write_database.py

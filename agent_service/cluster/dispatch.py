@@ -25,7 +25,7 @@ from agent_service.tasks.dispatch import queue_full
 WAKE_TIMEOUT = timedelta(seconds=2)
 SWEEP_SECONDS = 3.0
 TASKS_A_SWEEP = 200
-RESTORE_SECONDS = 3600.0
+RESTORE_SECONDS = 600.0
 STOP_SECONDS = 5.0
 
 log = structlog.get_logger()

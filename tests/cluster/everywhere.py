@@ -11,7 +11,14 @@ import pytest
 
 from workcell.agent.v1.agent_pb2_grpc import AgentServiceStub
 
-ONLY_ON_ONE_MACHINE = ["test_a_second_process_never_takes_over_live_tasks"]
+# These need the SQLite file: its lock, its bytes, its triggers or its index.
+ONLY_ON_ONE_MACHINE = """
+    test_a_second_process_never_takes_over_live_tasks
+    test_no_secret_is_shown_sent_or_stored_in_the_clear
+    test_a_journal_is_searchable_until_its_task_is_deleted
+    test_recording_survives_a_crash_and_happens_once
+    test_a_crash_between_a_note_and_its_result_adds_it_once
+""".split()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -48,3 +55,14 @@ def on_clusters(postgres, temporal):
         patch.setattr(stacks, "agent_process", replica_process)
         patch.setattr(stacks, "running_stack", two_replicas)
         yield
+
+
+@pytest.fixture(autouse=True)
+def sql_on_postgres(request, monkeypatch):
+    from tests.support.servers import sql
+
+    def in_cluster(stack, statement, *values):
+        url = stack.agent.environment["WORKCELL_DATABASE_URL"]
+        return sql(url, statement.replace("?", "%s"), *values)
+
+    monkeypatch.setattr(request.module, "sql", in_cluster, raising=False)

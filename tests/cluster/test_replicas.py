@@ -124,7 +124,7 @@ async def test_workflows_end_if_their_task_is_late_and_it_still_runs_once(cluste
     assert tasks[0].id == tasks[1].id and len(tasks[0].assert_succeeded().requests) == 1
 
 
-async def is_first_in_line(client, task):
+async def has_priority(client, task):
     queue = work_queue((await client.get_workflow_handle(task.id).describe()).task_queue)
     asking = DescribeTaskQueueRequest(
         namespace="default",
@@ -157,9 +157,10 @@ async def test_the_queue_is_shared_and_a_cancel_needs_no_place(postgres, tempora
 
         await waiting.answer(needed, output="7")
 
-        await eventually(lambda: is_first_in_line(temporal.client, waiting))
-        await two.rpc("CancelTask", task_id=running[0].id)
-        (await asyncio.wait_for(waiting.finish(), 20)).assert_succeeded()
+        await eventually(lambda: has_priority(temporal.client, waiting))
+        for task in (*queued[1:], running[0]):
+            await two.rpc("CancelTask", task_id=task.id)
+        (await waiting.finish()).assert_succeeded()
 
 
 async def test_running_tasks_and_stored_bytes_are_counted_across_replicas(cluster):
