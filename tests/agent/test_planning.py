@@ -77,6 +77,12 @@ async def test_so_is_one_that_keeps_failing_in_the_same_way(stack):
     assert (await stack.run(turns)).result.error.reason == "STUCK"
 
 
+async def test_nor_do_clocks_timings_or_a_long_output_hide_a_repeat(stack):
+    task = await stack.run([bash('date +%T; echo "took $RANDOM ms"; seq 9000')] * 12)
+
+    assert (task.result.error.reason, task.result.steps) == ("STUCK", 10)
+
+
 async def test_searches_that_find_nothing_are_not_being_stuck(stack):
     task = await stack.run([*(bash(f"grep word{n} /dev/null") for n in range(12)), DONE])
 
