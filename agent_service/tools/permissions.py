@@ -30,12 +30,21 @@ MAX_PARSED_CHARS = 20_000
 
 _HARMLESS = (Effect.READS, Effect.STEERS)
 _DESTRUCTIVE = re.compile(
-    r"rm(?= (.* )?(-\w*[rR]\w*|--recursive)( |$)) (.* )?(/|~/?|\$HOME/?|/workspace/?)\*?( |$)"
+    r"rm(?= (.* )?(-\w*[rR]\w*|--recursive)( |$)) (.* )?(/|(~|\$\{?HOME}?|/workspace)/?)\*?( |$)"
     r"|mkfs|dd .*of=/dev/(sd|vd|hd|xvd|nvme)|(shutdown|reboot|halt|poweroff)( |$)"
     r"|git push (.* )?(-f|--force|--mirror)( |$)"
 )
-_HEREDOC = re.compile(r"<<-?\s*(['\"]?)(\w+)\1([^\n]*)\n.*?^\s*\2$", re.DOTALL | re.MULTILINE)
-_PREFIX = re.compile(r"\w+=.*|sudo|env|exec|command|nohup|time|if|then|else|elif|do|while|[!{]")
+# One that never ends matches too, or each of many would be searched to the end of the script.
+_HEREDOC = re.compile(
+    r"(?<!<)<<-? *(['\"]?)([A-Za-z_][\w-]*+)\1([^\n]*+)(?:\n.*?^[ \t]*(\2)$|.*)", re.S | re.M
+)
+_COMMENT = re.compile(
+    r"""(\\.#?|'[^']*'?|"(?:\\.|[^"\\])*"?|\$\{[^}]*)|(?<![^ \t\n;])#[^\n]*""", re.DOTALL
+)
+_PREFIX = re.compile(
+    r"\w+=.*|-.*|[\d.]+[smh]?|sudo|env|exec|command|nohup|nice|time|timeout|xargs"
+    r"|if|then|else|elif|do|while|until|[!{]"
+)
 _OPERATORS = ";&|()`\n"
 
 
@@ -93,7 +102,7 @@ def decide(use: Use, tool: Tool | None, arguments: Json) -> Decision:
 
 
 def _built_in(command: str) -> Decision:
-    if _DESTRUCTIVE.match(command[:MAX_PATTERN_CHARS]):
+    if _DESTRUCTIVE.match(_without_folder(command)[:MAX_PATTERN_CHARS]):
         return Decision(DENY, "it is on the list of plainly destructive commands")
     return Decision(ALLOW, "the default")
 
@@ -126,9 +135,11 @@ def _command_matches(rule: pb.PermissionRule, command: str) -> bool:
     if rule.action == ALLOW:
         # A redirection or a substitution does more than the rule's author has seen.
         return fnmatchcase(command, rule.command) and not re.search(r"[>`]|\$\(", command)
-    words = command.split(" ")
-    bare = " ".join([posixpath.basename(words[0]), *words[1:]])
-    return fnmatchcase(command, rule.command) or fnmatchcase(bare, rule.command)
+    return any(fnmatchcase(each, rule.command) for each in (command, _without_folder(command)))
+
+
+def _without_folder(command: str) -> str:
+    return re.sub(r"^\S*/", "", command)
 
 
 def _simple_commands(tool: Tool, arguments: Json) -> list[str]:
@@ -146,11 +157,11 @@ def _simple_commands(tool: Tool, arguments: Json) -> list[str]:
 
 
 def _split(script: str) -> list[list[str]]:
-    script = re.sub(r"\d?>&\d|\d?>\s*/dev/null|\\\n", " ", script)
+    # An apostrophe in a comment would open a quote, and hide the commands after it.
+    script = _COMMENT.sub(r"\1", _HEREDOC.sub(_as_code, script))
+    script = re.sub(r"\d?>&\d|\d?> */dev/null\b|\\\n", " ", script)
     if len(script) <= MAX_PARSED_CHARS:
-        lexer = shlex.shlex(
-            _HEREDOC.sub(_as_code, script), posix=True, punctuation_chars=_OPERATORS
-        )
+        lexer = shlex.shlex(script, posix=True, punctuation_chars=_OPERATORS)
         lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
         with suppress(ValueError):  # a quote that is not closed
             runs = groupby(list(lexer), lambda word: bool(word) and not word.strip(_OPERATORS))
@@ -160,7 +171,8 @@ def _split(script: str) -> list[list[str]]:
 
 def _as_code(heredoc: re.Match[str]) -> str:
     """A here-document's body is data, unless it has a substitution that the shell will run."""
-    return heredoc[0] if not heredoc[1] and re.search(r"`|\$\(", heredoc[0]) else heredoc[3]
+    whole, quote, rest_of_line, end = heredoc.group(0, 1, 3, 4)
+    return rest_of_line if end and (quote or not re.search(r"`|\$\(", whole)) else whole
 
 
 def check_rules(rules: Iterable[pb.PermissionRule]) -> None:

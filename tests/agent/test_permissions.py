@@ -58,11 +58,13 @@ async def test_read_only_mode_refuses_to_offer_a_tool_that_writes(stack):
 
 async def test_plainly_destructive_commands_are_refused(stack):
     destructive = ["rm -rf /", "cd /tmp && sudo rm -fr /*", "rm -r -f ~", "git push -f origin"]
+    destructive += ["/bin/rm -rf ${HOME}", "timeout 60 git push --force"]
     ordinary = ["rm -rf /tmp/build", "echo 'rm -rf /'", "cat <<EOF\nrm -rf /\nEOF", "rm -rf out/"]
+    ordinary += ["true # then; halt", "cat >big.py <<'E-F'\n" + "shutdown = 1\n" * 2000 + "E-F"]
 
     decided, task = await decisions(stack, map(bash, destructive + ordinary))
 
-    assert decided == [DENY] * 4 + [ALLOW] * 4
+    assert decided == [DENY] * 6 + [ALLOW] * 6
     assert "plainly destructive" in task.of("tool_call")[0].decided_by in task.result.trace[0].error
 
 
@@ -84,6 +86,10 @@ async def test_rules_match_by_tool_path_and_command(stack):
         (bash("echo one >x"), ASK),
         (bash("echo <<END\n$(touch x)\nEND"), ASK),
         (bash("echo a | FOO=1 /usr/bin/curl x"), DENY),
+        (bash("# It's simple.\necho '#' a#b"), ALLOW),
+        (bash("echo a # it's first\ntouch x # it's next"), ASK),
+        (bash("# Let's fetch it.\ncurl x\n# That's all."), DENY),
+        (bash("until curl x; do sleep 1; done"), DENY),
         (execute("curl x"), DENY),
         (call("write_file", path="notes.md", content=""), ALLOW),
         (call("write_file", path="code.py", content=""), ASK),
