@@ -47,6 +47,7 @@ class ReplyBuilder:
         self.finish_reason = ""
         self.has_output = False
         self._request = request
+        self._truncated = False
         self._text: list[str] = []
         self._half_character = ""
         self._refusal = ""
@@ -64,6 +65,10 @@ class ReplyBuilder:
         if error or choice.get("finish_reason") == "error":
             raise classify(error)
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        # A router may report "tool_calls" for a reply that ran into the cap.
+        if choice.get("native_finish_reason") in ("length", "max_tokens", "max_output_tokens"):
+            self._truncated = True
+        self._truncated |= self.finish_reason == "length"
         delta = choice.get("delta") or choice.get("message") or {}
         self.has_output |= any(value for key, value in delta.items() if key != "role")
         self._refusal += delta.get("refusal") or ""
@@ -77,11 +82,8 @@ class ReplyBuilder:
     def reply(self) -> Reply:
         if self._refusal or self.finish_reason == "content_filter":
             raise CallError(Reason.REFUSED, f"it refused: {self._refusal or 'content filter'}")
-        text = "".join(self._text)
-        # A router may report "tool_calls" for a reply that ran into the cap.
-        written, cap = (self.usage or Usage()).completion_tokens, self._request.max_tokens
-        truncated = self.finish_reason == "length"
-        calls, call_fields = self._finished_calls(truncated or bool(cap and written >= cap))
+        text, truncated = "".join(self._text), self._truncated
+        calls, call_fields = self._finished_calls()
         if not calls and not text.strip():
             cure = ": its tokens ran out first, so raise max_tokens" if truncated else ""
             raise CallError(Reason.BAD_REPLY, f"the reply was empty{cure}")
@@ -143,7 +145,8 @@ class ReplyBuilder:
             if fragment[key] is not None:
                 call.other_fields[key] = fragment[key]
 
-    def _finished_calls(self, at_cap: bool) -> tuple[tuple[ToolCall, ...], Json]:
+    def _finished_calls(self) -> tuple[tuple[ToolCall, ...], Json]:
+        written, cap = (self.usage or Usage()).completion_tokens, self._request.max_tokens
         taken = {
             call.id
             for message in self._request.messages
@@ -158,8 +161,10 @@ class ReplyBuilder:
                 continue  # sent twice, or its header was repeated after its last fragment
             seen |= {(call.id, call.name, text), (call.id, call.name, "")}
             arguments, problem = _parse(text or "{}")
-            if at_cap and call is self._calls[-1] and (problem or not text):
-                problem = CUT_OFF
+            # Valid JSON is no proof of a whole call: some servers close a cut one.
+            broken_at_cap = cap and written >= cap and (problem or not text)
+            if call is self._calls[-1] and (self._truncated or broken_at_cap):
+                arguments, problem = {}, CUT_OFF
             call_id = call.id
             if not call_id or call_id in taken:
                 call_id = portable_id(f"{len(taken)}:{call.name}:{text}", taken)
@@ -183,7 +188,6 @@ def _parse(text: str) -> tuple[Json, str]:
         arguments = load_json(text)
         if not isinstance(arguments, dict):
             raise ValueError("they must be an object")
-
     except ValueError as error:
         return {}, f"The arguments were not valid JSON, so the call did not run: {error}."
     return arguments, ""

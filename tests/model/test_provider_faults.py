@@ -215,6 +215,19 @@ async def test_11_arguments_cut_off_by_the_cap(server, models, sign, arguments):
 
 
 @pytest.mark.parametrize(
+    "ending",
+    [
+        {"finish_reason": "length"},
+        {"finish_reason": "tool_calls", "native_finish_reason": "length"},
+    ],
+)
+async def test_11_a_cut_call_that_the_server_closed(server, models, ending):
+    closed = fragment("bash", '{"command": "rm -rf /tm"}', id="a", index=0)
+    server.script("", [raw(sse(closed, {"choices": [ending]}, CALLED))])
+    assert [call.problem for call in (await ask(models)).calls] == [CUT_OFF]
+
+
+@pytest.mark.parametrize(
     "arguments",
     [
         "{'a': 1}",
