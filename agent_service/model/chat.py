@@ -13,7 +13,7 @@ from agent_service.model.failures import CallError, Reason, from_response
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import request_body
 from agent_service.model.patience import Patience, StallTimer
-from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta, Usage
+from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta
 from agent_service.model.sse import EventParser
 
 MAX_STREAM_BYTES = 64 * 1024 * 1024
@@ -33,7 +33,7 @@ class ChatModel:
                     yield TextDelta(text)
             reply = builder.reply()
         except ModelError as error:
-            error.usage = builder.usage or Usage()
+            error.usage = builder.spent()
             raise
         yield reply
 

@@ -8,6 +8,7 @@ from typing import Any
 from agent_service.model.failures import CallError, Reason, classify
 from agent_service.model.outgoing import Json, portable_id
 from agent_service.model.protocol import AssistantMessage, ModelRequest, Reply, ToolCall, Usage
+from agent_service.model.tokens import estimate_request, estimate_text
 from agent_service.schemas import load_json
 
 MAX_NAME_CHARACTERS = 200
@@ -101,7 +102,18 @@ class ReplyBuilder:
         private = {key: value for key, value in private.items() if value}
         private = json.loads(_whole_characters(json.dumps(private, ensure_ascii=False)))
         message = AssistantMessage(self._request.model, text, calls, private)
-        return Reply(message, self.usage or Usage(), truncated and not calls)
+        return Reply(message, self.spent(), truncated and not calls)
+
+    def spent(self) -> Usage:
+        """Budgets and compaction need a count, so there is an estimate if the server gave none."""
+        usage = self.usage or Usage()
+        if usage.prompt_tokens or not self.has_output:
+            return usage
+        written = usage.completion_tokens or estimate_text(
+            "".join([*self._text, *self._reasoning, *(call.arguments for call in self._calls)])
+            + "".join(str(each.get("text") or each.get("summary") or "") for each in self._details)
+        )
+        return Usage(estimate_request(self._request), written, 0, usage.cost_usd or None)
 
     def _add_text(self, content: str | list[Json]) -> str:
         if isinstance(content, list):

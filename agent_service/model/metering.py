@@ -18,7 +18,6 @@ from agent_service.model.protocol import (
     Reply,
     Usage,
 )
-from agent_service.model.tokens import estimate_request, estimate_tokens
 from workcell.masking import Masker, mask_well_known_keys
 
 MAX_CAUSE_CHARACTERS = 500
@@ -38,7 +37,7 @@ class Metered:
             try:
                 async for event in events:
                     if isinstance(event, Reply):
-                        usage = await self._priced(request, _counted(request, event))
+                        usage = await self._priced(request, event.usage)
                         outcome, event = "ok", replace(event, usage=usage)
                     yield event
             except ModelError as error:
@@ -75,11 +74,3 @@ class Metered:
             Reason.NOT_FOUND: " Check the model's name and the base URL.",
         }
         return f"{request.model}: {cause.rstrip('.')}.{cures.get(error.reason, '')}"
-
-
-def _counted(request: ModelRequest, reply: Reply) -> Usage:
-    """Budgets and compaction need a count, so there is an estimate if the server gave none."""
-    if reply.usage.prompt_tokens:
-        return reply.usage
-    written = reply.usage.completion_tokens or estimate_tokens([reply.message])
-    return Usage(estimate_request(request), written, 0, reply.usage.cost_usd or None)

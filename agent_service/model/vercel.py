@@ -14,7 +14,7 @@ from agent_service.model.failures import CallError, Reason, classify, retry_afte
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import Json, request_body
 from agent_service.model.patience import Patience, StallTimer
-from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta, Usage
+from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta
 
 
 @dataclass(frozen=True)
@@ -50,17 +50,18 @@ class VercelModel:
             if not builder.finish_reason:
                 raise CallError(Reason.UNAVAILABLE, "the stream ended before the reply did")
             reply = builder.reply()
-        except ModelError as error:
-            error.usage = builder.usage or Usage()
-            raise
-        except ai.ProviderAPIError as error:
-            raise _failure(error) from None
-        except (ai.AIError, httpx2.HTTPError, ValueError, AttributeError) as error:
-            raise CallError(Reason.UNAVAILABLE, f"the stream failed: {error!r}") from None
+        except (ModelError, ai.AIError, httpx2.HTTPError, ValueError, AttributeError) as error:
+            failure = _failure(error)
+            failure.usage = builder.spent()
+            raise failure from None
         yield reply
 
 
 def _failure(error: Any) -> ModelError:
+    if isinstance(error, ModelError):
+        return error
+    if not isinstance(error, ai.ProviderAPIError):
+        return CallError(Reason.UNAVAILABLE, f"the stream failed: {error!r}")
     if not (http := error.http_context):
         return classify(error.body or str(error))
     retry_after = retry_after_seconds(http.response.headers)

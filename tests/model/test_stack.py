@@ -67,6 +67,16 @@ async def test_missing_usage_is_estimated(server, models):
     assert usage.prompt_tokens > 0 and 100 <= usage.completion_tokens < 200 and usage.cost_usd > 0
 
 
+@pytest.mark.parametrize("model", [PRIMARY, "scripted/unpriced"])
+async def test_a_stream_that_breaks_before_its_usage_is_not_free(server, models, model):
+    faults = [503, {"kind": "eof", "after_events": 100}]
+    server.script("", [{"reasoning": "hm " * 300, "text": "word " * 300, "faults": faults}])
+    refused, broken = (retry.usage for retry in (await ask(models, model=model)).retries)
+    assert refused == Usage()
+    assert broken.prompt_tokens > 0 and 350 < broken.completion_tokens < 500
+    assert broken.cost_usd > 0 if model == PRIMARY else broken.cost_usd is None
+
+
 async def test_a_budget_needs_the_price_of_both_models(connect, models):
     unpriced = "scripted/unpriced"
     assert await models.priced(request())
