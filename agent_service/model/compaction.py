@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -55,12 +55,15 @@ Record, with exact paths, names, commands and error messages:
 Reply with the notes alone, in at most {words} words."""
 _PREFACE = "The conversation so far was too long to keep. These are your own notes on it:"
 
+OnRetry = Callable[[Retry], Awaitable[None]]
+
 
 @dataclass(frozen=True)
 class Compaction:
     summary: str
     replaced: int
     usage: Usage
+    """Without the failed calls, which `on_retry` has heard of."""
 
 
 def apply_compaction(
@@ -78,7 +81,9 @@ def apply_compaction(
     return [opening, *kept]
 
 
-async def compact(model: Model, request: ModelRequest, limit: int) -> Compaction | None:
+async def compact(
+    model: Model, request: ModelRequest, limit: int, on_retry: OnRetry
+) -> Compaction | None:
     """None if there is only the opening message, which no summary may replace."""
     messages = request.messages
     if len(messages) < 2:
@@ -90,7 +95,10 @@ async def compact(model: Model, request: ModelRequest, limit: int) -> Compaction
     recent = int(min(min(room, estimate_tokens(messages[1:])) * RECENT_SHARE, MAX_RECENT_TOKENS))
     replaced = _first_kept(messages, recent)
     summary_tokens = max(MIN_TOKENS, min(int(room * SUMMARY_SHARE), MAX_SUMMARY_TOKENS))
-    summary, usage = await _summarise(model, request, messages[:replaced], limit, summary_tokens)
+    # A cap that the task meant for its own turns must not cut the summary short.
+    cap = request.max_tokens and max(request.max_tokens, summary_tokens)
+    older = replace(request, messages=messages[:replaced], tools=(), max_tokens=cap)
+    summary, usage = await _summarise(model, older, limit, summary_tokens, on_retry)
     if replaced == len(messages):
         summary += _latest_turn(messages, recent)
     return Compaction(summary, replaced, usage)
@@ -119,30 +127,32 @@ def _latest_turn(messages: Sequence[Message], tokens: int) -> str:
 
 
 async def _summarise(
-    model: Model, request: ModelRequest, messages: Sequence[Message], limit: int, tokens: int
+    model: Model, request: ModelRequest, limit: int, tokens: int, on_retry: OnRetry
 ) -> tuple[str, Usage]:
     """Reads the transcript in parts that fit, each opening with the summary of those before."""
     system = _INSTRUCTIONS.format(words=tokens // 2)
-    left, summary, usage, overflows = deque(messages), "", Usage(), 0
+    left, summary, usage, overflows = deque(request.messages), "", Usage(), 0
     while left:
         room = int(limit * 0.8) - estimate_text(system)
         tokens = max(MIN_TOKENS, min(tokens, room // 4))
         lines = [_entry(UserMessage(summary), tokens)] if summary else []
         count = _fill(lines, left, room)
         transcript = UserMessage("\n".join(["<transcript>", *lines, "</transcript>"]))
-        asking = replace(request, system=system, messages=[transcript], tools=())
+        asking = replace(request, system=system, messages=[transcript])
         try:
             async with aclosing(model.stream(asking)) as events:
                 async for event in events:
-                    if isinstance(event, Retry | Reply):
+                    if isinstance(event, Retry):
+                        await on_retry(event)
+                    elif isinstance(event, Reply):
                         usage += event.usage
-                    if isinstance(event, Reply):
                         summary = _clip(event.message.text, tokens) or summary
         except ModelError as error:
-            usage = error.usage = usage + error.usage
             overflows += 1
             if not isinstance(error, ContextOverflowError) or overflows > MAX_OVERFLOWS:
+                error.usage += usage
                 raise
+            await on_retry(Retry(error.model, error.model, error.message, usage=error.usage))
             limit = min(estimate_request(asking), error.window or limit) * 2 // 3
             continue
         for _ in range(count):

@@ -71,8 +71,11 @@ class Failover:
             both = ModelError(
                 Reason.BOTH_FAILED.value, f"Both models failed. {first_error} {error}"
             )
-            both.usage = error.usage
+            both.usage, both.model = error.usage, error.model
             raise both from None
+        except ContextOverflowError as error:  # the caller may yet compact, and ask again
+            error.message = f"{first_error.message} {error.message}"
+            raise
 
     def _plan(self, session: str) -> list[tuple[Candidate, Model]]:
         primary, fallback, wait = self.primary, self.fallback, self.first_wait_seconds
@@ -97,16 +100,18 @@ class Failover:
         prompt, reply = await candidate.room(request)
         # The caller has sized the prompt for the primary, and some servers cut one without a word.
         smaller = prompt < (await self.primary.room(request))[0]
-        if smaller and estimate_request(request) > prompt:
-            window = prompt + reply
-            raise overflow(f"{candidate.name}: the prompt overflows its {window} tokens.", window)
         request = replace(request, model=candidate.name, max_tokens=reply)
+        window = prompt + reply
         try:
+            if smaller and estimate_request(request) > prompt:
+                raise overflow(f"{candidate.name}: the prompt overflows its {window} tokens.", None)
             async with aclosing(model.stream(request)) as events:
                 async for event in events:
                     yield event
-        except ContextOverflowError as error:
-            error.window = error.window or prompt + reply
+        except ModelError as error:
+            error.model = candidate.name
+            if isinstance(error, ContextOverflowError):
+                error.window = error.window or window
             raise
 
 

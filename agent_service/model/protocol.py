@@ -123,6 +123,8 @@ class ModelError(WorkcellError):
     """No reply could be had. `usage` is what was spent and is in no `Retry` event."""
 
     usage = Usage()
+    model = ""
+    """The one that failed last."""
 
 
 class ContextOverflowError(ModelError):

@@ -2,6 +2,7 @@
 
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from agent_service.interruptions import TaskFailedError
@@ -62,7 +63,8 @@ async def think(run: Run, conversation: Conversation) -> None:
     try:
         await _fit_and_ask(run, conversation)
     except ModelError as error:
-        await _record_failure(run, conversation, error)
+        if error.usage != Usage():  # a failure that was paid for counts in the task's usage
+            await _record_failure(run, conversation, error, next_model="")
         raise TaskFailedError(error.reason, error.message) from error
     finally:
         run.turns_under_way -= 1
@@ -81,13 +83,14 @@ async def _fit_and_ask(run: Run, conversation: Conversation) -> None:
             limit = min(await run.services.models.input_limit(request), error.window or limit)
             if not tries_left or len(conversation.messages) < 2:
                 raise
-            await _record_failure(run, conversation, error)
+            await _record_failure(run, conversation, error, next_model=error.model)
             await _compact(run, conversation, limit)
     return None
 
 
 async def _compact(run: Run, conversation: Conversation, limit: int) -> None:
-    done = await compact(run.services.models, request_for(run, conversation), limit)
+    on_retry = partial(_record_retry, run, conversation)
+    done = await compact(run.services.models, request_for(run, conversation), limit, on_retry)
     if not done:
         return
     compacted = pb.Compacted(
@@ -140,8 +143,8 @@ async def _record_retry(run: Run, conversation: Conversation, retry: Retry) -> N
     await run.journal.append(pb.Event(model_retry=event, parent_call_id=conversation.id))
 
 
-async def _record_failure(run: Run, conversation: Conversation, error: ModelError) -> None:
-    """A failure that was paid for still counts in the task's usage."""
-    if error.usage != Usage():
-        model = request_for(run, conversation).model or run.services.models.primary
-        await _record_retry(run, conversation, Retry(model, "", error.message, usage=error.usage))
+async def _record_failure(
+    run: Run, conversation: Conversation, error: ModelError, next_model: str
+) -> None:
+    retry = Retry(error.model, next_model, error.message, usage=error.usage)
+    await _record_retry(run, conversation, retry)

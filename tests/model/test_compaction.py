@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -32,7 +33,7 @@ def steps(count, size):
 
 
 async def compacted(models, asking, limit=None):
-    result = await compact(models, asking, limit or await models.input_limit(asking))
+    result = await compact(models, asking, limit or await models.input_limit(asking), AsyncMock())
     messages = apply_compaction(asking.messages, result.summary, result.replaced, GOAL.text)
     return replace(asking, messages=messages), result
 
@@ -74,14 +75,14 @@ async def test_a_result_that_is_too_big_alone_is_quoted_in_part(server, models):
 async def test_a_long_goal_and_its_image_stay_and_leave_room(models):
     goal = UserMessage("g" * 22_000, (Image("image/png", b"png"),))
     asking = replace(request(model=SMALL), messages=[goal, *steps(20, 1000)])
-    result = await compact(models, asking, 12_000)
+    result = await compact(models, asking, 12_000, AsyncMock())
     messages = apply_compaction(asking.messages, result.summary, result.replaced, goal.text)
     assert messages[0].images == goal.images
     assert estimate_request(replace(asking, messages=messages)) < 10_000
 
 
 async def test_the_goal_alone_is_never_summarised(models):
-    assert await compact(models, request(), 100) is None
+    assert await compact(models, request(), 100, AsyncMock()) is None
 
 
 @pytest.mark.parametrize("fault", [503, 404])
@@ -92,6 +93,7 @@ async def test_the_fallbacks_smaller_window(server, models, fault):
     with pytest.raises(ContextOverflowError) as caught:
         await answer(models, asking)
     assert (caught.value.window, await models.input_limit(asking)) == (16_384, 12_288)
+    assert PRIMARY in caught.value.message and SMALL in caught.value.message
     after, _ = await compacted(models, asking)
     assert (await answer(models, after)).text == "ok"
     assert not server.refusals
@@ -108,6 +110,15 @@ async def test_a_summary_that_overflows_is_asked_for_in_smaller_parts(server, mo
 async def test_a_failed_summary_reports_what_it_cost(server, models):
     for model in (PRIMARY, FALLBACK):
         server.set_outage(model, {"kind": "error", "usage": {"cost": 1}})
+    heard = AsyncMock()
     with pytest.raises(ModelError) as caught:
-        await compact(models, request(*steps(3, 100)), 10_000)
-    assert caught.value.usage.cost_usd == len(server.requests) == 5
+        await compact(models, request(*steps(3, 100)), 10_000, heard)
+    failures = [*(each.args[0] for each in heard.await_args_list), caught.value]
+    assert [(each.model, each.usage.cost_usd) for each in failures] == [
+        (body["model"], 1) for body in server.requests
+    ]
+
+
+async def test_a_small_cap_on_replies_cuts_no_summary(server, models):
+    await compacted(models, request(*steps(3, 100), max_tokens=200))
+    assert server.requests[0]["max_tokens"] == 4000

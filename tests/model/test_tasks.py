@@ -1,5 +1,6 @@
 """What a caller of RunTask sees of the models."""
 
+import asyncio
 import copy
 import itertools
 import json
@@ -114,11 +115,20 @@ async def test_the_plan_outlives_a_result_that_overfills_the_window(agent):
     assert "Find the moral" in task.told and "Line 600 of" in task.told
 
 
-async def test_an_overflow_that_was_not_foreseen_is_compacted(agent):
-    overflow = {"status": 400, "message": "Context size has been exceeded."}
-    task = await agent.run([read(0), read(1), {**DONE, "faults": [overflow]}], workspace=BOOK)
+async def test_an_overflow_that_was_not_foreseen_is_compacted(agent, own_model):
+    primary = own_model()
+
+    def overflow_then_fail(body):
+        if body["model"] == primary:
+            asyncio.get_running_loop().call_soon(agent.model.set_outage, primary, 404)
+        return {**DONE, "faults": [{"status": 400, "message": "Context size has been exceeded."}]}
+
+    turns = [read(0), read(1), overflow_then_fail]
+    task = await agent.run(turns, workspace=BOOK, model={"primary": primary})
 
     assert len(task.assert_succeeded().of("compacted")) == 1
+    # The overflow, the summary's failover, and the turn's own.
+    assert [retry.next_model for retry in task.of("model_retry")] == [primary, FALLBACK, FALLBACK]
 
 
 @pytest.mark.parametrize("status", [503, 404])
