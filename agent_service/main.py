@@ -166,5 +166,5 @@ async def _open_services(
             catalog=await stack.enter_async_context(open_catalog(settings, models)),
             memory=Memory(store.memories, settings, embed),
             operator_rules=read_rules(settings.permission_rules_path),
-            masker=masker,
+            masker=masker.without_words(),
         )

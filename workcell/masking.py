@@ -1,11 +1,13 @@
 """Keeps secret values out of text that is shown, stored or sent on."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
 
 MASK = "[secret]"
 
+_WORD = re.compile(r"[A-Za-z]{1,15}|.{1,7}")
 _WELL_KNOWN_KEYS = re.compile(
     r"\b(?:sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}"
     r"|(?:AKIA|ASIA)[0-9A-Z]{16}|AIza[\w-]{35}|hf_\w{30,}|npm_\w{30,}|vck_\w{20,}"
@@ -24,7 +26,15 @@ class Masker:
         self.secrets = sorted({secret for secret in secrets if secret}, key=len, reverse=True)
 
     def including(self, secrets: Iterable[str]) -> "Masker":
-        return Masker([*self.secrets, *secrets])
+        """Also as JSON writes them, where quotes, backslashes and line ends are escaped."""
+        forms = list(self.secrets)
+        for secret in secrets:
+            forms += [secret, *(json.dumps(secret, ensure_ascii=on)[1:-1] for on in (True, False))]
+        return Masker(forms)
+
+    def without_words(self) -> "Masker":
+        """Masking a key such as `none` or `ollama` would damage the code that a model writes."""
+        return Masker(secret for secret in self.secrets if not _WORD.fullmatch(secret))
 
     def text(self, text: str) -> str:
         for secret in self.secrets:

@@ -27,7 +27,7 @@ async def agent(stack, tmp_path_factory):
     (folder / "prompts").mkdir()
     (folder / "prompts/review.md").write_text("You review {{ language }} code.")
     variables = {"WORKCELL_MODEL_RETRY_SECONDS": 0.01, "WORKCELL_PROMPTS_DIR": folder / "prompts"}
-    variables["WORKCELL_MODEL_CACHE_ENTRIES"] = 2
+    variables |= {"WORKCELL_MODEL_CACHE_ENTRIES": 2, "WORKCELL_MODEL_API_KEY": "none"}
     async with another_agent(stack, folder, **variables) as agent:
         yield agent
 
@@ -236,3 +236,14 @@ async def test_a_secret_that_the_model_says_goes_no_further(agent):
     for value in (secret, MODEL_KEY):
         assert value not in f"{task.events} {task.requests} {deltas} {files}"
     await agent.rpc("ClearCache")
+
+
+async def test_a_secret_is_masked_inside_json(agent):
+    secret = 'pa"ss\\wörd-1234'
+    task = await agent.run([{"text": json.dumps([secret])}], secrets=[secret])
+    assert task.result.output == '["[secret]"]'
+
+
+async def test_a_key_that_is_a_plain_word_damages_no_file(agent):
+    task = await agent.run([call("write_file", path="a.css", content="display: none\n"), DONE])
+    assert b"+display: none\n" in task.result.patch.diff
