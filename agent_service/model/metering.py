@@ -33,7 +33,7 @@ class Metered:
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         async with self.endpoint.turn(), contextlib.aclosing(self.inner.stream(request)) as events:
-            started, usage, outcome = time.monotonic(), Usage(), "cancelled"
+            started, usage, outcome = time.monotonic(), Usage(cost_usd=None), "cancelled"
             try:
                 async for event in events:
                     if isinstance(event, Reply):

@@ -409,7 +409,7 @@ class ModelRetry(_message.Message):
 
     @_builtins.property
     def usage(self) -> _result_pb2.Usage:
-        """What the failed call cost, as far as the provider reported it."""
+        """What the failed call cost; an estimate if its reply broke off before the provider said."""
 
     def __init__(
         self,
