@@ -30,6 +30,7 @@ demo: install
 # The MCP tests' reference server.
 mcp-server: .tools/mcp/installed
 .tools/mcp/installed:
+	command -v npm >/dev/null || scripts/debian-packages nodejs npm
 	npm install --prefix .tools/mcp --silent --no-package-lock --no-audit --ignore-scripts \
 		@modelcontextprotocol/server-everything@2026.8.31
 	touch $@
