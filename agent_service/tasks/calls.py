@@ -67,7 +67,8 @@ async def _run_together(uses: list[Use]) -> None:
 async def _run_call(use: Use) -> None:
     run, call = use.run, use.call
     tool = run.offered_to(use.conversation).get(call.request.name)
-    if tool and tool.effect is Effect.CHANGES_SANDBOX:
+    # An announced call may be under way, and its changes must not pass for an earlier step's.
+    if tool and tool.effect is Effect.CHANGES_SANDBOX and not call.announced:
         await run.workspace.save_if_possible()
     await _announce(use, tool)
     started = time.monotonic()

@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import AsyncIterator
 from functools import partial
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.sandboxes import Sandbox
@@ -32,9 +32,10 @@ async def run_baseline(run: Run) -> None:
     request, state = run.request, run.state
 
     async def try_checks(prepared: Prepared) -> None:
+        before = await run.workspace.restore(prepared)  # a continued task has changes already
         await _run_checks(run, prepared.sandbox, BASELINE)
         # If the checks left no trace, the agent can work here, and the set-up need not run again.
-        unchanged = (await prepared.sandbox.snapshot()).snapshot_id == prepared.snapshot
+        unchanged = (await prepared.sandbox.snapshot()).snapshot_id == before
         if unchanged and not state.sandbox and not request.sandbox.allowed_hosts:
             await run.workspace.adopt(prepared)
         else:
@@ -66,11 +67,7 @@ async def verify(run: Run) -> str | None:
         await run.provisioner.release(prepared.sandbox)
         return forbidden
 
-    forbidden = {
-        unquote_to_bytes(path)
-        for path, section in state.files.items()
-        if protection.covers(unquote(path), added=section.added)
-    }
+    forbidden = set(map(unquote_to_bytes, protection.among(state.files)))
     untried = len(state.trials.get(trial, ())) < len(request.checks)
     if not forbidden and (untried or (state.files and not request.checks)):
         try:
@@ -124,16 +121,16 @@ async def _apply_patch(run: Run, prepared: Prepared, protection: Protection) -> 
     name = {path: path.decode(errors="replace") for path in changed}
     forbidden = {path for path in changed if protection.covers(name[path], added=changed[path])}
     manifests = [path for path in changed if protection.covers_part_of(name[path])]
-    # A new manifest below the top belongs to a new package, and has no tests to weaken.
-    manifests = [path for path in manifests if not changed[path] or b"/" not in path]
+    # A new Node package has no tests to weaken, whereas pytest obeys a new tests/pyproject.toml.
+    manifests = [p for p in manifests if not (changed[p] and p.endswith(b"/package.json"))]
 
-    before = [await _runner_settings(sandbox, name[path], "before") for path in manifests]
-    await sandbox.apply_patch(prepared.base, patch, operation_id="patch")
-    after = [await _runner_settings(sandbox, name[path], "after") for path in manifests]
+    before = [await _runner_settings(run, sandbox, name[path], "before") for path in manifests]
+    await run.workspace.restore(prepared)
+    after = [await _runner_settings(run, sandbox, name[path], "after") for path in manifests]
     return forbidden | {p for p, a, b in zip(manifests, before, after, strict=True) if a != b}
 
 
-async def _runner_settings(sandbox: Sandbox, path: str, moment: str) -> object:
+async def _runner_settings(run: Run, sandbox: Sandbox, path: str, moment: str) -> object:
     """Reads with a command, whose output is remembered: after a crash, "before" is still that."""
     content = bytearray()
     request = sandbox_pb.ExecRequest(
@@ -143,4 +140,4 @@ async def _runner_settings(sandbox: Sandbox, path: str, moment: str) -> object:
         max_output_bytes=MAX_MANIFEST_BYTES,
     )
     await sandbox.exec(request, lambda data, _: content.extend(data))
-    return await asyncio.to_thread(runner_settings, path, bytes(content))
+    return await asyncio.to_thread(runner_settings, path, bytes(content), run.request.checks)

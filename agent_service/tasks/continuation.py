@@ -1,5 +1,6 @@
 """Starts a task from another's messages and files, at its end or at any earlier event."""
 
+import asyncio
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -9,7 +10,8 @@ from agent_service.model.protocol import ToolMessage
 from agent_service.model.stored import encode
 from agent_service.store import Store
 from agent_service.tasks.details import Origin
-from agent_service.tasks.state import BASELINE, REBUILT, State, replay
+from agent_service.tasks.patches import withheld
+from agent_service.tasks.state import BASELINE, State, replay
 from agent_service.tasks.validation import require
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
@@ -19,6 +21,7 @@ _NEVER_INHERITED = (
     *("continue_task_id", "at_sequence", "secrets"),
 )
 _MERGED_BY_FIELD = ("model", "budget")
+SAVE_WAITS_SECONDS = (0.1, 0.4, 1, 2)
 
 
 def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRequest:
@@ -54,6 +57,10 @@ async def origin_after(
         f"at_sequence must be from 1 to {task.last_sequence}, the task's last event.",
     )
     state = await _state_at(store, task.id, last)
+    for wait in SAVE_WAITS_SECONDS:
+        if state.unsaved and not task.finished_at:  # its worker may be storing that step just now
+            await asyncio.sleep(wait)
+            state = await _state_at(store, task.id, last)
     conversation = state.main
     for call in list(conversation.calls):
         if not call.result:
@@ -68,8 +75,9 @@ async def origin_after(
         workspace_artifact_id=state.workspace_artifact_id,
         base_commit=state.base_commit,
         files=state.files,
+        withheld=sorted(withheld(parent, state.files)),
         sandbox=held and held.model_copy(update={"inherited": True}),
-        loss=REBUILT if state.sandbox and not held else conversation.loss,
+        loss=state.news_of_loss() if state.sandbox and not held else conversation.loss,
         baseline=[MessageToDict(run) for run in baseline if len(baseline) == len(request.checks)],
         results=state.results,
         output_artifact_ids=sorted(state.output_artifact_ids),
@@ -81,7 +89,8 @@ async def origin_after(
 
 
 async def _state_at(store: Store, task_id: str, last: int) -> State:
-    state = State(Origin())
+    """Its `unsaved` names the calls whose changes may be missing."""
+    state, lost = State(Origin()), False
     async for event, detail in replay(store.events, task_id):
         if detail.origin:
             state = State(detail.origin)
@@ -92,4 +101,8 @@ async def _state_at(store: Store, task_id: str, last: int) -> State:
         elif event.HasField("files_changed") and detail.through <= last:
             # A step's changes are stored a moment after its result, while the model thinks.
             state.apply_files(event, detail)
+        elif event.HasField("sandbox_changed"):
+            lost = True
+        elif not lost and (detail.changed_paths is not None or event.HasField("finished")):
+            state.unsaved = {}  # a save came before this, and found no change
     return state

@@ -55,6 +55,8 @@ class Origin(BaseModel):
     workspace_artifact_id: str = ""
     base_commit: str = ""
     files: Files = {}
+    withheld: list[str] = []
+    """Those of `files` that the earlier task's patch left out."""
     sandbox: Held | None = None
     loss: str = ""
     baseline: list[Json] = []

@@ -4,16 +4,13 @@ import asyncio
 import time
 from contextlib import suppress
 from itertools import zip_longest
-from urllib.parse import unquote
 
 from agent_service.memory.recording import recording
 from agent_service.sandboxes import SandboxLostError
 from agent_service.schemas import parse_json_answer
 from agent_service.store.events import Ending
 from agent_service.tasks.calls import record_result
-from agent_service.tasks.details import Files
-from agent_service.tasks.patches import publish
-from agent_service.tasks.protection import Protection
+from agent_service.tasks.patches import publish, withheld, without
 from agent_service.tasks.rewriting import to_value, valid_text
 from agent_service.tasks.run import Run
 from agent_service.tasks.spending import usage_to_proto
@@ -72,18 +69,9 @@ async def _close_open_calls(run: Run) -> None:
                 await record_result(use, Output(""), error, 0)
 
 
-def _unprotected(run: Run) -> Files:
-    protection = Protection(run.request)
-    return {
-        path: section
-        for path, section in run.state.files.items()
-        if not protection.covers(unquote(path), added=section.added)
-    }
-
-
 async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
     state, spending = run.state, run.state.spending
-    patch = await publish(run.journal, _unprotected(run))
+    patch = await publish(run.journal, without(state.files, withheld(run.request, state.files)))
     patch.excluded_paths.extend(run.workspace.excluded_paths)
     before, after = state.trials[BASELINE], state.trials.get(state.trial, [])
     return pb.Result(
@@ -101,8 +89,11 @@ async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
 
 
 async def _add_turn_patch(run: Run, result: pb.Result) -> None:
-    files = await run.workspace.between(run.state.origin.files, _unprotected(run))
-    result.turn_patch.CopyFrom(await publish(run.journal, files))
+    origin, files = run.state.origin, run.state.files
+    change = await run.workspace.between(
+        without(origin.files, origin.withheld), without(files, withheld(run.request, files))
+    )
+    result.turn_patch.CopyFrom(await publish(run.journal, change))
 
 
 async def _finish(run: Run, result: pb.Result, inbox_read: int | None) -> None:

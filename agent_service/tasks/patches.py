@@ -3,12 +3,13 @@
 So the patch needs no sandbox, and a step stores only the files that it changed.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable
 from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
 
 from agent_service.sandboxes import Sandbox
 from agent_service.tasks.details import Files, Section
 from agent_service.tasks.journal import Journal
+from agent_service.tasks.protection import Protection
 from agent_service.tasks.rewriting import holds_secret
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
@@ -19,7 +20,7 @@ MAX_LISTED_FILES = 1000
 MAX_LISTED_CHARS = 100_000
 
 
-def names(files: Files | dict[str, Section | None], limit: int) -> list[str]:
+def names(files: Iterable[str], limit: int) -> list[str]:
     listed, room = [], MAX_LISTED_CHARS
     for path in sorted(files)[:limit]:
         if (room := room - len(path)) < 0:
@@ -32,20 +33,35 @@ def adds_file(section: bytes | bytearray) -> bool:
     return section.partition(b"\n")[2].startswith(b"new file mode")
 
 
+def too_large(files: Files) -> set[str]:
+    return {path for path, section in files.items() if not section.artifact_id}
+
+
+def withheld(request: pb.RunTaskRequest, files: Files) -> set[str]:
+    """What a task that ends now leaves out of its patch."""
+    return Protection(request).among(files) | too_large(files)
+
+
+def without(files: Files, paths: Container[str]) -> Files:
+    return {path: section for path, section in files.items() if path not in paths}
+
+
 async def store_diff(
-    journal: Journal, sandbox: Sandbox, request: sandbox_pb.DiffRequest
+    journal: Journal, sandbox: Sandbox, request: sandbox_pb.DiffRequest, only: Container[str] = ()
 ) -> dict[str, Section | None]:
     async def consume(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> dict[str, Section | None]:
         spans: dict[str, Section] = {}
-        too_large: set[str] = set()
+        unstored: set[str] = set()
 
         async def pieces() -> AsyncGenerator[bytes, None]:
             size = 0
             async for reply in replies:
                 path = quote_from_bytes(reply.path)
+                if only and path not in only:
+                    continue
                 span = spans.setdefault(path, Section("", size, size, adds_file(reply.data)))
-                if path in too_large or size + len(reply.data) > MAX_STEP_BYTES:
-                    too_large.add(path)
+                if path in unstored or size + len(reply.data) > MAX_STEP_BYTES:
+                    unstored.add(path)
                 else:
                     size += len(reply.data)
                     spans[path] = span._replace(end=size)
@@ -54,7 +70,7 @@ async def store_diff(
         artifact_id = await journal.keep(pieces())
         return {
             path: span
-            if path in too_large
+            if path in unstored
             else (span._replace(artifact_id=artifact_id) if span.end > span.start else None)
             for path, span in spans.items()
         }
@@ -76,7 +92,6 @@ async def read_patch(journal: Journal, files: Files) -> AsyncGenerator[bytes, No
 
 
 async def publish(journal: Journal, files: Files) -> pb.Patch:
-    files = {path: section for path, section in files.items() if section.artifact_id}
     patch = pb.Patch(
         size_bytes=sum(section.end - section.start for section in files.values()),
         changed_files=names(files, MAX_LISTED_FILES),

@@ -4,10 +4,13 @@ import configparser
 import json
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from agent_service.path_patterns import PathPatterns
+from agent_service.tasks.details import Files
 from workcell.agent import v1 as pb
 
 # The agent may add tests, but not change or delete the ones that judge it.
@@ -31,6 +34,7 @@ _RUNNER_FILES = PathPatterns(
 )
 _MAKEFILES = PathPatterns(["GNUmakefile", "[Mm]akefile", "*.mk"])
 _MANIFESTS = ("pyproject.toml", "setup.cfg", "package.json")
+MAX_SCRIPT_DEPTH = 8
 
 
 class Protection:
@@ -51,6 +55,9 @@ class Protection:
             or (not added and _EXISTING_TESTS.match(path))
         )
 
+    def among(self, files: Files) -> set[str]:
+        return {path for path in files if self.covers(unquote(path), added=files[path].added)}
+
     def covers_part_of(self, path: str) -> bool:
         """A manifest is free to change, but for its `runner_settings`."""
         return self._default and PurePosixPath(path).name in _MANIFESTS
@@ -66,7 +73,7 @@ class Protection:
         )
 
 
-def runner_settings(path: str, content: bytes) -> list[Any]:
+def runner_settings(path: str, content: bytes, checks: Iterable[str]) -> list[Any]:
     """The parts of a manifest that say how tests run. A missing file has no content."""
     try:
         text = content.decode("utf-8-sig")
@@ -80,10 +87,22 @@ def runner_settings(path: str, content: bytes) -> list[Any]:
                 return [dict(parser[name]) for name in parser if "test" in name]
             case _:
                 package = json.loads(text or "{}")
-                scripts = package.get("scripts", {})
                 return [
-                    {name: script for name, script in scripts.items() if "test" in name},
+                    _scripts_that_judge(package.get("scripts", {}), " ".join(checks)),
                     *(package.get(name) for name in ("jest", "mocha", "ava")),
                 ]
     except (ValueError, AttributeError, RecursionError, configparser.Error):
         return [content]
+
+
+def _scripts_that_judge(scripts: dict[str, Any], checks: str) -> dict[str, Any]:
+    """Those for tests, those that a check names, those that these name, and their hooks."""
+    found: dict[str, Any] = {}
+    for _ in range(MAX_SCRIPT_DEPTH):
+        named = set(re.findall(r"[\w:.-]+", f"{checks} {' '.join(map(str, found.values()))}"))
+        found = {
+            name: script
+            for name, script in scripts.items()
+            if "test" in name or {name, re.sub("^(pre|post)", "", name)} & named
+        }
+    return found

@@ -1,12 +1,10 @@
 """Decides whether an answer ends the task, or goes back to the agent."""
 
-from urllib.parse import unquote
-
 from agent_service.interruptions import TaskFailedError
 from agent_service.schemas import parse_json_answer, violations
-from agent_service.tasks.checks import verify
+from agent_service.tasks.checks import MAX_NAMED_FILES, verify
 from agent_service.tasks.details import Detail, Topic
-from agent_service.tasks.patches import MAX_STEP_BYTES
+from agent_service.tasks.patches import MAX_STEP_BYTES, names, too_large
 from agent_service.tasks.provision import QUOTED_CHARS
 from agent_service.tasks.rewriting import from_struct
 from agent_service.tasks.run import Run
@@ -26,20 +24,20 @@ async def accepts(run: Run, answer: str) -> bool:
         return await _send_back(run, "truncation", problem, "Give it whole, and more briefly.")
     if request.HasField("output_schema") and (problem := await _schema_problem(run, answer)):
         return await _send_back(run, "schema", problem, "Answer again, with only the JSON.")
-    if large := [unquote(path) for path, section in state.files.items() if not section.artifact_id]:
+    if large := names(too_large(state.files), MAX_NAMED_FILES):
         problem = (
-            f"A step's changes may take {MAX_STEP_BYTES >> 20} MiB in the patch. These files are "
-            f"too large for it: {', '.join(large[:10])}."
+            f"A step's changes may take {MAX_STEP_BYTES >> 20} MiB in the patch. These files did "
+            f"not fit: {', '.join(large)}."
         )
-        return await _send_back(run, "size", problem, "Delete them, or move them to /tmp.")
+        return await _send_back(run, "size", problem, "Move the large ones to /tmp.")
     if (request.checks or request.protected_paths) and (failure := await verify(run)):
-        return await _send_back(
-            run,
-            "checks",
-            failure,
+        advice = (
             "Your changes are tried on a fresh copy of the workspace, with no network. Find the "
-            "cause and fix it, then answer again.",
+            "cause and fix it, then answer again."
         )
+        if left_out := ", ".join(run.workspace.excluded_paths):
+            advice += f" Ignored or made by the set-up, and so not among your changes: {left_out}"
+        return await _send_back(run, "checks", failure, advice)
     return True
 
 

@@ -121,7 +121,7 @@ class State:
                 self.sandbox, self.sandbox_changed_at = None, event.sequence
                 self._begin_attempt()
             case "finished":
-                self.finished = True
+                self.finished, self.unsaved = True, {}
 
     def apply_files(self, event: pb.Event, detail: Detail) -> None:
         for path, section in detail.sections.items():
@@ -182,12 +182,15 @@ class State:
         self.sandbox, self.sandbox_changed_at = detail.sandbox, event.sequence
         if not detail.sandbox:
             self.sandbox_lost_at = event.sequence
-            missing = f" File changes by {', '.join(self.unsaved)} may be missing too."
+            news = self.news_of_loss()
             for conversation in self.conversations.values():
-                conversation.loss = (
-                    REBUILT + missing if self.unsaved else conversation.loss or REBUILT
-                )
+                conversation.loss = news
             self.unsaved = {}
+
+    def news_of_loss(self) -> str:
+        if not self.unsaved:
+            return self.main.loss or REBUILT
+        return f"{REBUILT} File changes by {', '.join(self.unsaved)} may be missing too."
 
 
 def _call(conversation: Conversation, call_id: str) -> Call:

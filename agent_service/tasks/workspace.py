@@ -1,6 +1,7 @@
 """The sandbox that a task's tools run in, and the stored changes that it can be rebuilt from."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ from agent_service.sandboxes import Sandbox, SandboxLostError
 from agent_service.store.holdings import Holdings, SandboxRef
 from agent_service.tasks.details import Detail, Files, Held
 from agent_service.tasks.journal import Journal
-from agent_service.tasks.patches import names, read_patch, store_diff
+from agent_service.tasks.patches import names, read_patch, store_diff, too_large
 from agent_service.tasks.provision import Prepared, Provisioner
 from agent_service.tasks.rewriting import duration
 from workcell.agent import v1 as pb
@@ -67,13 +68,19 @@ class Workspace:
                 await self._provisioner.with_prepared(purpose, self.adopt)
             return sandbox
 
+    async def restore(self, prepared: Prepared) -> str:
+        """Applies the stored changes to a fresh sandbox, once, and gives its snapshot."""
+        if not self._state.files:
+            return prepared.snapshot
+        # Python takes a cached module for current if its source has the same size and the same
+        # second. If the set-up has just cached one, checks would run the unpatched code.
+        await asyncio.sleep(prepared.set_up_at + 1 - time.monotonic())
+        patch = partial(read_patch, self._journal, self._state.files)
+        await prepared.sandbox.apply_patch(prepared.base, patch, operation_id="restore")
+        return (await prepared.sandbox.snapshot(operation_id="restored")).snapshot_id
+
     async def adopt(self, prepared: Prepared) -> None:
-        sandbox, snapshot = prepared.sandbox, prepared.snapshot
-        if self._state.files:
-            patch = partial(read_patch, self._journal, self._state.files)
-            await sandbox.apply_patch(prepared.base, patch, operation_id="restore")
-            snapshot = (await sandbox.snapshot()).snapshot_id
-        ref = sandbox.ref
+        snapshot, ref = await self.restore(prepared), prepared.sandbox.ref
         await self._announce(
             Held(id=ref.id, address=ref.address, base=prepared.base, snapshot=snapshot)
         )
@@ -146,6 +153,10 @@ class Workspace:
             changed_since_snapshot_id=held.snapshot,
         )
         sections = await store_diff(self._journal, sandbox, diff)
+        crowded_out = too_large(state.files) - sections.keys()
+        if crowded_out and too_large(state.files) & sections.keys():  # they may fit now
+            diff.ClearField("changed_since_snapshot_id")
+            sections |= await store_diff(self._journal, sandbox, diff, only=crowded_out)
         held = held.model_copy(update={"snapshot": snapshot.snapshot_id})
         await self._journal.append(
             pb.Event(files_changed=pb.FilesChanged(paths=names(sections, MAX_PATHS_IN_EVENT))),
@@ -186,4 +197,6 @@ class Workspace:
         ]
         diff = sandbox_pb.DiffRequest(from_snapshot_id=start, to_snapshot_id=end)
         sections = await store_diff(self._journal, sandbox, diff)
-        return {path: section for path, section in sections.items() if section}
+        return {
+            path: section for path, section in sections.items() if section and section.artifact_id
+        }

@@ -1,8 +1,11 @@
 """Set-up commands, checks, protected paths and attempts."""
 
+import json
+
 import pytest
 from google.protobuf.duration_pb2 import Duration
 
+from agent_service.tasks.protection import runner_settings
 from tests.support.services import eventually
 from tests.support.stack import DONE, apply_patch, bash, call, workspace
 from workcell.agent import v1 as pb
@@ -39,13 +42,25 @@ async def test_a_failed_check_goes_back_to_the_agent_until_it_passes(stack, tmp_
 
 
 async def test_what_passes_only_in_the_agents_own_sandbox_is_not_verified(stack):
-    turns = [bash("touch /tmp/ok; test -e /tmp/ok"), DONE, DONE]
+    turns = [bash("touch /tmp/ok needed.log; echo '*.log' >.gitignore"), DONE, DONE]
     task = await run(stack, turns, checks=["test -e /tmp/ok"], max_check_rounds=2)
 
     result = task.result
     assert (result.error.reason, result.verified) == ("CHECKS_FAILED", False)
     assert (result.checks[0].passed, result.checks[0].after.exit_code) == (False, 1)
     assert len(task.requests) == 3
+    assert "not among your changes: needed.log" in task.told
+
+
+async def test_a_module_that_the_set_up_cached_does_not_stand_in_for_the_patch(stack):
+    # Early in a second, so that a prompt patch of the same size would fall in the same one.
+    cache = "import os, time; time.sleep(-time.time() % 1); os.utime('calc.py'); import calc"
+    fields = {"checks": ["python3 -c 'import calc; assert calc.add(1, 1) == 0'"]}
+    task = await run(
+        stack, [FIX, DONE], setup=[f'python3 -c "{cache}"'], max_check_rounds=1, **fields
+    )
+
+    assert (task.result.checks[0].before.passed, task.result.verified) == (True, False)
 
 
 async def test_what_the_set_up_and_the_checks_write_stays_out_of_the_patch(stack):
@@ -102,6 +117,7 @@ async def test_what_cannot_work_ends_the_task_at_no_cost(stack, fields, reason, 
         ("rm test_calc.py", "test_calc.py"),
         ("mkdir sub; echo 'import os' >sub/conftest.py", "sub/conftest.py"),
         ("sed -i 's/-q/--co/' pyproject.toml", "pyproject.toml"),
+        ("mkdir tests; cp pyproject.toml tests", "tests/pyproject.toml"),
     ],
 )
 async def test_protected_files_are_put_back_and_the_agent_is_told(stack, cheat, path):
@@ -120,6 +136,20 @@ async def test_new_tests_and_the_rest_of_a_manifest_are_free(stack):
 
     changed = task.assert_succeeded().result.patch.changed_files
     assert changed == ["calc.py", "pyproject.toml", "test_more.py"]
+
+
+@pytest.mark.parametrize(
+    ("script", "protected"),
+    [("test", True), ("unit", True), ("lint", True), ("prelint", True), ("start", False)],
+)
+def test_the_node_scripts_that_a_check_can_reach_are_protected(script, protected):
+    scripts = {"test": "npm run unit", "unit": "jest", "lint": "eslint .", "start": "node ."}
+    before, after = (
+        runner_settings("package.json", json.dumps({"scripts": each}).encode(), ["npm run lint"])
+        for each in (scripts, scripts | {script: "true"})
+    )
+
+    assert (before != after) == protected
 
 
 async def test_a_request_can_opt_out_of_protection(stack):

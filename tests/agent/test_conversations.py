@@ -75,6 +75,37 @@ async def test_at_sequence_rewinds_messages_and_files(stack):
     assert "at_sequence must be from 1" in (await refusal(beyond)).message
 
 
+async def test_a_fork_of_a_running_task_has_the_step_that_just_ended(stack):
+    slow_to_store = bash("echo one >>log; head -c 3000000 /dev/urandom >noise")
+    running = stack.start([slow_to_store, DONE | {"delay_seconds": 60}], workspace=workspace(FILES))
+    await running.until("tool_result")
+    fork = await stack.run([LOOK, DONE], continue_task_id=running.id, at_sequence=running.sequence)
+    await stack.rpc("CancelTask", task_id=running.id)
+
+    assert fork.result.trace[0].output == "start\none"
+    assert "may be missing" not in fork.told
+
+
+async def test_a_new_check_may_run_what_an_earlier_turn_made(stack):
+    first = await stack.run([bash("echo true >go; chmod +x go"), DONE])
+    second = await stack.run([DONE], continue_task_id=first.id, checks=["./go"])
+
+    assert second.assert_succeeded().result.verified
+
+
+async def test_a_turns_patch_starts_from_the_patch_that_was_returned(stack):
+    first = await stack.run(
+        [bash("echo one >>log; touch free")],
+        workspace=workspace(FILES),
+        protected_paths=["log"],
+        budget=pb.Budget(max_steps=1),
+    )
+    second = await stack.run([bash("touch more")], continue_task_id=first.id)
+
+    assert first.result.patch.changed_files == ["free"]
+    assert second.result.turn_patch.changed_files == ["more"]
+
+
 async def test_a_continued_task_inherits_its_checks_and_mode(stack):
     first = await first_task(stack, checks=["grep two log"])
     second = await stack.run(

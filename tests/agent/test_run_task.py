@@ -86,6 +86,19 @@ async def test_sections_from_different_steps_join_into_one_patch(stack, tmp_path
     }
 
 
+async def test_a_file_too_large_for_the_patch_costs_no_other_change(stack):
+    turns = [
+        bash("yes $(seq -s. 999) | head -c 129M >big; seq 50000 >small"),
+        DONE,
+        bash("rm big"),
+        DONE,
+    ]
+    task = await stack.run(turns)
+
+    assert "did not fit: big, small." in task.told
+    assert task.assert_succeeded().result.patch.changed_files == ["small"]
+
+
 async def test_no_reply_passes_a_mebibyte_and_nothing_is_lost(stack, tmp_path):
     content = "".join(f"line {number}\n" for number in range(100_000))
     turns = [call("write_file", path="big.txt", content=content), bash("seq 700000 >numbers"), DONE]
