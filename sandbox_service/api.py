@@ -143,7 +143,8 @@ class SandboxApi(WorkspaceApi):
 
 
 def _describe(lease: Lease) -> pb.Sandbox:
-    described = pb.Sandbox(id=lease.sandbox.id, spec=lease.claim.spec)
+    claim = lease.claim
+    described = pb.Sandbox(id=lease.sandbox.id, spec=claim.spec, request_id=claim.request_id)
     described.expire_time.FromNanoseconds(int(lease.sandbox.expire_time * 1e9))
     return described
 

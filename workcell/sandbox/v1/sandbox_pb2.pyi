@@ -30,8 +30,11 @@ class Sandbox(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the sandbox in every other call."""
+    request_id: _builtins.str
+    """From CreateSandbox, so that a caller who never got its reply can find the sandbox in a list."""
     @_builtins.property
     def spec(self) -> _spec_pb2.SandboxSpec:
         """The spec in force, with the defaults filled in."""
@@ -46,10 +49,11 @@ class Sandbox(_message.Message):
         id: _builtins.str = ...,
         spec: _spec_pb2.SandboxSpec | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "id", b"id", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "id", b"id", "request_id", b"request_id", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
