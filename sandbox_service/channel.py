@@ -83,7 +83,7 @@ class Stream:
             self._send(frames.DATA if payload else frames.EOF, payload)
 
     @contextmanager
-    def feeding(self, source: AsyncIterable[bytes] | None) -> Iterator[None]:
+    def feeding(self, source: AsyncIterable[bytes] | None) -> Iterator[asyncio.Task[None] | None]:
         """Sends the source meanwhile. If that fails, so does `read`, and the guest sees no EOF."""
 
         async def feed(source: AsyncIterable[bytes]) -> None:
@@ -95,9 +95,9 @@ class Stream:
             except Exception as error:
                 self.fail(error)
 
-        feeder = source and asyncio.create_task(feed(source))
+        feeder = asyncio.create_task(feed(source)) if source else None
         try:
-            yield
+            yield feeder
         finally:
             if feeder:
                 feeder.cancel()

@@ -4,12 +4,11 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-import structlog
 from docker.errors import APIError, NotFound
 from docker.types import Mount
 
 from sandbox_service.channel import Channel
-from sandbox_service.engine import Engine, explain
+from sandbox_service.engine import Engine, engine_away, explain
 from sandbox_service.guest import layout
 from sandbox_service.images import USER_ID, Image, Images
 from sandbox_service.instance import INSTANCE_LABEL, LOCK_LABEL, Instance, is_abandoned
@@ -26,8 +25,6 @@ _MAX_SHARED_MEMORY_BYTES, _SHARED_MEMORY_SHARE = 256 * MIB, 8
 _GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
 _GUEST += ["-c", "from guest.main import main; main()"]
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
-log = structlog.get_logger()
 
 
 class DockerDriver:
@@ -72,8 +69,14 @@ class DockerDriver:
         return channel
 
     async def is_running(self, sandbox_id: str) -> bool:
-        state = await self._state(NAME_PREFIX + sandbox_id)
-        return bool(state and state["Running"])
+        inspect = self._engine.api.inspect_container
+        try:
+            found = await self._engine.call(inspect, NAME_PREFIX + sandbox_id)
+        except NotFound:
+            return False
+        except APIError:
+            raise engine_away() from None
+        return bool(found["State"]["Running"])
 
     async def remove(self, sandbox_id: str) -> None:
         await self._remove(NAME_PREFIX + sandbox_id)
@@ -141,6 +144,7 @@ class DockerDriver:
             runtime=self._settings.runtime,
             network_mode="none",
             ipc_mode="private",
+            cgroupns="private",  # So that the guest finds its own counters under cgroup v2.
             cap_drop=["ALL"],
             security_opt=["no-new-privileges"],
             read_only=not spec.writable_root,
@@ -158,13 +162,6 @@ class DockerDriver:
     async def _list(self, label: str) -> list[dict[str, Any]]:
         containers = self._engine.api.containers
         return list(await self._engine.call(containers, all=True, filters={"label": label}))
-
-    async def _state(self, container: str) -> dict[str, Any] | None:
-        try:
-            found = await self._engine.call(self._engine.api.inspect_container, container)
-        except NotFound:
-            return None
-        return dict(found["State"])
 
     async def _remove(self, container: str) -> None:
         """The engine refuses while it is itself removing a container whose guest has exited."""

@@ -25,6 +25,7 @@ _MAX_KEPT_MEMORY_BYTES = 4 << 20
 _MIN_DISK_CHARGE_BYTES, _MIN_MEMORY_CHARGE_BYTES = 2 << 20, 4096
 _MAX_REMEMBERED_EXITS = 20_000
 _END_OF_TERMINAL_INPUT = b"\x04"
+_TERMINAL_ENV = {"TERM": "xterm-256color"}
 
 
 class Commands:
@@ -162,7 +163,7 @@ class Commands:
             command.on_exit.append(partial(self._retire, name))
 
     def _start(self, request: Message, stdin: io.FileIO | None) -> Command:
-        env = self.env | request["env"]
+        env = (_TERMINAL_ENV if request["terminal"] else {}) | self.env | request["env"]
         command = Command(self._loop, self._processes, self._watch, request)
         command.start(lambda tag: Launch(self._processes, tag, request, env, self._shell, stdin))
         if stdin and command.stdin:

@@ -25,7 +25,7 @@ CREDIT = 6
 DATA = 7
 STDERR = 8
 EOF = 9
-STARTED = 10  # The command runs, or the tunnel is connected.
+STARTED = 10  # The command or operation runs, or the tunnel is connected.
 
 MAX_PAYLOAD_BYTES = 256 * 1024
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -50,7 +52,8 @@ class Operation:
     ) -> None:
         self.key = operation_key(request)
         self.is_upload: bool = request["has_source"]
-        self.retries: list[Callback] = []
+        self.waiting: list[Callback] = []  # Repeats that came while it ran.
+        self.if_not_taken: Callback | None = None
         self._loop = loop
         self._stream = stream
         self._connection = connection
@@ -63,10 +66,7 @@ class Operation:
         self._writer.write(frames.encode_message(frames.OPEN, 0, request))
         stream.on_credit = self._resume
         stream.on_cancel = self._abandon
-
-    def start(self) -> None:
         self._resume()
-        self._stream.consume(self._write)
 
     def refuse_input(self, refusal: Refusal) -> None:
         if not self._has_all_input:
@@ -99,7 +99,11 @@ class Operation:
             if kind == frames.END:
                 self._finish(frames.decode_message(payload))
                 return
-            self._stream.send(frames.DATA, payload)
+            if kind == frames.STARTED:
+                self.if_not_taken = None
+                self._stream.consume(self._write)
+            else:
+                self._stream.send(frames.DATA, payload)
         self._loop.on_readable(self._writer.fd, None if self._unsent else self._read)
 
     def _read(self) -> None:
@@ -114,7 +118,10 @@ class Operation:
         self._connection.detach()
         self._writer.abandon()
         self._writer.close()
-        self._stream.end(result)
+        if self.if_not_taken:
+            self.waiting.insert(0, self.if_not_taken)
+        else:
+            self._stream.end(result)
         self._on_result(self, result)
 
 
@@ -130,30 +137,34 @@ class Operations:
         self._watch = watch
         self._disk_bytes = disk_bytes
         self._worker: socket.socket | None = None
+        self._worker_pid = 0
         self._running: set[Operation] = set()
         self._results: dict[str, tuple[Message, int]] = {}
         self._remembered_bytes = 0
         watch.is_uploading = lambda: any(operation.is_upload for operation in self._running)
         watch.on_disk_full.append(self._stop_uploads)
 
-    def perform(self, stream: Stream, request: Message, may_proceed: Callback) -> None:
+    def perform(
+        self, stream: Stream, request: Message, may_proceed: Callback, is_retry: bool = False
+    ) -> None:
         if stream.ended:
             return
         may_proceed()
+        again = partial(stream.attempt, partial(self.perform, stream, request, may_proceed, True))
         key = operation_key(request)
         if key in self._results:
             stream.end(self._results[key][0])
         elif first := next((other for other in self._running if key and other.key == key), None):
-            again = partial(self.perform, stream, request, may_proceed)
-            first.retries.append(partial(stream.attempt, again))
+            first.waiting.append(again)
         else:
             self._watch.begin()
             if request["has_source"] and self._watch.disk_is_full:
                 raise _DISK_FULL.with_traceback(None)
             connection = self._connect()
             operation = Operation(self._loop, stream, request, connection, may_proceed, self._done)
+            # A command may have killed the worker just before it could take this.
+            operation.if_not_taken = None if is_retry else again
             self._running.add(operation)
-            operation.start()
 
     def _connect(self) -> socket.socket:
         """Starts a worker if there is none, or if the last one was killed."""
@@ -162,10 +173,11 @@ class Operations:
             if self._worker:
                 with suppress(OSError):
                     socket.send_fds(self._worker, [b"."], [theirs.fileno()])
+                    os.kill(self._worker_pid, signal.SIGCONT)  # In case a command stopped it.
                     return ours
             try:
                 with self._processes.expendable():
-                    self._worker = worker.start(self._disk_bytes)
+                    self._worker_pid, self._worker = worker.start(self._disk_bytes)
                 socket.send_fds(self._worker, [b"."], [theirs.fileno()])
             except OSError:
                 raise _WORKER_DIED.with_traceback(None) from None
@@ -178,8 +190,8 @@ class Operations:
         if operation.key and code not in ("CANCELLED", "RESOURCE_EXHAUSTED", "INTERNAL"):
             self._remember(operation.key, result)
         self._loop.after(_WORKER_IDLE_SECONDS, self._dismiss_worker)
-        for retry in operation.retries:
-            retry()
+        for again in operation.waiting:
+            again()
 
     def _remember(self, key: str, result: Message) -> None:
         charge = _MIN_RESULT_CHARGE_BYTES + len(key) + len(repr(result))

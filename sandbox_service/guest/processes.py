@@ -89,6 +89,8 @@ class Processes:
             resource.setrlimit(resource.RLIMIT_FSIZE, (_UNLIMITED, _UNLIMITED))
         with suppress(OSError):
             resource.prlimit(pid, _RLIMIT_LOCKS, (tag, tag))
+            if not self._file_size_limit:  # Or each new command could lift it, and add some more.
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, 0))
             # However busy the commands are, the guest runs first.
             os.setpriority(os.PRIO_PGRP, pid, _LOWEST_PRIORITY)
         return pid

@@ -13,7 +13,7 @@ from .loop import Loop, Writer, read
 
 # On loopback a connection is made or refused at once, unless the server's backlog is full.
 _CONNECT_SECONDS = 0.2
-_PROXY_BACKLOG = 512
+_PROXY_ADDRESS, _PROXY_BACKLOG = ("127.0.0.1", PROXY_PORT), 512
 
 
 class Tunnel:
@@ -95,9 +95,11 @@ class Tunnels:
 
     def accept(self, stream: Stream) -> None:
         """Gives the stream the proxy's next connection, so the service sets the pace."""
-        proxy = self._proxy = self._proxy or socket.create_server(
-            ("127.0.0.1", PROXY_PORT), backlog=_PROXY_BACKLOG
-        )
+        try:
+            proxy = self._proxy or socket.create_server(_PROXY_ADDRESS, backlog=_PROXY_BACKLOG)
+        except OSError:
+            raise Refusal("FAILED_PRECONDITION", "PORT_TAKEN", "A command has the port.") from None
+        self._proxy = proxy
         proxy.setblocking(False)
         stop_waiting = stream.on_cancel = partial(self._loop.on_readable, proxy.fileno(), None)
 

@@ -28,17 +28,17 @@ class CutOff(Exception):
     """The caller has gone. Not an OSError, which an operation might take for a file's fault."""
 
 
-def start(disk_bytes: int) -> socket.socket:
-    """Returns the socket on which the worker takes connections. Closing it ends the worker."""
+def start(disk_bytes: int) -> tuple[int, socket.socket]:
+    """Gives the pid, and the socket that takes connections. Closing that ends the worker."""
     ours, theirs = socket.socketpair()
     with theirs:
-        if os.fork() == 0:
+        if (pid := os.fork()) == 0:
             try:
                 _serve(theirs, disk_bytes)
             finally:
                 os._exit(0)
     ours.setblocking(False)
-    return ours
+    return pid, ours
 
 
 def _serve(control: socket.socket, disk_bytes: int) -> None:
@@ -63,6 +63,7 @@ def _serve(control: socket.socket, disk_bytes: int) -> None:
 
 def _converse(connection: socket.socket, disk_bytes: int) -> None:
     with connection, suppress(OSError):
+        connection.sendall(frames.encode(frames.STARTED, 0))
         try:
             result = frames.encode_message(frames.END, 0, _perform(connection, disk_bytes))
         except Exception as error:

@@ -234,3 +234,17 @@ async def test_read_only_holds_on_a_kernel_without_landlock(stub):
         await box.run("echo old >file")
         ran = await box.run(argv=[*layout.tool("python3"), "-c", program, script])
         assert (ran.stdout, ran.stderr.count(b"Read-only file system")) == (b"old\nfile\n", 6)
+
+
+@pytest.mark.parametrize("name", ["KILL", "STOP"])
+async def test_file_operations_survive_a_signal_to_every_process(box, name):
+    for _ in range(3):
+        await box.stub.WriteFile([pb.WriteFileRequest(sandbox_id=box.id, path="f", data=b"x")])
+        assert await box.output(f"cat f; rm f; kill -{name} -1") == "x"
+
+
+async def test_an_upload_that_is_refused_early_is_always_answered(shared_box):
+    request = pb.WriteFileRequest(sandbox_id=shared_box.id, path="/outside", data=b"x")
+    for _ in range(100):
+        with refused("PERMISSION_DENIED"):
+            await shared_box.stub.WriteFile([request], timeout=60)

@@ -102,8 +102,8 @@ async def test_only_an_unused_sandbox_expires(shared_service, engine):
     kept, busy = await asyncio.gather(started(keep), started(detach))
     idle = await started(lambda box: box.run("sleep 300", exec_id="server", background=True))
     volumes = volumes_of(engine, idle)
-    await eventually(lambda: idle.id not in container_names(service))
-    assert not volumes & all_volumes(engine)
+    await eventually(lambda: not volumes & all_volumes(engine))
+    assert idle.id not in container_names(service)
     with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
         await idle.run("true")
     await asyncio.gather(kept.delete(), busy.delete())
