@@ -53,7 +53,7 @@ class Postgres(Database):
             pool_size=connections,
             hide_parameters=True,
         )
-        self._threads = ThreadPoolExecutor(connections, "store")
+        self._threads = self._searchers = ThreadPoolExecutor(connections, "store")
 
     def _connect(self) -> psycopg.Connection[Any]:
         connection = psycopg.connect(**self.parameters)

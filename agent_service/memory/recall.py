@@ -42,13 +42,16 @@ class Memory:
 
     async def recall(self, space: Space, query: str, *, journals: bool = False) -> str:
         """Empty if nothing is found. As JSON, no text can pass for anything but a record."""
+        in_journals = search_words(query) if journals else []
+        entries, passages = await asyncio.gather(
+            self._entries(space, query),
+            self._store.search_journals(space, in_journals, MAX_PASSAGES),
+        )
         records = [
             {"noted": str(datetime.fromtimestamp(row.created_at, UTC).date()), "entry": row.text}
-            for row in await self._entries(space, query)
+            for row in entries
         ]
-        if journals:
-            found = await self._store.search_journals(space, search_words(query), MAX_PASSAGES)
-            records += [{"task": row.task_id, "journal": row.text} for row in found]
+        records += [{"task": row.task_id, "journal": row.text} for row in passages]
         lines = [json.dumps(record, ensure_ascii=False) for record in records]
         return "\n".join([_PREFACE, *lines]) if lines else ""
 

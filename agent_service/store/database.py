@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 DATABASE_FILE = "workcell.sqlite"
 SQLITE_BUSY_SECONDS = 10
+SEARCH_THREADS = 2
 
 
 class Database:
@@ -40,14 +41,22 @@ class Database:
             URL.create("sqlite", database=self.name),
             connect_args={"timeout": SQLITE_BUSY_SECONDS},
             hide_parameters=True,
+            pool_use_lifo=True,  # the last connection to write has the warm cache
         )
         event.listen(self._engine, "connect", _prepare_sqlite)
         # SQLite has one writer at a time, so more threads would only wait for each other.
         self._threads = ThreadPoolExecutor(1, "store")
+        self._searchers = ThreadPoolExecutor(SEARCH_THREADS, "search")
 
     async def run(self, transaction: Callable[[Connection], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(
             self._threads, self._commit, transaction
+        )
+
+    async def search(self, reading: Callable[[Connection], T]) -> T:
+        """For slow reads, which must not hold up the journals."""
+        return await asyncio.get_running_loop().run_in_executor(
+            self._searchers, self._commit, reading
         )
 
     async def first(self, query: Executable) -> Row[Any] | None:
@@ -87,6 +96,7 @@ class Database:
             raise ConfigurationError(f"Can't open the database {self.name}: {cause}") from None
 
     async def close(self) -> None:
+        await asyncio.to_thread(self._searchers.shutdown)
         await asyncio.to_thread(self._threads.shutdown)
         await asyncio.to_thread(self._engine.dispose)
 

@@ -77,20 +77,22 @@ class Memories:
             if vector:
                 embedded = live & (memories.c.vector_model == model)
                 by_vector = self._search.nearest(connection, embedded, vector, CANDIDATES)
-            found = select(*_SHOWN).where(memories.c.id.in_([*by_words, *by_vector]))
+            # By space again: SQLite may have given a deleted row's id to another's since.
+            found = select(*_SHOWN).where(live, memories.c.id.in_([*by_words, *by_vector]))
             return connection.execute(found).all(), by_words, by_vector
 
-        return await self._database.run(transaction)  # type: ignore[no-any-return]
+        return await self._database.search(transaction)  # type: ignore[no-any-return]
 
     async def search_journals(
         self, space: Space, words: Sequence[str], limit: int
     ) -> list[Row[Any]]:
         def transaction(connection: Connection) -> list[Row[Any]]:
-            best = self._search.matching(connection, passages, space.holds(passages), words, limit)
-            rows = connection.execute(select(passages).where(passages.c.id.in_(best)))
+            ours = space.holds(passages)
+            best = self._search.matching(connection, passages, ours, words, limit)
+            rows = connection.execute(select(passages).where(ours, passages.c.id.in_(best)))
             return sorted(rows, key=lambda row: -best[row.id])
 
-        return await self._database.run(transaction)
+        return await self._database.search(transaction)
 
     async def mark_used(self, ids: Sequence[int]) -> None:
         await self._database.change(
