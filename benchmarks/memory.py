@@ -9,10 +9,12 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from agent_service.main import DATABASE_FILE
+from agent_service.store.accounts import Accounts
 from agent_service.store.database import Database
 from agent_service.store.memories import Entry, Memories, Space
 from benchmarks.measure import Figure, ms
 from tests.support.stack import DONE, call, running_stack
+from workcell.tenant_limits import TenantLimits
 
 ENTRIES, QUERIES = 10_000, 90
 ENTRY_WORDS, QUERY_WORDS, VOCABULARY = 20, 8, 5000
@@ -38,7 +40,8 @@ def _vector() -> list[float]:
 
 
 async def _fill(path: Path) -> None:
-    memories = Memories(database := Database(path))
+    database = Database(path)
+    memories = Memories(database, Accounts(database, lambda _: TenantLimits()))
     entries = [Entry(str(number), _text(ENTRY_WORDS)) for number in range(ENTRIES)]
     await database.migrate()
     await database.run(lambda connection: memories.write(connection, SPACE, "", entries))

@@ -30,5 +30,5 @@ class Store:
         self.artifacts = Artifacts(database, vault, self.accounts)
         self.holdings = Holdings(database)
         self.replies = Replies(database)
-        self.notes = Notes(database)
-        self.memories = Memories(database)
+        self.notes = Notes(database, self.accounts)
+        self.memories = Memories(database, self.accounts)

@@ -19,7 +19,7 @@ from workcell.tenant_limits import LimitsOf
 
 DAY_SECONDS = 24 * 3600
 _NOTHING = pb.Usage()
-_FREE_SPACE = "Delete tasks or artifacts"
+_FREE_SPACE = "Delete tasks, artifacts or memory entries"
 _WAIT_A_DAY = "Wait for midnight UTC"
 
 

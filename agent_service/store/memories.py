@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
+from agent_service.store.accounts import Accounts, refund
 from agent_service.store.claims import Claim
 from agent_service.store.database import Database, take_turns
 from agent_service.store.memory_search import Vector
@@ -34,8 +35,9 @@ class Entry:
 
 
 class Memories:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, accounts: Accounts) -> None:
         self._database = database
+        self._accounts = accounts
         self._search = database.memory_search
 
     def write(
@@ -48,15 +50,18 @@ class Memories:
     ) -> None:
         """An entry that the space has already only counts as used, so a repeat is harmless."""
         now, owner = time.time(), {"tenant": space.tenant, "space": space.name, "task_id": task_id}
+        stored = list(journal)
         if entries:
             take_turns(connection, f"memory/{space.tenant}/{space.name}")  # no deadlock over keys
-            adding = self._database.upsert(memories).on_conflict_do_update(
-                index_elements=["tenant", "space", "key"], set_={"used_at": now}
-            )
+            known = space.holds() & memories.c.key.in_([entry.key for entry in entries])
+            connection.execute(update(memories).where(known).values(used_at=now))
+            adding = self._database.upsert(memories).on_conflict_do_nothing()
             fresh = owner | {"created_at": now, "used_at": now, "vector_model": ""}
-            connection.execute(adding, [fresh | vars(entry) for entry in entries])
+            rows = [fresh | vars(entry) for entry in entries]
+            stored += connection.scalars(adding.returning(memories.c.text), rows)
         if journal:
             connection.execute(insert(passages), [owner | {"text": text} for text in journal])
+        self._accounts.store(connection, space.tenant, sum(map(len, stored)), refusable=False)
 
     async def add(self, claim: Claim, space: Space, entry: Entry) -> None:
         def transaction(connection: Connection) -> None:
@@ -124,4 +129,10 @@ class Memories:
 
     async def delete(self, space: Space, key: str) -> bool:
         entry = delete(memories).where(space.holds(), memories.c.key == key)
-        return bool(await self._database.change(entry))
+
+        def transaction(connection: Connection) -> bool:
+            texts = connection.scalars(entry.returning(memories.c.text)).all()
+            refund(connection, [(space.tenant, len(text)) for text in texts])
+            return bool(texts)
+
+        return await self._database.run(transaction)

@@ -5,14 +5,16 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
+from agent_service.store.accounts import Accounts
 from agent_service.store.claims import Claim
 from agent_service.store.database import Database, take_turns
 from agent_service.store.schema import notes
 
 
 class Notes:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, accounts: Accounts) -> None:
         self._database = database
+        self._accounts = accounts
 
     async def append(self, claim: Claim, key: str, proposal_id: str, text: str) -> None:
         """Does nothing if a note has this key already."""
@@ -21,10 +23,11 @@ class Notes:
             claim.guard(connection)
             # Or a reader could page past an id whose note is yet to be committed.
             take_turns(connection, f"notes/{claim.tenant}/{proposal_id}")
-            connection.execute(
-                self._database.upsert(notes).on_conflict_do_nothing(),
+            if connection.scalar(
+                self._database.upsert(notes).on_conflict_do_nothing().returning(notes.c.id),
                 {"tenant": claim.tenant, "proposal_id": proposal_id, "key": key, "text": text},
-            )
+            ):
+                self._accounts.store(connection, claim.tenant, len(text), refusable=False)
 
         await self._database.run(transaction)
 

@@ -47,7 +47,7 @@ def _sizes(task_id: str) -> Select[str, int]:
         select(func.coalesce(func.sum(func.length(blob)), 0))
         .where(blob.table.c.task_id == task_id)
         .scalar_subquery()
-        for blob in blobs
+        for blob in (*blobs, schema.passages.c.text)
     )
     return select(tasks.c.tenant, sum(others, first)).where(tasks.c.id == task_id)
 
