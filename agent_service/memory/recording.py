@@ -13,6 +13,7 @@ from agent_service.memory.tools import MAX_ENTRY_CHARS, recall, remember
 from agent_service.memory.wording import fingerprint, storable
 from agent_service.store.memories import Entry, Space
 from agent_service.tasks.inbox import NO_ANSWER, answer_key
+from agent_service.tasks.repetition import without_noise
 from agent_service.tasks.rewriting import from_struct
 from agent_service.tasks.run import Run
 from agent_service.tasks.state import BASELINE
@@ -56,12 +57,11 @@ def _entries(run: Run, result: pb.Result, clean: Clean) -> Iterator[Entry]:
     # Text is masked before it is cut, or a cut could leave half of a secret behind.
     goal = "\nThe goal was: " + " ".join(clean(run.request.goal).split())[:GOAL_CHARS]
 
-    def entry(fact: str, context: str = "") -> Entry:
-        fact = head_and_tail(clean(fact), MAX_ENTRY_CHARS)
-        return Entry(fingerprint(fact + context), fact + goal)
+    def entry(fact: str, gist: str) -> Entry:
+        return Entry(fingerprint(clean(gist)), head_and_tail(clean(fact), MAX_ENTRY_CHARS) + goal)
 
     if result.status == pb.TASK_STATUS_SUCCEEDED and (commands := _commands_that_worked(result)):
-        yield entry("These commands worked:\n" + "\n".join(commands))
+        yield entry("These commands worked:\n" + "\n".join(commands), str(sorted(commands)))
     failed = {
         check.command: check
         for trial, checks in run.state.trials.items()
@@ -71,10 +71,11 @@ def _entries(run: Run, result: pb.Result, clean: Clean) -> Iterator[Entry]:
     for command, check in failed.items():
         cause = clean(check.output).strip()[-CAUSE_CHARS:] or f"exit code {check.exit_code}"
         outcome = "A later patch passed it." if result.verified else "The task ended unverified."
-        yield entry(f"The check `{command}` failed on a patch:\n{cause}\n{outcome}")
+        gist = f"{command}\n{without_noise(clean(check.output))[-CAUSE_CHARS:]}\n{outcome}"
+        yield entry(f"The check `{command}` failed on a patch:\n{cause}\n{outcome}", gist)
     # A correction may mean something else beside another goal, so the goal is part of the fact.
     for correction in [*_denials(run, result), *run.state.letters][-MAX_CORRECTIONS:]:
-        yield entry(f"A person corrected the agent: {correction}", context=goal)
+        yield entry(f"A person corrected the agent: {correction}", correction + goal)
 
 
 def _commands_that_worked(result: pb.Result) -> list[str]:

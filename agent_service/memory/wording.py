@@ -10,6 +10,16 @@ MAX_QUERY_CHARS = 2000
 MAX_QUERY_WORDS = 32
 
 _FILLER = {"the", "an", "is", "are", "please"}
+_LEAD_IN = re.compile(
+    r"^(\s*(- |(note|remember|important)(:| that| to) |always "
+    r"|in this (repo|repository|project|codebase),? ))+",
+    re.IGNORECASE,
+)
+_SPELLINGS = [
+    ("[`\u201c\u201d]", ""),
+    (r"\*\*(\w[^*]*\w)\*\*", r"\1"),
+    (r"\b([Dd]o|[Dd]oes|did|is|are|must|should)n['\u2019]t\b", r"\1 not"),
+]
 _CLAUSE_END = re.compile(r"(?<=[\w)\"'])[.,;!]$")
 _STOP_WORDS = set(
     """
@@ -26,13 +36,15 @@ def storable(text: str, masker: Masker) -> str:
 
 
 def fingerprint(text: str) -> str:
-    """The same for texts that differ only in spacing, filler, punctuation and opening capitals.
+    """The same for texts that differ only in spacing, filler, markup, punctuation and capitals.
 
     No measure of similarity will do: one digit, a "not" or the order of two words makes another
     fact, and to keep a fact twice costs far less than to lose one.
     """
+    for pattern, plain in _SPELLINGS:
+        text = re.sub(pattern, plain, text)
     words, opens_sentence = [], True
-    for written in text.replace("`", "").split():
+    for written in _LEAD_IN.sub("", text).split():
         word = _CLAUSE_END.sub("", written)
         if opens_sentence and word.isalpha() and word.istitle():
             word = word.lower()

@@ -186,11 +186,28 @@ async def test_near_duplicates_merge_and_different_facts_do_not(space):
         *("Use port 8080.", "Use port 8081.", "Copy a to b.", "Copy b to a.", "Copy to b."),
         *("Pass -r to ls.", "Pass -R to ls.", "Run pip install .", "Run pip install"),
         *("It needs x > 1.", "It needs x < 1.", "Push to Main.", "Push to main."),
+        *("Quote as 'x'.", 'Quote as "x".', "Ignore **/out/**", "Ignore /out/"),
     ]
     await space.remember(*different)
-    await space.remember("tests  are run with `make test`", "Please use the port 8080!")
+    await space.remember(
+        *("tests  are run with `make test`", "Please use the port 8080!", "Note: Use port 8080"),
+        *(
+            "Remember that tests do not run with \u201cmake test\u201d.",
+            "- Always use port **8081**",
+        ),
+        "In this repository, the tests don\u2019t run with make test",
+    )
 
     assert await space.texts() == different
+
+
+async def test_a_failure_that_differs_only_in_its_timing_is_recorded_once(space):
+    check = 'echo "1 failed in 0.$RANDOM$RANDOM s"; false'
+    for _ in range(2):
+        await space.run([DONE], checks=[check], budget=pb.Budget(max_steps=1))
+
+    [failure] = await space.texts()
+    assert "1 failed" in failure
 
 
 @given(st.lists(st.integers(0, 99), min_size=1), st.lists(st.integers(0, 99), min_size=1))
@@ -228,6 +245,7 @@ async def test_any_text_is_a_query(space):
         assert len(await space.recall(query)) == 1
 
 
+@pytest.mark.slow
 async def test_a_local_model_finds_a_paraphrase_with_no_word_in_common(stack, tmp_path):
     model = "local:Xenova/all-MiniLM-L6-v2"
     async with another_agent(stack, tmp_path, WORKCELL_EMBEDDING_MODEL=model) as own:
