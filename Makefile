@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-real-model test-recipes test-typescript test-vercel bench eval mcp-server release-database lint protos pins
+.PHONY: install images demo test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-reach test-real-model test-recipes test-typescript test-vercel bench eval release-database lint protos pins
 
 install: .venv/installed
 
@@ -27,15 +27,7 @@ images: install
 demo: install
 	@$(WITH_DOCKER) $(BIN)/python examples/demo/demo.py
 
-# The MCP tests' reference server.
-mcp-server: .tools/mcp/installed
-.tools/mcp/installed:
-	command -v npm >/dev/null || scripts/debian-packages nodejs npm
-	npm install --prefix .tools/mcp --silent --no-package-lock --no-audit --ignore-scripts \
-		@modelcontextprotocol/server-everything@2026.8.31
-	touch $@
-
-test: images mcp-server
+test: images
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
 
 test-chaos: images
@@ -56,6 +48,16 @@ test-compose: images
 
 test-eval: images
 	$(PYTEST) -m slow tests/reach/test_eval.py
+
+.tools/mcp/installed:
+	command -v npm >/dev/null || scripts/debian-packages nodejs npm
+	npm install --prefix .tools/mcp --silent --no-package-lock --no-audit --ignore-scripts \
+		@modelcontextprotocol/server-everything@2026.8.31
+	touch $@
+
+# MCP's reference server needs Node, and memory's embedding model is downloaded.
+test-reach: images .tools/mcp/installed
+	$(PYTEST) -m slow tests/reach/test_mcp.py tests/reach/test_memory.py
 
 test-install: images
 	$(PYTEST) -m slow tests/packaging/test_install.py

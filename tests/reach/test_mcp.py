@@ -16,6 +16,8 @@ from tests.support.stack import DONE, MODEL_KEY, another_agent, call, refusal, t
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = ROOT / ".tools/mcp/node_modules/@modelcontextprotocol/server-everything/dist/index.js"
 LEDGER = {"command": sys.executable, "args": [str(Path(__file__).with_name("ledger_server.py"))]}
 SERVER_KEY = "key-of-the-mcp-server"
@@ -49,7 +51,7 @@ class HttpServer:
 
 @pytest.fixture(scope="module")
 async def http():
-    assert EVERYTHING.exists(), "Run `make mcp-server` first."
+    assert EVERYTHING.exists(), "Run these with `make test-reach`."
     servers = await asyncio.gather(HttpServer("streamableHttp").start(), HttpServer("sse").start())
     yield servers
     await asyncio.gather(*(server.stop() for server in servers))
