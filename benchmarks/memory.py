@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from sqlalchemy import text
+
 from agent_service.main import DATABASE_FILE
 from agent_service.store.accounts import Accounts
 from agent_service.store.database import Database
@@ -16,8 +18,8 @@ from benchmarks.measure import Figure, ms
 from tests.support.stack import DONE, call, running_stack
 from workcell.tenant_limits import TenantLimits
 
-ENTRIES, QUERIES = 10_000, 90
-ENTRY_WORDS, QUERY_WORDS, VOCABULARY = 20, 8, 5000
+ENTRIES, PASSAGES, QUERIES = 10_000, 5000, 90
+ENTRY_WORDS, PASSAGE_WORDS, QUERY_WORDS, VOCABULARY = 20, 120, 8, 5000
 TARGET_SECONDS = 0.05
 MODEL, DIMENSIONS = "local:Xenova/all-MiniLM-L6-v2", 384
 SPACE = Space("operator", "bench")
@@ -43,8 +45,10 @@ async def _fill(path: Path) -> None:
     database = Database(path)
     memories = Memories(database, Accounts(database, lambda _: TenantLimits()))
     entries = [Entry(str(number), _text(ENTRY_WORDS)) for number in range(ENTRIES)]
+    journal = [_text(PASSAGE_WORDS) for _ in range(PASSAGES)]
     await database.migrate()
-    await database.run(lambda connection: memories.write(connection, SPACE, "", entries))
+    await database.change(text("PRAGMA foreign_keys=OFF"))  # the journal has no task
+    await database.run(lambda connection: memories.write(connection, SPACE, "", entries, journal))
     await memories.set_vectors(SPACE, MODEL, {entry.key: _vector() for entry in entries})
     await database.close()
 
@@ -64,7 +68,8 @@ async def recall() -> AsyncIterator[Figure]:
                 raise RuntimeError("A recall found nothing.")
             times = [result.duration.ToNanoseconds() / 1e9 for result in results]
             p50, p95 = statistics.median(times), statistics.quantiles(times, n=20)[-1]
-            measure = f"`recall` among {ENTRIES:,} entries, {how}, p50 and p95"
+            among = f"{ENTRIES:,} entries and {PASSAGES:,} passages of journals"
+            measure = f"`recall` among {among}, {how}, p50 and p95"
             yield Figure(measure, f"{ms(p50)}, {ms(p95)}", "under 50 ms", p95 < TARGET_SECONDS)
 
 
