@@ -74,8 +74,13 @@ class Sandboxes:
     ) -> "Sandbox":
         return Sandbox(self.service(tenant, ref.address, confirm), ref, epoch)
 
-    async def create(self, claim: Claim, request: sandbox_pb.CreateSandboxRequest) -> SandboxRef:
-        return await self._create_at(self.own_address, claim, request)
+    async def create(
+        self, claim: Claim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm
+    ) -> SandboxRef:
+        return await self._create_at(self.own_address, claim, request, confirm)
+
+    async def delete(self, tenant: str, ref: SandboxRef) -> None:
+        await self.sandbox(tenant, ref).call("DeleteSandbox", sandbox_pb.DeleteSandboxRequest())
 
     async def close(self) -> None:
         await self._own.channel.close()
@@ -84,9 +89,9 @@ class Sandboxes:
         return self._own
 
     async def _create_at(
-        self, address: str, claim: Claim, request: sandbox_pb.CreateSandboxRequest
+        self, address: str, claim: Claim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm
     ) -> SandboxRef:
-        created = await self.service(claim.tenant, address).call("CreateSandbox", request)
+        created = await self.service(claim.tenant, address, confirm).call("CreateSandbox", request)
         return SandboxRef(created.sandbox.id, address)
 
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import structlog
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from agent_service.cluster.backlog import Backlog
 from agent_service.interruptions import FencedError, StoreUnavailableError
@@ -21,6 +21,7 @@ APPEAR_SECONDS = 2.0
 APPEAR_POLL_SECONDS = 0.02
 OWN_ENDING_SECONDS = 2.0
 MAX_RETRY_SECONDS = 60
+_EXPECTED = ApplicationErrorCategory.BENIGN  # so Temporal's library doesn't log it again
 
 log = structlog.get_logger()
 
@@ -82,7 +83,7 @@ async def _retried(task_id: str) -> AsyncIterator[None]:
         raise
     except (FencedError, StoreUnavailableError) as error:
         log.warning("run_stopped", task_id=task_id, cause=repr(error))
-        raise ApplicationError(type(error).__name__) from None
+        raise ApplicationError(type(error).__name__, category=_EXPECTED) from None
     except Exception as error:
         wait = min(activity.info().attempt, MAX_RETRY_SECONDS)
         log.exception("run_failed", task_id=task_id, retry_in=wait)

@@ -59,7 +59,7 @@ class Replica:
         copying = asyncio.create_task(store.tokens.keep_published(settings.token_list_path()))
         try:
             async with ClusterHub(self.database.parameters).connected() as hub:
-                yield hub, Sidecars(self._sidecar, settings, store.tasks, plaintext=plaintext)
+                yield hub, Sidecars(self._sidecar, settings, store, plaintext=plaintext)
         finally:
             copying.cancel()
 

@@ -9,11 +9,11 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from agent_service.sandboxes import Link, Sandboxes, SidecarSilentError
+from agent_service.sandboxes import Confirm, Link, Sandboxes, SidecarSilentError
 from agent_service.settings import AgentSettings
+from agent_service.store import Store
 from agent_service.store.claims import Claim
 from agent_service.store.holdings import SandboxRef
-from agent_service.store.tasks import Tasks
 from workcell.errors import ResourceExhaustedError, UnauthenticatedError
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -22,6 +22,9 @@ PROBE_SECONDS = 2.0
 MAX_MISSED_PROBES = 3
 SHUN_SECONDS = 30.0
 """For this long after a silence, a sidecar is not asked for new sandboxes."""
+UNANSWERED = "request/"
+"""With a request's id, stands in the holdings for a sandbox that a silent sidecar may have made."""
+MAX_LOOKS = 5
 
 
 class Neighbour(Link):
@@ -65,25 +68,49 @@ class Neighbour(Link):
 
 class Sidecars(Sandboxes):
     def __init__(
-        self, address: str, settings: AgentSettings, tasks: Tasks, *, plaintext: bool
+        self, address: str, settings: AgentSettings, store: Store, *, plaintext: bool
     ) -> None:
         super().__init__(address, settings, plaintext=plaintext)
         self.own_address = address
         self._settings = settings
         self._plaintext = plaintext
-        self._tasks = tasks
+        self._store = store
         self._neighbours: dict[str, Neighbour] = {}
 
-    async def create(self, claim: Claim, request: sandbox_pb.CreateSandboxRequest) -> SandboxRef:
+    async def create(
+        self, claim: Claim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm
+    ) -> SandboxRef:
         """A successor asks where its predecessor did, and so finds a set-up or check under way."""
-        own = self.own_address
-        chosen = await self._tasks.choose_sidecar(claim, own)
-        if chosen != own:
+        own, tasks = self.own_address, self._store.tasks
+        if (chosen := await tasks.choose_sidecar(claim, own)) != own:
             if time.monotonic() > self._neighbour(chosen).shunned_until:
                 with suppress(SidecarSilentError, ResourceExhaustedError):
-                    return await self._create_at(chosen, claim, request)
-            await self._tasks.choose_sidecar(claim, own, move=True)
-        return await self._create_at(own, claim, request)
+                    return await self._create_at(chosen, claim, request, confirm)
+            unanswered = SandboxRef(UNANSWERED + request.request_id, chosen)
+            await self._store.holdings.hold(claim, unanswered)
+            await tasks.choose_sidecar(claim, own, move=True)
+        return await self._create_at(own, claim, request, confirm)
+
+    async def delete(self, tenant: str, ref: SandboxRef) -> None:
+        if not ref.id.startswith(UNANSWERED):
+            return await super().delete(tenant, ref)
+        for _ in range(MAX_LOOKS):  # a sidecar that has just thawed may still be making it
+            if sandbox_id := await self._find(tenant, ref):
+                return await super().delete(tenant, SandboxRef(sandbox_id, ref.address))
+            await asyncio.sleep(PROBE_SECONDS)
+        return None
+
+    async def _find(self, tenant: str, unanswered: SandboxRef) -> str:
+        service = self.service(tenant, unanswered.address)
+        request = sandbox_pb.ListSandboxesRequest()
+        while True:
+            page = await service.call("ListSandboxes", request)
+            for sandbox in page.sandboxes:
+                if UNANSWERED + sandbox.request_id == unanswered.id:
+                    return str(sandbox.id)
+            if not page.next_page_token:
+                return ""
+            request.page_token = page.next_page_token
 
     async def close(self) -> None:
         await super().close()

@@ -14,7 +14,6 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.holdings import SandboxRef
 from workcell.errors import WorkcellError
-from workcell.sandbox import v1 as sandbox_pb
 
 SWEEP_SECONDS = 5.0
 DELETE_SECONDS = 30.0
@@ -90,10 +89,9 @@ class Janitor:
         await asyncio.gather(*(delete_some() for _ in rows[:MAX_DELETES_AT_ONCE]))
 
     async def _delete(self, tenant: str, ref: SandboxRef) -> None:
-        sandbox = self._sandboxes.sandbox(tenant, ref)
         try:
             async with asyncio.timeout(DELETE_SECONDS):
-                await sandbox.call("DeleteSandbox", sandbox_pb.DeleteSandboxRequest())
+                await self._sandboxes.delete(tenant, ref)
         except SidecarSilentError:
             since = self._silent_since.setdefault(ref.address, time.monotonic())
             if time.monotonic() < since + FORGET_SIDECAR_SECONDS:

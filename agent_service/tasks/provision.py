@@ -118,7 +118,7 @@ class Provisioner:
 
     async def _create_and_hold(self, request: sandbox_pb.CreateSandboxRequest) -> Sandbox:
         claim = self._journal.claim
-        ref = await self._services.sandboxes.create(claim, request)
+        ref = await self._services.sandboxes.create(claim, request, self._journal.confirm)
         await self._services.store.holdings.hold(claim, ref)
         return self.sandbox(ref)
 

@@ -22,11 +22,12 @@ from agent_service.tasks.provision import Provisioner
 from agent_service.tasks.review import accepts
 from agent_service.tasks.run import Run
 from agent_service.tasks.spending import max_seconds, over_budget
+from agent_service.tasks.thinking import model_request
 from agent_service.tasks.validation import secrets_of
 from agent_service.tasks.workspace import Workspace
 from agent_service.telemetry.spans import task_span
 from workcell.agent import v1 as pb
-from workcell.errors import WorkcellError
+from workcell.errors import InvalidArgumentError, WorkcellError
 from workcell.tracing import mark_failed
 
 KEEP_ALIVE_MARGIN_SECONDS = 600
@@ -139,6 +140,9 @@ async def _pursue(run: Run) -> None:
 async def _prepare(run: Run) -> None:
     """Whatever can be wrong with the workspace, image, set-up or checks shows here, at no cost."""
     request, state = run.request, run.state
+    if request.model.primary or request.model.fallback:
+        with suppress(InvalidArgumentError):  # another replica may know a newer list of models
+            await run.services.models.check(model_request(request))
     await run.workspace.attach(request.continue_task_id)
     if state.spending.steps:
         return

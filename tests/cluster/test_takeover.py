@@ -139,6 +139,23 @@ async def test_a_machine_that_froze_just_before_a_command_does_not_run_it_later(
     assert await worker.exec_in(old, "test -e /tmp/ran || echo never") == "never\n"
 
 
+async def test_a_sandbox_whose_making_went_unanswered_is_deleted(cluster):
+    with cluster.locked("sandboxes", "SHARE"):
+        task = cluster.replicas[0].start([bash("true"), DONE])
+        await task.until("tool_call")
+        await eventually(lambda: cluster.blocked("INSERT INTO sandboxes"))
+        worker, other = await cluster.worker_of(task)
+        [made] = [s for s in (await worker.sandboxes()).values() if task.id in s.request_id]
+        await asyncio.gather(worker.agent.kill(), worker.sandbox.kill())
+    (await moved(task, other).finish()).assert_succeeded()
+    await worker.sandbox.start()
+
+    async def is_deleted():
+        return made.id not in await worker.sandboxes()
+
+    await eventually(is_deleted)
+
+
 async def test_an_answer_is_not_lost_when_its_signal_is(cluster):
     one, two = cluster.replicas
     task = two.start(ASKS, **ASK)
