@@ -21,7 +21,7 @@ from agent_service.tasks.details import Detail
 from agent_service.tasks.journal import Journal
 from agent_service.tools.output import head_and_tail
 from workcell.agent import v1 as pb
-from workcell.errors import ResourceExhaustedError
+from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 from workcell.sandbox import v1 as sandbox_pb
 
 T = TypeVar("T")
@@ -74,12 +74,14 @@ class Provisioner:
         self, purpose: str, spec: sandbox_pb.SandboxSpec, work: Callable[[Sandbox], Awaitable[T]]
     ) -> T:
         """Does the work in a new sandbox, and starts over in another if that one is lost."""
-        for _ in range(MAX_TRIES):
-            sandbox = await self._create(purpose, spec)
+        for tries_left in reversed(range(MAX_TRIES)):
             try:
-                return await work(sandbox)
+                return await work(await self._create(purpose, spec))
             except SandboxLostError:
                 continue
+            except FailedPreconditionError as error:
+                if error.reason != "SANDBOX_FAILED" or not tries_left:  # lost as it started
+                    raise
         raise TaskFailedError(
             "SANDBOX_LOST",
             f"{MAX_TRIES} new sandboxes in a row were lost. See the sandbox service's log.",

@@ -6,8 +6,17 @@ import uuid
 
 import pytest
 
-from tests.support.services import eventually
-from tests.support.stack import DONE, agent_process, bash, call, docker, running_stack, workspace
+from tests.support.services import BUSYBOX_IMAGE, eventually
+from tests.support.stack import (
+    DONE,
+    agent_process,
+    bash,
+    call,
+    containers_of,
+    docker,
+    running_stack,
+    workspace,
+)
 from workcell.agent import v1 as pb
 
 # It counts its own runs, and ends only when the test lets it.
@@ -114,6 +123,20 @@ async def test_a_lost_container_is_rebuilt_and_its_command_not_repeated(own, age
         pb.SANDBOX_STATE_READY,
     ]
     assert result.patch.changed_files == ["file"]
+
+
+async def test_a_container_that_vanishes_as_it_starts_is_replaced(own):
+    before = set(await containers_of(own.agent.data_dir))
+    task = own.start([DONE, DONE], sandbox={"image": BUSYBOX_IMAGE})
+    await task.until("started")
+
+    async def removed_one():
+        new = set(await containers_of(own.agent.data_dir)) - before
+        return new and await docker("rm", "--force", "--volumes", *new)
+
+    await eventually(removed_one)
+
+    (await task.finish()).assert_succeeded()
 
 
 async def test_a_second_process_never_takes_over_live_tasks(own):

@@ -152,7 +152,7 @@ class Workload:
         told_of_loss = any("may be missing" in told.text for told in task.of("user_message"))
         missing = not told_of_loss and not set(expected) <= set(added)
         if result.status != pb.TASK_STATUS_SUCCEEDED or len(result.trace) != 2 * STEPS or missing:
-            tally.lost.append(f"{task.id}: {result.error or added}")
+            tally.lost.append(f"{task.id}: {result.error.message or added}")
         if len(added) != len(set(added)):
             tally.run_twice.append(f"{task.id}: {added}")
         if [event.sequence for event in task.events] != list(range(1, len(task.events) + 1)):
