@@ -13,7 +13,6 @@ from agent_service.sandboxes import Sandboxes, SandboxLostError, SidecarSilentEr
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.holdings import SandboxRef
-from workcell.errors import WorkcellError
 
 SWEEP_SECONDS = 5.0
 DELETE_SECONDS = 30.0
@@ -81,7 +80,7 @@ class Janitor:
             for row in left:
                 try:
                     await self._delete(row.tenant, SandboxRef(row.id, row.address))
-                except (WorkcellError, TimeoutError, SidecarSilentError) as error:
+                except Exception as error:
                     log.warning("sandbox_not_deleted_yet", sandbox_id=row.id, error=repr(error))
                     if isinstance(error, SidecarSilentError):
                         return

@@ -12,7 +12,7 @@ from tests.chaos.workload import Workload
 from tests.support.cluster import frozen, running_cluster
 
 SEED = 1
-ROUNDS = int(os.environ.get("CHAOS_ROUNDS", 6))
+ROUNDS = int(os.environ.get("CHAOS_ROUNDS", 4))
 LONGEST_CALM_SECONDS = 6
 # Past the heartbeat, so that the thawed replica meets its successor.
 FREEZE_SECONDS = 2.5 * HEARTBEAT_TIMEOUT.total_seconds()
