@@ -17,7 +17,7 @@ MAX_PROMPT_CHARACTERS = 1_000_000
 class Prompts:
     def __init__(self, override_dir: Path | None) -> None:
         built_in = jinja2.FileSystemLoader(Path(__file__).parent)
-        own = jinja2.FileSystemLoader(override_dir or [], encoding="utf-8-sig")
+        own = self._own = jinja2.FileSystemLoader(override_dir or [], encoding="utf-8-sig")
         self._offered = jinja2.ChoiceLoader([own, built_in])
         self._environment = ImmutableSandboxedEnvironment(
             # Under its prefix, a built-in template can be extended by the one that overrides it.
@@ -25,6 +25,7 @@ class Prompts:
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
         )
+        self._own_files: list[str] = []
         self._environment.globals.clear()  # or a missing `namespace` would be Jinja's own
         if override_dir and not override_dir.is_dir():
             raise ConfigurationError(f"WORKCELL_PROMPTS_DIR is {override_dir}: no such folder.")
@@ -42,6 +43,10 @@ class Prompts:
         return [file.removesuffix(SUFFIX) for file in files if file.endswith(SUFFIX)]
 
     def _render(self, name: str, variables: Mapping[str, str]) -> str:
+        # Jinja notices an edit, but not a new file that overrides one which it has cached.
+        if (files := self._own.list_templates()) != self._own_files and self._environment.cache:
+            self._environment.cache.clear()
+        self._own_files = files
         if name not in (names := self._names()):
             raise InvalidArgumentError(
                 "UNKNOWN_TEMPLATE",

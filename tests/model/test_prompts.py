@@ -20,6 +20,12 @@ async def test_an_operator_extends_the_default(tmp_path):
     assert text.startswith("Review SQL.") and text.endswith("Use tabs.")
 
 
+async def test_an_override_applies_with_no_restart(tmp_path):
+    loaded = Prompts(tmp_path)
+    (tmp_path / "default.md").write_text("Mine.")
+    assert await loaded.render("", {}) == "Mine."
+
+
 async def test_variables_stay_text(tmp_path):
     value = "{{ 7 * 7 }} {% include 'default.md' %} <b>&"
     assert await prompts(tmp_path, echo="{{ value }}").render("echo", {"value": value}) == value
