@@ -318,6 +318,17 @@ async def test_19_reasoning_reaches_no_other_model_and_survives_no_compaction(se
     assert "reasoning_details" not in replayed(server)[0]
 
 
+async def test_19_reasoning_is_bound_to_all_that_came_before_it(server, models):
+    server.script("", [{"reasoning": "hm", "tool_calls": [LS]}] * 3 + [OK])
+    history = []
+    for model in (PRIMARY, FALLBACK, PRIMARY):
+        history += answered((await ask(models, *history, model=model)).message)
+    assert (await ask(models, *history)).retries == []
+    assert len((await ask(models, *history, tools=())).retries) == 1
+    history[1] = ToolMessage(history[1].call_id, "trimmed")
+    assert len((await ask(models, *history)).retries) == 1
+
+
 async def test_19_refused_reasoning_is_dropped_once_and_for_all(server, models):
     server.script("", [OK, {"reasoning": "new", "tool_calls": [LS]}, OK])
     stale = {"reasoning_details": [{"type": "reasoning.text", "text": "old", "signature": "x"}]}

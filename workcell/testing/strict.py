@@ -27,9 +27,21 @@ def count_prompt_tokens(body: Json) -> int:
 
 
 def sign(body: Json, reasoning: str) -> str:
-    """Binds reasoning to its model and to the conversation's opening, which compaction rewrites."""
-    opening = next(text_of(message) for message in body["messages"] if message["role"] == "user")
-    return hashlib.sha256(json.dumps([body["model"], opening, reasoning]).encode()).hexdigest()
+    *_, context = _contexts(body)
+    return _digest(context, reasoning)
+
+
+def _contexts(body: Json) -> Iterator[str]:
+    """Claude binds reasoning to the model, the tools and every message that came before it."""
+    context = _digest(body["model"], body.get("tools"))
+    for message in body["messages"]:
+        yield context
+        context = _digest(context, message)
+    yield context
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def refusals(body: Json, model: ListedModel, prompt_tokens: int) -> Iterator[str]:
@@ -41,7 +53,9 @@ def refusals(body: Json, model: ListedModel, prompt_tokens: int) -> Iterator[str
         yield "tools: names must be unique"
     yield from (f"tools: invalid name {name!r}" for name in names if not _NAME.fullmatch(name))
     for index, message in enumerate(body["messages"]):
-        yield from (f"messages.{index}: {fault}" for fault in _message_faults(body, message, model))
+        yield from (f"messages.{index}: {fault}" for fault in _message_faults(message, model))
+    if any(message.get("reasoning_details") for message in body["messages"]):
+        yield from _reasoning_faults(body)
     yield from _pairing_faults(body["messages"])
     if body["messages"][-1]["role"] not in ("user", "tool"):
         yield "The conversation must end with a user message or a tool result"
@@ -58,7 +72,7 @@ def _count_images(message: Json) -> int:
     return sum(part["type"] == "image_url" for part in content) if isinstance(content, list) else 0
 
 
-def _message_faults(body: Json, message: Json, model: ListedModel) -> Iterator[str]:
+def _message_faults(message: Json, model: ListedModel) -> Iterator[str]:
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list):
         texts = [part["text"] for part in content if part["type"] == "text"]
@@ -75,9 +89,13 @@ def _message_faults(body: Json, message: Json, model: ListedModel) -> Iterator[s
             yield f"invalid tool call id {call['id']!r}"
         if not isinstance(json.loads(call["function"]["arguments"]), dict):
             yield "tool call arguments must be a JSON object"
-    for detail in message.get("reasoning_details") or ():
-        if detail.get("signature") != sign(body, detail.get("text", "")):
-            yield "Invalid `signature` in `thinking` block"
+
+
+def _reasoning_faults(body: Json) -> Iterator[str]:
+    for index, context in zip(range(len(body["messages"])), _contexts(body), strict=False):
+        for detail in body["messages"][index].get("reasoning_details") or ():
+            if detail.get("signature") != _digest(context, detail.get("text", "")):
+                yield f"messages.{index}: Invalid `signature` in `thinking` block"
 
 
 def _pairing_faults(messages: list[Json]) -> Iterator[str]:
