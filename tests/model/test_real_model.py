@@ -59,9 +59,9 @@ async def agent(stack, llama_url, tmp_path_factory):
         yield agent
 
 
-async def run(agent, goal, primary="smol", **fields):
+async def run(agent, goal, primary="smol", steps=6, **fields):
     model = {"primary": primary, "temperature": 0, "max_tokens": 100}
-    request = pb.RunTaskRequest(goal=goal, model=model, budget={"max_steps": 6}, **fields)
+    request = pb.RunTaskRequest(goal=goal, model=model, budget={"max_steps": steps}, **fields)
     return await agent.submit(request).finish()
 
 
@@ -102,7 +102,7 @@ async def test_a_failover_that_overflows_it_is_compacted(agent):
     # Each digit is a token to this model, so that the estimates are far too low.
     agent.model.script("Count", [bash("seq 10000 10500"), fail_from_now_on])
     try:
-        task = await run(agent, "Count", PRIMARY, tools=["bash"])
+        task = await run(agent, "Count", PRIMARY, steps=2, tools=["bash"])
     finally:
         agent.model.set_outage(PRIMARY, None)
 
