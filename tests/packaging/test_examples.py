@@ -12,7 +12,7 @@ import pytest
 from tests.support import command
 from tests.support.folders import write
 from tests.support.services import ROOT, clean_environment
-from tests.support.stack import DONE, bash, call
+from tests.support.stack import DONE, bash, call, containers_of, docker
 from workcell.testing import ScriptedModel
 
 PROFILE = call("requirement_profile", role="backend engineer", skills=["Python", "gRPC"])
@@ -64,6 +64,8 @@ async def test_the_python_pages_examples_run(environment):
     finally:
         serve.terminate()
         await serve.wait()
+        if kept := await containers_of(environment["WORKCELL_DATA_DIR"]):
+            await docker("rm", "--force", "--volumes", *kept)
 
 
 @pytest.fixture
