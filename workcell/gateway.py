@@ -6,7 +6,7 @@ streamed request is an async iterator, and a streamed reply an async generator. 
 """
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -71,8 +71,10 @@ class Gateway:
             raise
 
     async def call(self, method: str, request: Any, headers: Headers) -> Any:
+        """Of a streamed reply it gives the first message, for a door that only starts a task."""
         async with self._admitted(method, request, headers) as (call, start):
-            reply = await call.token.step(start)
+            is_stream = self.service.methods_by_name[method].server_streaming
+            reply = await call.token.step(partial(_first, start) if is_stream else start)
             call.ids |= self._audit.ids_in(reply)
             return reply
 
@@ -171,6 +173,11 @@ class Gateway:
             method=call.method,
             **outcome,
         )
+
+
+async def _first(start: Callable[[], AsyncGenerator[Any, None]]) -> Any:
+    async with aclosing(start()) as replies:
+        return await anext(replies)
 
 
 def passed_on() -> list[tuple[str, str]]:

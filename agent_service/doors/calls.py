@@ -18,7 +18,8 @@ PROGRESS_CHARS = 200
 
 class Calls(ABC):
     @abstractmethod
-    async def call(self, method: str, request: Any) -> Any: ...
+    async def call(self, method: str, request: Any) -> Any:
+        """Of `RunTask`, it gives the first reply."""
 
     @abstractmethod
     def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]: ...
@@ -28,8 +29,7 @@ class Calls(ABC):
 
     async def start(self, request: pb.RunTaskRequest) -> pb.Task:
         """The task as it was at its first event."""
-        async with aclosing(self.stream("RunTask", request)) as replies:
-            event = (await anext(replies)).event
+        event = (await self.call("RunTask", request)).event
         return pb.Task(id=event.task_id, last_sequence=event.sequence)
 
     async def task(self, task_id: str) -> pb.Task:

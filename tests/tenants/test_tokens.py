@@ -118,15 +118,17 @@ async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(tenancy
     tenant = await operator.tenant()
     task = await tenant.agent.run([bash("echo plaintext"), DONE], secrets=["hunter2-secret"])
     await refusal(tenant.agent.rpc("GetTask", task_id=f"a\n{tenant.token} {TOKEN}"))
-    await tenancy.http.get(f"/tasks/{task.id}", headers=tenant.headers)
+    idle = {"goal": tenancy.script([DONE])}
+    headers = tenant.headers | {"x-forwarded-for": "192.0.2.1"}
+    started = await tenancy.http.post("/tasks", json=idle, headers=headers)
     await tenancy.http.get("/tasks", headers={"authorization": "Bearer a-wrong-token"})
 
     await eventually(lambda: len(audit(tenancy.agent, tenant=tenant.name)) == 4)
     records = audit(tenancy.agent, token=tenant.token_name, tenant=tenant.name)
     assert sorted((each["method"], each["code"], each["task_id"]) for each in records) == [
         ("GetTask", "NOT_FOUND", "a\n[secret] [secret]"),
-        ("GetTask", "OK", task.id),
         ("RunTask", "OK", task.id),
+        ("RunTask", "OK", started.json()["task_id"]),
         ("RunTask", "OPEN", task.id),
     ]
     assert all("127.0.0.1:" in each["peer"] for each in records)

@@ -72,15 +72,17 @@ class _RemoteCalls(Calls):
         self.cancellations: set[asyncio.Task[None]] = set()
 
     async def call(self, method: str, request: Any) -> Any:
-        return await self._client.call(getattr(self._client.stub, method), request)
+        if method != "RunTask":
+            return await self._client.call(getattr(self._client.stub, method), request)
+        has_files = request.HasField("workspace") or request.continue_task_id
+        events = self._client.stream(request, workspace=None if has_files else self._folder)
+        async with aclosing(events):
+            return pb.RunTaskResponse(event=await anext(events))
 
     async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
         """A task's events come through the client's own methods, which outlast an outage."""
         source: AsyncGenerator[Any, None]
-        if method == "RunTask":
-            has_files = request.HasField("workspace") or request.continue_task_id
-            source = self._client.stream(request, workspace=None if has_files else self._folder)
-        elif method == "WatchTask":
+        if method == "WatchTask":
             source = self._client.watch(request.task_id, request.after_sequence)
         else:
             source = self._client.replies(getattr(self._client.stub, method), request)
