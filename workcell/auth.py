@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from workcell.errors import (
+    ConfigurationError,
     InvalidArgumentError,
     PermissionDeniedError,
     UnauthenticatedError,
@@ -38,6 +39,10 @@ class Caller:
 
 class Authenticator:
     def __init__(self, operator_token: str, tenant_tokens: TokenFile) -> None:
+        if not operator_token:  # every caller has that one
+            raise ConfigurationError(
+                "The file `token` in the data folder is empty. Delete it, and a new one is made."
+            )
         self._operator_token = operator_token.encode()
         self._tenant_tokens = tenant_tokens
 

@@ -13,10 +13,11 @@ from tests.support.stack import DONE, bash, call, refusal
 from tests.tenants.support import Tenant, audit
 from workcell.agent import v1 as pb
 from workcell.audit import OLDER_FILES, AuditLog
-from workcell.auth import TENANT_HEADER
-from workcell.errors import InvalidArgumentError, UnavailableError
+from workcell.auth import TENANT_HEADER, Authenticator
+from workcell.errors import ConfigurationError, InvalidArgumentError, UnavailableError
 from workcell.masking import Masker
 from workcell.sandbox import v1 as sandbox_pb
+from workcell.settings import Settings
 from workcell.tokens import Holder, TokenFile, TokenList, token_hash
 
 LISTING = sandbox_pb.ListSandboxesRequest()
@@ -94,6 +95,13 @@ async def test_revocation_ends_open_streams_on_every_door_and_no_task(tenancy, o
 
     await successor.agent.rpc("AnswerToolCall", task_id=task.id, call_id=needed.call_id, output="7")
     (await successor.agent.watch(task.id).finish()).assert_succeeded()
+
+
+def test_an_emptied_token_file_stops_a_start(tmp_path):
+    (tmp_path / "token").write_text("\n")
+    settings = Settings(data_dir=tmp_path)
+    with pytest.raises(ConfigurationError, match="is empty"):
+        Authenticator(settings.operator_token(), TokenFile(settings.token_list_path()))
 
 
 async def test_a_list_of_tokens_that_is_stale_or_broken_lets_nobody_in(tmp_path):
