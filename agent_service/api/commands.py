@@ -5,9 +5,10 @@ from collections.abc import AsyncGenerator
 import grpc
 
 from agent_service.api.base import Api
+from agent_service.tasks.validation import require
 from workcell.agent import v1 as pb
 from workcell.auth import Caller
-from workcell.errors import from_rpc_error
+from workcell.errors import UnavailableError, from_rpc_error
 from workcell.sandbox import v1 as sandbox_pb
 
 
@@ -15,6 +16,7 @@ class CommandsApi(Api):
     async def run_command(
         self, request: pb.RunCommandRequest, caller: Caller
     ) -> AsyncGenerator[pb.RunCommandResponse, None]:
+        require(request.command, "The command is empty. Give a shell script.", "BAD_COMMAND")
         fields = {field.name: value for field, value in request.ListFields()}
         command = sandbox_pb.ExecRequest(spec=fields.pop("sandbox", {}), **fields)
         # Never repeated: a throwaway sandbox can't say whether the command has run.
@@ -23,6 +25,12 @@ class CommandsApi(Api):
             async for piece in call:
                 yield pb.RunCommandResponse(piece=piece)
         except grpc.aio.AioRpcError as error:
-            raise from_rpc_error(error) from None
+            if (failure := from_rpc_error(error)).reason in ("UNAVAILABLE", "CANCELLED"):
+                failure = UnavailableError(
+                    "SANDBOX_UNAVAILABLE",
+                    "The sandbox service is out of reach, and the command may or may not have "
+                    "run. Try again once that service is back.",
+                )
+            raise failure from None
         finally:
             call.cancel()

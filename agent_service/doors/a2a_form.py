@@ -15,6 +15,7 @@ CONTEXT_LABEL = "a2a-context"
 MESSAGE_LABEL = "a2a-message"
 OPTIONS_KEY = "workcell"
 PATCH_TYPE = "text/x-diff"
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 APPROVALS = ("approve", "approved", "yes")
 
 STATES = {
@@ -35,7 +36,7 @@ def task_request(message: a2a.Message) -> pb.RunTaskRequest:
     data = [json.dumps(each, ensure_ascii=False) for each in _data_of(message)]
     request.context = "\n\n".join(filter(None, [request.context, *data]))
     for part in message.parts:
-        if part.HasField("raw") and part.media_type.startswith("image/"):
+        if part.HasField("raw") and part.media_type in IMAGE_TYPES:
             request.images.append(part.raw)
         elif part.HasField("url") or (part.HasField("raw") and not part.filename):
             raise ContentTypeNotSupportedError("Send a file as its bytes, with a filename.")

@@ -1,7 +1,7 @@
 """The A2A agent. The journal is its only task store, so nothing here outlives a request."""
 
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -22,7 +22,7 @@ from agent_service.doors import a2a_form as form
 from agent_service.doors.calls import Calls
 from agent_service.doors.settings import DoorSettings
 from workcell.agent import v1 as pb
-from workcell.errors import WorkcellError
+from workcell.errors import NotFoundError, WorkcellError
 
 RPC_PATH = "/a2a"
 
@@ -211,7 +211,10 @@ async def _predecessor(calls: Calls, message: a2a.Message) -> str:
     if tasks:
         return str(tasks[0].id)
     # A task that came through another door is a context by itself.
-    return message.context_id if message.context_id.startswith("task_") else ""
+    if message.context_id.startswith("task_"):
+        with suppress(NotFoundError):
+            return (await calls.task(message.context_id)).id
+    return ""
 
 
 async def _updates(task: pb.Task, context: ServerCallContext) -> AsyncGenerator[Any]:

@@ -85,7 +85,8 @@ def from_json(kind: type[M], fields: Any) -> M:
     try:
         if not isinstance(fields, dict):
             raise ValueError("it must be an object")
-        json.dumps(fields, ensure_ascii=False).encode()  # protobuf can't report a lone surrogate
+        # protobuf can't report a lone surrogate, and takes 1e999 into a Struct.
+        json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
         return json_format.ParseDict(_standard(kind.DESCRIPTOR, fields), kind())
     except (json_format.ParseError, ValueError, TypeError, OverflowError, RecursionError) as error:
         problem = f"Not a valid {kind.__name__}: {' '.join(str(error).split())}"

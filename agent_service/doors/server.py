@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
-from workcell.channels import is_local
+from workcell.channels import check_tls_files, is_local
 from workcell.errors import ConfigurationError
 from workcell.serving import STOP_GRACE_SECONDS
 from workcell.settings import Settings
@@ -81,14 +81,12 @@ def _listen(host: str, port: str) -> socket.socket:
 
 
 def _tls(settings: Settings) -> ssl.SSLContext | None:
-    if not (settings.tls_cert and settings.tls_key):
+    check_tls_files(settings)
+    if not settings.tls_cert:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key)
-        if settings.tls_client_ca:
-            context.load_verify_locations(settings.tls_client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        raise ConfigurationError(f"Can't use a WORKCELL_TLS_* file: {error}") from None
+    context.load_cert_chain(settings.tls_cert, settings.tls_key)
+    if settings.tls_client_ca:
+        context.load_verify_locations(settings.tls_client_ca)
+        context.verify_mode = ssl.CERT_REQUIRED
     return context

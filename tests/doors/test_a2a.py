@@ -54,7 +54,9 @@ async def test_the_card_needs_no_token_and_says_that_calls_do(door):
 
 async def test_a_task_streams_its_progress_and_ends_with_its_patch(door, streaming, tmp_path):
     file = a2a.Part(filename="calc.py", raw=FILES["calc.py"].encode())
-    first, *rest, last = await send(streaming, message(door.script(FIX), file))
+    logo = a2a.Part(filename="logo.svg", raw=b"<svg/>", media_type="image/svg+xml")
+    request = message(door.script(FIX), file, logo, context_id="task_of_the_callers_own")
+    first, *rest, last = await send(streaming, request)
 
     assert rest[0].status_update.status.message.parts[0].text == "edit_file calc.py"
     assert last.status_update.status.state == STATE.TASK_STATE_COMPLETED
@@ -79,6 +81,13 @@ async def test_a_follow_up_goes_on_from_its_context_and_is_safe_to_repeat(door, 
     assert [task.id for task in listed.tasks] == [second.task.id, first.task.id]
     with pytest.raises(errors.UnsupportedOperationError, match="contextId"):
         await send(blocking, message("More.", task_id=first.task.id))
+
+
+async def test_a_task_from_another_door_is_a_context(door, blocking):
+    earlier = await door.stack.run([DONE])
+    await send(blocking, message(goal := door.script([DONE]), context_id=earlier.id))
+
+    assert earlier.goal in json.dumps(door.stack.model.requests_for(goal)[-1])
 
 
 async def test_only_a_plain_yes_approves(door, streaming):

@@ -186,11 +186,13 @@ async def test_a_quiet_stream_is_kept_alive_until_its_task_is_cancelled(door):
 
 
 async def test_run_command_streams_output_and_the_exit(door):
-    request = {"command": "cat - a; exit 3", "stdin_text": "x", "text_files": {"a": "é"}}
+    script = "cat - a; printf '\\303'; sleep 0.2; printf '\\274'; exit 3"  # ü, in two pieces
+    request = {"command": script, "stdin_text": "x", "text_files": {"a": "é"}}
     *output, last = server_sent((await door.http.post("/run-command", json=request)).text)
 
-    assert "".join(piece["data"]["stdout_text"] for piece in output) == "xé"
+    assert "".join(piece["data"]["stdout_text"] for piece in output) == "xéü"
     assert last["data"]["exit"]["code"] == 3
+    assert refusal(await door.http.post("/run-command")) == (400, "BAD_COMMAND")
 
 
 async def test_a_browser_follows_and_answers_over_a_websocket(door):
@@ -259,6 +261,7 @@ def test_the_description_has_every_schema_that_it_refers_to(api):
         (b"\xff\xff\xff", "BAD_JSON", "JSON"),
         (b"[" * 100_000, "BAD_JSON", "JSON"),
         (b'{"goal": "x", "output_schema": {"const": NaN}}', "BAD_JSON", "NaN"),
+        (b'{"goal": "x", "output_schema": {"const": 1e999}}', "BAD_REQUEST", "range"),
         (b'{"goal": "x", "check": ["make"]}', "BAD_REQUEST", "checks"),
         (b'{"goal": "x", "checks": "make"}', "BAD_REQUEST", "a list"),
         (b'{"goal": 7}', "BAD_REQUEST", "goal"),
