@@ -1,6 +1,7 @@
 """The agent service's RPCs as one caller makes them, and the sequences that the doors share."""
 
 import asyncio
+import codecs
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,11 +10,14 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from agent_service.doors.json_form import TEXT_TWINS, Json, to_json
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
 from workcell.gateway import Gateway, Headers
 
 PROGRESS_CHARS = 200
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Calls(ABC):
@@ -60,6 +64,18 @@ class Calls(ABC):
         async with aclosing(self.stream("ReadArtifact", request)) as replies:
             async for reply in replies:
                 yield reply.data
+
+    async def command(
+        self, request: pb.RunCommandRequest
+    ) -> AsyncGenerator[tuple[str, Json], None]:
+        """Each piece's kind and fields. Output may be cut within a character; its text never is."""
+        decoders = {"stdout": _Decoder("replace"), "stderr": _Decoder("replace")}
+        async with aclosing(self.stream("RunCommand", request)) as replies:
+            async for reply in replies:
+                kind, fields = reply.piece.WhichOneof("event"), to_json(reply.piece)
+                if kind in decoders:
+                    fields[TEXT_TWINS[kind]] = decoders[kind].decode(getattr(reply.piece, kind))
+                yield kind, fields
 
     async def progress(self, task: pb.Task) -> AsyncGenerator[str, None]:
         """A line for each further thing that the task does, until it ends or needs an answer."""

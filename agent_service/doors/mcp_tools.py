@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -14,7 +13,6 @@ from agent_service.doors.calls import PROGRESS_CHARS, Calls
 from agent_service.doors.json_form import Json, error_json, from_json, to_json
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
-from workcell.sandbox import v1 as sandbox_pb
 
 Report = Callable[[str], Awaitable[None]]
 
@@ -161,21 +159,17 @@ class RunCommand(_InSandbox):
             "max_output_bytes": MAX_OUTPUT_BYTES,
         }
         output = {"stdout": "", "stderr": ""}
-        decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in output}
-        request, ending = from_json(pb.RunCommandRequest, fields), sandbox_pb.Exit()
-        async with aclosing(calls.stream("RunCommand", request)) as replies:
-            async for reply in replies:
-                ending = reply.piece.exit
-                for name, decoder in decoders.items():
-                    text = decoder.decode(getattr(reply.piece, name), reply.piece.HasField("exit"))
-                    output[name] += text
-                    if text:
-                        await report(text[-PROGRESS_CHARS:])
+        async with aclosing(calls.command(from_json(pb.RunCommandRequest, fields))) as pieces:
+            async for kind, piece in pieces:
+                if text := piece.get(f"{kind}_text"):
+                    output[kind] += text
+                    await report(text[-PROGRESS_CHARS:])
+        ending = piece["exit"]
         return output | {
-            "exit_code": ending.code,
-            "reason": _last_words(sandbox_pb.ExitReason.Name(ending.reason)),
-            "dropped_bytes": ending.dropped_bytes,
-            "refused_hosts": list(ending.refused_hosts),
+            "exit_code": ending["code"],
+            "reason": _last_words(ending["reason"]),
+            "dropped_bytes": ending["dropped_bytes"],
+            "refused_hosts": ending["refused_hosts"],
         }
 
 

@@ -20,7 +20,7 @@ from agent_service.doors.streams import (
     EVENT_STREAM,
     Download,
     EventStream,
-    command_pieces,
+    command_piece,
     task_event,
 )
 from workcell.agent import v1 as pb
@@ -124,8 +124,8 @@ async def read_artifact(request: Request) -> Response:
 
 async def run_command(request: Request) -> Response:
     """Runs one command in a throwaway sandbox, and streams its output and its exit."""
-    replies = request.state.calls.stream("RunCommand", await _read("RunCommand", request))
-    return EventStream(replies, command_pieces())
+    pieces = request.state.calls.command(await _read("RunCommand", request))
+    return EventStream(pieces, command_piece)
 
 
 async def read_notes(request: Request) -> Response:

@@ -1,7 +1,6 @@
 """Replies that come in pieces. Each waits for its first, so that a refusal still has its status."""
 
 import asyncio
-import codecs
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -10,14 +9,13 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from agent_service.doors.json_form import TEXT_TWINS, error_json, to_json
+from agent_service.doors.json_form import Json, error_json, to_json
 from workcell.errors import WorkcellError
 
 EVENT_STREAM = "text/event-stream"
 # How long a stream with nothing new to say keeps its caller waiting for the headers.
 OPENING_SECONDS = 1.0
 
-_Decoder = codecs.getincrementaldecoder("utf-8")
 _HEADERS = {
     "cache-control": "no-store",
     "x-accel-buffering": "no",  # or nginx holds events back
@@ -88,17 +86,8 @@ def task_event(reply: Any) -> bytes:
     return _message(event["kind"], event, event["sequence"])
 
 
-def command_pieces() -> Callable[[Any], bytes]:
-    """Output is cut anywhere, so a character's first bytes wait for the piece with its last."""
-    decoders = {"stdout": _Decoder("replace"), "stderr": _Decoder("replace")}
-
-    def render(reply: Any) -> bytes:
-        name, fields = reply.piece.WhichOneof("event"), to_json(reply.piece)
-        if name in decoders:
-            fields[TEXT_TWINS[name]] = decoders[name].decode(getattr(reply.piece, name))
-        return _message(name, fields)
-
-    return render
+def command_piece(piece: tuple[str, Json]) -> bytes:
+    return _message(*piece)
 
 
 def _message(name: str, data: Any, sequence: int = 0) -> bytes:
