@@ -136,6 +136,34 @@ async def test_the_agent_offers_http_mcp_and_a2a(compose):
         assert (await http.get("/.well-known/agent-card.json")).json()["name"] == "Workcell"
 
 
+RUN_IN_A_SANDBOX = """
+import asyncio, sys, workcell
+async def main():
+    async with workcell.SandboxClient("sandbox:50052", token=sys.argv[1], plaintext=True) as client:
+        try:
+            print((await client.run("echo served")).stdout.decode())
+        except workcell.errors.UnauthenticatedError:
+            print("refused")
+asyncio.run(main())
+"""
+
+
+async def test_a_named_token_works_on_both_services_until_it_is_revoked(compose):
+    in_agent = ("exec", "-T", "agent")
+    token = await compose(*in_agent, "workcell", "token", "create", "acme")
+    url = f"http://{await compose('port', 'agent', '8080')}/run-command"
+    headers = {"authorization": f"Bearer {token}"}
+
+    async def use():
+        async with httpx.AsyncClient(headers=headers, timeout=90, trust_env=False) as http:
+            reply = await http.post(url, json={"command": "true"})
+        return reply.status_code, await compose(*in_agent, "python", "-c", RUN_IN_A_SANDBOX, token)
+
+    assert await use() == (200, "served")
+    await compose(*in_agent, "workcell", "token", "revoke", "acme")
+    assert await use() == (401, "refused")
+
+
 def test_each_service_has_only_what_it_needs(compose):
     agent, sandbox = (compose.containers()[name] for name in ("agent", "sandbox"))
     assert KEY in json.dumps(agent.attrs) and KEY not in json.dumps(sandbox.attrs)
@@ -151,7 +179,9 @@ def test_each_service_has_only_what_it_needs(compose):
 async def test_the_sandbox_service_runs_alone(tmp_path):
     async with Compose(tmp_path).up("sandbox-only") as compose:
         assert list(compose.containers()) == ["sandbox-only"]
-        token = await compose("exec", "-T", "-u", "workcell", "sandbox-only", "cat", "/data/token")
+        inside = ("exec", "-T", "-u", "workcell", "sandbox-only")
         address = await compose("port", "sandbox-only", "50052")
-        async with workcell.SandboxClient(address, token=token) as client:
-            assert (await client.run("echo $((6 * 7))")).stdout == b"42\n"
+        for words in (("cat", "/data/token"), ("workcell", "token", "create", "acme")):
+            token = await compose(*inside, *words)
+            async with workcell.SandboxClient(address, token=token) as client:
+                assert (await client.run("echo $((6 * 7))")).stdout == b"42\n"
