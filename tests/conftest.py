@@ -26,6 +26,17 @@ async def stack(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+async def door(stack, tmp_path_factory):
+    """An agent service with its HTTP port and tenants, on the shared sandbox service and model."""
+    from tests.doors.support import VARIABLES, open_door
+
+    tokens = {"WORKCELL_TOKENS_PATH": stack.sandbox.data_dir / "tenant-tokens.json"}
+    async with open_door(stack, tmp_path_factory.mktemp("door"), **VARIABLES | tokens) as opened:
+        yield opened
+        assert '"level": "error"' not in opened.agent.log()
+
+
+@pytest.fixture(scope="session")
 async def postgres():
     from tests.support.servers import PostgresServer
 

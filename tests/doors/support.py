@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 from contextlib import asynccontextmanager
 
 import httpx
 
-from tests.support.services import AUTH, WAIT_SECONDS, eventually
+from tests.support.command import WORKCELL
+from tests.support.services import AUTH, ROOT, WAIT_SECONDS, eventually
 from tests.support.stack import DONE, another_agent, call
 
 ORIGIN = "https://app.example.com"
@@ -17,6 +19,23 @@ FIXED = {"calc.py": "def add(a, b):\n    return a + b  # naïve\n".encode()}
 FIX = [call("edit_file", path="calc.py", old_string="a - b", new_string="a + b"), DONE]
 LOOKUP = {"client_tools": [{"name": "lookup"}]}
 ASKS = [call("lookup", key=7), DONE]
+LIMITS = {
+    "*": {"requests_per_second": 1000},
+    "hasty": {"requests_per_second": 0.001},
+    "paced": {"requests_per_second": 2},
+    "watchful": {"open_calls": 1},
+    "busy": {"running_tasks": 2},
+    "hoarder": {"stored_bytes": 1_500_000},
+    "talker": {"stored_bytes": 100_000},
+    "spender": {"daily_usd": 1},
+    "unpriced": {"daily_unpriced_tokens": 1000},
+}
+VARIABLES = {
+    "WORKCELL_HTTP_ORIGINS": ORIGIN,
+    "WORKCELL_HTTP_KEEPALIVE_SECONDS": 0.2,
+    "WORKCELL_TENANT_LIMITS": json.dumps(LIMITS),
+    "WORKCELL_MAX_UPLOAD_BYTES": 35_000_000,
+}
 
 
 class Door:
@@ -64,6 +83,16 @@ class Held:
         self.asked.set()
         await self.released.wait()
         return self._turn
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def typed(script):
+    """The command that runs a page's shell example, with `workcell` in reach."""
+    script = re.sub(r"^workcell serve", r"exec \g<0>", script, flags=re.M)  # to take our signal
+    return ("bash", "-euo", "pipefail", "-c", f'PATH="{WORKCELL.parent}:$PATH"\n{script}')
 
 
 def server_sent(text):

@@ -10,7 +10,7 @@ from a2a.client import ClientConfig, create_client
 from a2a.utils import errors
 from google.protobuf.json_format import MessageToDict
 
-from tests.doors.support import ASKS, FILES, FIX, FIXED, LOOKUP, STRANGER, Held, open_door
+from tests.doors.support import ASKS, FILES, FIX, FIXED, LOOKUP, STRANGER, Held
 from tests.support.stack import DONE, apply_patch, bash, call
 
 STATE = a2a.TaskState
@@ -159,21 +159,16 @@ async def test_a_client_of_version_0_3_is_served(door):
     assert task["artifacts"][0]["parts"][0]["text"] == "Done."
 
 
-async def test_a_restart_cuts_streams_and_loses_no_waiting_task(stack, tmp_path):
-    async with open_door(stack, tmp_path) as door:
-        client = await connect(door, streaming=False)
-        (waiting,) = await send(client, message(goal := door.script(ASKS), options=LOOKUP))
-        async with door.http.stream("GET", f"/tasks/{waiting.task.id}/events") as events:
-            assert await door.agent.stop() == 0
-            with pytest.raises(httpx.TransportError):
-                await events.aread()
+async def test_a_restart_cuts_streams_and_loses_no_waiting_task(door, blocking):
+    (waiting,) = await send(blocking, message(goal := door.script(ASKS), options=LOOKUP))
+    async with door.http.stream("GET", f"/tasks/{waiting.task.id}/events") as events:
+        code = await door.agent.stop()
         await door.agent.start()
         await door.read_url()
-        (done,) = await send(client, message("seven", task_id=waiting.task.id))
-        from_a_page = await door.http.get("/tasks", headers={"origin": "https://example.com"})
+        with pytest.raises(httpx.TransportError):
+            await events.aread()
+    (done,) = await send(blocking, message("seven", task_id=waiting.task.id))
 
-    assert done.task.status.state == STATE.TASK_STATE_COMPLETED
+    assert (code, done.task.status.state) == (0, STATE.TASK_STATE_COMPLETED)
     assert done.task.context_id == waiting.task.context_id
-    assert "seven" in json.dumps(stack.model.requests_for(goal)[-1])
-    assert from_a_page.status_code == 403  # no origin is listed by default
-    assert '"level": "error"' not in door.agent.log()
+    assert "seven" in json.dumps(door.stack.model.requests_for(goal)[-1])

@@ -25,18 +25,13 @@ from tests.doors.support import (
     Held,
     server_sent,
 )
-from tests.support import command
-from tests.support.services import TOKEN, eventually
+from tests.support.services import TOKEN
 from tests.support.stack import DONE, apply_patch, bash, call
 from workcell.serving import MAX_REQUEST_BYTES
 
 
 def refusal(reply):
     return reply.status_code, reply.json()["error"]["reason"]
-
-
-async def is_served(door, headers):
-    return (await door.http.get("/tasks", headers=headers)).is_success
 
 
 def socket_to(door, path, **options):
@@ -230,19 +225,6 @@ async def test_a_websocket_is_refused_at_its_handshake(door, options, status):
     assert refused.value.response.status_code == status
 
 
-async def test_every_route_needs_a_token_and_hides_another_tenants_task(door, api):
-    task_id = (await door.start([DONE])).rpartition("/")[2]
-    routes = [(verb, path) for path, verbs in api["paths"].items() for verb in verbs]
-    for verb, path in [*routes, ("post", "/mcp"), ("post", "/a2a")]:
-        url = re.sub(r"{\w+}", task_id, path)
-        anonymous = await door.http.request(verb, url, headers={"authorization": ""})
-        assert anonymous.status_code == (200 if path == "/healthz" else 401), path
-        if "{task_id}" in path:
-            body = {"text": "Hello."} if path.endswith("steer") else None
-            reply = await door.http.request(verb, url, json=body, headers=STRANGER)
-            assert refusal(reply) == (404, "TASK_NOT_FOUND"), path
-
-
 def test_the_description_has_every_schema_that_it_refers_to(api):
     named = set(re.findall(r'"#/components/schemas/([\w.]+)"', json.dumps(api)))
 
@@ -318,26 +300,6 @@ async def test_only_listed_origins_are_served(door):
     assert (missing.status_code, missing.headers["access-control-allow-origin"]) == (404, ORIGIN)
     other = await door.http.get("/tasks", headers={"origin": "null"})
     assert refusal(other) == (403, "ORIGIN_NOT_ALLOWED")
-
-
-async def test_a_named_token_is_audited_and_its_revocation_ends_its_stream(door):
-    async def token(action):
-        words = (command.WORKCELL, "token", action, "acme")
-        return (await command.run(*words, env=door.agent.environment)).out.strip()
-
-    headers = {"authorization": f"Bearer {await token('create')}", "x-forwarded-for": "192.0.2.1"}
-    await eventually(lambda: is_served(door, headers))
-    request = {"goal": door.script(ASKS), **LOOKUP}
-    streamed = headers | {"accept": "text/event-stream"}
-    async with door.http.stream("POST", "/run-task", json=request, headers=streamed) as reply:
-        await token("revoke")
-        await reply.aread()
-
-    last = server_sent(reply.text)[-1]
-    assert (last["event"], last["data"]["error"]["reason"]) == ("error", "BAD_TOKEN")
-    log = door.agent.data_dir / "audit/agent_service.jsonl"
-    lines = await eventually(lambda: re.findall(r".*acme.*RunTask.*", log.read_text()))
-    assert json.loads(lines[0])["peer"].startswith("127.0.0.1:")
 
 
 async def test_metrics_are_for_the_operator(door):

@@ -10,8 +10,9 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.doors.support import FILES, FIX, FIXED, HEADERS, STRANGER, Held
+from tests.doors.support import FILES, FIX, FIXED, HEADERS, STRANGER, Held, examples
 from tests.support import command
+from tests.support.command import WORKCELL
 from tests.support.services import TOKEN, WAIT_SECONDS, clean_environment, eventually
 from tests.support.stack import DONE, apply_patch, bash
 
@@ -25,9 +26,9 @@ async def over_http(door, headers=HEADERS, **options):
         yield client
 
 
-def over_stdio(*arguments, **variables):
-    words, environment = ["mcp", *map(str, arguments)], clean_environment(**variables)
-    return Client(StdioServerParameters(command=str(command.WORKCELL), args=words, env=environment))
+def over_stdio(command, args, **variables):
+    program, environment = str(WORKCELL.with_name(command)), clean_environment(**variables)
+    return Client(StdioServerParameters(command=program, args=args, env=environment))
 
 
 async def use(client, tool, progress=None, **arguments):
@@ -134,7 +135,9 @@ async def test_bad_arguments_are_errors_that_a_model_can_read(door):
 async def test_stdio_starts_the_services_and_works_on_a_folder(stack, tmp_path):
     (tmp_path / "calc.py").write_text(FILES["calc.py"])
     progress = []
-    async with over_stdio("-C", tmp_path, WORKCELL_MODEL_BASE_URL=stack.model.base_url) as client:
+    (shown,) = examples("mcp-and-a2a.md", "json")
+    entry = json.loads(shown.replace("/path/to/project", str(tmp_path)))["mcpServers"]["workcell"]
+    async with over_stdio(**entry, WORKCELL_MODEL_BASE_URL=stack.model.base_url) as client:
         task = await use(client, "run_task", progress, goal=stack.script(FIX))
         ran = await use(client, "run_command", command="echo hi")
 
@@ -149,7 +152,8 @@ async def test_stdio_uses_a_server_and_stops_a_task_whose_call_is_cancelled(door
     async def note(_count, _total, line):
         started.put_nowait(line.split()[-1])
 
-    async with over_stdio("--server", door.agent.address, WORKCELL_TOKEN=TOKEN) as client:
+    words = ["mcp", "--server", door.agent.address]
+    async with over_stdio("workcell", words, WORKCELL_TOKEN=TOKEN) as client:
         arguments = {"goal": door.script([held.turn])}
         calling = asyncio.create_task(client.call_tool("run_task", arguments, None, note))
         path = f"/tasks/{await started.get()}"
@@ -161,7 +165,7 @@ async def test_stdio_uses_a_server_and_stops_a_task_whose_call_is_cancelled(door
 
 async def test_a_signal_stops_stdio_and_its_task_while_the_input_is_open(door):
     held = Held()
-    words = (command.WORKCELL, "mcp", "--server", door.agent.address)
+    words = (WORKCELL, "mcp", "--server", door.agent.address)
     server = await command.start(*words, env=clean_environment(WORKCELL_TOKEN=TOKEN))
 
     async def ask(method, until, **params):

@@ -1,13 +1,17 @@
-"""`make test-recipes`: the doors' pages, run as they are written against `workcell serve`."""
+"""`make test-recipes`: the pages on doors and telemetry, run as they are written."""
 
+import json
 import re
 import sys
 
 import pytest
 
+from tests.doors.support import examples, typed
 from tests.support import command
-from tests.support.services import ROOT, clean_environment
+from tests.support.services import ROOT, TOKEN, clean_environment, eventually
 from tests.support.stack import DONE, bash, call, containers_of, docker
+from tests.telemetry.support import Collector, Receiver
+from workcell import Client
 from workcell.testing import ScriptedModel
 
 SCRIPTS = {
@@ -25,8 +29,8 @@ async def follow(tmp_path_factory):
     data_dir = home / ".local/share/workcell"
 
     async def run(page, language, *program):
-        blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-        text = "".join(blocks).replace("127.0.0.1:50051", grpc).replace("127.0.0.1:8080", http)
+        text = "".join(examples(page, language))
+        text = text.replace("127.0.0.1:50051", grpc).replace("127.0.0.1:8080", http)
         (folder := tmp_path_factory.mktemp("work") / "project").mkdir()
         (folder / "calc.py").write_text("def add(a, b):\n    return a - b\n")
         variables = {"HOME": str(home), "WORKCELL_TOKEN": (data_dir / "token").read_text()}
@@ -61,7 +65,7 @@ SHELL = ("sh", "bash", "-euo", "pipefail", "-c")
 
 
 async def test_curl(follow):
-    printed, calc = await follow("docs/http.md", *SHELL)
+    printed, calc = await follow("http.md", *SHELL)
 
     assert '"status": "error"' not in printed and '"status":"error"' not in printed
     for expected in ("+    return a + b", "event: finished", "+hello", '"stdout_text": "42\\n"'):
@@ -70,19 +74,69 @@ async def test_curl(follow):
 
 
 async def test_a_browsers_websocket(follow):
-    printed, _ = await follow("docs/http.md", "js", "node", "--experimental-websocket", "-e")
+    printed, _ = await follow("http.md", "js", "node", "--experimental-websocket", "-e")
 
     assert printed.split()[0] == "started" and printed.split()[-1] == "finished"
 
 
 async def test_grpcurl(follow):
-    printed, calc = await follow("docs/other-languages.md", *SHELL)
+    printed, calc = await follow("other-languages.md", *SHELL)
 
     assert "rpc RunTask" in printed and '"finished"' in printed and "SERVING" in printed
     assert "a + b" in calc
 
 
 async def test_the_mcp_and_a2a_clients(follow):
-    printed, _ = await follow("docs/mcp-and-a2a.md", "python", sys.executable, "-c")
+    printed, _ = await follow("mcp-and-a2a.md", "python", sys.executable, "-c")
 
     assert printed.split()[:3] == ["42", "answer", "patch"]
+
+
+async def test_traces_and_the_webhook(tmp_path):
+    page, secret = "observability.md", tmp_path / "secret"
+    async with (
+        ScriptedModel() as model,
+        Collector().running() as collector,
+        Receiver(secret.read_text).running() as receiver,
+    ):
+        model.script("Write hello.txt", SCRIPTS["Write hello.txt"])
+        hook = receiver.variables["WORKCELL_WEBHOOK_URL"]
+        traces, webhook = examples(page, "sh")
+        script = f'{webhook}printf %s "$WORKCELL_WEBHOOK_SECRET" >secret\n{traces}'
+        for shown, ours in {
+            "workcell serve": "workcell serve --listen 127.0.0.1:0",
+            "http://127.0.0.1:4317": collector.variables("grpc")["OTEL_EXPORTER_OTLP_ENDPOINT"],
+            "https://backend.example.com/hooks/workcell": hook,
+        }.items():
+            assert shown in script
+            script = script.replace(shown, ours)
+        environment = clean_environment(
+            WORKCELL_DATA_DIR=tmp_path,
+            WORKCELL_TOKEN=TOKEN,
+            WORKCELL_MODEL_BASE_URL=model.base_url,
+            WORKCELL_LOG_LEVEL="error",
+            no_proxy="127.0.0.1",
+        )
+        serve = await command.start(*typed(script), cwd=tmp_path, env=environment)
+        try:
+            address = (await command.read_until(serve.stdout, "\n")).split()[-1]
+            async with Client(address, token=TOKEN, plaintext=True) as client:
+                await client.run("Write hello.txt")
+            await eventually(lambda: len(receiver.taken) == 3)
+        finally:
+            serve.terminate()
+            await command.finish(serve)
+            if left := await containers_of(tmp_path):
+                await docker("rm", "--force", "--volumes", *left)
+
+    drawn = re.findall(r"[└├]─ (\S+ ?\S*)", (ROOT / "docs" / page).read_text())
+    assert len(drawn) == 5 and set(map(str.strip, drawn)) <= {s.name for s in collector.spans}
+    shown = json.loads(*examples(page, "json"))
+    (sent,) = [each for each in receiver.taken.values() if each["type"] == shown["type"]]
+    assert has_fields(sent, shown)
+
+
+def has_fields(sent, shown):
+    if not isinstance(shown, dict):
+        return type(sent) is type(shown)
+    return all(has_fields(sent[name], value) for name, value in shown.items())

@@ -95,15 +95,15 @@ class Collector:
 class Receiver:
     """Takes only what the standard's own library finds well signed."""
 
-    def __init__(self):
-        self.status, self.answering = 204, asyncio.Event()
+    def __init__(self, secret=lambda: SECRET):
+        self.status, self.answering, self._secret = 204, asyncio.Event(), secret
         self.answering.set()
         self.tries, self.taken = [], {}
 
     @asynccontextmanager
     async def running(self):
         async def receive(request: Request):
-            payload = Webhook(SECRET).verify(await request.body(), dict(request.headers))
+            payload = Webhook(self._secret()).verify(await request.body(), dict(request.headers))
             self.tries.append(message_id := request.headers["webhook-id"])
             is_in_time = self.answering.is_set()
             await self.answering.wait()

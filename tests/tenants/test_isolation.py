@@ -57,15 +57,15 @@ async def stranger(operator):
     return await operator.tenant()
 
 
-async def test_every_rpc_and_every_route_keeps_tenants_apart(tenancy, owner, stranger):
+async def test_every_rpc_and_every_route_keeps_tenants_apart(door, owner, stranger):
     task, ids = await belongings(owner)
-    channels = {AGENT: tenancy.stack.channel, SANDBOX: owner.sandboxes.channel}
+    channels = {AGENT: door.stack.channel, SANDBOX: owner.sandboxes.channel}
 
     named = {
         channel: await walk_rpcs(channel, service, ids, owner, stranger, NEEDS_A_CLUSTER)
         for service, channel in channels.items()
     }
-    await walk_routes(tenancy, ids, stranger)
+    await walk_routes(door, ids, stranger)
 
     described = (await owner.agent.rpc("GetTask", task_id=task.id)).task
     assert (described.last_sequence, len(described.pending_inputs)) == (task.sequence, 1)
@@ -82,7 +82,9 @@ async def walk_routes(door, ids, stranger):
         if path in PUBLIC_ROUTES:
             continue
         url = path.format(**ids)
-        assert (await door.http.post(url, headers={"authorization": ""})).status_code == 401, path
+        for verb in getattr(route, "methods", None) or ["POST"]:
+            anonymous = await door.http.request(verb, url, headers={"authorization": ""})
+            assert anonymous.status_code == 401, path
         if path in PROTOCOLS:
             await PROTOCOLS[path](door, ids, stranger)
         elif isinstance(route, WebSocketRoute):

@@ -1,4 +1,4 @@
-"""Each of a tenant's limits. conftest.py sets them, by the tenant's name."""
+"""Each of a tenant's limits. tests/doors/support.py sets them, by the tenant's name."""
 
 import asyncio
 import os
@@ -35,19 +35,19 @@ def thinking(number, **fields):
     return call("math", expression=f"{number} + 1") | fields
 
 
-async def test_the_rate_is_shared_by_a_tenants_tokens_and_doors(tenancy, operator):
+async def test_the_rate_is_shared_by_a_tenants_tokens_and_doors(door, operator):
     first, second, other = [await operator.tenant(name) for name in ("hasty", "hasty", "")]
     await first.agent.rpc("ListTasks")
 
     assert await exhausted(second.agent.rpc("ListTasks")) == "TENANT_REQUESTS_PER_SECOND"
-    assert (await tenancy.http.get("/tasks", headers=first.headers)).status_code == 429
+    assert (await door.http.get("/tasks", headers=first.headers)).status_code == 429
     await other.agent.rpc("ListTasks")
 
 
-async def test_the_client_waits_out_the_rate(tenancy, operator):
+async def test_the_client_waits_out_the_rate(door, operator):
     tenant = await operator.tenant("paced")
     task = await tenant.agent.run([DONE])
-    async with Client(tenancy.agent.address, token=tenant.token, plaintext=True) as client:
+    async with Client(door.agent.address, token=tenant.token, plaintext=True) as client:
         found = await asyncio.gather(*(client.get(task.id) for _ in range(2 * BURST_SECONDS + 1)))
 
     assert {each.id for each in found} == {task.id}
@@ -97,7 +97,7 @@ async def test_tasks_that_start_together_cannot_pass_the_limit(operator):
     (await agent.run([DONE])).assert_succeeded()
 
 
-async def test_stored_bytes_are_bounded_and_all_come_back_on_deletion(tenancy, operator):
+async def test_stored_bytes_are_bounded_and_all_come_back_on_deletion(door, operator):
     agent = (await operator.tenant("hoarder")).agent
     kept = await agent.upload(bytes(1_000_000))
     for size in (510_000, 2_000_000):  # in its only chunk, and in a middle one
@@ -116,7 +116,7 @@ async def test_stored_bytes_are_bounded_and_all_come_back_on_deletion(tenancy, o
     await agent.rpc("DeleteTask", task_id=task.id)
     await agent.rpc("DeleteArtifact", artifact_id=kept)
     used = "SELECT stored_bytes, running_tasks FROM accounts WHERE tenant = 'hoarder'"
-    assert sql(tenancy.agent, used) == [(0, 0)]
+    assert sql(door.agent, used) == [(0, 0)]
 
 
 async def test_memory_and_notes_count_as_stored_until_they_are_deleted(tenancy, operator):
@@ -140,7 +140,7 @@ async def test_a_task_that_fills_the_storage_is_stopped(operator):
     assert (task.result.error.reason, task.result.steps) == ("TENANT_STORED_BYTES", 1)
 
 
-async def test_spend_stops_every_task_outlives_deletion_and_ends_with_the_day(tenancy, operator):
+async def test_spend_stops_every_task_outlives_deletion_and_ends_with_the_day(door, operator):
     agent = (await operator.tenant("spender")).agent
     bystander = agent.start([call("ask") | {"usage": {"cost": 0}}, DONE], **ASK)
     needed = await bystander.until("input_needed")
@@ -153,9 +153,9 @@ async def test_spend_stops_every_task_outlives_deletion_and_ends_with_the_day(te
     await agent.rpc("DeleteTask", task_id=task.id)
     assert await exhausted(agent.run([DONE])) == "TENANT_DAILY_USD"
 
-    sql(tenancy.agent, "UPDATE accounts SET day = day - 1 WHERE tenant = 'spender'")
+    sql(door.agent, "UPDATE accounts SET day = day - 1 WHERE tenant = 'spender'")
     (await agent.run([DONE | {"usage": {"cost": 0.25}}])).assert_succeeded()
-    assert sql(tenancy.agent, "SELECT usd FROM accounts WHERE tenant = 'spender'") == [(0.25,)]
+    assert sql(door.agent, "SELECT usd FROM accounts WHERE tenant = 'spender'") == [(0.25,)]
 
 
 async def test_a_model_with_no_price_is_no_way_round(operator):
@@ -168,11 +168,11 @@ async def test_a_model_with_no_price_is_no_way_round(operator):
     assert (task.result.error.reason, task.result.steps) == ("TENANT_DAILY_UNPRICED_TOKENS", 2)
 
 
-async def test_the_operator_has_no_account(tenancy):
-    (await tenancy.stack.run([DONE])).assert_succeeded()
-    await tenancy.stack.upload(b"data")
+async def test_the_operator_has_no_account(door):
+    (await door.stack.run([DONE])).assert_succeeded()
+    await door.stack.upload(b"data")
 
-    assert sql(tenancy.agent, "SELECT * FROM accounts WHERE tenant = 'operator'") == []
+    assert sql(door.agent, "SELECT * FROM accounts WHERE tenant = 'operator'") == []
 
 
 async def test_one_tenant_cannot_take_all_sandboxes(tmp_path):

@@ -114,8 +114,8 @@ async def test_a_message_past_its_limit_is_refused(stack):
     assert error.reason == "RESOURCE_EXHAUSTED" and str(MAX_REQUEST_BYTES) in error.message
 
 
-async def test_letters_past_a_limit_are_refused_and_the_task_can_still_be_cancelled(tenancy):
-    stack = tenancy.stack
+async def test_letters_past_a_limit_are_refused_and_the_task_can_still_be_cancelled(door):
+    stack = door.stack
     task = stack.start([call("ask"), DONE], client_tools=[pb.ClientTool(name="ask")])
     needed = await task.until("input_needed")
 
@@ -126,7 +126,7 @@ async def test_letters_past_a_limit_are_refused_and_the_task_can_still_be_cancel
     long = task.answer(needed, output=text(MAX_TOOL_OUTPUT_BYTES))
     assert (await refusal(long)).reason == "TOO_LARGE"
     sql(
-        tenancy.agent,
+        door.agent,
         "WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT ?) "
         "INSERT INTO inbox SELECT ?, i, 'filler-' || i, x'' FROM n",
         *(MAX_LETTERS - 1, task.id),
@@ -137,12 +137,12 @@ async def test_letters_past_a_limit_are_refused_and_the_task_can_still_be_cancel
     assert (await task.finish()).result.status == pb.TASK_STATUS_CANCELLED
 
 
-async def test_an_upload_past_its_limit_is_refused_and_not_kept(tenancy):
-    limit = int(tenancy.agent.environment["WORKCELL_MAX_UPLOAD_BYTES"])
-    await tenancy.stack.upload(bytes(limit))
+async def test_an_upload_past_its_limit_is_refused_and_not_kept(door):
+    limit = int(door.agent.environment["WORKCELL_MAX_UPLOAD_BYTES"])
+    await door.stack.upload(bytes(limit))
 
-    assert (await refusal(tenancy.stack.upload(bytes(limit + 1)))).reason == "TOO_LARGE"
-    assert sql(tenancy.agent, "SELECT id FROM artifacts WHERE NOT complete") == []
+    assert (await refusal(door.stack.upload(bytes(limit + 1)))).reason == "TOO_LARGE"
+    assert sql(door.agent, "SELECT id FROM artifacts WHERE NOT complete") == []
 
 
 def zip_listing(members):

@@ -7,6 +7,7 @@ import httpx
 import pytest
 import trustme
 
+from tests.doors.support import examples, typed
 from tests.support import command
 from tests.support.services import TOKEN, clean_environment
 from tests.support.stack import DONE, MODEL_KEY, bash, containers_of, docker
@@ -55,10 +56,6 @@ def become(monkeypatch, tmp_path):
     return change
 
 
-def mutual(own):
-    return own | {"WORKCELL_SANDBOX_TLS_CLIENT_CA": own["WORKCELL_TLS_CA"]}
-
-
 async def test_callers_need_a_token_and_the_sandbox_service_a_certificate_too(
     stack, pems, become, tmp_path
 ):
@@ -66,12 +63,16 @@ async def test_callers_need_a_token_and_the_sandbox_service_a_certificate_too(
     named = {"WORKCELL_TLS_SERVER_NAME": NAME}
     trusting = named | {"WORKCELL_TLS_CA": own["WORKCELL_TLS_CA"]}
     model = {"WORKCELL_MODEL_BASE_URL": stack.model.base_url, "OPENROUTER_API_KEY": MODEL_KEY}
-    become(mutual(own) | named | model | {"WORKCELL_LOG_LEVEL": "error"})
-    addresses = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
-    serve = await command.start(command.WORKCELL, "serve", *addresses)
+    become(model | {"WORKCELL_LOG_LEVEL": "error"})
+    for name, file in {"CA": "ca.pem", "CERT": "service.pem", "KEY": "service.key"}.items():
+        (tmp_path / file).symlink_to(own[f"WORKCELL_TLS_{name}"])
+    script = "".join(examples("tenants.md", "sh")[1:])
+    script = script.replace("0.0.0.0:50051", "127.0.0.1:0 --http 127.0.0.1:0")
+    serve = await command.start(*typed(script), cwd=tmp_path)
     try:
         agent, url = [(await command.read_until(serve.stdout, "\n")).split()[-1] for _ in "12"]
         sandbox = (await command.read_until(serve.stderr, ".\n")).split()[-1].rstrip(".")
+        become(own | named)
         assert await trouble_with(sandbox, plaintext=False) == ""
 
         become(trusting)
@@ -110,7 +111,7 @@ async def test_serve_does_not_start_services_that_cannot_reach_each_other(pems, 
 
 
 async def test_a_private_instance_ignores_a_servers_tls(pems, become):
-    become(mutual(pems[0]))
+    become(pems[0] | {"WORKCELL_SANDBOX_TLS_CLIENT_CA": pems[0]["WORKCELL_TLS_CA"]})
     async with private_services(agent=False) as services, services.sandbox_client() as client:
         assert (await client.run("echo hello")).stdout == b"hello\n"
 

@@ -6,8 +6,9 @@ import time
 
 import pytest
 
+from tests.doors.support import examples, server_sent, typed
 from tests.support import command
-from tests.support.sandboxes import create, private_service, refused
+from tests.support.sandboxes import Stub, create, private_service, refused
 from tests.support.services import TOKEN, eventually
 from tests.support.stack import DONE, bash, call, refusal
 from tests.tenants.support import Tenant, audit
@@ -23,27 +24,24 @@ from workcell.tokens import Holder, TokenFile, TokenList, token_hash
 LISTING = sandbox_pb.ListSandboxesRequest()
 
 
-async def test_the_command_manages_tokens_for_a_sandbox_service_that_is_alone(stack, tmp_path):
+async def test_the_pages_commands_serve_a_sandbox_service_that_is_alone(stack, tmp_path):
     async with private_service(tmp_path) as (service, operator):
-
-        def token(*arguments):
-            return command.run(command.WORKCELL, "token", *arguments, env=service.environment)
-
-        made = await token("create", "ci", "--tenant", "acme")
-        secret = made.out.strip()
-        stub = Tenant(stack, "acme", "ci", secret).on(operator.channel)
+        script = typed(examples("tenants.md", "sh")[0])
+        secret, revoked, _, *rows = (
+            await command.run(*script, env=service.environment)
+        ).out.splitlines()
+        stub, late = (Tenant(stack, "", "", t).on(operator.channel) for t in (secret, revoked))
         box = await create(stub)
-        assert [each.id for each in (await stub.ListSandboxes(LISTING)).sandboxes] == [box.id]
-        assert not (await operator.ListSandboxes(LISTING)).sandboxes
-
-        assert (await token("revoke", "ci")).code == 0
+        for tenant, seen in (("acme", [box.id]), ("operator", [])):
+            listed = await Stub(operator.channel, tenant).ListSandboxes(LISTING)
+            assert [each.id for each in listed.sandboxes] == seen
         with refused("UNAUTHENTICATED", "BAD_TOKEN"):
-            await stub.ListSandboxes(LISTING)
-        again, listed = await asyncio.gather(token("create", "ci"), token("list"))
+            await late.ListSandboxes(LISTING)
+        again = await command.run(*typed("workcell token create acme-ci"), env=service.environment)
 
-    assert (again.code, again.out) == (2, "")
-    assert "has had the name ci" in again.err
-    assert len(row := listed.out.splitlines()[1].split()) == 6 and row[:2] == ["ci", "acme"]
+    assert (again.code, again.out) == (2, "") and "has had the name acme-ci" in again.err
+    assert [row.split()[:2] for row in rows] == [["acme", "acme"], ["acme-ci", "acme"]]
+    assert [len(row.split()) for row in rows] == [4, 6]  # the second has a time of revocation
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         assert secret.encode() not in path.read_bytes(), path
 
@@ -54,7 +52,7 @@ async def test_a_tenants_name_is_checked(operator, name):
         await operator.tenant(name)
 
 
-async def test_a_tenants_tokens_share_its_tasks_and_name_no_other_tenant(tenancy, operator):
+async def test_a_tenants_tokens_share_its_tasks_and_name_no_other_tenant(door, operator):
     first = await operator.tenant()
     second = await operator.tenant(first.name)
     task = await first.agent.run([DONE])
@@ -65,10 +63,10 @@ async def test_a_tenants_tokens_share_its_tasks_and_name_no_other_tenant(tenancy
         assert (await refusal(second.agent.rpc("ListTasks"))).reason == "NOT_YOUR_TENANT"
         with refused("PERMISSION_DENIED", "NOT_YOUR_TENANT"):
             await second.on(first.sandboxes.channel).ListSandboxes(LISTING)
-    assert len(audit(tenancy.agent, token=first.token_name, reason="NOT_YOUR_TENANT")) == 2
+    assert len(audit(door.agent, token=first.token_name, reason="NOT_YOUR_TENANT")) == 2
 
 
-async def test_revocation_ends_open_streams_on_every_door_and_no_task(tenancy, operator):
+async def test_revocation_ends_open_streams_on_every_door_and_no_task(door, operator):
     tenant = await operator.tenant()
     successor = await operator.tenant(tenant.name)
     task = tenant.agent.start([call("ask"), DONE], client_tools=[pb.ClientTool(name="ask")])
@@ -85,11 +83,11 @@ async def test_revocation_ends_open_streams_on_every_door_and_no_task(tenancy, o
         while await stream.read():
             pass
 
-    async with tenancy.http.stream(
-        "GET", f"/tasks/{task.id}/events", headers=tenant.headers
-    ) as sse:
+    async with door.http.stream("GET", f"/tasks/{task.id}/events", headers=tenant.headers) as sse:
         await operator.revoke(tenant)
-        assert b"BAD_TOKEN" in await sse.aread()
+        await sse.aread()
+    last = server_sent(sse.text)[-1]
+    assert (last["event"], last["data"]["error"]["reason"]) == ("error", "BAD_TOKEN")
     for call_under_way in (task.finish(), drain(quiet), drain(loud), upload):
         assert (await refusal(call_under_way)).reason == "BAD_TOKEN"
 
@@ -122,30 +120,32 @@ async def test_a_list_of_tokens_that_is_stale_or_broken_lets_nobody_in(tmp_path)
             await tokens.find("t")
 
 
-async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(tenancy, operator):
+async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(door, operator):
     tenant = await operator.tenant()
     task = await tenant.agent.run([bash("echo plaintext"), DONE], secrets=["hunter2-secret"])
     await refusal(tenant.agent.rpc("GetTask", task_id=f"a\n{tenant.token} {TOKEN}"))
-    idle = {"goal": tenancy.script([DONE])}
+    idle = {"goal": door.script([DONE])}
     headers = tenant.headers | {"x-forwarded-for": "192.0.2.1"}
-    started = await tenancy.http.post("/tasks", json=idle, headers=headers)
-    await tenancy.http.get("/tasks", headers={"authorization": "Bearer a-wrong-token"})
+    started = await door.http.post("/tasks", json=idle, headers=headers)
+    await door.http.get("/tasks", headers={"authorization": "Bearer a-wrong-token"})
 
-    await eventually(lambda: len(audit(tenancy.agent, tenant=tenant.name)) == 4)
-    records = audit(tenancy.agent, token=tenant.token_name, tenant=tenant.name)
+    await eventually(lambda: len(audit(door.agent, tenant=tenant.name)) == 4)
+    records = audit(door.agent, token=tenant.token_name, tenant=tenant.name)
     assert sorted((each["method"], each["code"], each["task_id"]) for each in records) == [
         ("GetTask", "NOT_FOUND", "a\n[secret] [secret]"),
         ("RunTask", "OK", task.id),
         ("RunTask", "OK", started.json()["task_id"]),
         ("RunTask", "OPEN", task.id),
     ]
+    (shown,), (missed,) = examples("tenants.md", "json"), [r for r in records if r.get("reason")]
+    assert list(json.loads(shown)) == list(missed)
     assert all("127.0.0.1:" in each["peer"] for each in records)
-    assert audit(tenancy.agent, token=None, method="", reason="BAD_TOKEN")
-    sandbox = tenancy.stack.sandbox
+    assert audit(door.agent, token=None, method="", reason="BAD_TOKEN")
+    sandbox = door.stack.sandbox
     (ran,) = audit(sandbox, task_id=task.id, method="Exec", code="OK")
     assert (ran["token"], ran["tenant"]) == ("operator", tenant.name)
     assert audit(sandbox, method="CreateSandbox", sandbox_id=ran["sandbox_id"])
-    written = str(audit(tenancy.agent) + audit(sandbox))
+    written = str(audit(door.agent) + audit(sandbox))
     for private in (task.goal, "plaintext", "hunter2", tenant.token, TOKEN, "a-wrong-token"):
         assert private not in written
 
