@@ -67,6 +67,7 @@ async def test_a_door_without_its_extra_is_absent_and_the_rest_has_tls(stack, tm
     files = dict.fromkeys(("WORKCELL_TLS_CERT", "WORKCELL_TLS_KEY"), str(tmp_path / "pem"))
     agent = await command.start(
         *without("mcp a2a", "agent", "--listen", "127.0.0.1:0", "--http", "0"),
+        *("--sandbox", f"unix:{tmp_path}/none"),
         env=agent_process(stack.model, stack.sandbox, tmp_path).environment | files,
     )
     try:
@@ -75,6 +76,7 @@ async def test_a_door_without_its_extra_is_absent_and_the_rest_has_tls(stack, tm
         async with httpx.AsyncClient(headers=HEADERS, verify=trust, trust_env=False) as http:
             listed, absent = await http.get(f"{url}/tasks"), await http.post(f"{url}/mcp")
             from_a_page = await http.get(f"{url}/tasks", headers={"origin": ORIGIN})
+            stranded = await http.post(f"{url}/run-command", json={"command": "true"})
     finally:
         agent.terminate()
         ended = await command.finish(agent)
@@ -82,4 +84,8 @@ async def test_a_door_without_its_extra_is_absent_and_the_rest_has_tls(stack, tm
     assert url.startswith("https://127.0.0.1:")
     assert (listed.json()["tasks"], absent.status_code, ended.code) == ([], 404, 0)
     assert from_a_page.status_code == 403  # no origin is listed by default
+    assert (stranded.status_code, stranded.json()["error"]["reason"]) == (
+        503,
+        "SANDBOX_UNAVAILABLE",
+    )
     assert ended.err.count("door_absent") == 2 and TOKEN not in ended.err

@@ -119,18 +119,18 @@ async def test_stored_bytes_are_bounded_and_all_come_back_on_deletion(door, oper
     assert sql(door.agent, used) == [(0, 0)]
 
 
-async def test_memory_and_notes_count_as_stored_until_they_are_deleted(tenancy, operator):
+async def test_memory_and_notes_count_as_stored_until_they_are_deleted(door, operator):
     tenant = await operator.tenant()
     agent, fact = tenant.agent, call("remember", text="A fact ü.")
     turns = [fact, fact, call("governance_note", proposal_id="7", note="Note."), DONE]
     task = await agent.run(turns, tools=["governance_note"], memory="space")
     await agent.rpc("DeleteTask", task_id=task.id)
     used = f"SELECT stored_bytes FROM accounts WHERE tenant = '{tenant.name}'"
-    assert sql(tenancy.agent, used) == [(len("A fact ü.Note."),)]
+    assert sql(door.agent, used) == [(len("A fact ü.Note."),)]
 
     [entry] = (await agent.rpc("ListMemoryEntries", memory="space")).entries
     await agent.rpc("DeleteMemoryEntry", memory="space", entry_id=entry.id)
-    assert sql(tenancy.agent, used) == [(len("Note."),)]
+    assert sql(door.agent, used) == [(len("Note."),)]
 
 
 async def test_a_task_that_fills_the_storage_is_stopped(operator):
