@@ -66,8 +66,8 @@ class Watch:
         }
 
     def _tick_seconds(self) -> float:
-        if self.disk.is_walking:
-            return 0
+        if self.disk.is_walking:  # Commands share the guest's CPU quota, and keep half of it.
+            return _WALK_SLICE_SECONDS
         seconds = (self._disk_limit - self.disk.estimate) / _FASTEST_WRITE_BYTES_PER_SECOND
         return min(max(seconds, _MIN_TICK_SECONDS), _MAX_TICK_SECONDS)
 
