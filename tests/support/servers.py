@@ -38,8 +38,10 @@ class Server:
             shutil.chown(self.folder, self.user)
 
     def spawn(self, *argv):
+        if self.user:  # Popen's own `user` needs a full fork, in which gRPC's handlers can crash
+            argv = ("setpriv", "--reuid", self.user, "--regid", "65534", "--clear-groups", *argv)
         with (self.folder / "log").open("ab") as log:
-            return subprocess.Popen(argv, cwd=self.folder, user=self.user, stdout=log, stderr=log)
+            return subprocess.Popen(argv, cwd=self.folder, stdout=log, stderr=log)
 
     async def start(self):
         self.process = self.spawn(*self.command())

@@ -60,7 +60,7 @@ def _index_text_in_sqlite(table: str) -> None:
 
 def upgrade() -> None:
     index_text = _index_text_in_sqlite
-    if op.get_bind().dialect.name == "postgresql":
+    if is_postgres := op.get_bind().dialect.name == "postgresql":
         _prepare_postgres()
         index_text = _index_text_in_postgres
     op.create_table(
@@ -207,6 +207,8 @@ def upgrade() -> None:
         ["tenant", "space", "id", "used_at", "vector_model", "signs"],
     )
     index_text("memories")
+    if is_postgres:  # kept in the row, a vector is scanned without a look-up of its own
+        op.execute("ALTER TABLE memories ALTER vector SET STORAGE MAIN")
     op.create_table(
         "passages",
         Column("id", Serial, primary_key=True),
