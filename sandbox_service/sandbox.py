@@ -27,8 +27,6 @@ GREETING_POLL_SECONDS = 1
 EXPIRY_GRACE_SECONDS = 5
 # After a call longer than this, the guest's idle timer is restarted too.
 LONG_CALL_SECONDS = 0.5
-# When an operation ends before its upload, the next message of that is awaited for this long.
-SOURCE_WAIT_SECONDS = 2
 
 log = structlog.get_logger()
 
@@ -40,12 +38,6 @@ class Lost(Exception):
 def not_found(sandbox_id: str, fate: str = "is unknown, expired or deleted") -> NotFoundError:
     message = f"The sandbox {sandbox_id[:64]!r} {fate}. Create a new one."
     return NotFoundError("SANDBOX_NOT_FOUND", message)
-
-
-async def _let_finish(feeder: asyncio.Task[None] | None) -> None:
-    """An upload's end sends gRPC's headers, and a call cancelled in that can never be answered."""
-    if feeder and not feeder.done():
-        await asyncio.wait([feeder], timeout=SOURCE_WAIT_SECONDS)
 
 
 class Sandbox:
@@ -141,15 +133,13 @@ class Sandbox:
         """Runs an operation of `guest.workspace`. Gives what it writes, then its result."""
         call = {"op": "perform", "name": name, "request": request, "has_source": bool(source)}
         call["epoch"] = request.get("epoch", 0)
-        with self.call(call) as stream, stream.feeding(source) as feeder:
+        with self.call(call) as stream, stream.feeding(source):
             try:
                 while (frame := await stream.read())[0] != frames.END:
                     yield frame[1]
             except WorkcellError as error:
                 limits.note_hit(self.id, error.reason)
-                await _let_finish(feeder)
                 raise
-            await _let_finish(feeder)
             result = (stream.result or {}).get("result")
             if not isinstance(result, dict):
                 raise ProtocolError("an operation has no result")

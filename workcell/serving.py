@@ -32,12 +32,16 @@ _SERVER_OPTIONS = [
 ]
 
 
-async def _whole(requests: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:
+async def _whole(
+    requests: AsyncIterator[Any], context: Any, sends: list[asyncio.Future[None]]
+) -> AsyncIterator[Any]:
     """gRPC ends an upload alike for a caller that finished and one that died. A send tells."""
     async for request in requests:
         yield request
+    sending = asyncio.ensure_future(context.send_initial_metadata(()))
+    sends.append(sending)
     try:
-        await context.send_initial_metadata(())
+        await asyncio.shield(sending)
     except grpc.aio.BaseError:
         raise UnavailableError("CUT_OFF", "The call ended before its upload did.") from None
 
@@ -45,9 +49,10 @@ async def _whole(requests: AsyncIterator[Any], context: Any) -> AsyncIterator[An
 def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
     async def respond(request: Any, context: Any) -> Any:
         headers = dict(context.invocation_metadata()) | {PEER: unquote(context.peer())}
+        sends: list[asyncio.Future[None]] = []
         try:
             if not method.server_streaming:
-                request = _whole(request, context) if method.client_streaming else request
+                request = _whole(request, context, sends) if method.client_streaming else request
                 return await gateway.call(method.name, request, headers)
             async with aclosing(gateway.stream(method.name, request, headers)) as replies:
                 async for reply in replies:
@@ -56,6 +61,8 @@ def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
                     except grpc.aio.BaseError:  # the caller hung up
                         break
         except WorkcellError as error:
+            # With a send half done, gRPC would send the headers again, fail, and never reply.
+            await asyncio.gather(*sends, return_exceptions=True)
             await context.abort_with_status(to_status(error))
         return None
 
