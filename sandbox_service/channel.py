@@ -83,7 +83,7 @@ class Stream:
             self._send(frames.DATA if payload else frames.EOF, payload)
 
     @contextmanager
-    def feeding(self, source: AsyncIterable[bytes] | None) -> Iterator[asyncio.Task[None] | None]:
+    def feeding(self, source: AsyncIterable[bytes] | None) -> Iterator[None]:
         """Sends the source meanwhile. If that fails, so does `read`, and the guest sees no EOF."""
 
         async def feed(source: AsyncIterable[bytes]) -> None:
@@ -97,7 +97,7 @@ class Stream:
 
         feeder = asyncio.create_task(feed(source)) if source else None
         try:
-            yield feeder
+            yield
         finally:
             if feeder:
                 feeder.cancel()
