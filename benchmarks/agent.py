@@ -170,10 +170,11 @@ async def interruptions() -> Figures:
         task = stack.start([bash("echo started; sleep 0.2"), DONE])
         await task.until("tool_output")
         await asyncio.gather(stack.agent.kill(), stack.sandbox.kill())
+        started = time.perf_counter()
+        await asyncio.gather(stack.agent.start(), stack.sandbox.start())
         task.reconnect()
-        return await seconds(
-            asyncio.gather(stack.agent.start(), stack.sandbox.start(), task.until("tool_result"))
-        )
+        await task.until("tool_result")
+        return time.perf_counter() - started
 
     async def failing_over(stack: Stack) -> float:
         name = stack.model.add_model(f"down/{time.time_ns()}")
