@@ -4,7 +4,6 @@ Every call here has a fixed id, so after a crash the same steps attach to what i
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -43,7 +42,6 @@ class Prepared:
     """The snapshot of the untouched workspace."""
     snapshot: str
     """The snapshot after the set-up."""
-    set_up_at: float = 0
 
 
 class Provisioner:
@@ -136,7 +134,7 @@ class Provisioner:
         after = await sandbox.snapshot(
             new_files=sandbox_pb.NEW_FILES_EXCLUDE, operation_id="prepared"
         )
-        return Prepared(sandbox, base, after.snapshot_id, time.monotonic())
+        return Prepared(sandbox, base, after.snapshot_id)
 
     async def _set_up(self, sandbox: Sandbox, command: str, key: str) -> None:
         request = self._request

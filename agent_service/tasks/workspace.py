@@ -1,7 +1,6 @@
 """The sandbox that a task's tools run in, and the stored changes that it can be rebuilt from."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import suppress
 from functools import partial
@@ -72,9 +71,6 @@ class Workspace:
         """Applies the stored changes to a fresh sandbox, once, and gives its snapshot."""
         if not self._state.files:
             return prepared.snapshot
-        # Python takes a cached module for current if its source has the same size and the same
-        # second. If the set-up has just cached one, checks would run the unpatched code.
-        await asyncio.sleep(prepared.set_up_at + 1 - time.monotonic())
         patch = partial(read_patch, self._journal, self._state.files)
         await prepared.sandbox.apply_patch(prepared.base, patch, operation_id="restore")
         return (await prepared.sandbox.snapshot(operation_id="restored")).snapshot_id

@@ -124,10 +124,21 @@ def replacing(real: str, mode: int | None = None) -> Iterator[BinaryIO]:
             with open(descriptor, "wb") as file:
                 yield file
                 os.fchmod(descriptor, kept_mode if mode is None else mode)
+            postdate(f"{parent}/{draft}", real)
             os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             os.unlink(draft, dir_fd=folder)
             raise
+
+
+def postdate(draft: str | bytes, replaced: str | bytes) -> None:
+    """Python runs a module's cached bytecode while the source has the same size and second."""
+    with suppress(FileNotFoundError):
+        new, old = os.lstat(draft), os.lstat(replaced)
+        later = old[stat.ST_MTIME] + 1
+        # Only if it must be, since `make` warns of a time in the future.
+        if new.st_size == old.st_size and new[stat.ST_MTIME] < later:
+            os.utime(draft, (later, later), follow_symlinks=False)
 
 
 def _require_regular(real: str, status: os.stat_result) -> None:

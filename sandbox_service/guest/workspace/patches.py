@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from subprocess import PIPE
 from typing import BinaryIO, NamedTuple
 
-from .files import copy
+from .files import copy, postdate
 from .place import CHUNK_BYTES, Json, Place, Refusal, draft_folder, shown
 from .programs import Program, ProgramError, git
 from .snapshots import EXECUTABLE, FILE, SYMLINK, History, record
@@ -121,7 +121,9 @@ def _check_out(place: Place, changes: list[_Change]) -> None:
                 _delete(top, change.path)
         for number, change in enumerate(written):
             _make_way(top, change.path)
-            os.rename(f"{drafts}/{number}", os.path.join(top, change.path))
+            draft, target = f"{drafts}/{number}", os.path.join(top, change.path)
+            postdate(draft, target)
+            os.rename(draft, target)
 
 
 def _write_blob(program: Program, change: _Change, draft: str) -> None:

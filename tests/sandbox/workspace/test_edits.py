@@ -68,6 +68,26 @@ async def test_case_19_modes_stay(files):
     assert [b"mode" in section for section in sections.values()] == [False, False]
 
 
+async def test_python_sees_a_rewrite_of_the_same_size_at_once(stub):
+    async with new_workspace(stub, image=DEBIAN_IMAGE) as files:
+        await files.write("m.py", b"print(1)\n")
+        base = await files.snapshot()
+        patch = b"--- a/m.py\n+++ b/m.py\n@@ -1 +1 @@\n-print(1)\n+print(4)\n"
+        for expected, rewrite in enumerate(
+            [
+                lambda: files.write("m.py", b"print(1)\n"),
+                lambda: files.edit("m.py", "1", "2"),
+                lambda: files.write("m.py", b"print(3)\n"),
+                lambda: files.apply(base, patch),
+            ],
+            1,
+        ):
+            await rewrite()
+            assert (
+                await files.sh("python3 -S -c 'import m'; test -d __pyc*") == f"{expected}\n"
+            )
+
+
 async def test_a_failed_edit_shows_the_nearest_text(files):
     await files.write("app.py", b"# filler\n" * 40 + SOURCE)
     for old, phrases in [
