@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from tests.support.sandboxes import MIB, collect, create, is_running, resident_bytes
-from tests.support.services import eventually
+from tests.support.services import DEBIAN_IMAGE, eventually
 
 SHORT = timedelta(seconds=0.3)
 
@@ -53,6 +53,11 @@ async def test_nothing_waits_on_stdin(box):
     assert (await box.run("read x")).code == 1
     settings = await box.output("readlink /proc/self/fd/0; echo $GIT_PAGER $GIT_TERMINAL_PROMPT")
     assert settings == "/dev/null\ncat 0\n"
+
+
+async def test_ripgrep_searches_the_folder_and_not_its_input(stub):
+    async with await create(stub, image=DEBIAN_IMAGE) as box:
+        assert await box.output("echo needle >hay; rg needle") == "hay:needle\n"
 
 
 async def test_orphans_are_reaped(stub, image):
