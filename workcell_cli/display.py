@@ -115,7 +115,8 @@ class Display:
             print(to_json(event), flush=True)
         elif not event.sequence:
             delta = event.text_delta.text + event.tool_output.text
-            self._deltas = (self._deltas + delta)[-LIVE_CHARACTERS:]
+            earlier = "" if event.text_delta.first else self._deltas
+            self._deltas = (earlier + delta)[-LIVE_CHARACTERS:]
         else:
             self._deltas = ""
             self._show_stored(event)

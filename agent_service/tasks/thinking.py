@@ -104,10 +104,12 @@ async def _compact(run: Run, conversation: Conversation, limit: int) -> None:
 
 async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> None:
     journal, live = run.journal, StreamMasker(run.journal.masker)
+    first = True
 
     def show(text: str) -> None:
+        nonlocal first
         if text:
-            delta = pb.TextDelta(text=valid_text(text))
+            delta, first = pb.TextDelta(text=valid_text(text), first=first), False
             journal.show(pb.Event(text_delta=delta, parent_call_id=conversation.id))
 
     async with aclosing(run.services.models.stream(request)) as events:
@@ -117,6 +119,7 @@ async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> N
                     show(live.feed(event.text))
                 case Retry():
                     live.flush()
+                    first = True
                     await _record_retry(run, conversation, event)
                 case Reply():
                     show(live.flush())

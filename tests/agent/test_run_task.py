@@ -32,6 +32,7 @@ async def test_a_task_streams_its_work_and_returns_a_patch_that_applies(stack, t
     assert [event.sequence for event in stored] == list(range(1, len(stored) + 1))
     assert (stored[0].WhichOneof("kind"), len(task.of("finished"))) == ("started", 1)
     assert "".join(delta.text for delta in task.of("text_delta")) == "Looking.Fixed the sign."
+    assert [delta.text[0] for delta in task.of("text_delta") if delta.first] == ["L", "F"]
     assert "".join(piece.text for piece in task.of("tool_output")) == "5\n"
     assert result.output == "Fixed the sign."
     assert [(entry.step, entry.tool) for entry in result.trace] == [
