@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,7 @@ from agent_service.cluster.activities import HEARTBEAT_SECONDS, TaskActivities
 from agent_service.cluster.backlog import Backlog
 from agent_service.cluster.schedule_rows import ScheduleRows
 from agent_service.cluster.schedules import Schedules
+from agent_service.cluster.sidecars import Sidecars
 from agent_service.cluster.temporal import CALL_TIMEOUT, unavailable_on_failure
 from agent_service.services import Services
 from agent_service.tasks.dispatch import queue_full
@@ -33,12 +34,19 @@ log = structlog.get_logger()
 
 class TemporalDispatcher:
     def __init__(
-        self, services: Services, client: Client, queue: str, backlog: Backlog, rows: ScheduleRows
+        self,
+        services: Services,
+        client: Client,
+        queue: str,
+        backlog: Backlog,
+        rows: ScheduleRows,
+        sidecars: Sidecars,
     ) -> None:
         self._settings = services.settings
         self._client = client
         self._queue = queue
         self._backlog = backlog
+        self._sidecars = sidecars
         self._activities = TaskActivities(services, backlog)
         self._schedules = Schedules(services, self, client, queue, rows)
         self._admitting: set[str] = set()
@@ -70,33 +78,34 @@ class TemporalDispatcher:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Stopping fails this replica's activities, and Temporal hands them on at once."""
-        activities = self._activities
-        workers = [
-            self._worker(
-                workflows.work_queue(self._queue),
-                activities=[activities.work],
-                max_concurrent_activities=self._settings.max_running_tasks,
-            ),
-            self._worker(
-                self._queue,
-                activities=[activities.end, self._schedules.fire],
-                workflows=[workflows.TaskWorkflow, workflows.FiringWorkflow],
-            ),
-        ]
+        worker = self._worker(
+            self._queue,
+            activities=[self._activities.end, self._schedules.fire],
+            workflows=[workflows.TaskWorkflow, workflows.FiringWorkflow],
+        )
         # A worker that fails for good takes the process with it, for its supervisor to restart.
         async with asyncio.TaskGroup() as group:
-            runs = [group.create_task(worker.run()) for worker in workers]
-            chores = [
+            jobs = [
+                group.create_task(_run_while(worker, asyncio.Event().wait)),
+                group.create_task(self._take_tasks()),
                 group.create_task(_every(SWEEP_SECONDS, self._pass_on_news)),
                 group.create_task(_every(RESTORE_SECONDS, self._restore)),
             ]
             yield
-            for chore in chores:
-                chore.cancel()
-            stopping = [group.create_task(worker.shutdown()) for worker in workers]
-            await asyncio.wait(stopping, timeout=STOP_SECONDS)
-            for job in (*runs, *stopping):  # still there only if Temporal is away
+            for job in jobs:
                 job.cancel()
+
+    async def _take_tasks(self) -> None:
+        """Only while its sidecar answers, or tasks would wait here that others could run."""
+        while True:
+            await self._sidecars.until_own_answers()
+            worker = self._worker(
+                workflows.work_queue(self._queue),
+                activities=[self._activities.work],
+                max_concurrent_activities=self._settings.max_running_tasks,
+            )
+            await _run_while(worker, self._sidecars.until_own_is_silent)
+            log.error("sidecar_silent", effect="This replica runs no tasks until it answers.")
 
     def _worker(self, queue: str, **options: Any) -> Worker:
         return Worker(
@@ -140,6 +149,21 @@ class TemporalDispatcher:
         for task_id in await self._backlog.unfinished_ids():
             await self._start(task_id)
         await self._schedules.restore()
+
+
+async def _run_while(worker: Worker, waiting: Callable[[], Awaitable[object]]) -> None:
+    """Shuts the worker down when the wait ends, or when this is cancelled."""
+    run, wait = asyncio.create_task(worker.run()), asyncio.ensure_future(waiting())
+    try:
+        await asyncio.wait([run, wait], return_when=asyncio.FIRST_COMPLETED)
+        if not run.done():
+            await worker.shutdown()
+        await run
+    finally:
+        wait.cancel()
+        with suppress(TimeoutError):  # only if Temporal is away
+            await asyncio.wait_for(worker.shutdown(), STOP_SECONDS)
+        run.cancel()
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:

@@ -59,13 +59,14 @@ class Replica:
         copying = asyncio.create_task(store.tokens.keep_published(settings.token_list_path()))
         try:
             async with ClusterHub(self.database.parameters).connected() as hub:
-                yield hub, Sidecars(self._sidecar, settings, store, plaintext=plaintext)
+                self._sidecars = Sidecars(self._sidecar, settings, store, plaintext=plaintext)
+                yield hub, self._sidecars
         finally:
             copying.cancel()
 
     def dispatcher(self, services: Services) -> TemporalDispatcher:
         backlog, rows = Backlog(self.database), ScheduleRows(self.database, self._vault)
-        return TemporalDispatcher(services, self._client, self._name, backlog, rows)
+        return TemporalDispatcher(services, self._client, self._name, backlog, rows, self._sidecars)
 
     def _agree_on_name(self, connection: Connection) -> str:
         """It names the task queues, so that two clusters in one namespace keep their own tasks."""

@@ -27,8 +27,27 @@ UNANSWERED = "request/"
 MAX_LOOKS = 5
 
 
+async def _answers(link: Link) -> bool:
+    health: Any = health_pb2_grpc.HealthStub(link.channel)
+    try:
+        await health.Check(
+            health_pb2.HealthCheckRequest(), timeout=PROBE_SECONDS, wait_for_ready=True
+        )
+    except grpc.aio.AioRpcError:
+        return False
+    return True
+
+
+async def _until_silent(link: Link) -> None:
+    missed = 0
+    while missed < MAX_MISSED_PROBES:
+        if not missed:
+            await asyncio.sleep(PROBE_SECONDS / 2)
+        missed = 0 if await _answers(link) else missed + 1
+
+
 class Neighbour(Link):
-    """Another replica's sidecar. Unlike our own, it may never come back."""
+    """Another replica's sidecar. It may never come back, so calls give up on its silence."""
 
     shunned_until = 0.0
 
@@ -51,18 +70,7 @@ class Neighbour(Link):
             raise SidecarSilentError(f"{self.address} has another token") from None
 
     async def _expire_when_silent(self, limit: asyncio.Timeout) -> None:
-        health: Any = health_pb2_grpc.HealthStub(self.channel)
-        missed = 0
-        while missed < MAX_MISSED_PROBES:
-            if not missed:
-                await asyncio.sleep(PROBE_SECONDS / 2)
-            try:
-                await health.Check(
-                    health_pb2.HealthCheckRequest(), timeout=PROBE_SECONDS, wait_for_ready=True
-                )
-                missed = 0
-            except grpc.aio.AioRpcError:
-                missed += 1
+        await _until_silent(self)
         limit.reschedule(0)
 
 
@@ -76,6 +84,13 @@ class Sidecars(Sandboxes):
         self._plaintext = plaintext
         self._store = store
         self._neighbours: dict[str, Neighbour] = {}
+
+    async def until_own_answers(self) -> None:
+        while not await _answers(self._own):  # noqa: ASYNC110
+            await asyncio.sleep(PROBE_SECONDS / 2)
+
+    async def until_own_is_silent(self) -> None:
+        await _until_silent(self._own)
 
     async def create(
         self, claim: Claim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.cluster.support import ASK, ASKS, GATED, Pause, moved, open_gates, states
+from tests.cluster.support import ASK, ASKS, ENDLESS, GATED, Pause, moved, open_gates, states
 from tests.support.cluster import frozen
 from tests.support.services import eventually
 from tests.support.stack import DONE, bash, workspace
@@ -80,6 +80,36 @@ async def test_with_its_sidecar_gone_too_the_sandbox_is_rebuilt_and_later_delete
     await eventually(lambda: is_deleted(worker, lost))
 
 
+async def test_a_replica_hands_on_its_tasks_and_takes_none_while_its_sidecar_is_dead(cluster):
+    task, worker, other = await under_way(cluster, [bash(GATED), bash("true"), DONE])
+
+    await worker.sandbox.kill()
+    await taken_over(cluster, task)
+    meanwhile = [worker.run([bash("true"), DONE]) for _ in range(4)]
+    for each in await asyncio.gather(task.finish(), *meanwhile):
+        assert each.assert_succeeded().result.trace[-1].error == ""
+
+    await asyncio.gather(worker.sandbox.start(), other.agent.stop())
+    (await worker.run([bash("true"), DONE])).assert_succeeded()
+
+
+async def test_a_turn_that_is_taken_over_tells_watchers_that_its_text_starts_anew(cluster):
+    task = cluster.replicas[0].start([pause := Pause(ENDLESS[0])])
+    await asyncio.gather(task.until("started"), pause.asked.wait())
+    worker, other = await cluster.worker_of(task)
+    task = moved(task, other)
+    pause.go.set()
+    await task.until("text_delta", lambda delta: not delta.first)
+
+    pause.turn = {"text": "Something else, in several pieces."}
+    await worker.agent.stop()
+    shown = ""
+    for delta in (await task.finish()).of("text_delta"):
+        shown = delta.text if delta.first else shown + delta.text
+
+    assert shown == task.result.output == pause.turn["text"]
+
+
 async def test_a_replica_that_froze_before_a_model_replied_does_nothing_with_the_reply(cluster):
     pause = Pause(bash("echo once >>log; cat log"))
     task = cluster.replicas[0].start([bash("true"), pause, last := Pause()])
@@ -124,6 +154,7 @@ async def test_a_machine_that_froze_just_before_a_command_does_not_run_it_later(
     await asyncio.gather(task.until("tool_result"), pause.asked.wait())
     worker, other = await cluster.worker_of(task)
     task, old = moved(task, other), task.of("sandbox_changed")[0].sandbox_id
+    cluster.sql("DELETE FROM sandboxes WHERE id = %s", old)  # or a janitor hides the proof
 
     with cluster.stalling_commits("events", "new.kind = 'tool_call'") as let_commit:
         pause.go.set()
@@ -131,8 +162,6 @@ async def test_a_machine_that_froze_just_before_a_command_does_not_run_it_later(
         with frozen(worker.agent, worker.sandbox):
             let_commit()
             await task.finish()
-            cluster.sql("DELETE FROM sandboxes WHERE id = %s", old)  # or a janitor hides the proof
-            await other.agent.kill()
     await eventually(lambda: cluster.has_let_go(worker, task))
 
     assert "outcome is unknown" in task.assert_succeeded().result.trace[1].error
