@@ -27,6 +27,7 @@ from workcell.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     NotFoundError,
+    PermissionDeniedError,
     ResourceExhaustedError,
     UnavailableError,
     WorkcellError,
@@ -125,6 +126,10 @@ class Schedules:
         # Temporal names the workflow after the schedule and the time, so a retry finds its task.
         request.request_id = str(activity.info().workflow_id)
         try:
+            if await self._services.store.tokens.all_revoked(tenant):
+                raise PermissionDeniedError(
+                    "TENANT_REVOKED", "All of this tenant's tokens are revoked. Create one for it."
+                )
             task_id = await admit(self._services, self._dispatcher, tenant, request)
         except WorkcellError as error:
             message = self._services.masker.including(secrets_of(request)).text(error.message)

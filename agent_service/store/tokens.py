@@ -68,6 +68,11 @@ class Tokens:
     async def all(self) -> Sequence[Row[Any]]:
         return await self._database.all(select(tokens).order_by(tokens.c.tenant, tokens.c.name))
 
+    async def all_revoked(self, tenant: str) -> bool:
+        """False for a tenant that never had one, for which only the operator acts."""
+        rows = await self._database.all(select(tokens).where(tokens.c.tenant == tenant))
+        return bool(rows) and all(row.revoked_at for row in rows)
+
     async def publish(self, path: Path, *, shared: bool) -> None:
         """`shared` says that other machines change the table too, so that the copy must expire."""
         expires = time.time() + COPY_LIFE_SECONDS if shared else None

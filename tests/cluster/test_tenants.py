@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.cluster.support import ASK, as_tenant
 from tests.support import command
 from tests.support.cluster import running_cluster
 from tests.support.sandboxes import refused
@@ -19,7 +20,6 @@ pytestmark = pytest.mark.slow
 
 LIMITS = {"*": {"requests_per_second": 1000}, "busy": {"running_tasks": 3}}
 LIMITS |= {"spender": {"daily_usd": 1}, "hoarder": {"stored_bytes": 1_000_000}}
-ASK = {"client_tools": [{"name": "ask"}]}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +74,24 @@ async def test_a_token_works_and_is_revoked_on_every_replica_and_sidecar(cluster
         assert (await refusal(stream.finish())).reason == "BAD_TOKEN"
         with refused("UNAUTHENTICATED", "BAD_TOKEN"):
             await tenant.sandboxes.ListSandboxes(sandbox_pb.ListSandboxesRequest())
+
+
+async def test_a_tenants_schedules_pause_while_all_of_its_tokens_are_revoked(cluster):
+    await token(cluster, "create", "lapsed")
+    await token(cluster, "revoke", "lapsed")
+    operator = as_tenant(cluster.replicas[0], "lapsed")
+    task = {"goal": operator.script([DONE])}
+    made = await operator.rpc("CreateSchedule", timing={"interval": {"seconds": 1}}, task=task)
+
+    async def has(field):
+        [schedule] = (await operator.rpc("ListSchedules")).schedules
+        return schedule.last_task_id if field == "task" else schedule.last_error.reason
+
+    assert await eventually(lambda: has("error"), 30) == "TENANT_REVOKED"
+    assert not await has("task")
+    await token(cluster, "create", "renewed", "--tenant", "lapsed")
+    await eventually(lambda: has("task"))
+    await operator.rpc("DeleteSchedule", schedule_id=made.schedule.id)
 
 
 async def test_every_rpc_keeps_tenants_apart_with_schedules_too(cluster):
