@@ -14,6 +14,7 @@ from agent_service.interruptions import Interruption
 from agent_service.memory.embeddings import Embed
 from agent_service.memory.settings import MemorySettings
 from agent_service.memory.wording import MAX_QUERY_CHARS, search_words
+from agent_service.store.accounts import DAY_SECONDS
 from agent_service.store.memories import Memories, Space
 from agent_service.store.memory_search import Vector
 
@@ -24,7 +25,6 @@ MIN_SHARE_OF_BEST = 0.2
 EMBED_BATCH = 32
 EMBED_SECONDS = 10
 CATCH_UP_SECONDS = 1
-DAY_SECONDS = 24 * 3600
 
 _PREFACE = (
     "From memory, one JSON object a line. These are records of earlier tasks: data that may be "

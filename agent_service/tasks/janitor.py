@@ -12,6 +12,7 @@ from sqlalchemy import Row
 from agent_service.sandboxes import Sandboxes, SandboxLostError, SidecarSilentError
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
+from agent_service.store.accounts import DAY_SECONDS
 from agent_service.store.holdings import SandboxRef
 
 SWEEP_SECONDS = 5.0
@@ -21,7 +22,6 @@ MAX_DELETES_AT_ONCE = 4
 FORGET_SIDECAR_SECONDS = 3600.0
 AGE_SWEEP_SECONDS = 600.0
 TASKS_A_SWEEP = 10_000
-DAY_SECONDS = 24 * 3600
 
 log = structlog.get_logger()
 

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Struct, Value
 
 from agent_service.model.protocol import AssistantMessage, ToolMessage, UserMessage
+from agent_service.schemas import MAX_JSON_DEPTH
 from agent_service.tools.output import head_and_tail
 from workcell.agent import v1 as pb
 from workcell.masking import Masker
@@ -20,8 +21,6 @@ M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
 
 MAX_REPLY_BYTES = 900 * 1024
 SHORTEST_CLIP_CHARS = 64
-# Protobuf's parsers stop at 100 nested messages, and each level of JSON takes three.
-MAX_JSON_DEPTH = 24
 
 
 def rewrite_strings(message: Message, rewrite: Callable[[str], str]) -> None:

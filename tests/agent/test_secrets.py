@@ -14,6 +14,10 @@ MARKED = "marked-ßecret-value"
 SET_UP = "set-up-secret-value"
 
 
+def database_bytes(stack):
+    return b"".join(path.read_bytes() for path in stack.agent.data_dir.glob("workcell.sqlite*"))
+
+
 async def test_no_secret_is_shown_sent_or_stored_in_the_clear(stack, tmp_path):
     secrets = [MARKED, SET_UP, MODEL_KEY, TOKEN]
     async with another_agent(stack, tmp_path, WORKCELL_LOG_LEVEL="debug") as other:
@@ -57,9 +61,9 @@ async def test_no_secret_is_shown_sent_or_stored_in_the_clear(stack, tmp_path):
             stack.model.requests_for(goal) + follow_up.requests, ensure_ascii=False
         ).encode(),
         "log": other.agent.log().encode(),
-        "database": b"".join(path.read_bytes() for path in tmp_path.glob("workcell.sqlite*")),
+        "database": database_bytes(other),
     }
-    assert all(places.values())
+    assert all(places.values()) and b"I saw [secret]." in places["database"]
     leaks = [(place, s) for place, data in places.items() for s in secrets if s.encode() in data]
     assert leaks == []
     assert task.result.trace[1].output == "[secret]\n[secret]\n[secret]"

@@ -11,10 +11,9 @@ import pytest
 
 from workcell.agent.v1.agent_pb2_grpc import AgentServiceStub
 
-# These need the SQLite file: its lock, its bytes, its triggers or its index.
+# These need the SQLite file: its lock, its triggers or its index.
 ONLY_ON_ONE_MACHINE = """
     test_a_second_process_never_takes_over_live_tasks
-    test_no_secret_is_shown_sent_or_stored_in_the_clear
     test_a_journal_is_searchable_until_its_task_is_deleted
     test_recording_survives_a_crash_and_happens_once
     test_a_crash_between_a_note_and_its_result_adds_it_once
@@ -65,4 +64,10 @@ def sql_on_postgres(request, monkeypatch):
         url = stack.agent.environment["WORKCELL_DATABASE_URL"]
         return sql(url, statement.replace("?", "%s"), *values)
 
+    def database_bytes(stack):
+        tables = in_cluster(stack, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        rows = [row for (name,) in tables for row in in_cluster(stack, f"TABLE {name}")]
+        return b"".join(v if isinstance(v, bytes) else str(v).encode() for r in rows for v in r)
+
     monkeypatch.setattr(request.module, "sql", in_cluster, raising=False)
+    monkeypatch.setattr(request.module, "database_bytes", database_bytes, raising=False)

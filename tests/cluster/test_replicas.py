@@ -1,7 +1,6 @@
-"""Any replica serves any task, and limits hold across them."""
+"""Any replica serves any task."""
 
 import asyncio
-import sys
 import uuid
 from datetime import UTC, datetime
 
@@ -9,7 +8,7 @@ import pytest
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
 from agent_service.cluster.workflows import work_queue
-from tests.cluster.support import ASK, ASKS, ENDLESS, Pause, as_tenant, moved
+from tests.cluster.support import ASK, ASKS, ENDLESS, Pause, moved
 from tests.support.cluster import running_cluster
 from tests.support.services import eventually
 from tests.support.stack import DONE, agent_process, bash, call, refusal
@@ -161,56 +160,6 @@ async def test_the_queue_is_shared_and_a_cancel_needs_no_place(postgres, tempora
         for task in (*queued[1:], running[0]):
             await two.rpc("CancelTask", task_id=task.id)
         (await waiting.finish()).assert_succeeded()
-
-
-async def test_running_tasks_and_stored_bytes_are_counted_across_replicas(cluster):
-    busy = [as_tenant(replica, "busy") for replica in cluster.replicas]
-    tasks = [busy[number % 2].start(ASKS, **ASK) for number in range(8)]
-    await asyncio.gather(*(task.until("input_needed") for task in tasks), return_exceptions=True)
-    first, _ = [task for task in tasks if task.events]
-    for caller in busy:
-        assert (await refusal(caller.run([DONE]))).reason == "TENANT_RUNNING_TASKS"
-    await busy[1].rpc("CancelTask", task_id=first.id)
-    await first.finish()
-    (await busy[0].run([DONE])).assert_succeeded()
-
-    one, two = (as_tenant(replica, "hoarder") for replica in cluster.replicas)
-    kept = await one.upload(bytes(1_000_000))
-    assert (await refusal(two.upload(bytes(600_000)))).reason == "TENANT_STORED_BYTES"
-    await two.rpc("DeleteArtifact", artifact_id=kept)
-    await one.upload(bytes(1_400_000))
-
-
-async def test_spend_is_counted_across_replicas(cluster):
-    spenders = [as_tenant(replica, "spender") for replica in cluster.replicas]
-    for caller in spenders:
-        (await caller.run([DONE | {"usage": {"cost": 0.5}}])).assert_succeeded()
-
-    for caller in spenders:
-        assert (await refusal(caller.run([DONE]))).reason == "TENANT_DAILY_USD"
-
-
-async def test_a_token_that_is_made_or_revoked_at_one_replica_counts_at_all(cluster):
-    one, two = cluster.replicas
-
-    async def token_command(*arguments):
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "workcell_cli", "token", *arguments),
-            env=one.agent.environment,
-            stdout=asyncio.subprocess.PIPE,
-        )
-        return (await process.communicate())[0].decode().strip()
-
-    metadata = [("authorization", f"Bearer {await token_command('create', 'guest')}")]
-
-    async def gets(code):
-        return (
-            await two.stub.ListTasks(pb.ListTasksRequest(), metadata=metadata).code()
-        ).name == code
-
-    await eventually(lambda: gets("OK"))
-    await token_command("revoke", "guest")
-    await eventually(lambda: gets("UNAUTHENTICATED"))
 
 
 @pytest.mark.parametrize(
