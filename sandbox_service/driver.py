@@ -24,7 +24,32 @@ REMOVAL_POLL_SECONDS = 0.02
 _MAX_SHARED_MEMORY_BYTES, _SHARED_MEMORY_SHARE = 256 * MIB, 8
 _GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
 _GUEST += ["-c", "from guest.main import main; main()"]
+_HOSTNAME = "sandbox"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def kernel_parameters(engine: dict[str, Any]) -> dict[str, str]:
+    """Frees System V memory with its last user. Before Linux 6.9 only the host's root may ask."""
+    return {} if _has_user_namespace(engine) else {"kernel.shm_rmid_forced": "1"}
+
+
+def can_skip_networking(engine: dict[str, Any], runtime: str | None) -> bool:
+    """Before version 28 the engine runs a copy of itself to set up even the network `none`.
+
+    That is a third of a start. Without it, runc still makes the namespace and its loopback, but
+    /etc/hosts must be mounted from the engine's own disk.
+    """
+    major = engine["ServerVersion"].partition(".")[0]
+    return (
+        major in map(str, range(20, 28))
+        and (runtime or engine["DefaultRuntime"]) == "runc"
+        and engine["OperatingSystem"] != "Docker Desktop"
+        and not _has_user_namespace(engine)
+    )
+
+
+def _has_user_namespace(engine: dict[str, Any]) -> bool:
+    return bool({"name=rootless", "name=userns"} & {*(engine.get("SecurityOptions") or [])})
 
 
 class DockerDriver:
@@ -34,6 +59,7 @@ class DockerDriver:
         self._instance = instance
         self._settings = settings
         self._toolbox = Toolbox(engine, self.images, instance.labels)
+        self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
 
     async def start(self, sandbox_id: str, image: Image, spec: pb.SandboxSpec) -> Channel:
         try:
@@ -110,11 +136,15 @@ class DockerDriver:
         api, name = self._engine.api, NAME_PREFIX + sandbox_id
         user_id = 0 if spec.run_as_root else USER_ID
         toolbox = await self._toolbox.volume(verify=verify)
+        mounts = [Mount(layout.TOOLBOX_MOUNT, toolbox.name, read_only=True, no_copy=True)]
+        if skips_networking := self._can_skip_networking and not spec.writable_root:
+            mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
         await self._engine.call(
             api.create_container,
             await self.images.derived(image, user_id, verify=verify),
             name=name,
-            hostname="sandbox",
+            hostname=_HOSTNAME,
+            network_disabled=skips_networking,
             entrypoint=_GUEST[:1],
             command=_GUEST[1:],
             user=f"{user_id}:{user_id}",
@@ -128,7 +158,7 @@ class DockerDriver:
             detach=True,  # Else the first hang-up closes the guest's input.
             labels=self._instance.labels,
             volumes=list(layout.WRITABLE),
-            host_config=self._confinement(spec, toolbox),
+            host_config=self._confinement(spec, mounts),
         )
         channel = await self.attach(sandbox_id, is_new=True)
         try:
@@ -138,21 +168,22 @@ class DockerDriver:
             raise
         return channel
 
-    def _confinement(self, spec: pb.SandboxSpec, toolbox: str) -> Any:
+    def _confinement(self, spec: pb.SandboxSpec, mounts: list[Mount]) -> Any:
         limits = spec.limits
         return self._engine.api.create_host_config(
             runtime=self._settings.runtime,
             network_mode="none",
+            extra_hosts={_HOSTNAME: "127.0.0.1"},
             ipc_mode="private",
             cgroupns="private",  # So that the guest finds its own counters under cgroup v2.
             cap_drop=["ALL"],
             security_opt=["no-new-privileges"],
             read_only=not spec.writable_root,
-            mounts=[Mount(layout.TOOLBOX_MOUNT, toolbox, read_only=True, no_copy=True)],
+            mounts=mounts,
             mem_limit=limits.memory_bytes,
             memswap_limit=limits.memory_bytes,
             shm_size=min(limits.memory_bytes // _SHARED_MEMORY_SHARE, _MAX_SHARED_MEMORY_BYTES),
-            sysctls={"kernel.shm_rmid_forced": "1"},  # System V memory goes with its last user.
+            sysctls=kernel_parameters(self._engine.info),
             nano_cpus=int(limits.cpus * 1e9),
             pids_limit=limits.processes,
             log_config={"type": "none"},  # Else the engine writes every frame to its disk.

@@ -25,7 +25,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def connect() -> docker.DockerClient:
+def connect() -> "Engine":
     if os.environ.get("DOCKER_HOST", "").startswith("ssh:"):
         raise ConfigurationError(
             "DOCKER_HOST can't be an ssh:// address. Forward the engine's socket with "
@@ -48,9 +48,10 @@ def connect() -> docker.DockerClient:
     if missing := [feature for feature in _NEEDED_FEATURES if not info.get(feature)]:
         raise ConfigurationError(
             f"This Docker Engine can't enforce {', '.join(missing)}. Use one that runs Linux "
-            "containers with the memory, pids and cpu cgroup controllers."
+            "containers with the memory, pids and cpu cgroup controllers. Rootless Docker needs "
+            "cgroup v2, and systemd to delegate all three."
         )
-    return client
+    return Engine(client, info)
 
 
 def explain(error: APIError) -> str:
@@ -64,9 +65,10 @@ def engine_away() -> UnavailableError:
 class Engine:
     """Calls raise APIError if the engine refuses, and UnavailableError if it doesn't answer."""
 
-    def __init__(self, client: docker.DockerClient) -> None:
+    def __init__(self, client: docker.DockerClient, info: dict[str, Any]) -> None:
         self.client = client
         self.api: Any = client.api
+        self.info = info
         self._threads = ThreadPoolExecutor(MAX_CALLS, "docker")
 
     async def call(

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 UNUSED = ("site-packages", "dist-packages", "test", "idlelib", "tkinter", "ensurepip", "config-*")
+HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost ip6-loopback\n"
 # Loads every part of the guest, which proves the copy and leaves its bytecode compiled.
 IMPORT_GUEST = """
 import guest, importlib, pkgutil, threading, termios, bz2, gzip, lzma, encodings.cp437
@@ -28,6 +29,7 @@ def fill(guest: Path, draft: Path) -> None:
         source, library, ignore=shutil.ignore_patterns(*UNUSED), ignore_dangling_symlinks=True
     )
     shutil.copytree(guest, library / "guest")
+    (draft / "hosts").write_text(HOSTS)
     for folder in ("bin", "lib"):
         (draft / folder).mkdir(exist_ok=True)
     for name, path in programs.items():

@@ -42,8 +42,8 @@ def main(argv: list[str]) -> int:
             settings = SandboxSettings.load(tls_client_ca=own_ca)
         token = settings.sandbox_service_token()
         configure_logging(settings.log_level, Masker([token, *settings.secret_values()]))
-        engine = Engine(connect())
-        if settings.runtime and settings.runtime not in engine.client.info()["Runtimes"]:
+        engine = connect()
+        if settings.runtime and settings.runtime not in engine.info["Runtimes"]:
             raise ConfigurationError(
                 f"Docker has no runtime {settings.runtime!r}. Add it, or unset WORKCELL_RUNTIME."
             )

@@ -6,6 +6,7 @@ import io
 import tarfile
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 from docker.errors import APIError, NotFound
@@ -23,6 +24,11 @@ _SOURCE = "/workcell-source"
 log = structlog.get_logger()
 
 
+class Volume(NamedTuple):
+    name: str
+    hosts_file: str  # A path on the engine's machine.
+
+
 class Toolbox:
     def __init__(self, engine: Engine, images: Images, labels: dict[str, str]) -> None:
         self._engine = engine
@@ -30,9 +36,9 @@ class Toolbox:
         self._labels = labels
         self._sources = _pack_sources()
         self._lock = asyncio.Lock()
-        self._volume: str | None = None
+        self._volume: Volume | None = None
 
-    async def volume(self, *, verify: bool = False) -> str:
+    async def volume(self, *, verify: bool = False) -> Volume:
         """A volume that exists is taken to be full, unless told to `verify`, which takes longer.
 
         It may not be: another instance may be filling it, or it was pruned and came back empty.
@@ -45,8 +51,10 @@ class Toolbox:
             volume = f"workcell-toolbox-{digest[:16]}"
             if verify or not await self._exists(volume):
                 await self._fill(volume, image.id, image.name)
-            self._volume = volume
-            return volume
+            found = await self._engine.call(self._engine.api.inspect_volume, volume)
+            hosts = f"{layout.TOOLBOX}/hosts".replace(layout.TOOLBOX_MOUNT, found["Mountpoint"])
+            self._volume = Volume(volume, hosts)
+            return self._volume
 
     async def _exists(self, volume: str) -> bool:
         try:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandbox_service.driver import can_skip_networking, kernel_parameters
 from tests.support.sandboxes import create, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN
 
@@ -25,7 +26,25 @@ async def test_only_the_workspace_home_and_tmp_are_writable(box):
 
 async def test_there_is_no_network(box):
     assert await box.output("tail -n +2 /proc/net/route") == ""
+    interfaces_up = await box.output("grep -l '[13579bdf]$' /sys/class/net/*/flags")
+    assert interfaces_up == "/sys/class/net/lo/flags\n"
     assert "proxy" not in (await box.output("env")).lower()
+
+
+async def test_the_sandboxs_own_names_resolve(stub):
+    script = "from socket import *; print(*map(gethostbyname, ['localhost', gethostname()]))"
+    async with await create(stub, image=DEBIAN_IMAGE) as box:
+        assert await box.output("", argv=["python3", "-c", script]) == "127.0.0.1 127.0.0.1\n"
+
+
+def test_an_engine_is_asked_only_for_what_it_can_do():
+    plain = {"ServerVersion": "26.1.5+dfsg1", "DefaultRuntime": "runc", "OperatingSystem": "Debian"}
+    assert kernel_parameters(plain) and can_skip_networking(plain, None)
+    assert not can_skip_networking(plain, "runsc")
+    assert not can_skip_networking(plain | {"OperatingSystem": "Docker Desktop"}, None)
+    for mode in ("rootless", "userns"):
+        engine = plain | {"SecurityOptions": ["name=seccomp,profile=builtin", f"name={mode}"]}
+        assert not kernel_parameters(engine) and not can_skip_networking(engine, None)
 
 
 async def test_nothing_of_the_service_is_inside(box):

@@ -83,9 +83,7 @@ async def test_python_sees_a_rewrite_of_the_same_size_at_once(stub):
             1,
         ):
             await rewrite()
-            assert (
-                await files.sh("python3 -S -c 'import m'; test -d __pyc*") == f"{expected}\n"
-            )
+            assert await files.sh("python3 -S -c 'import m'; test -d __pyc*") == f"{expected}\n"
 
 
 async def test_a_failed_edit_shows_the_nearest_text(files):
