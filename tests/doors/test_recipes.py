@@ -1,5 +1,6 @@
 """`make test-recipes`: the pages on doors and telemetry, run as they are written."""
 
+import base64
 import json
 import re
 import sys
@@ -84,6 +85,25 @@ async def test_grpcurl(follow):
 
     assert "rpc RunTask" in printed and '"finished"' in printed and "SERVING" in printed
     assert "a + b" in calc
+
+
+async def test_grpcurl_on_the_sandbox_alone(tmp_path):
+    serving, calling, *_ = examples("sandbox.md", "sh")
+    data_dir = tmp_path / ".local/share/workcell"
+    environment = clean_environment(WORKCELL_DATA_DIR=data_dir, no_proxy="127.0.0.1")
+    script = f"exec {serving.replace(':50052', ':0')}"
+    serve = await command.start(*typed(script), env=environment)
+    try:
+        address = (await command.read_until(serve.stdout, "\n")).split()[-1]
+        script = calling.replace("127.0.0.1:50052", address)
+        ended = await command.run(*typed(script), env=environment | {"HOME": str(tmp_path)})
+    finally:
+        serve.terminate()
+        await command.finish(serve)
+
+    assert ended.code == 0, ended
+    assert base64.b64encode(b"hello\n").decode() in ended.out and "EXIT_REASON_EXITED" in ended.out
+    assert not await containers_of(data_dir)
 
 
 async def test_the_mcp_and_a2a_clients(follow):
