@@ -13,7 +13,9 @@ from sandbox_service.guest import frames, layout
 from sandbox_service.sandbox import Sandbox
 from workcell.errors import WorkcellError
 
+MAX_CONNECTIONS = 128  # of one sandbox at once; more wait in the guest's listen backlog
 MAX_CONNECTIONS_PER_SECOND = 200
+IDLE_CHECK_SECONDS = 1
 
 _PROXY_URL = f"http://127.0.0.1:{layout.PROXY_PORT}"
 _PROXY_VARIABLES = {
@@ -79,6 +81,11 @@ class Proxy:
     async def _accept(self, stream: Stream) -> None:
         pace = AsyncLimiter(MAX_CONNECTIONS_PER_SECOND, 1)
         while (await stream.read())[0] == frames.STARTED:
+            while len(self._serving) >= MAX_CONNECTIONS:
+                self.access.cut_idlest_tunnel()
+                await asyncio.wait(
+                    self._serving, timeout=IDLE_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
             task = self._sandbox.spawn(self._serve(stream))
             self._serving.add(task)
             task.add_done_callback(self._serving.discard)

@@ -1,17 +1,21 @@
 """What one sandbox may do on the network at this moment."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 from aiolimiter import AsyncLimiter
 
+from sandbox_service.egress.resolver import Resolver
 from sandbox_service.egress.rules import host_patterns, matches
 
 MAX_REFUSED_HOSTS = 20
 # After a pause, a sandbox may move this many seconds' worth of bytes at once.
 BURST_SECONDS = 0.25
+# A tunnel that has been silent for this long gives way to a connection that is waiting.
+IDLE_SECONDS = 60
 
 
 @dataclass(eq=False)
@@ -20,14 +24,36 @@ class _Grant:
     refused_hosts: list[str] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class Tunnel:
+    host: str
+    deadline: asyncio.Timeout
+    transfers: int = 0
+    last_used: float = field(default_factory=time.monotonic)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Bytes that wait for bandwidth, or for their reader, are not silence."""
+        self.transfers += 1
+        try:
+            yield
+        finally:
+            self.transfers -= 1
+            self.last_used = time.monotonic()
+
+    def cut(self) -> None:
+        if not self.deadline.expired():
+            self.deadline.reschedule(0)
+
+
 class Access:
     """Made by `Gate.access`, and kept for the life of the sandbox."""
 
     def __init__(self, allowed_hosts: Iterable[str], bytes_per_second: int) -> None:
-        self.connections = 0
+        self.resolver = Resolver()
         self._patterns = host_patterns(allowed_hosts)
         self._grants: set[_Grant] = set()
-        self._tunnels: dict[asyncio.Timeout, str] = {}
+        self._tunnels: set[Tunnel] = set()
         self.burst_bytes = max(1, int(bytes_per_second * BURST_SECONDS))
         self.bandwidth = AsyncLimiter(self.burst_bytes, self.burst_bytes / bytes_per_second)
 
@@ -48,9 +74,15 @@ class Access:
             yield grant.refused_hosts
         finally:
             self._grants.remove(grant)
-            for tunnel, host in self._tunnels.items():
-                if not self.allows(host) and not tunnel.expired():
-                    tunnel.reschedule(0)
+            for tunnel in self._tunnels:
+                if not self.allows(tunnel.host):
+                    tunnel.cut()
+
+    def cut_idlest_tunnel(self) -> None:
+        silent = (tunnel for tunnel in self._tunnels if not tunnel.transfers)
+        idlest = min(silent, key=lambda tunnel: tunnel.last_used, default=None)
+        if idlest and time.monotonic() - idlest.last_used >= IDLE_SECONDS:
+            idlest.cut()
 
     def note_refusal(self, host: str) -> None:
         for grant in self._grants:
@@ -58,11 +90,11 @@ class Access:
                 grant.refused_hosts.append(host)
 
     @asynccontextmanager
-    async def while_allowed(self, host: str) -> AsyncIterator[None]:
-        """Ends the block with TimeoutError when the last grant that allows the host ends."""
-        async with asyncio.timeout(None) as tunnel:
-            self._tunnels[tunnel] = host
+    async def tunnel(self, host: str) -> AsyncIterator[Tunnel]:
+        """Ends the block with TimeoutError when the tunnel is cut."""
+        async with asyncio.timeout(None) as deadline:
+            self._tunnels.add(tunnel := Tunnel(host, deadline))
             try:
-                yield
+                yield tunnel
             finally:
-                del self._tunnels[tunnel]
+                self._tunnels.remove(tunnel)

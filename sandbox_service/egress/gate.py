@@ -9,39 +9,35 @@ await gate.serve(connection, access)                           # for each tunnel
 import asyncio
 import json
 import re
-import socket
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_network
 from typing import Protocol
 from urllib.parse import urlsplit
 
 import h11
 import structlog
 
-from sandbox_service.egress.access import Access
+from sandbox_service.egress.access import Access, Tunnel
 from sandbox_service.egress.rules import canonical_host, is_reachable, matches
 from sandbox_service.egress.settings import EgressSettings
 from workcell.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     PermissionDeniedError,
-    ResourceExhaustedError,
     WorkcellError,
 )
 
-MAX_CONNECTIONS = 128  # of one sandbox; package managers open up to about 64
 MAX_ADDRESSES = 4  # of one name, tried in turn
 MAX_HEAD_BYTES = 64 * 1024
 CHUNK_BYTES = 64 * 1024
 HEAD_SECONDS = 30
-RESOLVE_SECONDS = 15
 CONNECT_SECONDS = 10
 # How long a server may go on answering a client that has stopped sending, and may be gone.
 HALF_CLOSED_SECONDS = 300
 
-_HTTP_STATUS = {InvalidArgumentError: 400, PermissionDeniedError: 403, ResourceExhaustedError: 429}
+_HTTP_STATUS = {InvalidArgumentError: 400, PermissionDeniedError: 403}
 _HOP_HEADERS = {b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization"}
 _KEEP_ALIVE_LINE = re.compile(rb"(?im)^(connection|keep-alive):.*\n")
 _INTERIM_STATUS = re.compile(rb"HTTP/\S+ 1")
@@ -84,43 +80,31 @@ class Gate:
             raise _refusal(host, access, "it is not in allowed_hosts")
         if not matches(self._settings.egress_hosts, host):
             raise _refusal(host, access, "it is not in the operator's WORKCELL_EGRESS_HOSTS")
-        try:
-            async with asyncio.timeout(RESOLVE_SECONDS):
-                found = await asyncio.get_running_loop().getaddrinfo(
-                    host, None, type=socket.SOCK_STREAM
-                )
-        except OSError:
-            raise unreachable(host, "no address was found for that name") from None
-        addresses = dict.fromkeys(ip_address(entry[4][0]) for entry in found)
+        addresses = await access.resolver.addresses(host)
+        if addresses is None:
+            raise unreachable(host, "the name server did not answer")
         if reachable := [str(each) for each in addresses if is_reachable(each, self._listed)]:
             return reachable[:MAX_ADDRESSES]
+        # The same for a name that doesn't exist, or a command could list a private network's names.
         raise _refusal(
-            host, access, "its address is not public, nor in WORKCELL_EGRESS_PRIVATE_ADDRESSES"
+            host, access, "it has no public address, nor one in WORKCELL_EGRESS_PRIVATE_ADDRESSES"
         )
 
     async def serve(self, connection: Connection, access: Access) -> None:
         """Carries one request or tunnel. The caller closes the connection afterwards."""
-        access.connections += 1
-        try:
-            with suppress(OSError):  # either end hung up, a wait ran out, or a grant ended
-                try:
-                    await self._carry(connection, access)
-                except WorkcellError as error:
-                    async with asyncio.timeout(HEAD_SECONDS):
-                        await connection.write(_error_response(error))
-        finally:
-            access.connections -= 1
+        with suppress(OSError):  # either end hung up, a wait ran out, or the tunnel was cut
+            try:
+                await self._carry(connection, access)
+            except WorkcellError as error:
+                async with asyncio.timeout(HEAD_SECONDS):
+                    await connection.write(_error_response(error))
 
     async def _carry(self, connection: Connection, access: Access) -> None:
-        if access.connections > MAX_CONNECTIONS:
-            raise ResourceExhaustedError(
-                "TOO_MANY_CONNECTIONS", f"A sandbox may have {MAX_CONNECTIONS} connections open."
-            )
         request = await _read_request(connection)
-        async with access.while_allowed(request.host):
+        async with access.tunnel(request.host) as tunnel:
             reader, writer = await _connect(request, await self.resolve(request.host, access))
             try:
-                await _relay(request, connection, reader, writer, access)
+                await _relay(request, connection, reader, writer, access, tunnel)
             finally:
                 writer.transport.abort()
 
@@ -199,14 +183,16 @@ async def _relay(
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
     access: Access,
+    tunnel: Tunnel,
 ) -> None:
     """Ends when the server has no more to say."""
 
     async def paced(data: bytes, write: Callable[[bytes], Awaitable[None]]) -> None:
         for start in range(0, len(data), access.burst_bytes):
             piece = data[start : start + access.burst_bytes]
-            await access.bandwidth.acquire(len(piece))
-            await write(piece)
+            with tunnel.in_use():
+                await access.bandwidth.acquire(len(piece))
+                await write(piece)
 
     async def to_server(data: bytes) -> None:
         if writer.is_closing():

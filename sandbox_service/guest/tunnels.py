@@ -13,7 +13,9 @@ from .loop import Loop, Writer, read
 
 # On loopback a connection is made or refused at once, unless the server's backlog is full.
 _CONNECT_SECONDS = 0.2
-_PROXY_ADDRESS, _PROXY_BACKLOG = ("127.0.0.1", PROXY_PORT), 512
+_PROXY_ADDRESS = ("127.0.0.1", PROXY_PORT)
+# Connections wait here for their turn, and npm 9 opens one for every package at once.
+_PROXY_BACKLOG = 4096
 
 
 class Tunnel:

@@ -7,6 +7,7 @@ The operator lists 127.0.0.1, which stands in for a public address. A sandbox th
 import asyncio
 import gzip
 import json
+import socket
 import ssl
 import subprocess
 import threading
@@ -21,9 +22,12 @@ from urllib.parse import unquote
 import pytest
 
 from sandbox_service.default_image import DEFAULT_BASE_IMAGE, default_image_name
+from sandbox_service.egress.gate import Gate
+from sandbox_service.egress.settings import EgressSettings
 from tests.support.sandboxes import private_service
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
 from tests.support.workspace import host_git, new_workspace, refused, tar_of, write_tree
+from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as pb
 
 KIB = 1024
@@ -69,9 +73,13 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
 @contextmanager
 def serving(folder, address, tls=None):
-    with ThreadingHTTPServer((address, 0), partial(Handler, directory=folder)) as server:
+    with Server((address, 0), partial(Handler, directory=folder)) as server:
         server.requests, server.hung_up = [], []
         server.handle_error = lambda *_: None  # clients that hang up
         if tls:
@@ -206,6 +214,22 @@ async def test_npm(gated, web):
         assert await box.read("node_modules/tiny/index.js") == b"7"
 
 
+async def test_npm_ci_opens_more_connections_than_the_gate_carries_at_once(gated, web):
+    wanted = {f"p{number}": "1.0.0" for number in range(300)}
+    locked = {"": {"dependencies": wanted}}
+    for name, version in wanted.items():
+        manifest = json.dumps({"name": name, "version": version}).encode()
+        packed = tar_of({"package/package.json": manifest}, mode="w:gz")
+        (web.folder / f"{name}.tgz").write_bytes(packed)
+        locked[f"node_modules/{name}"] = {"version": version, "resolved": f"{web.https}/{name}.tgz"}
+    async with sandbox(gated, web, image=default_image_name(DEFAULT_BASE_IMAGE)) as box:
+        await box.write("package.json", json.dumps(locked[""]).encode())
+        lock = {"lockfileVersion": 3, "packages": locked}
+        await box.write("package-lock.json", json.dumps(lock).encode())
+        await box.sh(f"npm ci --no-audit --fetch-retries 0 --registry {web.https}")
+        assert int(await box.sh("ls node_modules/*/package.json | wc -l")) == len(wanted)
+
+
 async def test_a_refusal_names_the_host(box, web):
     message = "The host 127.0.0.1 is not allowed: it is not in allowed_hosts."
     for command, shown in [
@@ -234,7 +258,7 @@ async def test_each_request_is_checked_and_goes_to_the_host_that_it_named(box, w
 async def test_a_star_reaches_only_what_the_operator_allows(gated, web):
     async with sandbox(gated, web, hosts=["*"]) as box:
         assert await box.sh(f"curl -sS {web.other_http}/page.html") == "<p>hello</p>"
-        assert "address is not public" in await box.sh(f"curl -sS {web.unlisted}")
+        assert "no public address" in await box.sh(f"curl -sS {web.unlisted}")
         assert "WORKCELL_EGRESS_HOSTS" in await box.sh(f"curl -sS {web.over_ceiling}")
     assert [server.requests for server in web.never_reached] == [[], []]
 
@@ -271,20 +295,83 @@ async def test_connections_share_the_sandboxs_bandwidth(gated, web):
     assert ending.code == 0 and ending.duration.ToTimedelta() > timedelta(seconds=1.7)
 
 
-async def test_connections_are_bounded_and_nonsense_is_answered(gated, web):
+async def test_connections_wait_their_turn_and_nonsense_is_answered(gated, web):
     script = f"""
-import os, socket, urllib.parse
+import os, select, socket, urllib.parse
 proxy = urllib.parse.urlsplit(os.environ["http_proxy"])
 def ask(request):
     connection = socket.create_connection((proxy.hostname, proxy.port))
     connection.sendall(request)
-    return connection, connection.recv(4096).split()[1].decode()
-print(*(ask(bad)[1] for bad in [b"\\x16\\3\\1", b"GET / HTTP/1.0\\r\\n\\r\\n", b"x" * 70_000]))
-held = [ask(b"CONNECT localhost:{web.plain.server_port} HTTP/1.0\\r\\n\\r\\n") for _ in range(129)]
-print([status for _, status in held].count("200"), held[-1][1])
+    return connection
+def status(connection):
+    return connection.recv(4096).split()[1].decode()
+print(*(status(ask(bad)) for bad in [b"\\x16\\3", b"GET / HTTP/1.0\\r\\n\\r\\n", b"x" * 70_000]))
+held = [ask(b"CONNECT localhost:{web.plain.server_port} HTTP/1.0\\r\\n\\r\\n") for _ in range(130)]
+print(*set(map(status, held[:128])), select.select(held[128:], [], [], 0.2)[0])
+held[0].close()
+print(status(held[128]), select.select(held[129:], [], [], 0.2)[0])
 """
     async with sandbox(gated, web) as box:
-        assert await box.sh("python3", stdin=script.encode()) == "400 400 400\n128 429\n"
+        assert await box.sh("python3", stdin=script.encode()) == "400 400 400\n200 []\n200 []\n"
+
+
+@pytest.fixture
+def gate():
+    return Gate(EgressSettings(egress_private_addresses=["127.0.0.1"]))
+
+
+async def test_only_a_silent_tunnel_gives_way(gate, web, monkeypatch):
+    access = gate.access(["127.0.0.1"])
+
+    async def connect(request=b""):
+        """A client that reads the gate's answer, and nothing after it."""
+        sent, received = asyncio.Queue(), []
+
+        async def write(data):
+            received.append(data)
+            if len(received) > 1:
+                await asyncio.Event().wait()
+
+        sent.put_nowait(b"CONNECT 127.0.0.1:%d HTTP/1.0\r\n\r\n" % web.plain.server_port + request)
+        task = asyncio.create_task(gate.serve(SimpleNamespace(read=sent.get, write=write), access))
+        await eventually(lambda: len(received) == (2 if request else 1))
+        return task
+
+    tasks = [await connect(b"GET /large HTTP/1.1\r\n\r\n"), await connect(), await connect()]
+    access.cut_idlest_tunnel()
+    assert not (await asyncio.wait(tasks, timeout=0.1))[0]
+    monkeypatch.setattr("sandbox_service.egress.access.IDLE_SECONDS", 0)
+    access.cut_idlest_tunnel()
+    await eventually(tasks[1].done)
+    assert [task.cancel() for task in tasks] == [True, False, True]
+
+
+async def test_look_ups_are_shared_within_a_sandbox_and_hide_private_names(gate, monkeypatch):
+    asked = []
+    known = {"mirror.test": "127.0.0.1", "private.test": "127.0.0.2"}
+
+    def name_server(host, *_):
+        asked.append(host)
+        if host not in known:
+            raise socket.gaierror(
+                socket.EAI_AGAIN if host == "slow.test" else socket.EAI_NONAME, ""
+            )
+        return [(0, 0, 0, "", (known[host], 0))]
+
+    async def failure(host):
+        with pytest.raises(WorkcellError) as raised:
+            await gate.resolve(host, access)
+        return raised.value.message.replace(host, "")
+
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    access, other = gate.access(["*"]), gate.access(["*"])
+    await asyncio.gather(*(gate.resolve("mirror.test", each) for each in [access, other] * 50))
+    assert await gate.resolve("mirror.test", access) == ["127.0.0.1"]
+    assert asked == ["mirror.test"] * 2
+    assert await failure("private.test") == await failure("missing.test")
+    assert "name server did not answer" in await failure("slow.test")
+    known["slow.test"] = "127.0.0.1"
+    assert await gate.resolve("slow.test", access) == ["127.0.0.1"]
 
 
 async def test_a_bad_pattern_is_refused(gated, box, web):
