@@ -5,11 +5,13 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-reach test-real-model test-recipes test-typescript test-vercel bench eval release-database lint protos pins
+.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-reach test-real-model test-recipes test-typescript test-vercel bench eval release-database lint protos pins
 
 install: .venv/installed
 
+# Debian's and Ubuntu's Python can make no environment without a second package.
 $(UV):
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/debian-packages python3-venv
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
@@ -26,6 +28,9 @@ images: install
 
 demo: install
 	@$(WITH_DOCKER) $(BIN)/python examples/demo/demo.py
+
+readme: images
+	$(WITH_DOCKER) $(BIN)/python scripts/record_readme.py
 
 test: images
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
@@ -75,7 +80,7 @@ test-go: images
 
 test-recipes: images
 	{ command -v curl && command -v jq; } >/dev/null || scripts/debian-packages curl jq
-	scripts/with-tools $(PYTEST) -m slow tests/doors/test_recipes.py
+	scripts/with-tools $(PYTEST) -m slow tests/doors/test_recipes.py tests/packaging/test_recipes.py
 
 test-live: images
 	$(PYTEST) -m live
