@@ -6,6 +6,7 @@ from pathlib import Path
 
 from workcell.agent import v1 as pb
 from workcell.connection import build
+from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser, positive, sandbox_spec
 from workcell_cli.manifests import implied_setup
 from workcell_cli.terminal import literal, notify
@@ -32,6 +33,7 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
     add("--model", default="", help="the model to ask first")
     parser.add_list("--tool", metavar="NAME", help="offer these tools instead of the default set")
     add("--context", default="", metavar="TEXT", help="background for the model")
+    add("--memory", default="", metavar="NAME", help="a memory space, on the --server")
     add("--attempts", type=positive, metavar="N", help="tries, until one is verified (1)")
     add("--max-steps", type=positive, metavar="N", help="model turns (100)")
     add("--max-cost", type=float, metavar="USD", help="what the task may spend (5)")
@@ -41,10 +43,16 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
 
 def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
     """All but the goal and the workspace. It may ask the user, so call it before the event loop."""
+    if options.memory and not options.server:
+        raise ConfigurationError(
+            "A private instance forgets its memory when it ends. Start `workcell serve`, and "
+            "give --server with --memory."
+        )
     setup = options.setup or ([] if options.no_setup else _proposed_setup(options))
     return build(
         pb.RunTaskRequest,
         context=options.context,
+        memory=options.memory,
         tools=options.tool,
         model={"primary": options.model},
         budget={"max_steps": options.max_steps, "max_cost_usd": options.max_cost},

@@ -76,17 +76,21 @@ async def test_a_killed_run_is_cleared_up(user, script):
     await eventually(next_run_clears_its_folder)
 
 
-async def test_a_run_outlives_its_services(user, script):
+async def test_a_run_outlives_its_services(user, script, tmp_path):
+    pids = tmp_path / "pids"
+    note_pid = f"""import os, sys
+if "--ephemeral" in sys.argv: print(os.getpid(), file=open("{pids}", "a"), flush=True)"""
+    env = {"PYTHONPATH": str(write(tmp_path, {"sitecustomize.py": note_pid}))}
+
     def kill_both(_request):
         if not killed:
-            killed.extend(subprocess.check_output(["pgrep", "-P", str(process.pid)]).split())
+            killed.extend(pids.read_text().split())
             for pid in killed:
                 os.kill(int(pid), signal.SIGKILL)
         return bash("echo 43 >> answer.txt")
 
     killed = []
-    process = await user.start("run", script(FIX, bash("true"), kill_both, DONE, DONE), "--apply")
-    ended = await finish(process)
+    ended = await user("run", script(FIX, bash("true"), kill_both, DONE, DONE), "--apply", env=env)
     assert ended.code == 0 and len(killed) == 2, ended
     assert (user.folder / "answer.txt").read_text().startswith("42\n")
 
@@ -175,6 +179,15 @@ async def test_escape_sequences_stay_text(user, script, server):
 async def test_with_nobody_to_ask_an_approval_is_denied(user, script, server):
     ended = await user("run", script(FIX, DONE), "--mode", "ask", *server)
     assert ended.code == 0 and "Nobody is there" in ended.out and "+42" not in ended.out
+
+
+async def test_a_memory_space_is_kept_on_a_server_and_refused_without_one(user, script, server):
+    memory = ("--memory", user.folder.parent.name)
+    goal = script(
+        call("remember", text="Deploy on Tuesdays."), call("recall", query="deploy"), DONE
+    )
+    assert "Tuesdays" in (await user("run", goal, *memory, *server)).out.partition("] recall")[2]
+    assert_one_error(await user("run", goal, *memory), "--server")
 
 
 def assert_one_error(ended, *words):
