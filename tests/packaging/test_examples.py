@@ -82,8 +82,7 @@ def package_index(tmp_path):
         }.items():
             wheel.writestr(f"answers-1.dist-info/{name}", text)
     handler = functools.partial(SimpleHTTPRequestHandler, directory=folder)
-    # Not 127.0.0.1, which a sandbox takes for its own loopback.
-    with ThreadingHTTPServer(("127.0.0.2", 0), handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever).start()
         yield server.server_address
         server.shutdown()
@@ -105,6 +104,7 @@ async def test_an_ordinary_project_with_a_dependency_is_fixed(
 
     ended = await command.run(
         *(command.WORKCELL, "run", "fix the tests", "--check", "pytest", "--apply"),
+        *("-e", "no_proxy=", "-e", "NO_PROXY="),  # or 127.0.0.1 is the sandbox's own loopback
         cwd=project,
         env=environment | {"WORKCELL_EGRESS_PRIVATE_ADDRESSES": host},
     )
