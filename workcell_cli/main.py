@@ -73,4 +73,6 @@ def _run(module: str, argv: list[str]) -> int:
         return int(import_module(module).main(argv))
     except WorkcellError as error:
         notify(f"error: {error}")
-        return COULD_NOT_START
+    except UnicodeEncodeError as error:  # protobuf's text is UTF-8, and an argument need not be
+        notify(f"error: {error.object} is not UTF-8. Check the terminal's encoding.")
+    return COULD_NOT_START

@@ -26,3 +26,8 @@ async def test_a_task_is_listed_cancelled_resumed_and_deleted(user, script, serv
     assert (await user("tasks", "delete", task_id, *server)).code == 0
     gone = await user("tasks", "show", task_id, *server)
     assert gone.code == 2 and task_id in gone.err
+
+
+async def test_an_id_that_is_not_text_gets_one_line(user, server):
+    ended = await user("tasks", "show", "caf\udce9", *server)
+    assert ended.code == 2 and ended.err.startswith(r"error: caf\udce9 is not UTF-8")

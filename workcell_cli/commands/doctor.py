@@ -72,7 +72,7 @@ async def _model() -> str:
                 status = response.status_code
         except (httpx.HTTPError, OSError) as error:
             raise ConfigurationError(
-                f"Can't reach {url} ({error or 'timed out'}). Check WORKCELL_MODEL_BASE_URL."
+                f"Can't reach {url} ({str(error) or 'timed out'}). Check WORKCELL_MODEL_BASE_URL."
             ) from None
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         raise ConfigurationError(f"{url} refuses the key. Check {endpoint.key_variable}.")
