@@ -156,14 +156,11 @@ async def test_the_patch_is_saved_if_the_folder_changed_meanwhile(user, script, 
     assert str(user.saved_patches()[0]) in ended.err
 
 
-async def test_a_manifests_setup_runs_unasked_only_for_checks(user, script, server):
+async def test_a_manifests_setup_does_not_run_unasked_without_checks(user, script, server):
+    """With checks it does: see the ordinary project in tests/packaging."""
     write(user.folder, {"requirements.txt": "# nothing yet\n"})
     offered = await user("run", script(DONE), *server)
     assert "pip install -r requirements.txt" in offered.err and "Set-up:" not in offered.out
-    used = await user(
-        "run", script(FIX, DONE), *CHECK, "-e", "PIP_BREAK_SYSTEM_PACKAGES=1", *server
-    )
-    assert "Set-up: pip install -r requirements.txt ... passed" in used.out
 
 
 async def test_escape_sequences_stay_text(user, script, server):

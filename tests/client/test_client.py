@@ -174,6 +174,20 @@ async def test_approval_steering_and_listing(client, script, tmp_path, model):
     assert "Be brief" in str(model.requests_for(goal)[-1])
 
 
+async def test_a_reading_mode_takes_only_functions_marked_read_only(client, script):
+    @workcell.tool(read_only=True)
+    def look():
+        return "seen"
+
+    def touch():
+        return "changed"
+
+    goal, mode = script(call("look"), DONE), pb.PERMISSION_MODE_READ_ONLY
+    assert (await client.run(goal, tools=[look], permission_mode=mode)).trace[0].output == "seen"
+    with pytest.raises(errors.InvalidArgumentError, match="touch may write"):
+        await client.run(goal, tools=[look, touch], permission_mode=mode)
+
+
 async def test_notes_memory_and_artifacts(client, script):
     name = uuid.uuid4().hex
     turns = [
