@@ -19,7 +19,7 @@ from agent_service.cluster.backlog import Backlog
 from agent_service.cluster.schedule_rows import ScheduleRows
 from agent_service.cluster.schedules import Schedules
 from agent_service.cluster.sidecars import Sidecars
-from agent_service.cluster.temporal import CALL_TIMEOUT, unavailable_on_failure
+from agent_service.cluster.temporal import CALL_TIMEOUT, check_namespace, unavailable_on_failure
 from agent_service.services import Services
 from agent_service.tasks.dispatch import queue_full
 
@@ -99,6 +99,11 @@ class TemporalDispatcher:
         """Only while its sidecar answers, or tasks would wait here that others could run."""
         while True:
             await self._sidecars.until_own_answers()
+            try:
+                await check_namespace(self._client)
+            except RPCError:  # a worker that starts while Temporal is away fails for good
+                await asyncio.sleep(SWEEP_SECONDS)
+                continue
             worker = self._worker(
                 workflows.work_queue(self._queue),
                 activities=[self._activities.work],

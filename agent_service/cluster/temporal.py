@@ -27,9 +27,7 @@ async def connect(settings: AgentSettings, *, plaintext: bool) -> Client:
     )
     try:
         client = await Client.connect(address, namespace=namespace, tls=tls)
-        await client.workflow_service.describe_namespace(
-            DescribeNamespaceRequest(namespace=namespace), timeout=CALL_TIMEOUT
-        )
+        await check_namespace(client)
     except (RuntimeError, ValueError, RPCError) as error:
         raise ConfigurationError(
             f"Can't use Temporal at {address}, {'with' if secure else 'without'} TLS: "
@@ -37,6 +35,11 @@ async def connect(settings: AgentSettings, *, plaintext: bool) -> Client:
             "WORKCELL_TEMPORAL_NAMESPACE and WORKCELL_TEMPORAL_TLS."
         ) from None
     return client
+
+
+async def check_namespace(client: Client) -> None:
+    asking = DescribeNamespaceRequest(namespace=client.namespace)
+    await client.workflow_service.describe_namespace(asking, timeout=CALL_TIMEOUT)
 
 
 @contextmanager
