@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import uuid
@@ -14,6 +16,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 import workcell
+from tests.doors.support import examples, typed
 from tests.support import command
 from tests.support.services import ROOT, clean_environment
 from tests.support.stack import DONE, bash
@@ -21,7 +24,11 @@ from workcell.agent import v1 as pb
 
 BUILD_SECONDS = 1800
 KEY = "a-model-key-for-the-scripted-model"
-SCRIPT = [bash("echo hello > greeting; id -un"), DONE]
+FIX = json.loads((ROOT / "examples/demo/script.json").read_text())
+SCRIPT = {
+    "turns": [bash("echo hello > greeting; id -un"), DONE],
+    "scripts": [{"match": "Fix the failing tests", "turns": FIX}],
+}
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(BUILD_SECONDS)]
 
@@ -42,6 +49,7 @@ class Compose:
         self.environment = clean_environment(
             OPENROUTER_API_KEY=KEY,
             WORKCELL_MODEL_BASE_URL="http://model:8000/api/v1",
+            WORKCELL_DATA_DIR=folder / "data",
             WORKCELL_PORT=0,
             WORKCELL_HTTP_PORT=0,
             WORKCELL_SANDBOX_PORT=0,
@@ -53,11 +61,12 @@ class Compose:
             del self.environment[name]
 
     def _with_model(self):
-        start = 'echo "$$0" > /tmp/s; exec workcell scripted-model /tmp/s --listen 0.0.0.0:8000'
+        start = "printenv SCRIPT >/tmp/s; exec workcell scripted-model /tmp/s --listen 0.0.0.0:8000"
         model = {
             "image": f"{self.name}-agent",
             "pull_policy": "never",
-            "entrypoint": ["sh", "-c", start, json.dumps(SCRIPT)],
+            "entrypoint": ["sh", "-c", start],
+            "environment": {"SCRIPT": json.dumps(SCRIPT)},
         }
         return {"services": {"model": model}}
 
@@ -68,6 +77,17 @@ class Compose:
         assert ended.code == 0, ended.out[-3000:] + ended.err[-3000:]
         return ended.out.strip()
 
+    async def follow(self, number, service, port, **options):
+        """Runs one of deploy.md's examples, on this stack and its port."""
+        script = examples("deploy.md", "sh")[number].replace("…", KEY)
+        script = script.replace(f"127.0.0.1:{port}", f"$(docker compose port {service} {port})")
+        script = script.replace("docker compose", shlex.join(map(str, self.program)))
+        ended = await command.run(
+            *typed(script), env=self.environment, seconds=BUILD_SECONDS, **options
+        )
+        assert ended.code == 0, ended
+        return ended.out
+
     def containers(self):
         found = self.engine.containers.list(
             filters={"label": f"com.docker.compose.project={self.name}"}
@@ -76,12 +96,23 @@ class Compose:
 
     @asynccontextmanager
     async def up(self, *services):
+        instances = []
         try:
             await self("build", *services)
             await self("up", "--wait", *services)
+            files = await self(
+                "exec", "-T", "-u", "workcell", *services or ["agent"], "ls", "/data"
+            )
+            instances = re.findall(r"sandbox-(\w+)\.lock", files)
+            assert instances
             yield self
         finally:
             await self("--profile", "sandbox-only", "down", "--volumes", "--timeout", "20")
+            # A task's sandbox is kept for a continuation, and outlives the stack.
+            for instance in instances:
+                ours = {"label": f"workcell.instance={instance}"}
+                for container in self.engine.containers.list(all=True, filters=ours):
+                    container.remove(force=True, v=True)
             for image in self.engine.images.list(f"{self.name}-*"):
                 for tag in (tag for tag in image.tags if tag.startswith(self.name)):
                     self.engine.images.remove(tag, noprune=True)
@@ -108,7 +139,7 @@ async def grpcurl(compose, method, request):
 
 async def test_grpcurl_runs_a_task_by_reflection_alone_and_it_outlives_a_restart(compose):
     request = {"goal": "Write a greeting", "checks": ["grep hello greeting"]}
-    *events, last = (reply.event for reply in await grpcurl(compose, "RunTask", request))
+    last = (await grpcurl(compose, "RunTask", request))[-1].event
     result = last.finished.result
     assert result.verified and result.patch.changed_files == ["greeting"]
     assert result.trace[0].output.strip() == "sandbox"
@@ -117,10 +148,10 @@ async def test_grpcurl_runs_a_task_by_reflection_alone_and_it_outlives_a_restart
     [reply] = await grpcurl(compose, "GetTask", {"task_id": last.task_id})
     assert reply.task.result == result
 
-    # The task's sandbox is kept for a continuation, and would outlive the stack.
-    [sandbox_id] = {event.sandbox_changed.sandbox_id for event in events} - {""}
-    for container in compose.engine.containers.list(filters={"name": sandbox_id}):
-        container.remove(force=True, v=True)
+
+async def test_the_pages_example(compose, tmp_path):
+    project = shutil.copytree(ROOT / "examples/demo/project", tmp_path / "project")
+    assert "Succeeded, verified" in await compose.follow(2, "agent", "50051", cwd=project)
 
 
 async def test_the_agent_offers_http_mcp_and_a2a(compose):
@@ -179,9 +210,9 @@ def test_each_service_has_only_what_it_needs(compose):
 async def test_the_sandbox_service_runs_alone(tmp_path):
     async with Compose(tmp_path).up("sandbox-only") as compose:
         assert list(compose.containers()) == ["sandbox-only"]
+        assert (await compose.follow(3, "sandbox-only", "50052")).splitlines()[-1] == "42"
         inside = ("exec", "-T", "-u", "workcell", "sandbox-only")
+        token = await compose(*inside, "workcell", "token", "create", "acme")
         address = await compose("port", "sandbox-only", "50052")
-        for words in (("cat", "/data/token"), ("workcell", "token", "create", "acme")):
-            token = await compose(*inside, *words)
-            async with workcell.SandboxClient(address, token=token) as client:
-                assert (await client.run("echo $((6 * 7))")).stdout == b"42\n"
+        async with workcell.SandboxClient(address, token=token) as client:
+            assert (await client.run("echo $((6 * 7))")).stdout == b"42\n"
