@@ -177,8 +177,10 @@ class Command:
             return str(self._stop_reason)
         if code < 0 and self.was_signalled and not self._stop_reason:
             return "KILLED"
-        if (code or self._stop_reason) and (hit := self._watch.limit_hit_since(self._hits_before)):
-            return hit
+        if code or self._stop_reason:
+            wrote_too_much = code in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)
+            if hit := self._watch.limit_hit_since(self._hits_before, walk=wrote_too_much):
+                return hit
         if code == -signal.SIGXFSZ:
             return "DISK_LIMIT"
         return self._stop_reason or ("KILLED" if code < 0 else "EXITED")

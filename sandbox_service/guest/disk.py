@@ -27,7 +27,7 @@ class DiskMeter:
         self._folders = folders
         self._born = time.time()
         self._free_inodes = 0
-        self._fallen = 0
+        self._fallen = self._fallen_before_walk = 0
         self._moved = True
         self._routine_walk_time = 0.0
         self._walk: Iterator[int] | None = None
@@ -59,7 +59,7 @@ class DiskMeter:
         """Starts or continues a walk, for about this long. True if it ended, and set `used`."""
         if self._walk is None:
             self._walk, self._walk_total, self._walk_seconds = self._sizes(), 0, 0.0
-            self._fallen, self._moved = 0, False
+            self._fallen_before_walk, self._moved = self._fallen, False
         started = time.monotonic()
         for size in self._walk:
             self._walk_total += size
@@ -69,6 +69,7 @@ class DiskMeter:
         now = time.monotonic()
         self._routine_walk_time = now + (self._walk_seconds + now - started) / _ROUTINE_WALK_SHARE
         self._walk, self.used = None, self._walk_total
+        self._fallen -= self._fallen_before_walk
         return True
 
     def _sizes(self) -> Iterator[int]:

@@ -48,13 +48,15 @@ class Watch:
         if not self._loop.is_scheduled(self._tick):
             self._loop.after(self._tick_seconds(), self._tick)
         self._check_processes()
-        if self.disk_is_full:
+        self.disk.poll()
+        # Found full a moment later, it would cost the life of the `rm` that came to empty it.
+        if self.disk_is_full or self.disk.estimate >= self._disk_limit:
             self._tolerated_use = None
             self._check_disk(_WALK_WAIT_SECONDS, walk=True)
         return self._hits()
 
-    def limit_hit_since(self, before: dict[str, int]) -> str | None:
-        self._check_disk(_WALK_WAIT_SECONDS)
+    def limit_hit_since(self, before: dict[str, int], *, walk: bool) -> str | None:
+        self._check_disk(_WALK_WAIT_SECONDS, walk=walk)
         risen = (reason for reason, count in self._hits().items() if count > before[reason])
         return next(risen, "DISK_LIMIT" if self.disk_is_full else None)
 
