@@ -213,26 +213,25 @@ async def throwaway() -> Figures:
 
 
 async def disk() -> Figures:
-    limit = 256 * MIB
     write = "for i in range(10**6): open(str(i), 'wb').write(bytes({}))"
-    writers = {
-        "one big file": ["dd", "if=/dev/zero", "of=big", "bs=1M"],
-        "files of 64 MiB": ["python3", "-c", write.format(64 * MIB)],
-        "files of 1 MiB": ["python3", "-c", write.format(MIB)],
-        "files of 4 KiB": ["python3", "-c", write.format(4096)],
-    }
+    writers = [
+        (256, "one big file", ["dd", "if=/dev/zero", "of=big", "bs=1M"]),
+        (256, "files of 64 MiB", ["python3", "-c", write.format(64 * MIB)]),
+        (256, "files of 1 MiB", ["python3", "-c", write.format(MIB)]),
+        # Some disks take over a millisecond to delete each file.
+        (32, "files of 4 KiB", ["python3", "-c", write.format(4096)]),
+    ]
     async with service() as (_, stub):
-        box = await create(stub, limits={"disk_bytes": limit})
-        for name, argv in writers.items():
-            overshoots = []
-            for _ in range(5):
-                if (ran := await box.run(argv=argv)).reason != "DISK_LIMIT":
-                    raise RuntimeError(ran)
-                overshoots.append(int((await box.output("du -sk .")).split()[0]) * 1024 - limit)
-                await box.output(CLEAN_UP)
-            yield Figure(
-                f"overshoot of a 256 MiB disk limit by {name}, worst of 5", mib(max(overshoots))
-            )
+        for limit, name, argv in writers:
+            used = []
+            async with await create(stub, limits={"disk_bytes": limit * MIB}) as box:
+                for _ in range(5):
+                    if (ran := await box.run(argv=argv)).reason != "DISK_LIMIT":
+                        raise RuntimeError(ran)
+                    used.append(int((await box.output("du -sk .")).split()[0]) * 1024)
+                    await box.output(CLEAN_UP)
+            measure = f"overshoot of a {limit} MiB disk limit by {name}, worst of 5"
+            yield Figure(measure, mib(max(used) - limit * MIB))
 
 
 BENCHMARKS = [warm, start, files, output, idle, many, throwaway, disk]
