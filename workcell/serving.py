@@ -3,10 +3,11 @@
 import argparse
 import asyncio
 import os
+import resource
 import signal
 import threading
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,6 +24,7 @@ from workcell.settings import Settings
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 STOP_GRACE_SECONDS = 0.2
+OPEN_FILES = 65_536
 
 _SERVER_OPTIONS = [
     # By default gRPC shares a port that is in use, and two services then split the calls.
@@ -108,6 +110,7 @@ async def serving(
 ) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the address with its real port."""
     service = gateway.service
+    _allow_many_connections()
     handlers = {method.name: _handler(method, gateway) for method in service.methods}
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],
@@ -136,6 +139,13 @@ def service_parser(name: str, default_address: str) -> argparse.ArgumentParser:
         "--ephemeral", action="store_true", help="stop when stdin closes, and leave nothing behind"
     )
     return parser
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is a few busy sandboxes' or tasks' worth."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses more than its own ceiling
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
 
 
 async def until_stopped(*, with_stdin: bool = False) -> None:

@@ -135,6 +135,11 @@ def tool(effect: Effect, **options: Any) -> Callable[[Callable[..., Awaitable[An
         model = create_model("Input", __config__=ConfigDict(extra="forbid"), **fields)
         schema = model.model_json_schema(schema_generator=_WithoutTitles)
         del schema["title"]
+        # Some providers take no `$ref`, and only lists of objects have one here.
+        definitions = schema.pop("$defs", {})
+        for field in schema["properties"].values():
+            if reference := field.get("items", {}).get("$ref"):
+                field["items"] = definitions[reference.rpartition("/")[2]]
 
         async def parse(arguments: Json) -> Json:
             # Some models send null for each argument that they mean to leave out.

@@ -193,6 +193,12 @@ async def test_a_request_chooses_its_tools(stack):
     assert not none.requests[0].get("tools")
 
 
+async def test_no_tools_schema_has_a_reference(stack):
+    tools = json.dumps((await stack.run([DONE])).requests[0]["tools"])
+
+    assert "depends_on" in tools and "$ref" not in tools
+
+
 async def test_images_reach_a_model_that_can_see(stack):
     files, look = workspace({"dot.png": PNG}), [call("read_file", path="dot.png"), DONE]
     blind = pb.ModelOptions(primary=stack.model.add_model("nobody/blind", sees_images=False))
