@@ -14,7 +14,12 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.claims import Claim
 from agent_service.store.holdings import SandboxRef
-from workcell.errors import ResourceExhaustedError, UnauthenticatedError
+from workcell.errors import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+)
 from workcell.sandbox import v1 as sandbox_pb
 
 PROBE_SECONDS = 2.0
@@ -23,7 +28,7 @@ MAX_MISSED_PROBES = 3
 SHUN_SECONDS = 30.0
 """For this long after a silence, a sidecar is not asked for new sandboxes."""
 UNANSWERED = "request/"
-"""With a request's id, stands in the holdings for a sandbox that a silent sidecar may have made."""
+"""With a request's id, stands in the holdings for a sandbox that a sidecar may have made."""
 MAX_LOOKS = 5
 
 
@@ -101,10 +106,23 @@ class Sidecars(Sandboxes):
             if time.monotonic() > self._neighbour(chosen).shunned_until:
                 with suppress(SidecarSilentError, ResourceExhaustedError):
                     return await self._create_at(chosen, claim, request, confirm)
-            unanswered = SandboxRef(UNANSWERED + request.request_id, chosen)
-            await self._store.holdings.hold(claim, unanswered)
             await tasks.choose_sidecar(claim, own, move=True)
         return await self._create_at(own, claim, request, confirm)
+
+    async def _create_at(
+        self, address: str, claim: Claim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm
+    ) -> SandboxRef:
+        """Notes the request first: if this worker dies, its successor may never repeat it."""
+        holdings, asked = self._store.holdings, SandboxRef(UNANSWERED + request.request_id, address)
+        await holdings.hold(claim, asked)
+        try:
+            made = await super()._create_at(address, claim, request, confirm)
+        except (InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError):
+            await holdings.drop(claim, asked)
+            raise
+        await holdings.hold(claim, made)
+        await holdings.drop(claim, asked)
+        return made
 
     async def delete(self, tenant: str, ref: SandboxRef) -> None:
         if not ref.id.startswith(UNANSWERED):

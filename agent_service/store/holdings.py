@@ -43,6 +43,10 @@ class Holdings:
         ours = _is(sandbox) & (sandboxes.c.task_id == claim.task_id)
         await self._change(claim, update(sandboxes).where(ours).values(keep_until=0))
 
+    async def drop(self, claim: Claim, sandbox: SandboxRef) -> None:
+        """For a holding that stands for nothing to delete."""
+        await self._change(claim, delete(sandboxes).where(_is(sandbox)))
+
     async def take(self, claim: Claim, sandbox: SandboxRef, from_task_id: str) -> bool:
         """Only one of a task's continuations gets its sandbox."""
         kept = (sandboxes.c.task_id == from_task_id) & (sandboxes.c.keep_until > 0)

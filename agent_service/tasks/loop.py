@@ -38,8 +38,8 @@ async def _pass_on_news(run: Run, conversation: Conversation) -> None:
         )
     if conversation.repetition.needs_warning:
         await tell(agent, RETHINK, Detail(topic="repetition"))
-    if conversation.loss:
-        await tell(agent, conversation.loss, Detail(topic="loss"))
     if not conversation.sub_agent:
         for text in run.inbox.unread_messages():
             await tell(agent, text, Detail(topic="letter"))
+    if run.state.must_hear_of_loss(conversation):
+        await tell(agent, conversation.loss, Detail(topic="loss"))

@@ -17,7 +17,7 @@ MAX_ANSWER_ROUNDS = 3
 async def accepts(run: Run, answer: str) -> bool:
     request, state = run.request, run.state
     await run.workspace.save(everything=True)
-    if state.main.loss:  # the agent must hear that first: its last changes may be gone
+    if state.must_hear_of_loss(state.main):
         return False
     if state.main.truncated:
         problem = "The answer was cut off by the limit on tokens (model.max_tokens)."

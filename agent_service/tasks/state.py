@@ -187,6 +187,11 @@ class State:
                 conversation.loss = news
             self.unsaved = {}
 
+    def must_hear_of_loss(self, conversation: Conversation) -> bool:
+        """An agent that has answered is given another turn only if its changes may be missing."""
+        loss = conversation.loss
+        return bool(loss) and (conversation.answer is None or loss != REBUILT)
+
     def news_of_loss(self) -> str:
         if not self.unsaved:
             return self.main.loss or REBUILT

@@ -139,6 +139,24 @@ async def test_a_container_that_vanishes_as_it_starts_is_replaced(own):
     (await task.finish()).assert_succeeded()
 
 
+async def test_a_loss_after_the_answer_costs_no_turn_if_every_change_is_stored(own):
+    stored = asyncio.Event()
+
+    async def answer(_):
+        await stored.wait()
+        return DONE
+
+    task = own.start([bash("echo 1 >file"), answer], checks=["test -e file"])
+    await task.until("files_changed")
+    container = await docker("ps", "--quiet", "--filter", f"name={sandbox_of(task)}")
+    await docker("rm", "--force", "--volumes", container.strip())
+    stored.set()
+
+    result = (await task.finish()).assert_succeeded().result
+    assert task.of("sandbox_changed")[-1].state == pb.SANDBOX_STATE_LOST
+    assert (result.steps, result.verified, result.patch.changed_files) == (2, True, ["file"])
+
+
 async def test_a_second_process_never_takes_over_live_tasks(own):
     task = own.start([bash(GATED), DONE])
     await task.until("tool_output")

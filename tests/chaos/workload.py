@@ -14,6 +14,8 @@ from tests.support.stack import DONE, Task, bash, call, containers_of, workspace
 from workcell.agent import v1 as pb
 
 STEPS = 4
+# An agent that hears of lost changes after its answer is asked again.
+ANSWERS = 3
 RETRY_SECONDS = 0.1
 TASK_SECONDS = 900
 # What a call ends with when its server dies under it.
@@ -108,7 +110,9 @@ class Workload:
         ]
         request = pb.RunTaskRequest(
             request_id=uuid.uuid4().hex,
-            goal=self._pick().script([timed(*each) for each in enumerate([*turns, DONE], 1)]),
+            goal=self._pick().script(
+                [timed(*each) for each in enumerate([*turns, *[DONE] * ANSWERS], 1)]
+            ),
             workspace=workspace({"edits": "end\n"}),
         )
         if number % 3 == 1:
