@@ -169,13 +169,20 @@ async def test_a_machine_that_froze_just_before_a_command_does_not_run_it_later(
 
 
 async def test_a_sandbox_whose_making_went_unanswered_is_deleted(cluster):
-    with cluster.locked("sandboxes", "SHARE"):
+    with cluster.stalling_commits("sandboxes", "NOT starts_with(NEW.id, 'request/')") as let_commit:
         task = cluster.replicas[0].start([bash("true"), DONE])
         await task.until("tool_call")
-        await eventually(lambda: cluster.blocked("INSERT INTO sandboxes"))
+        await eventually(lambda: cluster.blocked("COMMIT"))
         worker, other = await cluster.worker_of(task)
         [made] = [s for s in (await worker.sandboxes()).values() if task.id in s.request_id]
         await asyncio.gather(worker.agent.kill(), worker.sandbox.kill())
+        # The commit that would have recorded the sandbox dies with its worker.
+        cluster.sql(
+            "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity "
+            "WHERE query = 'COMMIT' AND wait_event_type = 'Lock' AND datname = current_database()"
+        )
+        assert not cluster.sql("SELECT 1 FROM sandboxes WHERE id = %s", made.id)
+        let_commit()
     (await moved(task, other).finish()).assert_succeeded()
     await worker.sandbox.start()
 
