@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 # Long enough for a predecessor that has had its SIGTERM to let go.
 LOCK_WAIT_SECONDS = 3
-# At the default of 700, the collector takes a seventh of the time of a service with many streams.
+# At the default of 700, the collector takes a tenth of the time of a service with many streams.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 
