@@ -55,7 +55,12 @@ def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
         try:
             if not method.server_streaming:
                 request = _whole(request, context, sends) if method.client_streaming else request
-                return await gateway.call(method.name, request, headers)
+                try:
+                    return await gateway.call(method.name, request, headers)
+                finally:
+                    # With a send half done, gRPC would send the headers again, and never reply.
+                    if sends:
+                        await asyncio.gather(*sends, return_exceptions=True)
             async with aclosing(gateway.stream(method.name, request, headers)) as replies:
                 async for reply in replies:
                     try:
@@ -63,8 +68,6 @@ def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
                     except grpc.aio.BaseError:  # the caller hung up
                         break
         except WorkcellError as error:
-            # With a send half done, gRPC would send the headers again, fail, and never reply.
-            await asyncio.gather(*sends, return_exceptions=True)
             await context.abort_with_status(to_status(error))
         return None
 
