@@ -777,21 +777,31 @@ class Check(_message.Message):
 
     ROUND_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    TESTS_FIELD_NUMBER: _builtins.int
+    WITH_ORIGINAL_TESTS_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     """0 on the untouched workspace, then 1, 2, 3 for each patch that is checked."""
+    with_original_tests: _builtins.bool
+    """Set if the original tests were put back for this run."""
     @_builtins.property
     def run(self) -> _result_pb2.CommandRun:
         """How it went."""
+
+    @_builtins.property
+    def tests(self) -> _result_pb2.TestChanges:
+        """How its tests differ from round 0's, if it ran a test runner that Workcell knows."""
 
     def __init__(
         self,
         *,
         round: _builtins.int = ...,
         run: _result_pb2.CommandRun | None = ...,
+        tests: _result_pb2.TestChanges | None = ...,
+        with_original_tests: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run", "tests", b"tests"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["round", b"round", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["round", b"round", "run", b"run", "tests", b"tests", "with_original_tests", b"with_original_tests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

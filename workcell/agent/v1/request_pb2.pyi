@@ -180,6 +180,8 @@ class RunTaskRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     FETCH_ALLOWED_HOSTS_FIELD_NUMBER: _builtins.int
+    EDITABLE_PATHS_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat returns the first task, from its first event; with other content it is ALREADY_EXISTS."""
     goal: _builtins.str
@@ -189,7 +191,7 @@ class RunTaskRequest(_message.Message):
     no_default_tools: _builtins.bool
     """With no tools named, offers none of the default set."""
     no_default_protected_paths: _builtins.bool
-    """Turns off the default protected paths."""
+    """Makes all tests and check files editable, as if editable_paths named them."""
     attempts: _builtins.int
     """Independent tries, one after another under one budget, until one is verified; 1 if unset."""
     permission_mode: Global___PermissionMode.ValueType
@@ -240,7 +242,9 @@ class RunTaskRequest(_message.Message):
 
     @_builtins.property
     def setup_secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Environment variables that only the set-up commands get. Stored encrypted, and masked everywhere."""
+        """Environment variables that only the set-up commands get, and only on files that the agent has not
+        changed. Stored encrypted, and masked everywhere.
+        """
 
     @_builtins.property
     def checks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -248,8 +252,8 @@ class RunTaskRequest(_message.Message):
 
     @_builtins.property
     def protected_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Files, folders or globs, in .gitignore's syntax, that the patch may not change. With checks, the
-        default is the existing test files and the test runners' configuration.
+        """Files, folders or globs, in .gitignore's syntax, that the patch may not change. An edit to one is
+        refused at once. Tests are judged whether or not any is named: see editable_paths.
         """
 
     @_builtins.property
@@ -292,6 +296,18 @@ class RunTaskRequest(_message.Message):
     def fetch_allowed_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The hosts that `web_fetch` may reach, as in SandboxSpec.allowed_hosts; any public one if unset."""
 
+    @_builtins.property
+    def editable_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tests and check files that the goal may change, in .gitignore's syntax. They are verified as the
+        patch has them, whereas the checks must also pass with the originals of any others.
+        """
+
+    @_builtins.property
+    def credentials(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Credential]:
+        """For private registries and git hosts. The egress gate adds them to the set-up's downloads, so no
+        sandbox holds them. Stored encrypted, and masked everywhere.
+        """
+
     def __init__(
         self,
         *,
@@ -327,10 +343,12 @@ class RunTaskRequest(_message.Message):
         images: _abc.Iterable[_builtins.bytes] | None = ...,
         memory: _builtins.str = ...,
         fetch_allowed_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        editable_paths: _abc.Iterable[_builtins.str] | None = ...,
+        credentials: _abc.Iterable[_spec_pb2.Credential] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_sequence: _TypeAlias = _typing.Literal["at_sequence"]  # noqa: Y015
     _WhichOneofArgType__at_sequence: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence"]  # noqa: Y015

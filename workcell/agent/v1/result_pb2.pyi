@@ -101,14 +101,20 @@ class Result(_message.Message):
     TURN_PATCH_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     USAGE_BY_TOOL_FIELD_NUMBER: _builtins.int
+    CHANGED_TESTS_FIELD_NUMBER: _builtins.int
+    UNVERIFIED_REASON_FIELD_NUMBER: _builtins.int
     status: Global___TaskStatus.ValueType
     """Succeeded, failed or cancelled."""
     output: _builtins.str
     """The model's answer."""
     verified: _builtins.bool
-    """Whether this patch applied to the untouched workspace and passed every check there."""
+    """Whether the untouched workspace, with this patch and then the set-up, passed every check. An
+    empty patch is never verified.
+    """
     steps: _builtins.int
     """Model turns taken."""
+    unverified_reason: _builtins.str
+    """Why a task with checks succeeded without being verified."""
     @_builtins.property
     def error(self) -> Global___TaskError:
         """Set unless it succeeded."""
@@ -141,6 +147,10 @@ class Result(_message.Message):
     def usage_by_tool(self) -> _containers.MessageMap[_builtins.str, Global___Usage]:
         """Usage by tool. Each turn's usage is shared equally among the calls that it made."""
 
+    @_builtins.property
+    def changed_tests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tests and check files that the patch changes, other than those in editable_paths."""
+
     def __init__(
         self,
         *,
@@ -156,10 +166,12 @@ class Result(_message.Message):
         turn_patch: Global___Patch | None = ...,
         steps: _builtins.int = ...,
         usage_by_tool: _abc.Mapping[_builtins.str, Global___Usage] | None = ...,
+        changed_tests: _abc.Iterable[_builtins.str] | None = ...,
+        unverified_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "patch", b"patch", "structured_output", b"structured_output", "turn_patch", b"turn_patch", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "error", b"error", "output", b"output", "patch", b"patch", "status", b"status", "steps", b"steps", "structured_output", b"structured_output", "trace", b"trace", "turn_patch", b"turn_patch", "usage", b"usage", "usage_by_tool", b"usage_by_tool", "verified", b"verified"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_tests", b"changed_tests", "checks", b"checks", "error", b"error", "output", b"output", "patch", b"patch", "status", b"status", "steps", b"steps", "structured_output", b"structured_output", "trace", b"trace", "turn_patch", b"turn_patch", "unverified_reason", b"unverified_reason", "usage", b"usage", "usage_by_tool", b"usage_by_tool", "verified", b"verified"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -329,6 +341,10 @@ class CheckResult(_message.Message):
     PASSED_FIELD_NUMBER: _builtins.int
     BEFORE_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    TESTS_FIELD_NUMBER: _builtins.int
+    WITH_ORIGINAL_TESTS_FIELD_NUMBER: _builtins.int
+    ORIGINAL_TESTS_FIELD_NUMBER: _builtins.int
+    CHANGED_PROGRAMS_FIELD_NUMBER: _builtins.int
     command: _builtins.str
     """The check."""
     passed: _builtins.bool
@@ -341,6 +357,22 @@ class CheckResult(_message.Message):
     def after(self) -> Global___CommandRun:
         """With the patch; unset if it never ran there."""
 
+    @_builtins.property
+    def tests(self) -> Global___TestChanges:
+        """How its tests differ between those two runs. Set if it ran a test runner that Workcell knows."""
+
+    @_builtins.property
+    def with_original_tests(self) -> Global___CommandRun:
+        """With the patch, but with the tests as they were. Set only if the patch changed what judges it."""
+
+    @_builtins.property
+    def original_tests(self) -> Global___TestChanges:
+        """How the tests differ between `before` and that run."""
+
+    @_builtins.property
+    def changed_programs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Files that the check names or runs, and that the patch changed as the program under repair."""
+
     def __init__(
         self,
         *,
@@ -348,14 +380,70 @@ class CheckResult(_message.Message):
         passed: _builtins.bool = ...,
         before: Global___CommandRun | None = ...,
         after: Global___CommandRun | None = ...,
+        tests: Global___TestChanges | None = ...,
+        with_original_tests: Global___CommandRun | None = ...,
+        original_tests: Global___TestChanges | None = ...,
+        changed_programs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "original_tests", b"original_tests", "tests", b"tests", "with_original_tests", b"with_original_tests"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "command", b"command", "passed", b"passed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "changed_programs", b"changed_programs", "command", b"command", "original_tests", b"original_tests", "passed", b"passed", "tests", b"tests", "with_original_tests", b"with_original_tests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CheckResult: _TypeAlias = CheckResult  # noqa: Y015
+
+@_typing.final
+class TestChanges(_message.Message):
+    """A check's tests, compared by name with its run on the untouched workspace. Each list has its first
+    200 names.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIXED_FIELD_NUMBER: _builtins.int
+    BROKEN_FIELD_NUMBER: _builtins.int
+    STILL_FAILING_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
+    PASSED_COUNT_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    passed_count: _builtins.int
+    """How many pass now."""
+    problem: _builtins.str
+    """Why the runner's report fails the check, if it does: it is incomplete, or no test ran."""
+    @_builtins.property
+    def fixed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """They failed before, and pass now."""
+
+    @_builtins.property
+    def broken(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """They fail now, and passed or did not exist before."""
+
+    @_builtins.property
+    def still_failing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """They failed before too."""
+
+    @_builtins.property
+    def missing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """They ran before, and are now gone or skipped, which fails the check."""
+
+    def __init__(
+        self,
+        *,
+        fixed: _abc.Iterable[_builtins.str] | None = ...,
+        broken: _abc.Iterable[_builtins.str] | None = ...,
+        still_failing: _abc.Iterable[_builtins.str] | None = ...,
+        missing: _abc.Iterable[_builtins.str] | None = ...,
+        passed_count: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "fixed", b"fixed", "missing", b"missing", "passed_count", b"passed_count", "problem", b"problem", "still_failing", b"still_failing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TestChanges: _TypeAlias = TestChanges  # noqa: Y015
 
 @_typing.final
 class CommandRun(_message.Message):
@@ -372,7 +460,7 @@ class CommandRun(_message.Message):
     command: _builtins.str
     """The command."""
     passed: _builtins.bool
-    """Whether it exited with 0."""
+    """Whether it exited with 0, and for a check, whether its tests' report holds up."""
     exit_code: _builtins.int
     """Its exit status."""
     reason: _exec_pb2.ExitReason.ValueType

@@ -132,6 +132,8 @@ class ExecRequest(_message.Message):
     KILL_DESCENDANTS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
+    DOWNLOADS_ONLY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """An existing sandbox."""
     exec_id: _builtins.str
@@ -164,6 +166,10 @@ class ExecRequest(_message.Message):
     """
     read_only: _builtins.bool
     """Has the kernel refuse the command any write to a file."""
+    downloads_only: _builtins.bool
+    """Lets allowed_hosts, above, be reached only for downloads: GET, HEAD, git's fetch, and the
+    read-only POSTs of package managers.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.SandboxSpec:
         """A throwaway sandbox that ends with the call."""
@@ -196,6 +202,10 @@ class ExecRequest(_message.Message):
     def allowed_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More hosts that the sandbox may reach, only while this command runs."""
 
+    @_builtins.property
+    def credentials(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Credential]:
+        """Added by the egress gate to the sandbox's downloads, only while this command runs."""
+
     def __init__(
         self,
         *,
@@ -220,10 +230,12 @@ class ExecRequest(_message.Message):
         kill_descendants: _builtins.bool = ...,
         epoch: _builtins.int = ...,
         read_only: _builtins.bool = ...,
+        credentials: _abc.Iterable[_spec_pb2.Credential] | None = ...,
+        downloads_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_limit", b"cpu_limit", "sandbox_id", b"sandbox_id", "spec", b"spec", "target", b"target", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "argv", b"argv", "background", b"background", "command", b"command", "cpu_limit", b"cpu_limit", "cwd", b"cwd", "env", b"env", "epoch", b"epoch", "exec_id", b"exec_id", "files", b"files", "kill_descendants", b"kill_descendants", "login_shell", b"login_shell", "max_output_bytes", b"max_output_bytes", "offset", b"offset", "open_stdin", b"open_stdin", "read_only", b"read_only", "sandbox_id", b"sandbox_id", "spec", b"spec", "stdin", b"stdin", "target", b"target", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "argv", b"argv", "background", b"background", "command", b"command", "cpu_limit", b"cpu_limit", "credentials", b"credentials", "cwd", b"cwd", "downloads_only", b"downloads_only", "env", b"env", "epoch", b"epoch", "exec_id", b"exec_id", "files", b"files", "kill_descendants", b"kill_descendants", "login_shell", b"login_shell", "max_output_bytes", b"max_output_bytes", "offset", b"offset", "open_stdin", b"open_stdin", "read_only", b"read_only", "sandbox_id", b"sandbox_id", "spec", b"spec", "stdin", b"stdin", "target", b"target", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_target: _TypeAlias = _typing.Literal["sandbox_id", "spec"]  # noqa: Y015
     _WhichOneofArgType_target: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
@@ -327,6 +339,7 @@ class Exit(_message.Message):
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     DROPPED_BYTES_FIELD_NUMBER: _builtins.int
     REFUSED_HOSTS_FIELD_NUMBER: _builtins.int
+    REACHED_HOSTS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """The exit status, or 128 plus the number of the signal that ended it. 127 or 126 if the program
     is missing or can't run, with the cause on stderr.
@@ -349,6 +362,10 @@ class Exit(_message.Message):
     def refused_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The first 20 hosts that the sandbox was refused while the command ran. curl does not name them."""
 
+    @_builtins.property
+    def reached_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 200 hosts that the sandbox reached while the command ran."""
+
     def __init__(
         self,
         *,
@@ -359,10 +376,11 @@ class Exit(_message.Message):
         peak_memory_bytes: _builtins.int = ...,
         dropped_bytes: _builtins.int = ...,
         refused_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        reached_hosts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_time", b"cpu_time", "duration", b"duration"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "refused_hosts", b"refused_hosts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "peak_memory_bytes", b"peak_memory_bytes", "reached_hosts", b"reached_hosts", "reason", b"reason", "refused_hosts", b"refused_hosts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

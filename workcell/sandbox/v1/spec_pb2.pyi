@@ -52,6 +52,7 @@ class SandboxSpec(_message.Message):
     TTL_FIELD_NUMBER: _builtins.int
     RUN_AS_ROOT_FIELD_NUMBER: _builtins.int
     WRITABLE_ROOT_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """Any image with `sh` that the operator allows; the service's default image if unset."""
     run_as_root: _builtins.bool
@@ -76,6 +77,10 @@ class SandboxSpec(_message.Message):
     def ttl(self) -> _duration_pb2.Duration:
         """How long the sandbox lives unused; 30 minutes if unset."""
 
+    @_builtins.property
+    def credentials(self) -> _containers.RepeatedCompositeFieldContainer[Global___Credential]:
+        """Added by the egress gate to requests for allowed hosts. No command can read them."""
+
     def __init__(
         self,
         *,
@@ -86,14 +91,45 @@ class SandboxSpec(_message.Message):
         ttl: _duration_pb2.Duration | None = ...,
         run_as_root: _builtins.bool = ...,
         writable_root: _builtins.bool = ...,
+        credentials: _abc.Iterable[Global___Credential] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "env", b"env", "image", b"image", "limits", b"limits", "run_as_root", b"run_as_root", "ttl", b"ttl", "writable_root", b"writable_root"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "credentials", b"credentials", "env", b"env", "image", b"image", "limits", b"limits", "run_as_root", b"run_as_root", "ttl", b"ttl", "writable_root", b"writable_root"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SandboxSpec: _TypeAlias = SandboxSpec  # noqa: Y015
+
+@_typing.final
+class Credential(_message.Message):
+    """A header that the egress gate adds to the requests for one host, such as a private registry."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    HEADER_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """The host's name or address, with a port if only that port is meant."""
+    header: _builtins.str
+    """The header's name; `authorization` if unset."""
+    value: _builtins.str
+    """The header's whole value, such as `Bearer TOKEN`."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        header: _builtins.str = ...,
+        value: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "host", b"host", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Credential: _TypeAlias = Credential  # noqa: Y015
 
 @_typing.final
 class Limits(_message.Message):
