@@ -9,6 +9,7 @@ from typing import Final
 
 from sandbox_service import limits, specs
 from sandbox_service.channel import Message
+from sandbox_service.egress.contacts import Contacts
 from sandbox_service.egress.rules import host_patterns
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
@@ -48,7 +49,6 @@ def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> Message
     return attach | {
         "op": "run",
         "fingerprint": request.exec_id and _fingerprint(request),
-        "announce": bool(request.allowed_hosts),
         "command": request.command,
         "argv": list(request.argv),
         "cwd": request.cwd,
@@ -76,8 +76,10 @@ async def run(
 ) -> AsyncGenerator[pb.ExecResponse, None]:
     """`call` is the request's `guest_request`."""
     sandbox, spec, access = lease.sandbox, lease.claim.spec, lease.proxy.access
+    has_network = bool(spec.allowed_hosts or request.allowed_hosts)
+    call["announce"] = has_network or lease.proxy.is_open  # Then any command can use it.
     if call["op"] == "run":
-        if spec.allowed_hosts or request.allowed_hosts:
+        if has_network:
             lease.proxy.open()
             call["env"] = {n: v for n, v in PROXY_ENV.items() if n not in spec.env} | call["env"]
         if not request.background:
@@ -85,8 +87,8 @@ async def run(
     # An earlier request may have set the cap of a command that has an id.
     room = settings.max_output_bytes if request.exec_id else call["max_output_bytes"]
     stdin = once(request.stdin) if call.get("has_stdin") else None
-    grant = ExitStack()
-    with sandbox.call(call) as stream, stream.feeding(stdin), access.grant([]) as refused_hosts:
+    contacts, while_running = access.contacts.of(call["id"]), ExitStack()
+    with sandbox.call(call) as stream, stream.feeding(stdin):
         while (frame := await stream.read())[0] != frames.END:
             kind, data = frame
             if (room := room - len(data)) < 0:
@@ -96,14 +98,16 @@ async def run(
             elif kind == frames.STDERR:
                 yield pb.ExecResponse(stderr=data)
             elif call["announce"] and kind == frames.STARTED:
-                grant.enter_context(access.grant(request.allowed_hosts))
+                contacts = while_running.enter_context(access.contacts.recording(call["id"]))
+                if call["op"] == "run":  # The guest has checked that it is the same command.
+                    while_running.enter_context(access.grant(request.allowed_hosts))
                 waiter = sandbox.spawn(_await_exit(sandbox, call))
-                waiter.add_done_callback(lambda _: grant.close())
+                waiter.add_done_callback(lambda _: while_running.close())
         if request.background:
             yield pb.ExecResponse(started=pb.Started())
         else:
-            grant.close()
-            yield pb.ExecResponse(exit=_exit(sandbox, stream.result or {}, refused_hosts))
+            while_running.close()
+            yield pb.ExecResponse(exit=_exit(sandbox, stream.result or {}, contacts))
 
 
 async def once(data: bytes) -> AsyncIterator[bytes]:
@@ -154,22 +158,21 @@ def _fingerprint(request: pb.ExecRequest) -> str:
 
 async def _await_exit(sandbox: Sandbox, call: Message) -> None:
     """On a stream of its own, which neither a slow caller nor one that hangs up can hold back."""
-    stream = sandbox.open({"op": "wait", "id": call["id"]})
+    stream, timeout = sandbox.open({"op": "wait", "id": call["id"]}), call.get("timeout")
     with closing(stream), suppress(TimeoutError):
-        async with asyncio.timeout(
-            call["timeout"] + GRANT_GRACE_SECONDS if call["timeout"] else None
-        ):
+        async with asyncio.timeout(timeout + GRANT_GRACE_SECONDS if timeout else None):
             await stream.read()
 
 
-def _exit(sandbox: Sandbox, result: Message, refused_hosts: list[str]) -> pb.Exit:
+def _exit(sandbox: Sandbox, result: Message, contacts: Contacts) -> pb.Exit:
     try:
         ended = pb.Exit(
             code=result["code"],
             reason=pb.ExitReason.Value("EXIT_REASON_" + result["reason"]),
             peak_memory_bytes=result["peak_memory_bytes"],
             dropped_bytes=result["dropped_bytes"],
-            refused_hosts=refused_hosts,
+            refused_hosts=contacts.refused,
+            reached_hosts=contacts.reached,
         )
         ended.duration.FromNanoseconds(int(float(result["seconds"]) * 1e9))
         ended.cpu_time.FromNanoseconds(int(float(result["cpu_seconds"]) * 1e9))

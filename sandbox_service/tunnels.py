@@ -62,6 +62,10 @@ class Proxy:
         sandbox.on_end.append(self._close)
         sandbox.on_reconnect.append(self._reopen)
 
+    @property
+    def is_open(self) -> bool:
+        return self._acceptor is not None
+
     def open(self) -> None:
         """The guest listens before it reads any later request."""
         if not self._acceptor or self._acceptor.done():

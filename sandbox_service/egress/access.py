@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from aiolimiter import AsyncLimiter
 
+from sandbox_service.egress.contacts import ContactLog
 from sandbox_service.egress.resolver import Resolver
 from sandbox_service.egress.rules import host_patterns, matches
+from workcell.credentials import HostCredential
 
-MAX_REFUSED_HOSTS = 20
 # After a pause, a sandbox may move this many seconds' worth of bytes at once.
 BURST_SECONDS = 0.25
 # A tunnel that has been silent for this long gives way to a connection that is waiting.
@@ -21,7 +22,6 @@ IDLE_SECONDS = 60
 @dataclass(eq=False)
 class _Grant:
     patterns: tuple[str, ...]
-    refused_hosts: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -49,8 +49,15 @@ class Tunnel:
 class Access:
     """Made by `Gate.access`, and kept for the life of the sandbox."""
 
-    def __init__(self, allowed_hosts: Iterable[str], bytes_per_second: int) -> None:
+    def __init__(
+        self,
+        allowed_hosts: Iterable[str],
+        bytes_per_second: int,
+        credentials: tuple[HostCredential, ...],
+    ) -> None:
         self.resolver = Resolver()
+        self.contacts = ContactLog()
+        self._credentials = credentials
         self._patterns = host_patterns(allowed_hosts)
         self._grants: set[_Grant] = set()
         self._tunnels: set[Tunnel] = set()
@@ -63,15 +70,12 @@ class Access:
         )
 
     @contextmanager
-    def grant(self, hosts: Iterable[str]) -> Iterator[list[str]]:
-        """Allows more hosts, or none, while one command runs, and then cuts their tunnels.
-
-        Gives a list that fills with the hosts refused meanwhile, for `Exit.refused_hosts`.
-        """
+    def grant(self, hosts: Iterable[str]) -> Iterator[None]:
+        """Allows more hosts while one command runs, and then cuts their tunnels."""
         grant = _Grant(host_patterns(hosts))
         self._grants.add(grant)
         try:
-            yield grant.refused_hosts
+            yield
         finally:
             self._grants.remove(grant)
             for tunnel in self._tunnels:
@@ -83,11 +87,6 @@ class Access:
         idlest = min(silent, key=lambda tunnel: tunnel.last_used, default=None)
         if idlest and time.monotonic() - idlest.last_used >= IDLE_SECONDS:
             idlest.cut()
-
-    def note_refusal(self, host: str) -> None:
-        for grant in self._grants:
-            if host not in grant.refused_hosts and len(grant.refused_hosts) < MAX_REFUSED_HOSTS:
-                grant.refused_hosts.append(host)
 
     @asynccontextmanager
     async def tunnel(self, host: str) -> AsyncIterator[Tunnel]:

@@ -9,9 +9,9 @@ import httpx
 
 from sandbox_service.egress.access import Access
 from sandbox_service.egress.gate import CONNECT_SECONDS, Gate, unreachable
-from sandbox_service.egress.rules import canonical_host
 from workcell.auth import Caller
 from workcell.errors import DeadlineExceededError, InvalidArgumentError
+from workcell.hosts import canonical_host
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_BODY_BYTES = 1_000_000

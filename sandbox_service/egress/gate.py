@@ -2,14 +2,14 @@
 
 gate = Gate(settings)                                          # one a service
 access = gate.access(spec.allowed_hosts, bytes_per_second)     # one a sandbox
-with access.grant(request.allowed_hosts) as refused_hosts: ... # round each command
+with access.grant(request.allowed_hosts): ...                  # round each command
 await gate.serve(connection, access)                           # for each tunnelled connection
 """
 
 import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_network
@@ -20,14 +20,17 @@ import h11
 import structlog
 
 from sandbox_service.egress.access import Access, Tunnel
-from sandbox_service.egress.rules import canonical_host, is_reachable, matches
+from sandbox_service.egress.rules import is_reachable, matches
 from sandbox_service.egress.settings import EgressSettings
+from workcell.credentials import parse_credentials
 from workcell.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     PermissionDeniedError,
     WorkcellError,
 )
+from workcell.hosts import canonical_host
+from workcell.sandbox import v1 as pb
 
 MAX_ADDRESSES = 4  # of one name, tried in turn
 MAX_HEAD_BYTES = 64 * 1024
@@ -68,10 +71,17 @@ class Gate:
         self._settings = settings
         self._listed = [ip_network(text) for text in settings.egress_private_addresses]
 
-    def access(self, allowed_hosts: Iterable[str], bytes_per_second: int = 0) -> Access:
+    def access(
+        self,
+        allowed_hosts: Iterable[str],
+        bytes_per_second: int = 0,
+        credentials: Sequence[pb.Credential] = (),
+    ) -> Access:
         """Raises InvalidArgumentError for a bad pattern, as `rules.host_patterns` does."""
         most = self._settings.egress_bytes_per_second
-        return Access(allowed_hosts, min(bytes_per_second or most, most))
+        return Access(
+            allowed_hosts, min(bytes_per_second or most, most), parse_credentials(credentials)
+        )
 
     async def resolve(self, host: str, access: Access) -> list[str]:
         """The addresses at which a canonical host may be reached. Connect to these, never to it."""
@@ -103,6 +113,7 @@ class Gate:
         request = await _read_request(connection)
         async with access.tunnel(request.host) as tunnel:
             reader, writer = await _connect(request, await self.resolve(request.host, access))
+            access.contacts.note_reached(request.host)
             try:
                 await _relay(request, connection, reader, writer, access, tunnel)
             finally:
@@ -115,7 +126,7 @@ def unreachable(host: str, why: str) -> WorkcellError:
 
 
 def _refusal(host: str, access: Access, why: str) -> WorkcellError:
-    access.note_refusal(host)
+    access.contacts.note_refused(host)
     log.debug("host_refused", host=host, why=why)
     return PermissionDeniedError("HOST_NOT_ALLOWED", f"The host {host} is not allowed: {why}.")
 
@@ -190,6 +201,7 @@ async def _relay(
     async def paced(data: bytes, write: Callable[[bytes], Awaitable[None]]) -> None:
         for start in range(0, len(data), access.burst_bytes):
             piece = data[start : start + access.burst_bytes]
+            access.contacts.note_reached(request.host)
             with tunnel.in_use():
                 await access.bandwidth.acquire(len(piece))
                 await write(piece)

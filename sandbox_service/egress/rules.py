@@ -1,21 +1,15 @@
 """Which hosts and addresses may be reached. Nothing here makes a connection or a look-up."""
 
-import re
 from collections.abc import Iterable
-from contextlib import suppress
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 from workcell.errors import InvalidArgumentError
+from workcell.hosts import MAX_HOST_LENGTH, canonical_host, is_name
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 
 MAX_PATTERNS = 256
-MAX_HOST_LENGTH = 253
-
-_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
-# Resolvers read `127.1`, `2130706433` and `0x7f.1` as addresses, so these are no names.
-_NUMERIC_END = re.compile(r"(^|\.)(\d+|0x[0-9a-f]*)$")
 
 # Spelled out because `is_global` differs between patch releases of Python.
 _SPECIAL: list[Network] = [
@@ -28,19 +22,6 @@ _SPECIAL: list[Network] = [
 ]
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
-
-
-def canonical_host(text: str) -> str | None:
-    """A lower-case ASCII name or an address in its usual form, or None if the text is neither."""
-    if len(text) > MAX_HOST_LENGTH or "%" in text:
-        return None
-    with suppress(ValueError):
-        return str(ip_address(text.removeprefix("[").removesuffix("]")))
-    try:
-        name = text.removesuffix(".").encode("idna").decode().lower()
-    except UnicodeError:
-        return None
-    return name if _NAME.fullmatch(name) and not _NUMERIC_END.search(name) else None
 
 
 def host_patterns(texts: Iterable[str]) -> tuple[str, ...]:
@@ -59,7 +40,7 @@ def _host_pattern(text: str) -> str:
     host = canonical_host(text.removeprefix("*."))
     if host and not text.startswith("*."):
         return host
-    if host and _NAME.fullmatch(host) and not _NUMERIC_END.search(host):
+    if host and is_name(host):
         return f"*.{host}"
     raise InvalidArgumentError(
         "BAD_HOST_PATTERN",

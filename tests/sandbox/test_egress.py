@@ -245,6 +245,24 @@ async def test_a_refusal_names_the_host(box, web):
     assert (await box.attempt(f"curl {web.http}"))[1].refused_hosts == []
 
 
+async def test_an_exit_names_the_hosts_that_were_reached(gated, web):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        async with sandbox(gated, web, hosts=[]) as box:
+            both = {"allowed_hosts": ["localhost", "127.0.0.1"]}
+            command = f"curl {web.https}; curl http://127.0.0.1:{closed.getsockname()[1]}"
+            _, first = await box.attempt(command, exec_id="first", **both)
+            _, second = await box.attempt(f"curl {web.other_http} {web.http} {web.http}", **both)
+            assert first.reached_hosts == ["localhost"]
+            assert second.reached_hosts == ["127.0.0.1", "localhost"]
+            assert (await box.attempt("true", **both))[1].reached_hosts == []
+            # A caller that was away, or comes again, learns the same.
+            assert (await box.attempt(command, exec_id="first", **both))[1] == first
+            await box.attempt(f"curl {web.http}; touch done", exec_id="b", background=True, **both)
+            await box.sh("until [ -e done ]; do sleep 0.02; done")
+            assert (await box.attempt("", exec_id="b"))[1].reached_hosts == ["localhost"]
+
+
 async def test_each_request_is_checked_and_goes_to_the_host_that_it_named(box, web):
     output = await box.sh(
         f"curl -sS -H 'Host: other.example.com' -U me:secret {web.http}/page.html {web.other_http}"

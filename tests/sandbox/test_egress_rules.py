@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox_service.egress.rules import canonical_host, host_patterns, is_reachable, matches
+from sandbox_service.egress.rules import host_patterns, is_reachable, matches
 from sandbox_service.egress.settings import EgressSettings
 from workcell.errors import ConfigurationError, InvalidArgumentError
+from workcell.hosts import canonical_host
 
 NOT_PUBLIC = """0.0.0.0 0.1.2.3 10.0.0.1 100.64.0.1 100.100.100.200 127.0.0.1 127.255.255.254
 168.63.129.16 169.254.169.254 172.16.0.1 172.31.255.255 192.0.0.192 192.168.1.1 198.18.0.1
