@@ -4,7 +4,6 @@ A schema is a small program: a pattern or a nest of combinators can run for year
 can't be stopped. So they are judged in a worker process, which dies if a job takes too long.
 """
 
-import asyncio
 import contextlib
 import json
 import re
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from workcell.errors import InvalidArgumentError, WorkcellError
+from workcell.offloading import offload
 
 MAX_SCHEMA_BYTES = 64 * 1024
 # Protobuf parses 100 levels of messages, and each level of a Struct takes three.
@@ -31,17 +31,17 @@ _own = threading.local()
 
 
 async def check_schema(schema: dict[str, Any], what: str) -> None:
-    if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
+    if len(await offload(json.dumps, schema)) > MAX_SCHEMA_BYTES:
         problems = [f"It is over {MAX_SCHEMA_BYTES} bytes. Make it smaller."]
     else:
-        problems = await _judge({"schema": whole_numbers(schema)})
+        problems = await offload(_judge, schema, {})
     if problems:
         raise InvalidArgumentError("INVALID_SCHEMA", f"{what} is not usable. {problems[0]}")
 
 
 async def violations(schema: dict[str, Any], value: Any) -> list[str]:
     """How the value fails a schema that has passed `check_schema`; empty if it conforms."""
-    return await _judge({"schema": whole_numbers(schema), "value": value})
+    return await offload(_judge, schema, {"value": value})
 
 
 def whole_numbers(value: Any) -> Any:
@@ -84,8 +84,9 @@ def _check_sendable(value: Any, depth: int) -> None:
         raise ValueError("a number is out of range")
 
 
-async def _judge(job: dict[str, Any]) -> list[str]:
-    return await asyncio.get_running_loop().run_in_executor(_threads, _ask_worker, job)
+def _judge(schema: dict[str, Any], job: dict[str, Any]) -> list[str]:
+    """It is called in the tenant's own thread, so no tenant has more than one of the workers."""
+    return _threads.submit(_ask_worker, job | {"schema": whole_numbers(schema)}).result()
 
 
 def _ask_worker(job: dict[str, Any]) -> list[str]:

@@ -1,7 +1,11 @@
 """Who asked for what: a JSON line for each call, with its ids and none of its content."""
 
+import atexit
 import json
 import os
+import queue
+import threading
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -20,12 +24,16 @@ from workcell.masking import Masker, mask_well_known_keys
 FILE_BYTES = 64 * 1024 * 1024
 OLDER_FILES = 15
 MAX_ID_CHARS = 200
+MAX_WAITING_LINES = 10_000
+# Between writes, so that a busy service opens the file once for many calls.
+PAUSE_SECONDS = 0.005
+STOP_SECONDS = 2
 
 log = structlog.get_logger()
 
 
 class AuditLog:
-    """Not logging's RotatingFileHandler, which would add a twentieth to a command's time."""
+    """A thread of its own writes the file, so that no call waits for the disk."""
 
     def __init__(self, path: Path, masker: Masker) -> None:
         self._path = path
@@ -37,17 +45,50 @@ class AuditLog:
             raise ConfigurationError(
                 f"Can't write the audit log: {error}. Set WORKCELL_AUDIT_DIR to a writable folder."
             ) from None
+        self._waiting: queue.Queue[str | None] = queue.Queue(MAX_WAITING_LINES)
+        self._writer = threading.Thread(target=self._keep_writing, name="audit", daemon=True)
+        self._writer.start()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """Returns when the lines so far are written."""
+        with suppress(queue.Full):
+            self._waiting.put(None, timeout=STOP_SECONDS)
+        self._writer.join(STOP_SECONDS)
 
     def write(self, ids: dict[str, str], **facts: object) -> None:
         line = json.dumps({"time": datetime.now(UTC).isoformat(), **facts, **ids})
         try:
-            # Opened each time, so that the operator may move the file away.
-            with open(self._path, "ab", buffering=0) as file:
-                file.write(f"{line}\n".encode())
-                if file.tell() > FILE_BYTES:
+            self._waiting.put_nowait(line)
+        except queue.Full:
+            log.error("audit_not_written", cause="the disk can't keep up", record=line)
+
+    def _keep_writing(self) -> None:
+        while True:
+            lines = [self._waiting.get()]
+            lines += [self._waiting.get() for _ in range(self._waiting.qsize())]
+            self._append(list(filter(None, lines)))
+            if None in lines:
+                return
+            time.sleep(PAUSE_SECONDS)
+
+    def _append(self, lines: list[str]) -> None:
+        try:
+            while lines:
+                # Opened each time, so that the operator may move the file away.
+                with open(self._path, "ab") as file:
+                    room, batch = FILE_BYTES - os.fstat(file.fileno()).st_size, []
+                    for line in lines:
+                        batch.append(f"{line}\n".encode())
+                        if (room := room - len(batch[-1])) < 0:
+                            break
+                    file.write(b"".join(batch))
+                lines = lines[len(batch) :]
+                if room < 0:
                     self._rotate()
         except OSError as error:
-            log.error("audit_not_written", cause=error, record=line)
+            for line in lines:
+                log.error("audit_not_written", cause=error, record=line)
 
     def _rotate(self) -> None:
         names = [str(self._path), *(f"{self._path}.{age + 1}" for age in range(OLDER_FILES))]

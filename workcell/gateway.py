@@ -5,9 +5,18 @@ streamed request is an async iterator, and a streamed reply an async generator. 
 `WorkcellError`s.
 """
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,13 +24,20 @@ from typing import Any
 import structlog
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from pydantic.alias_generators import to_snake
 
 from workcell.audit import AuditLog
 from workcell.auth import OPERATOR_TENANT, TASK_HEADER, Authenticator, Caller, Revocable, acting
-from workcell.errors import ResourceExhaustedError, WorkcellError
+from workcell.errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    WorkcellError,
+)
 from workcell.masking import Masker
 from workcell.metrics import CALLS, LIMIT_HITS, reason_label
+from workcell.request_size import parse_message
 from workcell.settings import Settings
 from workcell.tenant_limits import Throttle
 from workcell.tokens import TokenFile
@@ -33,10 +49,20 @@ Headers = Mapping[str, str]
 PEER = ":peer"
 """A door puts the caller's address under this name, which no header can have."""
 
+# For one request to come whole, with the wait behind its tenant's others.
+RECEIVE_SECONDS = 600
+
 # The codes that OpenTelemetry counts as a server's own failures.
 _OUR_FAULTS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A call's messages in binary form. They are read only once the caller has been admitted."""
+
+    messages: AsyncIterator[bytes]
 
 
 @dataclass
@@ -69,6 +95,23 @@ class Gateway:
         except WorkcellError as error:
             self._ended(call, error.code.name, error.reason)
             raise
+
+    @asynccontextmanager
+    async def receiving(self, caller: Caller) -> AsyncIterator[None]:
+        """Surrounds the reading and checking of a request."""
+        turn = self._throttle.receiving[caller.tenant] if caller.token_name else nullcontext()
+        try:
+            async with asyncio.timeout(RECEIVE_SECONDS), turn:
+                yield
+        except TimeoutError:
+            raise DeadlineExceededError(
+                "BODY_STALLED",
+                f"The request had not come after {RECEIVE_SECONDS} s. Send it again.",
+            ) from None
+
+    def holding(self, caller: Caller, size: int) -> AbstractContextManager[None]:
+        """Surrounds the time for which a request is in memory."""
+        return self._throttle.holding(caller.tenant, size) if caller.token_name else nullcontext()
 
     async def call(self, method: str, request: Any, headers: Headers) -> Any:
         """Of a streamed reply it gives the first message, for a door that only starts a task."""
@@ -103,21 +146,41 @@ class Gateway:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._accounted_for(call))
             caller = await self._identify(call)
-            if isinstance(request, Message):
-                call.ids |= self._audit.ids_in(request)
-            else:
-                request = self._noting_ids(request, call)
+            stack.enter_context(structlog.contextvars.bound_contextvars(tenant=caller.tenant))
             if caller.token_name:
                 stack.enter_context(self._throttle.call(caller.tenant))
                 recheck = partial(self._authenticator.identify, headers)
                 await stack.enter_async_context(call.token.checking(recheck))
-            elif task_id := headers.get(TASK_HEADER):
+            if isinstance(request, Unread):
+                request = await call.token.step(partial(self._read, method, request, caller, stack))
+            if isinstance(request, Message):
+                call.ids |= self._audit.ids_in(request)
+            else:
+                request = self._noting_ids(request, call)
+            if not caller.token_name and (task_id := headers.get(TASK_HEADER)):
                 call.ids["task_id"] = self._audit.shown(task_id)
-            known = {"task_id": call.ids["task_id"]} if "task_id" in call.ids else {}
-            stack.enter_context(
-                structlog.contextvars.bound_contextvars(tenant=caller.tenant, **known)
-            )
+            if task_id := call.ids.get("task_id"):
+                stack.enter_context(structlog.contextvars.bound_contextvars(task_id=task_id))
             yield call, partial(self._methods[method], request, caller)
+
+    async def _read(self, method: str, unread: Unread, caller: Caller, call: AsyncExitStack) -> Any:
+        described = self.service.methods_by_name[method]
+        kind = GetMessageClass(described.input_type)
+        if described.client_streaming:
+            return self._read_each(kind, unread, caller, call.enter_context(ExitStack()))
+        async with self.receiving(caller):
+            if (data := await anext(unread.messages, None)) is None:
+                raise InvalidArgumentError("CUT_OFF", "The call ended before its request came.")
+            call.enter_context(self.holding(caller, len(data)))
+            return await parse_message(kind, data)
+
+    async def _read_each(
+        self, kind: type[Message], unread: Unread, caller: Caller, held: ExitStack
+    ) -> AsyncIterator[Message]:
+        async for data in unread.messages:
+            held.close()
+            held.enter_context(self.holding(caller, len(data)))
+            yield await parse_message(kind, data)
 
     async def _identify(self, call: _Call) -> Caller:
         # In two steps, so that the record of a refusal names the token.

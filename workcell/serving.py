@@ -5,6 +5,7 @@ import asyncio
 import os
 import resource
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -19,12 +20,15 @@ from grpc_reflection.v1alpha import reflection
 
 from workcell.channels import KEEPALIVE_MS, check_tls_files, is_local, read_pem
 from workcell.errors import ConfigurationError, UnavailableError, WorkcellError, to_status
-from workcell.gateway import PEER, Gateway
+from workcell.gateway import PEER, Gateway, Unread
 from workcell.settings import Settings
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 STOP_GRACE_SECONDS = 0.2
 OPEN_FILES = 65_536
+# A call takes the interpreter's lock back dozens of times, and beside a busy thread it waits this
+# long for it each time. The default is 5 ms.
+THREAD_SWITCH_SECONDS = 0.0005
 
 _SERVER_OPTIONS = [
     # By default gRPC shares a port that is in use, and two services then split the calls.
@@ -49,12 +53,15 @@ async def _whole(
 
 
 def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
-    async def respond(request: Any, context: Any) -> Any:
+    """On the wire a lone request is a stream of one, which gRPC doesn't read until it is asked."""
+
+    async def respond(messages: AsyncIterator[bytes], context: Any) -> Any:
         headers = dict(context.invocation_metadata()) | {PEER: unquote(context.peer())}
         sends: list[asyncio.Future[None]] = []
+        is_upload = method.client_streaming and not method.server_streaming
+        request = Unread(_whole(messages, context, sends) if is_upload else messages)
         try:
             if not method.server_streaming:
-                request = _whole(request, context, sends) if method.client_streaming else request
                 try:
                     return await gateway.call(method.name, request, headers)
                 finally:
@@ -71,11 +78,9 @@ def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
             await context.abort_with_status(to_status(error))
         return None
 
-    arity = ["stream" if s else "unary" for s in (method.client_streaming, method.server_streaming)]
-    return getattr(grpc, f"{'_'.join(arity)}_rpc_method_handler")(
-        respond,
-        request_deserializer=GetMessageClass(method.input_type).FromString,
-        response_serializer=GetMessageClass(method.output_type).SerializeToString,
+    replies = "stream" if method.server_streaming else "unary"
+    return getattr(grpc, f"stream_{replies}_rpc_method_handler")(
+        respond, response_serializer=GetMessageClass(method.output_type).SerializeToString
     )
 
 
@@ -114,6 +119,7 @@ async def serving(
     """Serves for the length of the block, and gives the address with its real port."""
     service = gateway.service
     _allow_many_connections()
+    sys.setswitchinterval(THREAD_SWITCH_SECONDS)
     handlers = {method.name: _handler(method, gateway) for method in service.methods}
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],

@@ -1,7 +1,8 @@
 """What one tenant may use. The operator's own tenant has no such limits."""
 
+import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -23,6 +24,8 @@ TENANT_NAME = "[a-z0-9][a-z0-9_-]{0,62}"
 EVERY_TENANT = "*"
 RATE_LIMITED = "TENANT_REQUESTS_PER_SECOND"
 BURST_SECONDS = 4
+# A request's size is known only once it has come, so only this many of a tenant's are read at once.
+RECEIVED_AT_ONCE = 4
 
 
 class TenantLimits(BaseModel):
@@ -30,6 +33,7 @@ class TenantLimits(BaseModel):
 
     requests_per_second: float = Field(50, gt=0)
     open_calls: NonNegativeInt = 500
+    request_bytes: NonNegativeInt = 512 * 1024**2
     running_tasks: NonNegativeInt = 16
     sandboxes: NonNegativeInt = 32
     stored_bytes: NonNegativeInt = 10 * 1024**3
@@ -68,7 +72,7 @@ LimitsOf = Callable[[str], TenantLimits]
 
 
 class Throttle:
-    """Bounds the calls of each tenant to this process: how many a second, and how many at once."""
+    """Bounds the calls of each tenant to this process: their rate, their number and their size."""
 
     def __init__(self, limits_of: LimitsOf, clock: Callable[[], float] = time.monotonic) -> None:
         self._limits_of = limits_of
@@ -76,6 +80,21 @@ class Throttle:
         # When the calls so far would have ended, had they come evenly at the allowed rate.
         self._paid_off: dict[str, float] = {}
         self._open: Counter[str] = Counter()
+        self._held_bytes: Counter[str] = Counter()
+        self.receiving: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(RECEIVED_AT_ONCE)
+        )
+
+    @contextmanager
+    def holding(self, tenant: str, size: int) -> Iterator[None]:
+        limits = self._limits_of(tenant)
+        if self._held_bytes[tenant] + size > limits.request_bytes:
+            raise limits.exceeded("request_bytes", "Send large files as an artifact")
+        self._held_bytes[tenant] += size
+        try:
+            yield
+        finally:
+            self._held_bytes[tenant] -= size
 
     @contextmanager
     def call(self, tenant: str) -> Iterator[None]:

@@ -49,7 +49,7 @@ class TokenFile:
 
     async def _current(self) -> TokenList:
         try:
-            status = os.stat(self._path)
+            status = await asyncio.to_thread(os.stat, self._path)
             version = (status.st_ino, status.st_mtime_ns, status.st_size)
             if version != self._version:
                 text = await asyncio.to_thread(self._path.read_bytes)

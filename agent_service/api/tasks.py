@@ -34,7 +34,12 @@ class TasksApi(Api):
 
     async def start_task(self, request: pb.RunTaskRequest, caller: Caller) -> str:
         # A caller who hangs up between the storing and the dispatch must not strand the task.
-        return await asyncio.shield(admit(self.services, self.dispatcher, caller.tenant, request))
+        work = asyncio.create_task(admit(self.services, self.dispatcher, caller.tenant, request))
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            await asyncio.wait([work])  # and until then the call counts against its tenant
+            raise
 
     async def watch_task(
         self, request: pb.WatchTaskRequest, caller: Caller
@@ -61,7 +66,7 @@ class TasksApi(Api):
     ) -> pb.ListTasksResponse:
         require(request.page_size >= 0, "page_size can't be negative.")
         check_id("page_token", request.page_token)
-        check_labels(dict(request.labels))
+        check_labels(request.labels)
         size = min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
         rows = await self.store.tasks.page(
             caller.tenant, request.status, request.labels, request.page_token, size + 1

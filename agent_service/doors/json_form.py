@@ -17,6 +17,7 @@ from pydantic.alias_generators import to_snake
 from agent_service.tasks.rewriting import from_struct
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
+from workcell.request_size import check_json
 
 M = TypeVar("M", bound=Message)
 Json = dict[str, Any]
@@ -29,6 +30,8 @@ TEXT_TWINS = {
     "stderr": "stderr_text",
 }
 MAX_PROBLEM_CHARS = 600
+MAX_FRAME_VALUES = 100
+MAX_NAME_CHARS = 100
 
 
 def is_well_known(message_type: Any) -> bool:
@@ -70,9 +73,17 @@ def error_json(error: WorkcellError) -> Json:
     return {"status": "error", "error": details}
 
 
+def parse_frame(text: bytes | str) -> Json:
+    """For a WebSocket's frame, which is parsed on the event loop."""
+    check_json(text.encode() if isinstance(text, str) else text, MAX_FRAME_VALUES)
+    return parse_object(text)
+
+
 def parse_object(text: bytes | str) -> Json:
     try:
-        fields = json.loads(text, parse_constant=_not_json) if text.strip() else {}
+        fields = (
+            json.loads(text, parse_int=_integer, parse_constant=_not_json) if text.strip() else {}
+        )
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError("BAD_JSON", f"This is not JSON: {error}.") from None
     if not isinstance(fields, dict):
@@ -113,7 +124,8 @@ def _standard(message_type: Any, given: Json) -> Json:
     twins = {twin: field for field in known.values() if (twin := text_twin(field))}
     fields: Json = {}
     for name, value in given.items():
-        field = known.get(to_snake(name)) or twins.get(name)
+        name = name[:MAX_NAME_CHARS]
+        field = known.get(name) or twins.get(name) or known.get(to_snake(name))
         if not field:
             raise ValueError(f"{name!r} is none of {', '.join([*known, *twins])}")
         if value is None:
@@ -154,6 +166,11 @@ def _encoded(_: Any, text: Any) -> str:
     if not isinstance(text, str):
         raise ValueError("text must be a string")
     return base64.b64encode(text.encode()).decode()
+
+
+def _integer(digits: str) -> int:
+    """Long ones are slow, and a function in Python lets other threads run between them."""
+    return int(digits)
 
 
 def _not_json(word: str) -> NoReturn:

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from agent_service.doors.bodies import admitted_body
 from agent_service.doors.calls import LocalCalls
 from agent_service.doors.json_form import error_json
 from workcell.errors import (
@@ -73,8 +74,12 @@ class Reception:
             await self._admit(HTTPConnection(scope))
             if scope["type"] == "websocket" or scope["path"] == UPLOAD_PATH:
                 await self.app(scope, receive, reply.send)
+            elif scope["path"] in PUBLIC_PATHS:
+                await self._serve(Request(scope, receive), [], reply)
             else:
-                await self._serve(Request(scope, receive), reply)
+                request = Request(scope, receive)
+                async with admitted_body(self.gateway, request, _bounded_body) as body:
+                    await self._serve(request, [body], reply)
         except WorkcellError as error:
             if reply.has_begun:
                 raise  # breaks the connection, so that half a reply can't pass for a whole one
@@ -94,9 +99,8 @@ class Reception:
             connection.state.caller = await self.gateway.identify(headers)
             connection.state.calls = LocalCalls(self.gateway, headers)
 
-    async def _serve(self, request: Request, reply: "_Reply") -> None:
+    async def _serve(self, request: Request, unread: list[bytes], reply: "_Reply") -> None:
         """Cancels the handler if its caller hangs up, as gRPC does."""
-        unread = [] if request.scope["path"] in PUBLIC_PATHS else [await _bounded_body(request)]
         hung_up = asyncio.ensure_future(_until_hangup(request.receive))
 
         async def receive() -> Message:

@@ -1,6 +1,5 @@
 """The HTTP API's routes."""
 
-import asyncio
 import json
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -25,6 +24,7 @@ from agent_service.doors.streams import (
 )
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
+from workcell.offloading import offload
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -83,7 +83,8 @@ async def run_task(request: Request) -> Response:
         last = reply.event
     clipped = last.clipped_artifact_id
     result = await calls.stored_result(clipped) if clipped else last.finished.result
-    return await asyncio.to_thread(lambda: JSONResponse(_outcome(last.task_id, result)))
+    tenant = request.state.caller.tenant
+    return await offload(lambda: JSONResponse(_outcome(last.task_id, result)), tenant=tenant)
 
 
 async def start_task(request: Request) -> Response:
@@ -173,7 +174,7 @@ async def _read(method: str, request: Request) -> Any:
         fields = _query(request) | parse_object(body) | request.path_params
         return from_json(request_class(method), fields)
 
-    return await asyncio.to_thread(parse) if body else parse()
+    return await offload(parse, tenant=request.state.caller.tenant) if body else parse()
 
 
 def _query(connection: HTTPConnection) -> Json:

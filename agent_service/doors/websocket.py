@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 
 from fastapi import WebSocket, WebSocketDisconnect
 
-from agent_service.doors.json_form import Json, error_json, from_json, parse_object, to_json
+from agent_service.doors.json_form import Json, error_json, from_json, parse_frame, to_json
 from agent_service.doors.routes import request_class, watch_request
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
@@ -52,7 +52,7 @@ async def _listen(socket: WebSocket, task_id: str, answering: asyncio.Lock) -> N
         async with answering:
             try:
                 text = frame.get("text") or frame.get("bytes") or ""
-                reply = await _act(socket, task_id, parse_object(text))
+                reply = await _act(socket, task_id, parse_frame(text))
             except WorkcellError as error:
                 reply = error_json(error)
             await socket.send_json(reply)

@@ -1,6 +1,5 @@
 """Turns a request into a stored task, or refuses it."""
 
-import asyncio
 import hashlib
 import io
 import json
@@ -8,6 +7,7 @@ import secrets
 import tarfile
 import time
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 
 from agent_service.model.protocol import AssistantMessage, Image, ToolSpec, UserMessage
@@ -24,9 +24,11 @@ from agent_service.tasks.rewriting import from_struct, holds_secret, masked
 from agent_service.tasks.thinking import model_request
 from agent_service.tasks.validation import check_id, require, secrets_of, validate
 from agent_service.tools.images import image_type
+from agent_service.tools.tool import Tool
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError
 from workcell.masking import Masker
+from workcell.offloading import offload
 from workcell.tracing import trace_headers
 
 _MODE_NOTES = {
@@ -47,7 +49,7 @@ async def admit(
 ) -> str:
     """Gives the id of the new task, or of the first one that had this request id."""
     check_id("request_id", asked.request_id)
-    digest = hashlib.sha256(asked.SerializeToString(deterministic=True)).hexdigest()
+    digest = await offload(_digest, asked)
     if earlier := await _earlier_task(services, tenant, asked.request_id, digest):
         return earlier
     task = await _draft(services, tenant, asked, digest)
@@ -71,6 +73,10 @@ async def rehearse(services: Services, tenant: str, asked: pb.RunTaskRequest) ->
         await services.store.artifacts.discard(task.request.workspace.artifact_id)
 
 
+def _digest(asked: pb.RunTaskRequest) -> str:
+    return hashlib.sha256(asked.SerializeToString(deterministic=True)).hexdigest()
+
+
 async def _earlier_task(services: Services, tenant: str, request_id: str, digest: str) -> str:
     earlier = request_id and await services.store.tasks.find(tenant, request_id)
     if not earlier:
@@ -85,29 +91,29 @@ async def _earlier_task(services: Services, tenant: str, request_id: str, digest
 
 async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, digest: str) -> NewTask:
     store = services.store
-    request, origin, epoch = pb.RunTaskRequest(), Origin(), 0
-    request.CopyFrom(asked)
+    request, origin, epoch = asked, Origin(), 0
     if parent_id := asked.continue_task_id:
         task = await store.tasks.get(tenant, parent_id)
         # The parent's sandbox has seen the parent's epochs, and would refuse a lower one.
         epoch = task.epoch
         parent = await store.tasks.request(parent_id)
-        request = inherit(parent, asked)
+        request = await offload(inherit, parent, asked)
         origin = await origin_after(store, task, parent, request)
         origin.plan_approved &= asked.permission_mode != pb.PERMISSION_MODE_PLAN
     else:
         require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
     origin.trace = trace_headers()
     await validate(request)
+    request = await offload(copy, request)
     await _check_models(services, request)
-    masker = services.masker.including(secrets_of(request))
+    masker = await offload(services.masker.including, secrets_of(request))
     await _open_conversation(services, tenant, request, origin, masker)
 
     if request.workspace.files:
-        archive = await asyncio.to_thread(_pack, request.workspace.files)
+        archive = await offload(_pack, request.workspace.files)
         request.workspace.ClearField("files")
         request.workspace.artifact_id = await store.artifacts.put(
-            tenant, archive, sealed=holds_secret(archive, masker)
+            tenant, archive, sealed=await offload(holds_secret, archive, masker)
         )
     request.ClearField("images")  # the first message has them
     origin.workspace_artifact_id = origin.workspace_artifact_id or request.workspace.artifact_id
@@ -117,7 +123,7 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
     # Ids sort by time, which is the order of a list of tasks.
     task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
     started = pb.Started(
-        goal=masker.text(request.goal),
+        goal=await offload(masker.text, request.goal),
         tools=[spec.name for spec in origin.tools],
         model=request.model.primary or services.models.primary,
         continue_task_id=parent_id,
@@ -129,9 +135,9 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
         tenant=tenant,
         request=request,
         request_hash=digest,
-        sealed=holds_secret(request.SerializeToString(), masker),
+        sealed=await offload(holds_secret, request.SerializeToString(), masker),
         labels=masker.json(dict(request.labels)),
-        started=stored(event, Detail(origin=origin)),
+        started=await offload(stored, event, Detail(origin=origin)),
         artifact_ids=used - {""},
         epoch=epoch,
     )
@@ -157,11 +163,27 @@ async def _open_conversation(
     services: Services, tenant: str, request: pb.RunTaskRequest, origin: Origin, masker: Masker
 ) -> None:
     """Fixes the prompt and the tools for the task's whole life, so that prompt caching works."""
-    template = request.template or "default"
-    system = masker.text(await services.prompts.render(template, request.variables))
+    system = await services.prompts.render(request.template or "default", request.variables)
+    offered = await services.catalog.offer(request)
+    recalled = ""
+    if request.memory:
+        goal = await offload(masker.text, request.goal)
+        recalled = await services.memory.recall(Space(tenant, request.memory), goal)
+    await offload(_write_opening, request, origin, masker, system, offered, recalled)
+
+
+def _write_opening(
+    request: pb.RunTaskRequest,
+    origin: Origin,
+    masker: Masker,
+    prompt: str,
+    offered: list[Tool],
+    recalled: str,
+) -> None:
+    system = masker.text(prompt)
     tools = [
         ToolSpec(tool.name, masker.text(tool.description), masker.json(tool.parameters))
-        for tool in await services.catalog.offer(request)
+        for tool in offered
     ]
     inherited = [decode(message) for message in origin.messages]
     messages = [masked(message, masker) for message in inherited]
@@ -172,8 +194,6 @@ async def _open_conversation(
             for m in messages
         ]
     origin.system, origin.tools = system, tools
-    space = Space(tenant, request.memory)
-    recalled = request.memory and await services.memory.recall(space, masker.text(request.goal))
     origin.goal = masker.text(_briefing(request, origin, recalled))
     images = tuple(Image(image_type(data), data) for data in request.images)
     origin.messages.append(encode(UserMessage(origin.goal, images)))

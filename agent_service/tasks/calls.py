@@ -20,6 +20,7 @@ from agent_service.tools.permissions import decide
 from agent_service.tools.tool import Effect, Output, Tool, ToolError, Use
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
+from workcell.offloading import offload
 
 MAX_PARALLEL_CALLS = 8
 
@@ -87,7 +88,7 @@ async def _run_call(use: Use) -> None:
 
 async def _announce(use: Use, tool: Tool | None) -> None:
     if not (call := use.call).announced:
-        decision = decide(use, tool, call.request.arguments)
+        decision = await offload(decide, use, tool, call.request.arguments)
         announcement = pb.ToolCall(
             call_id=call.id,
             name=call.request.name,

@@ -2,18 +2,21 @@
 
 import base64
 import math
+import posixpath
 import re
-from collections.abc import Sized
-from pathlib import PurePosixPath
+from collections.abc import Iterable, Mapping, Sized
+from itertools import pairwise
+from operator import attrgetter
 from urllib.parse import urlsplit
 
-from agent_service.path_patterns import PathPatterns
+from agent_service.path_patterns import PathPatterns, check_size
 from agent_service.schemas import check_schema
 from agent_service.tasks.rewriting import from_struct
 from agent_service.tools.images import MAX_IMAGE_BYTES, image_type
 from agent_service.tools.permissions import check_rules
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
+from workcell.offloading import offload
 
 MAX_TEXT_BYTES = 512 * 1024
 MAX_COMMAND_BYTES = 16 * 1024
@@ -21,11 +24,16 @@ MAX_ID_CHARS = 200
 MAX_LABELS = 16
 MAX_COMMANDS = 32
 MAX_LIST = 256
+MAX_PATH_BYTES = 4096
+MAX_PATH_DEPTH = 200
 MAX_IMAGES = 20
 MAX_TRIES = 100
 MAX_DURATION_SECONDS = 30 * 24 * 3600
 MIN_SECRET_CHARS = 6
 TOOL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+_LISTS = """tools client_tools protected_paths editable_paths permission_rules secrets setup_secrets
+    credentials variables fetch_allowed_hosts setup_allowed_hosts sandbox.allowed_hosts
+    sandbox.credentials""".split()
 _HOST_PATTERN = re.compile(r"\*|(\*\.)?[\w.-]{1,253}|\[?[0-9a-fA-F:.]{2,45}\]?")
 
 
@@ -63,15 +71,27 @@ def secrets_of(request: pb.RunTaskRequest) -> list[str]:
 
 
 async def validate(request: pb.RunTaskRequest) -> None:
+    await offload(_check_fields, request)
+    if request.HasField("output_schema"):
+        await check_schema(await offload(from_struct, request.output_schema), "output_schema")
+    for tool in request.client_tools:
+        require(
+            TOOL_NAME.fullmatch(tool.name),
+            f"The client tool's name {tool.name[:80]!r} must be a letter, then at most 63 letters, "
+            "digits, `_` or `-`.",
+        )
+        at_most(f"{tool.name}'s description", tool.description, MAX_COMMAND_BYTES, "characters")
+        schema = await offload(from_struct, tool.input_schema)
+        require(schema.get("type", "object") == "object", f"{tool.name}'s input must be an object.")
+        await check_schema(schema, f"{tool.name}'s input_schema")
+
+
+def _check_fields(request: pb.RunTaskRequest) -> None:
+    """Sizes come first, since they bound what the other checks cost."""
+    _check_sizes(request)
     require(request.goal.strip(), "The goal is empty. Say what the agent should do.", "EMPTY_GOAL")
-    for name in ("goal", "context"):
-        at_most(name, getattr(request, name).encode(), MAX_TEXT_BYTES, "bytes")
-    at_most("variables", "".join(request.variables.values()).encode(), MAX_TEXT_BYTES, "bytes")
-    for name in ("tools", "client_tools", "protected_paths", "permission_rules", "secrets"):
-        at_most(name, getattr(request, name), MAX_LIST)
-    check_labels(dict(request.labels))
+    check_labels(request.labels)
     check_id("memory", request.memory)
-    at_most("fetch_allowed_hosts", request.fetch_allowed_hosts, MAX_LIST)
     require(
         all(map(_HOST_PATTERN.fullmatch, request.fetch_allowed_hosts)),
         "fetch_allowed_hosts takes names such as example.com or *.example.com, with no scheme, "
@@ -84,7 +104,10 @@ async def validate(request: pb.RunTaskRequest) -> None:
     )
     require(request.permission_mode in pb.PermissionMode.values(), "Unknown permission_mode.")
     check_rules(request.permission_rules)
-    PathPatterns(request.protected_paths)
+    check_size("tools", request.tools)
+    for name in ("protected_paths", "editable_paths"):
+        check_size(name, getattr(request, name))
+        PathPatterns(getattr(request, name))
     _check_numbers(request)
     _check_commands(request)
     _check_workspace(request.workspace)
@@ -92,21 +115,38 @@ async def validate(request: pb.RunTaskRequest) -> None:
     for image in request.images:
         at_most("An image", image, MAX_IMAGE_BYTES, "bytes")
         require(image_type(image), "An image is not a PNG, JPEG, GIF or WebP file.")
-    if request.HasField("output_schema"):
-        await check_schema(from_struct(request.output_schema), "output_schema")
+
+
+def _check_sizes(request: pb.RunTaskRequest) -> None:
+    for name in _LISTS:
+        at_most(name, attrgetter(name)(request), MAX_LIST)
     for tool in request.client_tools:
-        require(
-            TOOL_NAME.fullmatch(tool.name),
-            f"The client tool's name {tool.name[:80]!r} must be a letter, then at most 63 letters, "
-            "digits, `_` or `-`.",
-        )
-        at_most(f"{tool.name}'s description", tool.description, MAX_COMMAND_BYTES, "characters")
-        schema = from_struct(tool.input_schema)
-        require(schema.get("type", "object") == "object", f"{tool.name}'s input must be an object.")
-        await check_schema(schema, f"{tool.name}'s input_schema")
+        at_most("A client tool's requires", tool.requires, MAX_LIST)
+    for name in ("goal", "context"):
+        at_most(name, getattr(request, name).encode(), MAX_TEXT_BYTES, "bytes")
+    at_most("variables", "".join(request.variables.values()).encode(), MAX_TEXT_BYTES, "bytes")
+    at_most("sandbox", request.sandbox.SerializeToString(), MAX_TEXT_BYTES, "bytes")
+    git = request.workspace.git
+    credentials = [*request.credentials, *request.sandbox.credentials]
+    secrets = [*request.secrets, *request.setup_secrets.values(), git.credential]
+    secrets += [each.value for each in credentials]
+    at_most("The secrets' text", "".join(secrets).encode(), MAX_TEXT_BYTES, "bytes")
+    names: dict[str, Iterable[str]] = {
+        "tools": request.tools,
+        "requires": (name for tool in request.client_tools for name in tool.requires),
+        "variables": request.variables,
+        "setup_secrets": request.setup_secrets,
+        "setup_allowed_hosts": request.setup_allowed_hosts,
+        "credentials": (text for each in credentials for text in (each.host, each.header)),
+        "template": [request.template],
+        "model": [request.model.primary, request.model.fallback],
+        "workspace": [request.workspace.artifact_id, git.url, git.ref],
+    }
+    for name, texts in names.items():
+        at_most(f"A name in {name}", max(texts, key=len, default=""), MAX_PATH_BYTES, "characters")
 
 
-def check_labels(labels: dict[str, str]) -> None:
+def check_labels(labels: Mapping[str, str]) -> None:
     at_most("labels", labels, MAX_LABELS)
     for text in (*labels, *labels.values()):
         check_id("A label", text)
@@ -142,17 +182,10 @@ def _check_commands(request: pb.RunTaskRequest) -> None:
 
 def _check_workspace(workspace: pb.Workspace) -> None:
     require(len(workspace.ListFields()) <= 1, "Give only one of files, artifact_id and git.")
-    paths = {PurePosixPath(name) for name in workspace.files}
-    for path in paths:
-        require(
-            path.parts
-            and not path.is_absolute()
-            and ".." not in path.parts
-            and "\0" not in str(path),
-            f"The file name {str(path)[:200]!r} must be a relative path inside the workspace.",
-        )
-        require(paths.isdisjoint(path.parents), f"A folder of {str(path)[:200]!r} is also a file.")
-    require(len(paths) == len(workspace.files), "Two names in workspace.files are the same path.")
+    # With a slash at the end of each, a folder sorts just before what is in it.
+    for first, second in pairwise(sorted(f"{_plain_path(name)}/" for name in workspace.files)):
+        require(first != second, "Two names in workspace.files are the same path.")
+        require(not second.startswith(first), f"A folder of {second[:-1][:200]!r} is also a file.")
     if workspace.HasField("git"):
         try:
             url = urlsplit(workspace.git.url)
@@ -164,3 +197,14 @@ def _check_workspace(workspace: pb.Workspace) -> None:
             re.fullmatch(r"([^-+\s:*\0][^\s:*\0]*)?", workspace.git.ref),
             "git.ref must be a branch, a tag or a full commit id.",
         )
+
+
+def _plain_path(name: str) -> str:
+    at_most("A file name", name.encode(), MAX_PATH_BYTES, "bytes")
+    path = posixpath.normpath(name)
+    require(
+        path != "." and path[0] != "/" and "/../" not in f"/{name}/" and "\0" not in name,
+        f"The file name {name[:200]!r} must be a relative path inside the workspace.",
+    )
+    at_most("A file name", range(path.count("/") + 1), MAX_PATH_DEPTH, "levels of folders")
+    return path

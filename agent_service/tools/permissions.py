@@ -7,7 +7,7 @@ import json
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from google.protobuf.json_format import ParseDict, ParseError
 
-from agent_service.path_patterns import PathPatterns
+from agent_service.path_patterns import PathPatterns, check_size
 from agent_service.tasks.details import Json
 from agent_service.tools.read_only import objection_to
 from agent_service.tools.tool import Effect, Tool, Use
@@ -90,12 +90,14 @@ def decide(use: Use, tool: Tool | None, arguments: Json) -> Decision:
         by_mode = Decision(ASK, "ASK mode")
 
     # Each simple command is judged alone, so that an allowed one can't carry another.
+    callers = _applying(request.permission_rules, tool, arguments)
+    operators = _applying(use.run.services.operator_rules, tool, arguments)
     decisions = [
-        _first_match(rules, whose, tool, arguments, command) or otherwise
+        _first_match(rules, whose, command) or otherwise
         for command in commands or [""]
         for rules, whose, otherwise in [
-            (request.permission_rules, "the request's", by_mode),
-            (use.run.services.operator_rules, "the operator's", _built_in(command)),
+            (callers, "the request's", by_mode),
+            (operators, "the operator's", _built_in(command)),
         ]
     ]
     return max(decisions, key=lambda decision: decision.action)
@@ -107,26 +109,36 @@ def _built_in(command: str) -> Decision:
     return Decision(ALLOW, "the default")
 
 
-def _first_match(
-    rules: Iterable[pb.PermissionRule], whose: str, tool: Tool, arguments: Json, command: str
-) -> Decision | None:
-    for number, rule in enumerate(rules, 1):
-        if (
-            fnmatchcase(tool.name, rule.tool or "*")
-            and (not rule.path or _path_matches(rule.path, arguments.get("path")))
-            and (not rule.command or _command_matches(rule, command))
-        ):
+def _applying(
+    rules: Iterable[pb.PermissionRule], tool: Tool, arguments: Json
+) -> dict[int, pb.PermissionRule]:
+    """Those for this tool and path, by their numbers."""
+    path = _in_workspace(arguments.get("path"))
+    return {
+        number: rule
+        for number, rule in enumerate(rules, 1)
+        if fnmatchcase(tool.name, rule.tool or "*")
+        and (not rule.path or (path and _path_matches(rule.path, path)))
+    }
+
+
+def _first_match(rules: dict[int, pb.PermissionRule], whose: str, command: str) -> Decision | None:
+    for number, rule in rules.items():
+        if not rule.command or _command_matches(rule, command):
             patterns = " ".join(filter(None, [rule.tool, rule.path, rule.command])) or "*"
             return Decision(rule.action, f"{whose} rule {number} ({patterns})")
     return None
 
 
-def _path_matches(pattern: str, path: object) -> bool:
+def _in_workspace(path: object) -> str:
     if not isinstance(path, str):
-        return False
-    relative = posixpath.relpath("/" + posixpath.join("/workspace", path).lstrip("/"), "/workspace")
+        return ""
+    return posixpath.relpath("/" + posixpath.join("/workspace", path).lstrip("/"), "/workspace")
+
+
+def _path_matches(pattern: str, path: str) -> bool:
     patterns = PathPatterns([pattern])
-    return patterns.match(relative) or patterns.match(f"{relative}/")
+    return patterns.match(path) or patterns.match(f"{path}/")
 
 
 def _command_matches(rule: pb.PermissionRule, command: str) -> bool:
@@ -175,7 +187,7 @@ def _as_code(heredoc: re.Match[str]) -> str:
     return rest_of_line if end and (quote or not re.search(r"`|\$\(", whole)) else whole
 
 
-def check_rules(rules: Iterable[pb.PermissionRule]) -> None:
+def check_rules(rules: Sequence[pb.PermissionRule]) -> None:
     for number, rule in enumerate(rules, 1):
         problem = ""
         if rule.action not in (ALLOW, ASK, DENY):
@@ -186,7 +198,9 @@ def check_rules(rules: Iterable[pb.PermissionRule]) -> None:
             problem = f"a pattern may have {MAX_PATTERN_CHARS} characters"
         if problem:
             raise InvalidArgumentError("BAD_RULE", f"Permission rule {number}: {problem}.")
-        PathPatterns([rule.path])
+    globs = [glob for rule in rules for glob in (rule.tool, rule.path, rule.command)]
+    check_size("the permission rules", globs)
+    PathPatterns(rule.path for rule in rules)
 
 
 def read_rules(path: Path | None) -> list[pb.PermissionRule]:

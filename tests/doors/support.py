@@ -24,6 +24,7 @@ LIMITS = {
     "hasty": {"requests_per_second": 0.001},
     "paced": {"requests_per_second": 2},
     "watchful": {"open_calls": 1},
+    "wordy": {"request_bytes": 500_000},
     "busy": {"running_tasks": 2},
     "hoarder": {"stored_bytes": 1_500_000},
     "talker": {"stored_bytes": 100_000},

@@ -5,8 +5,9 @@ import struct
 
 import pytest
 
-from agent_service import schemas
+from agent_service import path_patterns, schemas
 from agent_service.api.letters import MAX_TOOL_OUTPUT_BYTES
+from agent_service.doors.bodies import MAX_VALUES_ON_THE_LOOP
 from agent_service.settings import AgentSettings
 from agent_service.store.inboxes import MAX_LETTERS
 from agent_service.tasks import validation
@@ -19,6 +20,7 @@ from tests.support.workspace import tar_of
 from tests.tenants.support import sql
 from workcell.agent import v1 as pb
 from workcell.folder import MAX_FOLDER_BYTES
+from workcell.request_size import MAX_VALUES
 from workcell.sandbox import v1 as sandbox_pb
 from workcell.serving import MAX_REQUEST_BYTES
 from workcell.tenant_limits import TenantLimits
@@ -27,10 +29,16 @@ UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 # By a word of each row.
 IN_THE_CODE = {
     "gRPC message": MAX_REQUEST_BYTES,
+    "Values in one": MAX_VALUES,
+    "JSON values": MAX_VALUES_ON_THE_LOOP,
     "`goal`": validation.MAX_TEXT_BYTES,
     "`request_id`": validation.MAX_ID_CHARS,
     "`labels`": validation.MAX_LABELS,
     "`tools`": validation.MAX_LIST,
+    "all the patterns": path_patterns.MAX_CHARS,
+    "Wildcards": path_patterns.MAX_WILDCARDS,
+    "a file's name": validation.MAX_PATH_BYTES,
+    "Levels": validation.MAX_PATH_DEPTH,
     "Commands in": validation.MAX_COMMANDS,
     "One such command": validation.MAX_COMMAND_BYTES,
     "`images`": validation.MAX_IMAGES,
@@ -85,6 +93,17 @@ REQUESTS = [
     ("`request_id`", "labels", lambda n: {"a": text(n)}),
     ("`labels`", "labels", many(lambda name: (name, ""))),
     *(("`tools`", name, many(str)) for name in ("tools", "protected_paths", "secrets")),
+    *(("`tools`", name, many(str)) for name in ("editable_paths", "setup_allowed_hosts")),
+    ("`tools`", "credentials", many(lambda name: {"host": name})),
+    ("`tools`", "sandbox", lambda n: {"allowed_hosts": many(str)(n)}),
+    ("`goal`", "secrets", lambda n: [text(n)]),
+    ("`goal`", "credentials", lambda n: [{"host": "example.com", "value": text(n)}]),
+    ("all the patterns", "editable_paths", lambda n: [text(n)]),
+    ("Wildcards", "protected_paths", lambda n: ["*a" * n]),
+    ("Wildcards", "tools", lambda n: ["*a" * n]),
+    ("a file's name", "workspace", lambda n: {"files": {text(n): b""}}),
+    ("a file's name", "template", text),
+    ("Levels", "workspace", lambda n: {"files": {"/".join(text(n)): b""}}),
     ("`tools`", "client_tools", many(lambda name: {"name": name})),
     ("`tools`", "permission_rules", many(lambda name: {"tool": name})),
     *(("Commands in", name, many(str)) for name in ("setup", "checks")),

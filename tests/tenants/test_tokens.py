@@ -63,7 +63,8 @@ async def test_a_tenants_tokens_share_its_tasks_and_name_no_other_tenant(door, o
         assert (await refusal(second.agent.rpc("ListTasks"))).reason == "NOT_YOUR_TENANT"
         with refused("PERMISSION_DENIED", "NOT_YOUR_TENANT"):
             await second.on(first.sandboxes.channel).ListSandboxes(LISTING)
-    assert len(audit(door.agent, token=first.token_name, reason="NOT_YOUR_TENANT")) == 2
+    wanted = {"token": first.token_name, "reason": "NOT_YOUR_TENANT"}
+    await eventually(lambda: len(audit(door.agent, **wanted)) == 2)
 
 
 async def test_revocation_ends_open_streams_on_every_door_and_no_task(door, operator):
@@ -140,7 +141,7 @@ async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(door, o
     (shown,), (missed,) = examples("tenants.md", "json"), [r for r in records if r.get("reason")]
     assert list(json.loads(shown)) == list(missed)
     assert all("127.0.0.1:" in each["peer"] for each in records)
-    assert audit(door.agent, token=None, method="", reason="BAD_TOKEN")
+    await eventually(lambda: audit(door.agent, token=None, method="", reason="BAD_TOKEN"))
     sandbox = door.stack.sandbox
     (ran,) = audit(sandbox, task_id=task.id, method="Exec", code="OK")
     assert (ran["token"], ran["tenant"]) == ("operator", tenant.name)
@@ -155,6 +156,7 @@ def test_the_audit_log_keeps_its_newest_files(tmp_path, monkeypatch):
     written = AuditLog(path := tmp_path / "audit.jsonl", Masker())
     for number in range(2 * OLDER_FILES):
         written.write({}, number=number)
+    written.close()
 
     kept = [tmp_path / f"{path.name}.{age + 1}" for age in range(OLDER_FILES)]
     assert set(tmp_path.iterdir()) == set(kept)

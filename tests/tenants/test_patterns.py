@@ -1,0 +1,79 @@
+"""Callers' globs mean what they mean to git, and none takes long."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pathspec import GitIgnoreSpec
+
+from agent_service.path_patterns import PathPatterns, check_size
+from tests.support.stack import DONE, bash, call
+from workcell.agent import v1 as pb
+from workcell.errors import InvalidArgumentError
+
+PIECES = ["a", "b", ".", "*", "*", "?", "[ab]", "[a-b]", r"\*"]
+GLOB_NAMES = st.just("**") | st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join)
+NAMES = st.text("ab*", min_size=1, max_size=4)
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from(["", "/"]),
+    st.lists(GLOB_NAMES.filter(lambda name: name != "."), min_size=1, max_size=4).map("/".join),
+    st.sampled_from(["", "/"]),
+    st.lists(st.lists(NAMES, min_size=1, max_size=5).map("/".join), min_size=5, max_size=5),
+)
+def test_a_pattern_matches_what_pathspec_says(start, middle, end, paths):
+    pattern = start + middle + end
+    ours, theirs = PathPatterns([pattern]), GitIgnoreSpec.from_lines([pattern], backend="simple")
+
+    assert list(map(ours.match, paths)) == list(map(theirs.match_file, paths))
+
+
+@pytest.mark.parametrize(
+    ("patterns", "matched", "others"),
+    [
+        (["tests/", "!tests/new.py"], ["tests/a.py", "x/tests/b", "tests/"], ["tests/new.py"]),
+        (["!tests/a.py", "tests/"], ["tests/a.py"], ["tests"]),
+        (["*.py", "!src/"], ["src/a.py"], ["src/a.js"]),
+        (["/workspace/a", "./b"], ["a", "b/c", "./a"], ["x/a", "x/b"]),
+        (["."], ["a", "a/b"], []),
+        (["", "# a", "[a", "b  ", r"\#c"], ["b", "#c"], ["# a", "[a", "a"]),
+        (["[!a]x", "[]^-]y"], ["bx", "]y", "^y", "-y"], ["ax", "d/x", "ay"]),
+        (["tests/"], ["a\nb/tests/c", "\udcff/tests/c"], []),
+    ],
+)
+def test_a_list_follows_gitignore(patterns, matched, others):
+    assert [path for path in matched + others if PathPatterns(patterns).match(path)] == matched
+
+
+@pytest.mark.parametrize("pattern", ["a\\", "!", "[z-a]"])
+def test_a_broken_pattern_is_refused(pattern):
+    with pytest.raises(InvalidArgumentError, match="not valid"):
+        PathPatterns([pattern])
+
+
+def test_ranges_that_are_slow_to_compile_are_refused():
+    check_size("paths", ["[一-龥]*"])
+    with pytest.raises(InvalidArgumentError, match="ranges in paths"):
+        check_size("paths", ["[" + "a-\uffff" * 1000 + "]"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"), [("*a" * 100 + "*b", "a" * 250), ("**/a/" * 100 + "b", "a/" * 1000 + "a")]
+)
+def test_wildcards_do_not_multiply(pattern, path):
+    """With backtracking, neither would end in a lifetime."""
+    assert not PathPatterns([pattern]).match(path)
+    assert PathPatterns([pattern]).match(path[:-1] + "b")
+
+
+async def test_nor_do_they_in_a_task(stack):
+    glob, name = "*a" * 50 + "*b", "a" * 250
+    deny = {"action": pb.PERMISSION_ACTION_DENY}
+    task = await stack.run(
+        [call("write_file", path=name, content="1"), bash(f"cat {name}"), DONE],
+        protected_paths=[glob],
+        permission_rules=[deny | {field: glob} for field in ("tool", "path", "command")],
+    )
+
+    assert list(task.assert_succeeded().result.patch.changed_files) == [name]
