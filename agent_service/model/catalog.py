@@ -72,10 +72,15 @@ class Catalog:
         if name in self._prices:
             prompt, completion = (usd / 1e6 for usd in self._prices[name])
             info = replace(info, price=Price(prompt, completion, prompt))
-        window = self._windows.get(name) or info.window
-        if not window and (found := await self._look_up(name, Usage())):
-            window = found.model.context_window
+        window = self._windows.get(name) or await self.stated_window(name)
         return replace(info, window=window or self._reported_windows.get(name, ASSUMED_WINDOW))
+
+    async def stated_window(self, name: str) -> int:
+        """What the provider says, in its list or in the bundled table; 0 if it says nothing."""
+        if (info := self._listing(name)) and info.window:
+            return info.window
+        found = await self._look_up(name, Usage())
+        return (found and found.model.context_window) or 0
 
     async def cost(self, name: str, usage: Usage) -> float | None:
         if price := (await self.info(name)).price:

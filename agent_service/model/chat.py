@@ -1,5 +1,6 @@
 """One streamed call to a chat completions API."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator
@@ -31,9 +32,14 @@ class ChatModel:
             async with contextlib.aclosing(self._read(request, builder)) as texts:
                 async for text in texts:
                     yield TextDelta(text)
-            reply = builder.reply()
+            rest, reply = builder.finish()
+            if rest:
+                yield TextDelta(rest)
         except ModelError as error:
             error.usage = builder.spent()
+            raise
+        except (asyncio.CancelledError, GeneratorExit):
+            request.on_cancel(request.model, builder.estimate())
             raise
         yield reply
 
@@ -53,10 +59,11 @@ class ChatModel:
                     contextlib.aclosing(_events(response, timer))
                 )
                 async for data in events:
+                    outputs = builder.outputs
                     if text := _add(builder, data):
                         yield text
-                    if builder.has_output:
-                        timer.heard_output()
+                    if builder.outputs > outputs:
+                        timer.heard_output(is_finished=bool(builder.finish_reason))
         except (httpx.HTTPError, OSError) as error:
             if not builder.finish_reason:  # after it, only the usage can be missing
                 slow = isinstance(error, httpx.ConnectTimeout)
@@ -79,6 +86,7 @@ async def _events(response: Response, timer: StallTimer) -> AsyncGenerator[bytes
         return
     parser, size = EventParser(), 0
     while chunk := await timer.wait(anext(response.chunks, b"")):
+        timer.heard_bytes()
         if (size := size + len(chunk)) > MAX_STREAM_BYTES:
             raise CallError(Reason.BAD_REPLY, f"the reply passed {MAX_STREAM_BYTES} bytes")
         for data in parser.feed(chunk):

@@ -1,5 +1,6 @@
 """Makes a long history fit the window: the recent turns stay, and a summary replaces the rest."""
 
+import asyncio
 import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -147,6 +148,10 @@ async def _summarise(
                     elif isinstance(event, Reply):
                         usage += event.usage
                         summary = _clip(event.message.text, tokens) or summary
+        except asyncio.CancelledError:
+            if usage != Usage():  # the parts that were done
+                request.on_cancel(request.model, usage)
+            raise
         except ModelError as error:
             overflows += 1
             if not isinstance(error, ContextOverflowError) or overflows > MAX_OVERFLOWS:

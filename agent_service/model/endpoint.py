@@ -15,6 +15,7 @@ from workcell.errors import ConfigurationError
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
 # OPENROUTER_API_KEY goes to no other host. Loopback is for a local proxy, or the scripted model.
 _OPENROUTER_KEY_HOSTS = ("openrouter.ai", *LOOPBACK_HOSTS)
+_DIALECTS = {"api.openai.com": "openai", "ai-gateway.vercel.sh": "vercel"}
 
 
 class Endpoint:
@@ -55,7 +56,7 @@ class Endpoint:
             return self._dialect
         if self.catalog.is_openrouter:
             return "openrouter"
-        return "openai" if self._host == "api.openai.com" else "compatible"
+        return _DIALECTS.get(self._host, "compatible")
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:

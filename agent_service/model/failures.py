@@ -56,12 +56,31 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _WINDOW = re.compile(r"(?:context length is |context size \(|tokens > )([1-9]\d{2,8})")
-_STALE_REASONING = re.compile(r"signature|different conversation|thinking.{0,40}block", re.I)
+_STALE_REASONING = re.compile(
+    r"signature|different conversation|thinking.{0,40}block"
+    r"|(messages|property|field).{0,80}\breasoning(_content)?\b",
+    re.IGNORECASE,
+)
+# Providers also use 400 and 403 for these, which say nothing against the prompt.
+_NO_CREDIT = re.compile(
+    r"(key|budget|spend\w*|usage|credit) limit|budget.{0,20}exceeded|credit balance"
+    r"|insufficient (credit|balance|funds)|available credits",
+    re.IGNORECASE,
+)
+_NO_ACCESS = re.compile(r"region|country|(not have|n't have|no) access to", re.IGNORECASE)
+_BAD_KEY = re.compile(r"(invalid|incorrect) api.key|api.key (is )?(not valid|invalid)", re.I)
+_BAD_IMAGE = re.compile(
+    r"image[ _](input|url|data|content|dimension)|multi-?modal (model|input|data)|mmproj"
+    r"|(support|process|decode|load|invalid)\w* (the |an )?(image|vision)",
+    re.IGNORECASE,
+)
 _MAX_SCANNED_CHARACTERS = 20_000
 
 
 class CallError(ModelError):
     """One call to one model failed."""
+
+    blames_image = False
 
     def __init__(
         self, reason: Reason, message: str, status: int = 0, retry_after: float | None = None
@@ -103,15 +122,22 @@ def classify(error: Any, status: int = 0, retry_after: float | None = None) -> M
     message = f"HTTP {status}: {text}" if status else text or "the provider reported an error"
     if reason is Reason.OVERFLOW:
         return overflow(message, int(found[1]) if (found := _WINDOW.search(text)) else None)
-    return CallError(reason, message, status or 500, retry_after)
+    failure = CallError(reason, message, status or 500, retry_after)
+    # OpenRouter says it with a 404, and llama.cpp and Ollama with a 500.
+    failure.blames_image = reason is not Reason.REFUSED and bool(_BAD_IMAGE.search(text))
+    return failure
 
 
 def _reason(status: int, text: str) -> Reason:
     if _OVERFLOW.search(text):
         return Reason.OVERFLOW
-    if "not a valid model" in text or (status == 403 and re.search("region|country", text)):
+    if "not a valid model" in text or (status == 403 and _NO_ACCESS.search(text)):
         return Reason.NOT_FOUND
-    if status == 400 and _STALE_REASONING.search(text):
+    if status in (400, 403) and _NO_CREDIT.search(text):
+        return Reason.NO_CREDIT
+    if status in (400, 403) and _BAD_KEY.search(text):
+        return Reason.UNAUTHENTICATED
+    if status in (400, 422) and _STALE_REASONING.search(text):
         return Reason.STALE_REASONING
     return _BY_STATUS.get(status, Reason.BAD_REQUEST if 0 < status < 500 else Reason.UNAVAILABLE)
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agent_service.model.failures import CallError, Reason, classify
-from agent_service.model.outgoing import Json, portable_id
+from agent_service.model.markup import InlineReasoning
+from agent_service.model.outgoing import INLINE_REASONING, REASONING_FIELDS, Json, portable_id
 from agent_service.model.protocol import AssistantMessage, ModelRequest, Reply, ToolCall, Usage
 from agent_service.model.tokens import estimate_request, estimate_text
+from agent_service.model.tool_schemas import coerced
 from agent_service.schemas import load_json
 
 MAX_NAME_CHARACTERS = 200
@@ -18,6 +20,8 @@ CUT_OFF = (
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JOINED_FIELD = {"reasoning.text": "text", "reasoning.summary": "summary"}
+# In a turn's `private`: its reasoning had no opening tag, so the next turn's may have none.
+_LONE_TAG = "lone_closing_tag"
 _SIGNED_FORMATS = ("anthropic-claude-v1", "google-gemini-v1")
 
 
@@ -46,13 +50,21 @@ class ReplyBuilder:
     def __init__(self, request: ModelRequest) -> None:
         self.usage: Usage | None = None
         self.finish_reason = ""
-        self.has_output = False
+        self.outputs = 0
+        """How many chunks took the reply further."""
         self._request = request
         self._truncated = False
-        self._text: list[str] = []
+        self._text = InlineReasoning(
+            expect_lone_tag=any(
+                isinstance(each, AssistantMessage)
+                and each.model == request.model
+                and _LONE_TAG in each.private
+                for each in request.messages
+            )
+        )
         self._half_character = ""
         self._refusal = ""
-        self._reasoning: list[str] = []
+        self._reasoning: dict[str, list[str]] = {name: [] for name in REASONING_FIELDS}
         self._details: list[Json] = []
         self._calls: list[_Call] = []
         self._by_index: dict[Any, _Call] = {}
@@ -65,25 +77,31 @@ class ReplyBuilder:
         error = chunk.get("error") or choice.get("error")
         if error or choice.get("finish_reason") == "error":
             raise classify(error)
+        finishes = bool(choice.get("finish_reason")) and not self.finish_reason
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
         # A router may report "tool_calls" for a reply that ran into the cap.
         if choice.get("native_finish_reason") in ("length", "max_tokens", "max_output_tokens"):
             self._truncated = True
         self._truncated |= self.finish_reason == "length"
         delta = choice.get("delta") or choice.get("message") or {}
-        self.has_output |= any(value for key, value in delta.items() if key != "role")
+        self.outputs += finishes or any(value for key, value in delta.items() if key != "role")
         self._refusal += delta.get("refusal") or ""
-        self._reasoning.append(str(delta.get("reasoning_content") or ""))
+        for name, pieces in self._reasoning.items():
+            if piece := delta.get(name):
+                pieces.append(str(piece))
         for detail in delta.get("reasoning_details") or ():
             self._add_detail(detail)
         for fragment in delta.get("tool_calls") or ():
             self._add_fragment(fragment)
         return self._add_text(delta.get("content") or "")
 
-    def reply(self) -> Reply:
+    def finish(self) -> tuple[str, Reply]:
+        """The text that `add` has held back, and the reply."""
         if self._refusal or self.finish_reason == "content_filter":
             raise CallError(Reason.REFUSED, f"it refused: {self._refusal or 'content filter'}")
-        text, truncated = "".join(self._text), self._truncated
+        has_reasoning = bool(self._details) or any(self._reasoning.values())
+        inline, text, rest = self._text.finish(may_have_lone_tag=not has_reasoning)
+        truncated = self._truncated
         calls, call_fields = self._finished_calls()
         if not calls and not text.strip():
             cure = ": its tokens ran out first, so raise max_tokens" if truncated else ""
@@ -96,22 +114,34 @@ class ReplyBuilder:
                 or detail.get("type") != "reasoning.text"
                 or detail.get("format") not in _SIGNED_FORMATS
             ],
-            "reasoning_content": "".join(self._reasoning),
+            "reasoning_content": "".join(self._reasoning["reasoning_content"]),
+            # Beside details, it is only a copy of their text.
+            "reasoning": "" if self._details else "".join(self._reasoning["reasoning"]),
+            INLINE_REASONING: inline,
+            _LONE_TAG: self._text.found_lone_tag,
             "call_fields": call_fields,
         }
         private = {key: value for key, value in private.items() if value}
         private = json.loads(_whole_characters(json.dumps(private, ensure_ascii=False)))
         message = AssistantMessage(self._request.model, text, calls, private)
-        return Reply(message, self.spent(), truncated and not calls)
+        is_estimated = not (self.usage and self.usage.prompt_tokens)
+        return rest, Reply(message, self.spent(), truncated and not calls, is_estimated)
 
     def spent(self) -> Usage:
+        """A call that failed before its reply began is taken to have cost nothing."""
+        began = self._text.received or self._calls or self._details or self._refusal
+        return self.estimate() if began or any(self._reasoning.values()) else self.usage or Usage()
+
+    def estimate(self) -> Usage:
         """Budgets and compaction need a count, so there is an estimate if the server gave none."""
         usage = self.usage or Usage()
-        if usage.prompt_tokens or not self.has_output:
+        if usage.prompt_tokens:
             return usage
+        details = [str(each.get("text") or each.get("summary") or "") for each in self._details]
+        # One text may come in several of these fields.
+        reasoning = max(map("".join, [details, *self._reasoning.values()]), key=len)
         written = usage.completion_tokens or estimate_text(
-            "".join([*self._text, *self._reasoning, *(call.arguments for call in self._calls)])
-            + "".join(str(each.get("text") or each.get("summary") or "") for each in self._details)
+            "".join([self._text.received, reasoning, *(call.arguments for call in self._calls)])
         )
         return Usage(estimate_request(self._request), written, 0, usage.cost_usd or None)
 
@@ -121,8 +151,7 @@ class ReplyBuilder:
         text, self._half_character = self._half_character + content, ""
         if text and "\ud800" <= text[-1] <= "\udbff":  # an emoji's other half is in the next chunk
             text, self._half_character = text[:-1], text[-1]
-        self._text.append(_whole_characters(text))
-        return self._text[-1]
+        return self._text.feed(_whole_characters(text)) if text else ""
 
     def _add_detail(self, detail: Json) -> None:
         last = self._details[-1] if self._details else {}
@@ -165,6 +194,7 @@ class ReplyBuilder:
             if isinstance(message, AssistantMessage)
             for call in message.calls
         }
+        schemas = {tool.name: tool.parameters for tool in self._request.tools}
         calls, call_fields = [], {}
         seen: set[tuple[str, str, str]] = set()
         for call in self._calls:
@@ -173,6 +203,7 @@ class ReplyBuilder:
                 continue  # sent twice, or its header was repeated after its last fragment
             seen |= {(call.id, call.name, text), (call.id, call.name, "")}
             arguments, problem = _parse(text or "{}")
+            arguments = coerced(arguments, schemas.get(call.name, {}))
             # Valid JSON is no proof of a whole call: some servers close a cut one.
             broken_at_cap = cap and written >= cap and (problem or not text)
             if call is self._calls[-1] and (self._truncated or broken_at_cap):
@@ -198,6 +229,8 @@ def _parse(text: str) -> tuple[Json, str]:
     """A call's arguments, or what is wrong with them."""
     try:
         arguments = load_json(text)
+        if isinstance(arguments, str) and arguments.lstrip().startswith("{"):  # encoded twice
+            arguments = load_json(arguments)
         if not isinstance(arguments, dict):
             raise ValueError("they must be an object")
     except ValueError as error:

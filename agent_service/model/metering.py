@@ -32,14 +32,17 @@ class Metered:
     masker: Masker
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        async with self.endpoint.turn(), contextlib.aclosing(self.inner.stream(request)) as events:
+        unfinished: list[Usage] = []
+        asking = replace(request, on_cancel=lambda _, spent: unfinished.append(spent))
+        async with self.endpoint.turn():
             started, usage, outcome = time.monotonic(), Usage(cost_usd=None), "cancelled"
             try:
-                async for event in events:
-                    if isinstance(event, Reply):
-                        usage = await self._priced(request, event.usage)
-                        outcome, event = "ok", replace(event, usage=usage)
-                    yield event
+                async with contextlib.aclosing(self.inner.stream(asking)) as events:
+                    async for event in events:
+                        if isinstance(event, Reply):
+                            usage = await self._priced(request, event.usage)
+                            outcome, event = "ok", replace(event, usage=usage)
+                        yield event
             except ModelError as error:
                 usage = error.usage = await self._priced(request, error.usage)
                 outcome = error.message = self._describe(request, error)
@@ -48,6 +51,9 @@ class Metered:
                     self.endpoint.catalog.note_window(request.model, error.window)
                 raise
             finally:
+                if unfinished:
+                    usage = await self._priced(request, unfinished[0])
+                    request.on_cancel(request.model, usage)
                 (log.info if outcome in ("ok", "cancelled") else log.warning)(
                     "model_call",
                     model=request.model,
@@ -70,7 +76,7 @@ class Metered:
         )
         cures: dict[str, str] = {
             Reason.UNAUTHENTICATED: f" Check {self.endpoint.key_variable}.",
-            Reason.NO_CREDIT: " Add credit, or lower max_tokens.",
+            Reason.NO_CREDIT: " Add credit, raise the key's limit, or lower max_tokens.",
             Reason.NOT_FOUND: " Check the model's name and the base URL.",
         }
         return f"{request.model}: {cause.rstrip('.')}.{cures.get(error.reason, '')}"

@@ -15,11 +15,19 @@ from agent_service.model.protocol import (
     ToolMessage,
     UserMessage,
 )
+from agent_service.model.tool_schemas import portable_tool
 
 Json = dict[str, Any]
 
 # In a message's `private`: it was written with earlier reasoning left out, and is bound to that.
 FRESH_START = "fresh_start"
+# Reasoning goes back as it came: in one of these fields, or in tags at the start of the text.
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+INLINE_REASONING = "inline_reasoning"
+REASONING_KEYS = (*REASONING_FIELDS, INLINE_REASONING)
+# Alibaba hosts these, and caches only up to a block that is marked.
+_NEED_BREAKPOINTS = ("qwen/", "deepseek/deepseek-v3.2")
+_CACHED = {"cache_control": {"type": "ephemeral"}}
 _VALID_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _NO_RESULT = "This call was interrupted, and its outcome is unknown."
 
@@ -32,9 +40,11 @@ def request_body(request: ModelRequest, dialect: str, effort: str, sees_images: 
         "max_completion_tokens" if dialect == "openai" else "max_tokens": request.max_tokens,
     }
     if request.tools:
-        body["tools"] = [{"type": "function", "function": vars(tool)} for tool in request.tools]
+        body["tools"] = [{"type": "function", "function": portable_tool(t)} for t in request.tools]
     if request.temperature is not None:
         body["temperature"] = request.temperature
+    if dialect == "vercel":
+        body["providerOptions"] = {"gateway": {"caching": "auto"}}
     if dialect != "openrouter":
         body["stream_options"] = {"include_usage": True}
         return body | ({"reasoning_effort": effort} if effort else {})
@@ -42,9 +52,21 @@ def request_body(request: ModelRequest, dialect: str, effort: str, sees_images: 
     body["plugins"] = [{"id": "context-compression", "enabled": False}]
     if request.session_id:
         body["session_id"] = request.session_id
-    if "anthropic/" in request.model:  # other vendors cache unasked
-        body["cache_control"] = {"type": "ephemeral"}
+    if "anthropic/" in request.model:  # most other vendors cache unasked
+        body |= _CACHED
+    elif request.model.lstrip("~").startswith(_NEED_BREAKPOINTS):
+        _mark_breakpoints(body["messages"])
     return body | ({"reasoning": {"effort": effort}} if effort else {})
+
+
+def _mark_breakpoints(wire: list[Json]) -> None:
+    """After the system prompt, where the last request ended, and where this one does."""
+    turns = [index for index, message in enumerate(wire) if message["role"] == "assistant"]
+    for index in {0, *(turn - 1 for turn in turns[-1:] if turn), len(wire) - 1}:
+        content = wire[index]["content"]
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        if content:
+            wire[index]["content"] = [parts[0] | _CACHED, *parts[1:]]
 
 
 def portable_id(seed: str, taken: Container[str]) -> str:
@@ -99,7 +121,8 @@ def _turns(messages: Sequence[Message]) -> Iterator[tuple[AssistantMessage | Non
 
 
 def _assistant(turn: AssistantMessage, ids: list[str], private: Json, details: bool) -> Json:
-    message: Json = {"role": "assistant", "content": turn.text if turn.text.strip() else None}
+    text = private.get(INLINE_REASONING, "") + turn.text
+    message: Json = {"role": "assistant", "content": text if text.strip() else None}
     if turn.calls:
         message["tool_calls"] = [
             {
@@ -114,10 +137,8 @@ def _assistant(turn: AssistantMessage, ids: list[str], private: Json, details: b
             }
             for call, call_id in zip(turn.calls, ids, strict=True)
         ]
-    reasoning = "reasoning_details" if details else "reasoning_content"
-    if reasoning in private:
-        message[reasoning] = private[reasoning]
-    return message
+    fields = ("reasoning_details", "reasoning") if details else REASONING_FIELDS
+    return message | {name: private[name] for name in fields if name in private}
 
 
 _to_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode

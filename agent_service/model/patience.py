@@ -1,43 +1,67 @@
 """How long one call may keep us waiting."""
 
 import asyncio
-import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from agent_service.model.failures import CallError, Reason
 
 T = TypeVar("T")
 
 
+class Gaps(NamedTuple):
+    """In seconds: before a reply's first output, and after it."""
+
+    first: float
+    later: float
+
+
 @dataclass(frozen=True)
 class Patience:
-    first_seconds: float
-    stall_seconds: float
+    silence: Gaps
+    """With no byte at all."""
+    quiet: Gaps
+    """With no output. Many servers send only keep-alives while the model writes a tool call."""
     call_seconds: float
 
 
 class StallTimer:
-    """Runs between data events: keep-alives would hold off a socket's own timeout for ever."""
+    """A socket's own timeout would not do, since keep-alives could hold it off for ever."""
 
     def __init__(self, patience: Patience) -> None:
         self._patience = patience
-        self._allowed = patience.first_seconds
-        self._stall = time.monotonic() + patience.first_seconds
-        self._end = time.monotonic() + patience.call_seconds
+        self._now = asyncio.get_running_loop().time
+        self._started = self._last_byte = self._last_output = self._now()
+        self._has_output = self._is_finished = False
+        self._waiting: asyncio.Timeout | None = None
 
-    def heard_output(self) -> None:
-        self._allowed = self._patience.stall_seconds
-        self._stall = time.monotonic() + self._allowed
+    def heard_bytes(self) -> None:
+        if not self._is_finished:
+            self._last_byte = self._now()
+        if self._waiting and not self._waiting.expired():
+            self._waiting.reschedule(self._deadline()[0])
+
+    def heard_output(self, *, is_finished: bool) -> None:
+        """Once a reply is finished, only its usage is to come, and keep-alives earn no time."""
+        self._last_byte = self._last_output = self._now()
+        self._has_output, self._is_finished = True, is_finished
 
     async def wait(self, step: Awaitable[T]) -> T:
         try:
-            async with asyncio.timeout(min(self._stall, self._end) - time.monotonic()):
+            async with asyncio.timeout_at(self._deadline()[0]) as self._waiting:
                 return await step
         except TimeoutError:
-            if self._end < self._stall:
-                cause = f"the reply took over {self._patience.call_seconds:g} s"
-            else:
-                cause = f"it stalled, with no data for {self._allowed:g} s"
-            raise CallError(Reason.STALLED, cause) from None
+            _, cause, seconds = self._deadline()
+            raise CallError(Reason.STALLED, f"{cause} {seconds:g} s") from None
+        finally:
+            self._waiting = None
+
+    def _deadline(self) -> tuple[float, str, float]:
+        patience, phase = self._patience, self._has_output
+        silence, quiet = patience.silence[phase], patience.quiet[phase]
+        return min(
+            (self._last_byte + silence, "it stalled, with no data for", silence),
+            (self._last_output + quiet, "it stalled, with no output for", quiet),
+            (self._started + patience.call_seconds, "the reply took over", patience.call_seconds),
+        )

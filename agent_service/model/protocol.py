@@ -1,9 +1,11 @@
 """What the loop knows of a model: our own messages in, one stream of events out."""
 
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
+from agent_service.model.image_size import image_size
 from workcell.errors import WorkcellError
 
 
@@ -11,6 +13,11 @@ from workcell.errors import WorkcellError
 class Image:
     media_type: str
     data: bytes
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """Width and height in pixels, or zeros if its header doesn't say."""
+        return image_size(self.data)
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class ModelRequest:
     session_id: str = ""
     tenant: str = ""
     cache: bool = False
+    on_cancel: Callable[[str, "Usage"], None] = lambda model, usage: None
+    """Hears what was spent on a call that its reader stops, since no event can then carry it."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,13 @@ class Reply:
     usage: Usage
     truncated: bool = False
     """The text was cut off by the cap on tokens."""
+    is_estimated: bool = False
+    """The server did not count the tokens."""
+
+    def remembering(self, key: str, value: Any) -> "Reply":
+        """The same, with a note in its message's `private` for later calls to this model."""
+        private = {**self.message.private, key: value}
+        return replace(self, message=replace(self.message, private=private))
 
 
 ModelEvent = TextDelta | Retry | Reply

@@ -97,7 +97,4 @@ class DroppingStaleReasoning:
         ]
         async with aclosing(self.inner.stream(replace(request, messages=bare))) as events:
             async for event in events:
-                if isinstance(event, Reply):
-                    private = {**event.message.private, FRESH_START: True}
-                    event = replace(event, message=replace(event.message, private=private))
-                yield event
+                yield event.remembering(FRESH_START, True) if isinstance(event, Reply) else event

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, SecretStr, field_validator
 
 from workcell.settings import Settings
 
-Dialect = Literal["auto", "openrouter", "openai", "compatible"]
+Dialect = Literal["auto", "openrouter", "openai", "vercel", "compatible"]
 
 
 def _base_url(url: str) -> str:
@@ -60,6 +60,7 @@ class ModelSettings(Settings):
     model_prices: list[str] = Field(default_factory=list)
 
     model_stall_seconds: Seconds | None = None
+    model_quiet_seconds: Seconds | None = None
     model_first_event_seconds: Seconds | None = None
     model_call_seconds: Seconds = 900
     model_retry_seconds: float = Field(1, ge=0, le=60)

@@ -12,11 +12,13 @@ from agent_service.model.cache import Cached, ReplyStore
 from agent_service.model.chat import ChatModel
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failover import Candidate, Failover
+from agent_service.model.images import DroppingUnusableImages
 from agent_service.model.metering import Metered
-from agent_service.model.patience import Patience
+from agent_service.model.patience import Gaps, Patience
 from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply, Retry, Usage
 from agent_service.model.retrying import DroppingStaleReasoning
 from agent_service.model.settings import ModelSettings
+from agent_service.model.truncation import NoticingTruncation
 from agent_service.telemetry.model_calls import Observed
 from workcell.errors import ConfigurationError, InvalidArgumentError
 from workcell.masking import Masker
@@ -24,6 +26,8 @@ from workcell.masking import Masker
 PRIMARY_STALL_SECONDS = 30
 FALLBACK_STALL_SECONDS = 20
 FIRST_EVENT_FACTOR = 4
+# Five minutes by default, in which a model writes a tool call as long as a reply may be.
+QUIET_FACTOR = 10
 MAX_BREAKERS = 256
 MAX_REMEMBERED_SESSIONS = 10_000
 MAX_NAME_CHARACTERS = 200
@@ -102,22 +106,29 @@ class Models:
 
     def _candidates(self, request: ModelRequest) -> tuple[Candidate, Candidate | None]:
         name = request.model or self.primary
-        primary = self._candidate(name, self._home_of(name), PRIMARY_STALL_SECONDS)
+        home = self._home_of(name)
         other = self.fallback if request.fallback is None else request.fallback
         endpoint = self._fallback_endpoint
         if other == self.primary and other != self._settings.fallback_model:
             endpoint = self.endpoint
-        if not other or (other, endpoint) == (name, primary.endpoint):
-            return primary, None
-        return primary, self._candidate(other, endpoint, FALLBACK_STALL_SECONDS)
+        if not other or (other, endpoint) == (name, home):
+            return self._candidate(name, home, PRIMARY_STALL_SECONDS, is_last=True), None
+        return (
+            self._candidate(name, home, PRIMARY_STALL_SECONDS, is_last=False),
+            self._candidate(other, endpoint, FALLBACK_STALL_SECONDS, is_last=True),
+        )
 
-    def _candidate(self, name: str, endpoint: Endpoint, default_stall: float) -> Candidate:
+    def _candidate(
+        self, name: str, endpoint: Endpoint, default_stall: float, *, is_last: bool
+    ) -> Candidate:
         settings, breaker = self._settings, self._breaker(endpoint, name)
-        stall = settings.model_stall_seconds or default_stall
-        first = settings.model_first_event_seconds or stall * FIRST_EVENT_FACTOR
-        model = self._client(endpoint, Patience(first, stall, settings.model_call_seconds))
-        model = Observed(Metered(model, endpoint, self._masker), endpoint, breaker)
-        model = Watched(DroppingStaleReasoning(model), breaker)
+        # Ollama sends nothing at all while the model writes a tool call, nor llama.cpp while it
+        # reads a prompt. With no other model left to ask, it is better to wait than to give up.
+        may_be_silent = is_last and endpoint.dialect == "compatible"
+        model = self._client(endpoint, patience_for(settings, default_stall, may_be_silent))
+        model = Metered(NoticingTruncation(model, endpoint), endpoint, self._masker)
+        model = DroppingStaleReasoning(Observed(model, endpoint, breaker))
+        model = Watched(DroppingUnusableImages(model), breaker)
         return Candidate(name, endpoint, model, breaker, settings.model_max_tokens)
 
     def _remember(self, session: str, on_fallback: bool) -> None:
@@ -138,6 +149,18 @@ async def open_models(settings: ModelSettings, reply_store: ReplyStore) -> Async
                 f"{error} Check WORKCELL_PRIMARY_MODEL and WORKCELL_FALLBACK_MODEL."
             ) from None
         yield models
+
+
+def patience_for(settings: ModelSettings, default_stall: float, may_be_silent: bool) -> Patience:
+    stall, first = settings.model_stall_seconds, settings.model_first_event_seconds
+    quiet = settings.model_quiet_seconds or (stall or PRIMARY_STALL_SECONDS) * QUIET_FACTOR
+    silence = stall or (quiet if may_be_silent else default_stall)
+    first_silence = first or silence * FIRST_EVENT_FACTOR
+    return Patience(
+        Gaps(first_silence, silence),
+        Gaps(first or max(quiet, first_silence), quiet),
+        settings.model_call_seconds,
+    )
 
 
 def _client(settings: ModelSettings) -> Callable[[Endpoint, Patience], Model]:

@@ -1,6 +1,7 @@
 """One call through Vercel's AI SDK, in place of chat.py. Every layer around it stays the same."""
 
-from collections.abc import AsyncGenerator, Iterator
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,12 +30,18 @@ class VercelModel:
         messages = [_message(message) for message in body.pop("messages")]
         tools = [_tool(tool["function"]) for tool in body.pop("tools", ())]
         params = ai.InferenceRequestParams(extra_body=body)
+
+        async def listen(response: Any) -> None:
+            response.stream = _Heard(response.stream, timer)
+
         # A client for each call: the SDK leaves a stream's connection open if it is abandoned.
         client = openai.AsyncOpenAI(
             base_url=endpoint.base_url,
             api_key=endpoint.api_key or "none",  # or it would send OPENAI_API_KEY
             max_retries=0,
-            http_client=openai.DefaultAsyncHttpxClient(verify=endpoint.connections.tls),
+            http_client=openai.DefaultAsyncHttpxClient(
+                verify=endpoint.connections.tls, event_hooks={"response": [listen]}
+            ),
         )
         provider = ai.get_provider(
             "openai", client=client, protocol=OpenAIChatCompletionsProtocol()
@@ -43,18 +50,40 @@ class VercelModel:
         try:
             async with client, ai.stream(model, messages, tools=tools, params=params) as events:
                 while event := await timer.wait(anext(events, None)):
+                    outputs = builder.outputs
                     if text := builder.add(_chunk(event)):
                         yield TextDelta(text)
-                    if builder.has_output:
-                        timer.heard_output()
+                    if builder.outputs > outputs:
+                        timer.heard_output(is_finished=bool(builder.finish_reason))
             if not builder.finish_reason:
                 raise CallError(Reason.UNAVAILABLE, "the stream ended before the reply did")
-            reply = builder.reply()
+            rest, reply = builder.finish()
+            if rest:
+                yield TextDelta(rest)
         except (ModelError, ai.AIError, httpx2.HTTPError, ValueError, AttributeError) as error:
             failure = _failure(error)
             failure.usage = builder.spent()
             raise failure from None
+        except (asyncio.CancelledError, GeneratorExit):
+            request.on_cancel(request.model, builder.estimate())
+            raise
         yield reply
+
+
+@dataclass
+class _Heard(httpx2.AsyncByteStream):
+    """Tells the timer of keep-alives, which the SDK does not pass on."""
+
+    inner: Any
+    timer: StallTimer
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self.inner:
+            self.timer.heard_bytes()
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self.inner.aclose()
 
 
 def _failure(error: Any) -> ModelError:
@@ -75,7 +104,7 @@ def _tool(function: Json) -> Any:
 
 def _message(message: Json) -> Any:
     if message["role"] == "tool":
-        return ai.tool_message(tool_call_id=message["tool_call_id"], result=message["content"])
+        return ai.tool_message(tool_call_id=message["tool_call_id"], result=next(_parts(message)))
     return ai.message(*_parts(message), role=message["role"])
 
 

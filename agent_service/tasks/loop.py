@@ -7,6 +7,7 @@ from agent_service.tasks.details import Detail
 from agent_service.tasks.repetition import STOP_AT_REPEATS
 from agent_service.tasks.run import Run
 from agent_service.tasks.thinking import think
+from agent_service.tasks.written_calls import correct_written_call
 
 RETHINK = (
     "You are repeating yourself: the same calls or the same failure, several times over. Stop and "
@@ -19,6 +20,7 @@ async def converse(run: Run, conversation: Conversation) -> str:
     """Runs one agent until it answers."""
     while True:
         await run_calls(run, conversation)
+        await correct_written_call(run, conversation)
         await _pass_on_news(run, conversation)
         if conversation.answer is not None:
             return conversation.answer

@@ -1,11 +1,13 @@
 """One model turn: fit the history to the window, stream the reply, and journal it."""
 
-from contextlib import aclosing
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from agent_service.interruptions import TaskFailedError
+from agent_service.interruptions import Interruption, TaskFailedError
 from agent_service.model.compaction import compact, estimate_request
 from agent_service.model.protocol import (
     ContextOverflowError,
@@ -27,6 +29,8 @@ from workcell.masking import StreamMasker
 
 COMPACT_AT_SHARE = 0.9
 MAX_OVERFLOWS = 3
+RECORD_CANCELLED_SECONDS = 2
+CANCELLED_CALL = "The call was stopped before its reply was whole. Its usage is an estimate."
 
 
 def model_request(request: pb.RunTaskRequest, **fields: Any) -> ModelRequest:
@@ -59,9 +63,24 @@ def request_for(run: Run, conversation: Conversation) -> ModelRequest:
 
 
 async def think(run: Run, conversation: Conversation) -> None:
+    cancelled: list[Retry] = []
+
+    def on_cancel(model: str, usage: Usage) -> None:
+        model = model or run.services.models.primary
+        cancelled.append(Retry(model, "", CANCELLED_CALL, usage=usage))
+
     run.turns_under_way += 1
     try:
-        await _fit_and_ask(run, conversation)
+        await _fit_and_ask(
+            run, conversation, lambda: replace(request_for(run, conversation), on_cancel=on_cancel)
+        )
+    except asyncio.CancelledError:
+        # The provider bills for it, so it counts towards the task's and the tenant's limits.
+        with suppress(Interruption, TimeoutError):
+            async with asyncio.timeout(RECORD_CANCELLED_SECONDS):
+                for call in cancelled:
+                    await _record_retry(run, conversation, call)
+        raise
     except ModelError as error:
         if error.usage != Usage():  # a failure that was paid for counts in the task's usage
             await _record_failure(run, conversation, error, next_model="")
@@ -70,13 +89,15 @@ async def think(run: Run, conversation: Conversation) -> None:
         run.turns_under_way -= 1
 
 
-async def _fit_and_ask(run: Run, conversation: Conversation) -> None:
-    request = request_for(run, conversation)
+async def _fit_and_ask(
+    run: Run, conversation: Conversation, next_request: Callable[[], ModelRequest]
+) -> None:
+    request = next_request()
     limit = await run.services.models.input_limit(request)
     if (conversation.reported_tokens() or estimate_request(request)) > limit * COMPACT_AT_SHARE:
-        await _compact(run, conversation, limit)
+        await _compact(run, conversation, request, limit)
     for tries_left in reversed(range(MAX_OVERFLOWS + 1)):
-        request = request_for(run, conversation)
+        request = next_request()
         try:
             return await _ask(run, conversation, request)
         except ContextOverflowError as error:
@@ -84,13 +105,13 @@ async def _fit_and_ask(run: Run, conversation: Conversation) -> None:
             if not tries_left or len(conversation.messages) < 2:
                 raise
             await _record_failure(run, conversation, error, next_model=error.model)
-            await _compact(run, conversation, limit)
+            await _compact(run, conversation, request, limit)
     return None
 
 
-async def _compact(run: Run, conversation: Conversation, limit: int) -> None:
+async def _compact(run: Run, conversation: Conversation, request: ModelRequest, limit: int) -> None:
     on_retry = partial(_record_retry, run, conversation)
-    done = await compact(run.services.models, request_for(run, conversation), limit, on_retry)
+    done = await compact(run.services.models, request, limit, on_retry)
     if not done:
         return
     compacted = pb.Compacted(

@@ -2,8 +2,9 @@
 
 import re
 
-# Providers take 5 MB of base64.
-MAX_IMAGE_BYTES = 3_750_000
+from agent_service.model.images import MAX_IMAGE_BYTES
+
+__all__ = ["MAX_IMAGE_BYTES", "image_type"]
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",

@@ -11,7 +11,7 @@ from agent_service.tools.permissions import only_reading, suits_reading
 from agent_service.tools.tool import Effect, ToolError, Use, tool
 
 MAX_DEPTH = 2
-_OWN_FAILURES = ("STUCK", "CONTEXT_OVERFLOW")
+_OWN_FAILURES = ("STUCK", "CONTEXT_OVERFLOW", "INVALID_TOOL_CALL")
 _BRIEF = (
     "You are a sub-agent. Another agent gave you the goal below, and will see only your final "
     "answer, so make that complete, with paths and line numbers.{limits}\n\n{goal}"

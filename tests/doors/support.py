@@ -29,6 +29,7 @@ LIMITS = {
     "hoarder": {"stored_bytes": 1_500_000},
     "talker": {"stored_bytes": 100_000},
     "spender": {"daily_usd": 1},
+    "quitter": {"daily_usd": 0.001},
     "unpriced": {"daily_unpriced_tokens": 1000},
 }
 VARIABLES = {

@@ -38,7 +38,7 @@ def receive(pieces):
     for piece in pieces:
         for data in parser.feed(piece):
             builder.add(json.loads(data))
-    return builder.reply().message
+    return builder.finish()[1].message
 
 
 def stream_of(turn):

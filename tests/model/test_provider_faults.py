@@ -65,9 +65,9 @@ async def test_01_unicode_separators_split_no_line(server, models, newline):
 async def test_02_keep_alives_hide_no_stall(server, connect):
     stall = {"kind": "stall", "after_events": 3, "model": PRIMARY}
     server.script("", [always(stall, tool_calls=[LS], text="")])
-    outcome = await ask(await connect(model_stall_seconds=0.5, model_first_event_seconds=60))
+    outcome = await ask(await connect(model_quiet_seconds=0.5, model_first_event_seconds=60))
     assert asked(server) == [PRIMARY, FALLBACK]
-    assert "no data for 0.5 s" in outcome.retries[0].reason
+    assert "no output for 0.5 s" in outcome.retries[0].reason
     assert calls_of(outcome) == [("bash", {"command": "ls"})]
 
 

@@ -14,7 +14,8 @@ from tests.support.stack import DONE, MODEL_KEY, another_agent, bash, call, refu
 from workcell.agent import v1 as pb
 from workcell.auth import TENANT_HEADER
 from workcell.errors import InvalidArgumentError
-from workcell.testing import is_summary_request
+from workcell.testing import ScriptedModel, is_summary_request
+from workcell.testing.strict import count_prompt_tokens
 
 UNPRICED = "scripted/unpriced"
 SCHEMA = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
@@ -83,6 +84,72 @@ async def test_when_both_models_fail_the_trace_and_the_patch_are_kept(agent, own
         ["new"],
     )
     assert MODEL_KEY not in str(task.events) + agent.agent.log()
+
+
+WRITTEN = {"text": "I'll write it.\n<tool_call>\n<function=bash>\n<parameter=command>\nls"}
+
+
+async def test_a_call_that_is_written_as_text_is_corrected_and_never_a_success(agent):
+    mended = await agent.run([*[WRITTEN] * 3, call("math", expression="1"), WRITTEN, DONE])
+    assert mended.assert_succeeded().result.output == "Done."
+    assert mended.told.count("written as text") == 4 and len(mended.result.trace) == 1
+
+    never = await agent.run([WRITTEN] * 4)
+    assert never.result.error.reason == "INVALID_TOOL_CALL"
+
+    helped = await agent.run([call("task", goal=agent.script([WRITTEN] * 4)), DONE])
+    assert "INVALID_TOOL_CALL" in helped.assert_succeeded().result.trace[0].error
+
+
+async def test_structured_output_may_follow_reasoning_and_look_like_a_call(agent):
+    answer = {"count": 3, "name": "bash", "arguments": {}}
+    turn = {"text": f"<think>It may be four, or it may be three.</think>{json.dumps(answer)}"}
+    task = await agent.run([turn], output_schema=SCHEMA)
+
+    assert MessageToDict(task.assert_succeeded().result.structured_output) == answer
+    assert "may be" not in str(task.events)
+
+
+async def test_a_list_in_a_string_reaches_our_tools_and_the_callers(agent):
+    plan = call("todo_write", steps=json.dumps([{"id": "1", "text": "Look", "depends_on": "[]"}]))
+    choice = {"anyOf": [{"properties": {"keys": {"type": "array"}}, "required": ["keys"]}]}
+    turns = [plan, call("lookup"), call("lookup", keys="[7]"), DONE]
+    task = agent.start(turns, client_tools=[{"name": "lookup", "input_schema": choice}])
+    needed = await task.until("input_needed")
+    await task.answer(needed, output="found")
+
+    assert MessageToDict(needed.input) == {"keys": [7]}
+    trace = (await task.finish()).assert_succeeded().result.trace
+    assert [bool(entry.error) for entry in trace] == [False, True, False]
+
+
+async def test_a_server_that_cuts_prompts_never_answers_without_the_goal(stack, tmp_path):
+    window, answered_blind = 8192, []
+
+    def like_ollama(body):
+        """It drops the oldest messages until the rest fit, and counts only those."""
+        kept = dict(body)
+        while count_prompt_tokens(kept) > window:
+            kept["messages"] = kept["messages"][:1] + kept["messages"][2:]
+        blind = len(kept["messages"]) < len(body["messages"])
+        page = len(model.requests)
+        turn = {"text": "What was the goal?"} if blind else DONE if page > 14 else read(page, 80)
+        answered_blind.append(blind)
+        return turn | {"usage": {"prompt_tokens": count_prompt_tokens(kept)}}
+
+    prose = workspace(
+        {"book": "".join(f"Line {n} of a long book, and so on.\n" for n in range(999))}
+    )
+    async with ScriptedModel() as model:
+        model.routes["GET /models"] = lambda exchange: exchange.reply(200, {"data": [{"id": "a"}]})
+        local = {"WORKCELL_MODEL_BASE_URL": model.base_url, "WORKCELL_MODEL_DIALECT": "auto"}
+        async with another_agent(stack, tmp_path, **local) as other:
+            other.model = model
+            task = await other.run([like_ollama] * 20, workspace=prose)
+
+    assert task.assert_succeeded().result.output == "Done."
+    assert answered_blind.count(True) == 1 and task.of("compacted")
+    assert "cut the prompt" in task.of("model_retry")[0].reason
 
 
 async def test_300_steps_fit_a_16k_window(agent):

@@ -33,7 +33,7 @@ class _Part(BaseModel):
 
 
 class Fault(_Part):
-    kind: Literal["status", "error", "reset", "eof", "stall", "empty", "raw"] = "status"
+    kind: Literal["status", "error", "reset", "eof", "stall", "silence", "empty", "raw"] = "status"
     status: int | None = Field(None, ge=200, le=599)
     message: str = "Provider returned error"
     metadata: Json = {}
@@ -65,6 +65,7 @@ class Turn(_Part):
     reasoning: str = ""
     finish_reason: str = ""
     delay_seconds: float = Field(0, ge=0)
+    pause_seconds: float = Field(0, ge=0)
     stream_seconds: float = Field(0, ge=0)
     usage: Json = {}
     faults: list[Fault] = []

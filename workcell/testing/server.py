@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import json
+import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
@@ -175,7 +176,7 @@ class ScriptedModel:
         await asyncio.sleep(turn.delay_seconds)
         if not body.get("stream"):
             return await exchange.reply(200, completion.whole())
-        return await _stream(exchange, completion, turn.stream_seconds)
+        return await _stream(exchange, completion, turn)
 
     def _admit(self, body: Json) -> tuple[ListedModel, int, str, int]:
         prompt_tokens = rules.count_prompt_tokens(body)
@@ -222,9 +223,16 @@ async def _refuse(exchange: Exchange, status: int, message: str) -> None:
     await exchange.reply(status, {"error": {"code": status, "message": message}})
 
 
-async def _stream(exchange: Exchange, completion: Completion, seconds: float) -> None:
+async def _stream(exchange: Exchange, completion: Completion, turn: Turn) -> None:
     exchange.start(200, "text/event-stream")
-    deltas = list(completion.deltas())
+    deltas, seconds = list(completion.deltas()), turn.stream_seconds
+    if turn.pause_seconds:
+        before = [each for each in deltas if "tool_calls" not in each["choices"][0]["delta"]]
+        await exchange.send(_events(before))
+        del deltas[: len(before)]
+        for _ in range(math.ceil(turn.pause_seconds / KEEP_ALIVE_SECONDS)):
+            await exchange.send(_KEEP_ALIVE)
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
     while seconds and deltas:
         await exchange.send(_events([deltas.pop(0)]))
         pause = seconds / (len(deltas) + 1)
@@ -245,8 +253,9 @@ async def _fail(exchange: Exchange, completion: Completion, fault: Fault) -> Non
     if fault.kind == "reset":
         await asyncio.sleep(KEEP_ALIVE_SECONDS)  # a reset discards what the client hasn't yet read
         return exchange.reset()
-    while fault.kind == "stall" and not exchange.reader.at_eof():
-        await exchange.send(_KEEP_ALIVE)
+    while fault.kind in ("stall", "silence") and not exchange.reader.at_eof():
+        if fault.kind == "stall":
+            await exchange.send(_KEEP_ALIVE)
         await asyncio.sleep(KEEP_ALIVE_SECONDS)
     failure = [completion.failure(fault)] if fault.kind == "error" else []
     return await exchange.send(_events(failure), last=True)

@@ -36,7 +36,9 @@ def _contexts(body: Json) -> Iterator[str]:
     context = _digest(body["model"], body.get("tools"))
     for message in body["messages"]:
         yield context
-        context = _digest(context, message)
+        # A cache breakpoint moves from turn to turn, and is no part of what was said.
+        said = {"content": [text_of(message), _count_images(message)]}
+        context = _digest(context, message | said)
     yield context
 
 
@@ -52,6 +54,9 @@ def refusals(body: Json, model: ListedModel, prompt_tokens: int) -> Iterator[str
     if len(set(names)) < len(names):
         yield "tools: names must be unique"
     yield from (f"tools: invalid name {name!r}" for name in names if not _NAME.fullmatch(name))
+    for index, tool in enumerate(own):
+        if not {"oneOf", "allOf", "anyOf"}.isdisjoint(tool["function"].get("parameters") or ()):
+            yield f"tools.{index}: input_schema does not support oneOf, allOf, or anyOf at the top"
     for index, message in enumerate(body["messages"]):
         yield from (f"messages.{index}: {fault}" for fault in _message_faults(message, model))
     if any(message.get("reasoning_details") for message in body["messages"]):
