@@ -1,0 +1,118 @@
+"""Runs a check with the probes in its environment, and collects what they recorded."""
+
+import asyncio
+import hashlib
+import io
+import tarfile
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import cache
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from agent_service.sandboxes import Sandbox
+from agent_service.verification.reports.assignments import keep_python_probe
+from agent_service.verification.reports.collected import read_collected
+from agent_service.verification.reports.names import clean
+from agent_service.verification.reports.probes.limits import MAX_BYTES
+from agent_service.verification.reports.probes.toolbox import PYTHON
+from agent_service.verification.reports.report import TestReport
+from workcell import errors
+from workcell.sandbox import v1 as sandbox_pb
+
+# Its name starts with a dot, so that it outlasts a check's `rm -rf /tmp/*`.
+FOLDER = "/tmp/.workcell-checks"
+_VARIABLES = ("PATH", "PYTHONPATH", "NODE_OPTIONS", "WORKCELL_PROBES")
+_QUOTED_BYTES = 200
+
+
+class Finished(Protocol):
+    @property
+    def exit(self) -> sandbox_pb.Exit: ...
+
+
+Ran = TypeVar("Ran", bound=Finished)
+
+
+class _StepFailedError(Exception):
+    pass
+
+
+async def run_check(
+    sandbox: Sandbox,
+    request: sandbox_pb.ExecRequest,
+    run: Callable[[sandbox_pb.ExecRequest], Awaitable[Ran]],
+) -> tuple[Ran, TestReport | None]:
+    """The report is None if no known runner ran and no JUnit XML was written.
+
+    Every step has an id that comes from the request's, so a second call only attaches.
+    """
+    folder = f"{FOLDER}/{hashlib.sha256(request.exec_id.encode()).hexdigest()[:16]}"
+    probed = sandbox_pb.ExecRequest()
+    probed.CopyFrom(request)
+    try:
+        await _upload_probes(sandbox, request, folder)
+        probed.env.update(_variables(await _step(sandbox, request, folder, "prepare")))
+    except _StepFailedError as error:
+        ran = await run(probed)
+        return ran, TestReport(exit_code=ran.exit.code, unreadable=str(error))
+
+    probed.command = keep_python_probe(request.command, f"{folder}/probes/python")
+    ran = await run(probed)
+    try:
+        packed = await _step(sandbox, request, folder, "collect")
+    except _StepFailedError as error:
+        return ran, TestReport(exit_code=ran.exit.code, unreadable=str(error))
+    return ran, await asyncio.to_thread(read_collected, packed, ran.exit.code)
+
+
+async def _upload_probes(sandbox: Sandbox, check: sandbox_pb.ExecRequest, folder: str) -> None:
+    async def source() -> AsyncGenerator[bytes, None]:
+        yield await asyncio.to_thread(_probes)
+
+    upload = sandbox_pb.UploadArchiveRequest(
+        path=folder, operation_id=f"{check.exec_id}-probes", allow_outside_workspace=True
+    )
+    try:
+        await sandbox.send("UploadArchive", upload, source)
+    except (
+        errors.ResourceExhaustedError,
+        errors.PermissionDeniedError,
+        errors.FailedPreconditionError,
+        errors.InvalidArgumentError,
+    ) as error:  # An earlier command has filled the disk, or spoilt /tmp.
+        raise _StepFailedError(clean(f"{FOLDER} can't be written ({error})")) from None
+
+
+@cache
+def _probes() -> bytes:
+    root, packed = Path(__file__).with_name("probes"), io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for path in sorted([*root.rglob("*.py"), *root.rglob("*.cjs")]):
+            content = path.read_bytes()
+            member = tarfile.TarInfo(str(path.relative_to(root.parent)))
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+async def _step(sandbox: Sandbox, check: sandbox_pb.ExecRequest, folder: str, name: str) -> bytes:
+    """Runs a module of the probes, once, and gives its output."""
+    request = sandbox_pb.ExecRequest(
+        exec_id=f"{check.exec_id}-{name}",
+        argv=[*PYTHON, f"{folder}/probes/main.py", name],
+        env=check.env,
+        max_output_bytes=MAX_BYTES,
+    )
+    stdout, stderr = bytearray(), bytearray()
+    ending = await sandbox.exec(request, lambda data, err: (stderr if err else stdout).extend(data))
+    if ending.code or ending.dropped_bytes:
+        said = stderr[-_QUOTED_BYTES:].decode(errors="replace").strip().rpartition("\n")[2]
+        raise _StepFailedError(clean(f"the step to {name} them failed ({said or ending.code})"))
+    return bytes(stdout)
+
+
+def _variables(output: bytes) -> dict[str, str]:
+    fields = output.decode(errors="replace").split("\0", len(_VARIABLES))
+    if len(fields) != len(_VARIABLES):
+        raise _StepFailedError("the step to prepare them gave no answer")
+    return dict(zip(_VARIABLES, fields, strict=True))
