@@ -12,7 +12,12 @@ from typing import Any, cast
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
 from workcell.errors import (
+    AlreadyExistsError,
+    DeadlineExceededError,
+    FailedPreconditionError,
     InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
     ResourceExhaustedError,
     UnavailableError,
     WorkcellError,
@@ -26,9 +31,19 @@ MAX_STDERR_BYTES = 64 << 10
 MAX_HTTP_HEAD_BYTES = 16 << 10
 _ENGINE_HEADER = struct.Struct("!BxxxI")
 _ENGINE_STDOUT = 1
-_ERRORS = {kind.code.name: kind for kind in WorkcellError.__subclasses__()}
-# These would tell a caller something false about the service itself.
-del _ERRORS["UNAVAILABLE"], _ERRORS["UNAUTHENTICATED"]
+# Any other code is INTERNAL. UNAVAILABLE or UNAUTHENTICATED would be false of the service itself.
+_ERRORS = {
+    kind.code.name: kind
+    for kind in (
+        AlreadyExistsError,
+        DeadlineExceededError,
+        FailedPreconditionError,
+        InvalidArgumentError,
+        NotFoundError,
+        PermissionDeniedError,
+        ResourceExhaustedError,
+    )
+}
 
 Message = dict[str, Any]
 
