@@ -6,10 +6,10 @@ from bisect import bisect_left
 from typing import BinaryIO
 
 from .excerpts import line_number, nearest_match, unified_diff
-from .files import open_regular, replacing
+from .files import MAX_TEXT_BYTES, open_regular, replacing, require_writable
 from .place import Json, Place, Refusal
+from .text_format import Text
 
-MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_REPLACEMENTS = 100_000
 MAX_LISTED_LINES = 20
 NEARBY_BYTES = 4096  # how far to look for the ending of an edited line
@@ -19,27 +19,33 @@ _LINE_BREAK = re.compile(rb"(\r\n|\n|\r)")
 
 def edit_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
     """The source is a JSON list of [old, new, replace_all]."""
-    edits = json.loads(b"".join(iter(lambda: source.read(MAX_FILE_BYTES), b"")))
+    edits = json.loads(b"".join(iter(lambda: source.read(MAX_TEXT_BYTES), b"")))
     path, real = request["path"], place.resolve(request)
     with place.lock("edits"):  # two edits of one file must not both start from its old content
         with open_regular(real) as file:
-            original = content = file.read(MAX_FILE_BYTES + 1)
-        _require_editable(len(content), path)
-        replacements = 0
+            stored = file.read(MAX_TEXT_BYTES + 1)
+        require_writable(real)
+        _require_editable(len(stored), path)
+        text = Text(stored, path)
+        content, replacements = text.content, 0
         for number, (old, new, replace_all) in enumerate(edits, 1):
             try:
                 content, count = _replace(content, old.encode(), new.encode(), replace_all, path)
             except Refusal as refusal:
+                if refusal.reason == "NO_MATCH":  # the likelier cause, where it applies
+                    text.require_storable(set(old), content)
                 if len(edits) > 1:
                     which = f"Edit {number} of {len(edits)} failed, so none was made"
                     refusal.message = f"{which}: {refusal.message}"
                 raise
             replacements += count
+        # A character that matched is in the file as UTF-8 already.
+        text.require_storable({c for old, new, _ in edits for c in set(new) - set(old)}, content)
         if not request.get("dry_run"):
             with replacing(real) as draft:
-                draft.write(content)
+                draft.write(text.stored(content))
     name = real.removeprefix(f"{place.workspace}/")
-    return {"replacements": replacements, "diff": unified_diff(name, original, content)}
+    return {"replacements": replacements, "diff": unified_diff(name, text.content, content)}
 
 
 def _replace(
@@ -128,10 +134,10 @@ def _with_endings_of(matched: bytes, new: bytes, usual: bytes) -> bytes:
 
 
 def _require_editable(size: int, path: str) -> None:
-    if size > MAX_FILE_BYTES:
+    if size > MAX_TEXT_BYTES:
         raise Refusal(
             "FAILED_PRECONDITION",
             "FILE_TOO_LARGE",
-            f"An edit takes files of up to {MAX_FILE_BYTES >> 20} MiB, before and after, and "
+            f"An edit takes files of up to {MAX_TEXT_BYTES >> 20} MiB, before and after, and "
             f"{path} is larger. Use a command such as sed.",
         )

@@ -55,7 +55,7 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[list[bytes]]:
 def nearest_match(text: bytes, needle: bytes) -> str:
     """Why the needle isn't in the text, for whoever will try again. Lines end in newlines."""
     if b"\0" in text:
-        return "The file is binary or UTF-16, and an edit matches UTF-8 text."
+        return "The file is binary, or UTF-16 with no byte-order mark. Change it with a command."
     lines, wanted = text.split(b"\n"), needle.strip(b"\n").split(b"\n")
     start = _by_equal_lines(lines, wanted)
     if start is None and (start := _by_likeness(lines, wanted)) is None:

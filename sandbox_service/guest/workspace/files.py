@@ -1,6 +1,7 @@
 """Writing, reading and listing."""
 
 import errno
+import io
 import json
 import os
 import stat
@@ -18,8 +19,10 @@ from .place import (
     open_folder,
     shown,
 )
+from .text_format import Text
 
 DEFAULT_PAGE_SIZE = 1000
+MAX_TEXT_BYTES = 16 * 1024 * 1024
 
 _KINDS = {stat.S_IFREG: "FILE", stat.S_IFDIR: "DIRECTORY", stat.S_IFLNK: "SYMLINK"}
 
@@ -29,9 +32,25 @@ def write_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) ->
         raise OSError(errno.EISDIR, "The path names a folder")
     real = place.resolve(request)
     created = not os.path.lexists(real)
+    kept = ""
     with replacing(real, request.get("mode")) as draft:
+        if request.get("keep_format") and not created:
+            source, kept = _in_format_of(real, request["path"], source)
         size = copy(source, draft, place.disk_bytes)
-    return {"size_bytes": size, "created": created}
+    return {"size_bytes": size, "created": created, "kept_format": kept}
+
+
+def _in_format_of(real: str, path: str, source: BinaryIO) -> tuple[BinaryIO, str]:
+    new = bytearray()
+    while chunk := source.read(CHUNK_BYTES):
+        new += chunk
+        if len(new) > MAX_TEXT_BYTES:
+            message = f"keep_format takes up to {MAX_TEXT_BYTES >> 20} MiB."
+            raise Refusal("FAILED_PRECONDITION", "FILE_TOO_LARGE", message)
+    with open_regular(real) as file:
+        old = Text(file.read(MAX_TEXT_BYTES), path, is_whole=not file.read(1))
+    data, kept = old.rewritten(bytes(new))
+    return io.BytesIO(data), kept
 
 
 def read_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
@@ -115,6 +134,7 @@ def replacing(real: str, mode: int | None = None) -> Iterator[BinaryIO]:
         try:
             status = os.lstat(name or ".", dir_fd=folder)
             _require_regular(real, status)
+            require_writable(real)
             kept_mode = stat.S_IMODE(status.st_mode)
         except FileNotFoundError:
             kept_mode = 0o644
@@ -129,6 +149,12 @@ def replacing(real: str, mode: int | None = None) -> Iterator[BinaryIO]:
         except BaseException:
             os.unlink(draft, dir_fd=folder)
             raise
+
+
+def require_writable(real: str) -> None:
+    """A rename needs only the folder's permission, and would get round the file's own."""
+    if not os.access(real, os.W_OK) or not os.lstat(real).st_mode & 0o222:
+        raise OSError(errno.EACCES, "The file is read-only", real)
 
 
 def postdate(draft: str | bytes, replaced: str | bytes) -> None:

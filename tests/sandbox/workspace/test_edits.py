@@ -99,7 +99,7 @@ async def test_a_failed_edit_shows_the_nearest_text(files):
     ]:
         with refused("FAILED_PRECONDITION", "NO_MATCH", "app.py", *phrases):
             await files.edit("app.py", old, "new")
-    await files.write("wide.txt", "text".encode("utf-16"))
+    await files.write("wide.txt", "text".encode("utf-16-le"))
     with refused("FAILED_PRECONDITION", "NO_MATCH", "UTF-16"):
         await files.edit("wide.txt", "text", "new")
 

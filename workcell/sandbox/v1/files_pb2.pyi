@@ -67,6 +67,7 @@ class WriteFileRequest(_message.Message):
     OPERATION_ID_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     ALLOW_OUTSIDE_WORKSPACE_FIELD_NUMBER: _builtins.int
+    KEEP_FORMAT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -81,6 +82,10 @@ class WriteFileRequest(_message.Message):
     """See ExecRequest.epoch."""
     allow_outside_workspace: _builtins.bool
     """Lets the path be anywhere in the sandbox."""
+    keep_format: _builtins.bool
+    """The data is UTF-8 text of up to 16 MiB, and takes the encoding, byte-order mark and line ends of
+    the file that it replaces. If it can't, that is FAILED_PRECONDITION with the reason FILE_ENCODING.
+    """
     def __init__(
         self,
         *,
@@ -91,10 +96,11 @@ class WriteFileRequest(_message.Message):
         operation_id: _builtins.str = ...,
         epoch: _builtins.int = ...,
         allow_outside_workspace: _builtins.bool = ...,
+        keep_format: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "allow_outside_workspace", b"allow_outside_workspace", "data", b"data", "epoch", b"epoch", "mode", b"mode", "operation_id", b"operation_id", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "allow_outside_workspace", b"allow_outside_workspace", "data", b"data", "epoch", b"epoch", "keep_format", b"keep_format", "mode", b"mode", "operation_id", b"operation_id", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
@@ -110,19 +116,23 @@ class WriteFileResponse(_message.Message):
 
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     CREATED_FIELD_NUMBER: _builtins.int
+    KEPT_FORMAT_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
     """Its size."""
     created: _builtins.bool
     """Whether it is new."""
+    kept_format: _builtins.str
+    """What keep_format kept, for people to read, such as "byte-order mark, CRLF line ends"."""
     def __init__(
         self,
         *,
         size_bytes: _builtins.int = ...,
         created: _builtins.bool = ...,
+        kept_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "kept_format", b"kept_format", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -191,7 +201,8 @@ Global___ReadFileResponse: _TypeAlias = ReadFileResponse  # noqa: Y015
 @_typing.final
 class EditFileRequest(_message.Message):
     """Replacements in one file, made in order, all or none. A failure is FAILED_PRECONDITION with the
-    reason NO_MATCH (the message shows the nearest text) or AMBIGUOUS_MATCH (it lists the lines).
+    reason NO_MATCH (the message shows the nearest text), AMBIGUOUS_MATCH (it lists the lines), or
+    FILE_ENCODING if the file's encoding can't take the text.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
