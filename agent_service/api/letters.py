@@ -14,6 +14,7 @@ from workcell.agent import v1 as pb
 from workcell.auth import Caller
 from workcell.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
 from workcell.masking import Masker
+from workcell.offloading import offload
 
 MAX_TOOL_OUTPUT_BYTES = 4 * 1024 * 1024
 
@@ -66,7 +67,8 @@ class LettersApi(Api):
 
     async def _masker(self, caller: Caller, task_id: str) -> Masker:
         await self.store.tasks.get(caller.tenant, task_id)
-        return self.services.masker.including(secrets_of(await self.store.tasks.request(task_id)))
+        secrets = secrets_of(await self.store.tasks.request(task_id))
+        return await offload(self.services.masker.including, secrets)
 
     async def _post(self, task_id: str, letter: Letter) -> bool:
         """False if a different letter holds the key."""

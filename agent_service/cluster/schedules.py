@@ -32,6 +32,7 @@ from workcell.errors import (
     UnavailableError,
     WorkcellError,
 )
+from workcell.offloading import offload
 
 LABEL = "schedule"
 MAX_REQUEST_BYTES = 1024 * 1024
@@ -68,7 +69,7 @@ class Schedules:
                     f"This request_id made {earlier[0].id}, with other content. Use a new one.",
                 )
             return await self._with_next_run(earlier[0])
-        masker = self._services.masker.including(secrets_of(asked.task))
+        masker = await offload(self._services.masker.including, secrets_of(asked.task))
         schedule = pb.Schedule(
             id=f"schedule_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}",
             timing=asked.timing,
@@ -132,7 +133,8 @@ class Schedules:
                 )
             task_id = await admit(self._services, self._dispatcher, tenant, request)
         except WorkcellError as error:
-            message = self._services.masker.including(secrets_of(request)).text(error.message)
+            masker = await offload(self._services.masker.including, secrets_of(request))
+            message = masker.text(error.message)
             log.warning("firing_refused", schedule_id=schedule_id, reason=error.reason)
             refusal = pb.TaskError(reason=error.reason, message=message)
             await self._rows.note_firing(schedule_id, refusal)

@@ -1,16 +1,21 @@
 """Runs one command in a sandbox, and shows its output live."""
 
+import asyncio
 import codecs
 from dataclasses import dataclass
 
 from agent_service.sandboxes import Sandbox
 from agent_service.tasks.journal import Journal
 from agent_service.tools.output import exit_line, head_and_tail
+from agent_service.tools.terminal import render
 from workcell.agent import v1 as pb
-from workcell.masking import StreamMasker
+from workcell.masking import Masker, StreamMasker
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_OUTPUT_BYTES = 4 * 1024 * 1024
+# Where the sandbox cuts a longer output. The mark parts two half lines, and shows half a secret up.
+HEAD_BYTES = 3 * 1024 * 1024
+CUT_MARK = "…\n…"
 REPORTED_CHARS = 6000
 LIVE_PIECE_CHARS = 64 * 1024
 
@@ -18,7 +23,7 @@ LIVE_PIECE_CHARS = 64 * 1024
 @dataclass(frozen=True)
 class Ran:
     output: str
-    """Both streams, in the order written."""
+    """Both streams, in the order written, as a terminal would show them, and masked."""
     exit: sandbox_pb.Exit
 
     @property
@@ -48,21 +53,47 @@ async def run_command(
 ) -> Ran:
     decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
     maskers = [StreamMasker(journal.masker) for _ in range(2)]
-    pieces: list[str] = []
+    pieces: list[tuple[bool, str]] = []
+    tail: list[tuple[bytes, bool]] = []
+    head_room = HEAD_BYTES
 
     def show(text: str, stderr: bool) -> None:
-        pieces.append(text)
         for start in range(0, len(text), LIVE_PIECE_CHARS):
             piece = text[start : start + LIVE_PIECE_CHARS]
             output = pb.ToolOutput(call_id=call_id, text=piece, stderr=stderr)
             journal.show(pb.Event(tool_output=output, parent_call_id=agent))
 
+    def take(data: bytes, stderr: bool, final: bool = False) -> None:
+        if text := decoders[stderr].decode(data, final):
+            pieces.append((stderr, text))
+            show(maskers[stderr].feed(text), stderr)
+
     def on_output(data: bytes, stderr: bool) -> None:
-        show(maskers[stderr].feed(decoders[stderr].decode(data)), stderr)
+        nonlocal head_room
+        take(data[:head_room], stderr)
+        if rest := data[head_room:]:
+            tail.append((rest, stderr))
+        head_room = max(head_room - len(data), 0)
 
     request.max_output_bytes = MAX_OUTPUT_BYTES
     ending = await sandbox.exec(request, on_output)
+    if tail and ending.dropped_bytes:
+        take(CUT_MARK.encode(), tail[0][1])
+    for data, stderr in tail:
+        take(data, stderr)
+        await asyncio.sleep(0)
     for stderr in (False, True):
-        rest = maskers[stderr].feed(decoders[stderr].decode(b"", final=True))
-        show(rest + maskers[stderr].flush(), stderr)
-    return Ran("".join(pieces), ending)
+        take(b"", stderr, final=True)
+        show(maskers[stderr].flush(), stderr)
+    if HEAD_BYTES - head_room <= LIVE_PIECE_CHARS:
+        return Ran(_as_shown(pieces, journal.masker), ending)
+    return Ran(await asyncio.to_thread(_as_shown, pieces, journal.masker), ending)
+
+
+def _as_shown(pieces: list[tuple[bool, str]], masker: Masker) -> str:
+    """Masked twice: a redrawn line can cover half of a secret, or put one together."""
+    streams = [
+        iter(masker.pieces([text for stderr, text in pieces if stderr == wanted]))
+        for wanted in (False, True)
+    ]
+    return masker.text(render("".join(next(streams[stderr]) for stderr, _ in pieces)))

@@ -3,14 +3,15 @@
 So the patch needs no sandbox, and a step stores only the files that it changed.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable
 from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
 
 from agent_service.sandboxes import Sandbox
 from agent_service.tasks.details import Files, Section
 from agent_service.tasks.journal import Journal
+from agent_service.tasks.patch_secrets import shows_secret
 from agent_service.tasks.protection import Protection
-from agent_service.tasks.rewriting import holds_secret
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -104,6 +105,6 @@ async def publish(journal: Journal, files: Files) -> pb.Patch:
     if diff:
         patch.artifact_id = await journal.keep(diff)
     # Masking would break the patch, so one that holds a secret is only in its artifact.
-    if not holds_secret(diff, journal.masker):
+    if not await asyncio.to_thread(shows_secret, diff, journal.masker):
         patch.diff = diff
     return patch

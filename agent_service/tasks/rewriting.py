@@ -11,16 +11,22 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Struct, Value
 
-from agent_service.model.protocol import AssistantMessage, ToolMessage, UserMessage
+from agent_service.model.protocol import AssistantMessage, ToolCall, ToolMessage, UserMessage
 from agent_service.schemas import MAX_JSON_DEPTH
 from agent_service.tools.output import head_and_tail
 from workcell.agent import v1 as pb
-from workcell.masking import Masker
+from workcell.masking import MASK, Masker
 
 M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
 
 MAX_REPLY_BYTES = 900 * 1024
 SHORTEST_CLIP_CHARS = 64
+
+_WRITING_TOOLS = ("write_file", "edit_file", "multi_edit")
+_HOLDS_SECRET = (
+    f"Nothing was written: your text held one of this task's secrets, where {MASK} now stands. "
+    "Leave that value out, or have the program read it from its environment."
+)
 
 
 def rewrite_strings(message: Message, rewrite: Callable[[str], str]) -> None:
@@ -41,7 +47,8 @@ def rewrite_strings(message: Message, rewrite: Callable[[str], str]) -> None:
 
 
 def holds_secret(data: bytes, masker: Masker) -> bool:
-    return any(secret.encode() in data for secret in masker.secrets)
+    """Only as it is written, which is quick enough for a whole workspace."""
+    return any(secret.encode(errors="replace") in data for secret in masker.secrets)
 
 
 def mask(message: Message, masker: Masker) -> None:
@@ -53,13 +60,19 @@ def masked(message: M, masker: Masker) -> M:
     """The same for a message to or from the model."""
     changes: dict[str, Any] = {"text": masker.text(valid_text(message.text))}
     if isinstance(message, AssistantMessage):
-        changes["calls"] = tuple(
-            replace(call, arguments=masker.json(call.arguments)) for call in message.calls
-        )
+        changes["calls"] = tuple(_masked_call(call, masker) for call in message.calls)
         # Signed reasoning can't be masked, so if it holds a secret, it goes.
         if masker.json(message.private) != message.private:
             changes["private"] = {}
     return replace(message, **changes)
+
+
+def _masked_call(call: ToolCall, masker: Masker) -> ToolCall:
+    """A call runs as it is stored, so one that would write the mask into a file must not run."""
+    arguments = masker.json(call.arguments)
+    if call.name in _WRITING_TOOLS and arguments != call.arguments:
+        return replace(call, arguments=arguments, problem=call.problem or _HOLDS_SECRET)
+    return replace(call, arguments=arguments)
 
 
 def clip(message: Message, room: int = MAX_REPLY_BYTES) -> None:

@@ -28,6 +28,7 @@ from agent_service.tasks.workspace import Workspace
 from agent_service.telemetry.spans import task_span
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
+from workcell.offloading import offload
 from workcell.tracing import mark_failed
 
 KEEP_ALIVE_MARGIN_SECONDS = 600
@@ -69,7 +70,7 @@ async def _load(services: Services, claim: Claim) -> Run:
     request = await store.tasks.request(claim.task_id)
     secrets = secrets_of(request)
     state = await load_state(store, claim.task_id)
-    masker = services.masker.including(secrets)
+    masker = await offload(services.masker.including, secrets)
     journal = Journal(store, services.hub, claim, state, masker, sealed=bool(secrets))
     inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
     await inbox.refresh()

@@ -11,6 +11,7 @@ from agent_service.tasks.thinking import request_for
 from agent_service.tools.images import MAX_IMAGE_BYTES, image_type
 from agent_service.tools.output import MAX_OUTPUT_CHARS
 from agent_service.tools.permissions import ALLOW, decide
+from agent_service.tools.placeholders import LINE_CUT
 from agent_service.tools.tool import Effect, Output, ToolError, Use, tool
 from workcell.masking import StreamMasker
 from workcell.sandbox import v1 as sandbox_pb
@@ -20,6 +21,9 @@ MAX_LINE_CHARS = 2000
 PAGE_CHARS = MAX_OUTPUT_CHARS - 500
 MAX_LISTED = 500
 MAX_MATCHES = 100
+
+_UTF8 = "utf-8-sig"
+_UNDECODED = "[\ufffd can stand for a byte that is not UTF-8: leave it out of an edit]"
 
 Path = Annotated[str, Field(description="Relative to /workspace, or absolute within it.")]
 
@@ -38,9 +42,10 @@ async def read_file(
         first = await anext(pieces, b"")
         if media_type := image_type(first):
             return await _image(use, path, media_type, first, pieces)
-        if b"\0" in first[:8000]:
+        if encoding_of(first) == _UTF8 and b"\0" in first[:8000]:
             raise ToolError(f"{path} is a binary file. Inspect it with a command.")
-        return Output(await _page(_lines(use, first, pieces), offset, limit))
+        page = await _page(_lines(use, first, pieces), offset, limit)
+        return Output(f"{page}\n{_UNDECODED}" if "\ufffd" in page else page)
 
     if path in use.run.state.output_artifact_ids:
         return Output(await _page(_folded_lines(use.run.journal.read(path)), offset, limit))
@@ -63,17 +68,25 @@ async def _image(
     return Output(f"The image {path} is attached.", (Image(media_type, data),))
 
 
+def encoding_of(start: bytes) -> str:
+    """The codec that reads a file and drops its byte-order mark."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else _UTF8
+
+
 async def _lines(use: Use, piece: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[str]:
     """Masking comes first, since a secret can span lines."""
-    decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
-    masker, pending = StreamMasker(use.run.journal.masker), ""
+    decoder = codecs.getincrementaldecoder(encoding_of(piece))("replace")
+    masker, pending = StreamMasker(use.run.journal.masker, by_line=True), ""
     while piece:
         *whole, pending = (pending + masker.feed(decoder.decode(piece))).split("\n")
         for line in whole:
             yield line.removesuffix("\r")
         pending, piece = pending[: MAX_LINE_CHARS + 1], await anext(rest, b"")
-    if pending := pending + masker.flush():
-        yield pending
+    if pending := pending + masker.feed(decoder.decode(b"", final=True)) + masker.flush():
+        for line in pending.removesuffix("\n").split("\n"):
+            yield line.removesuffix("\r")
 
 
 async def _page(lines: AsyncIterator[str], offset: int, limit: int) -> str:
@@ -83,7 +96,7 @@ async def _page(lines: AsyncIterator[str], offset: int, limit: int) -> str:
         if (number := number + 1) < offset:
             continue
         if len(line) > MAX_LINE_CHARS:
-            line = f"{line[:MAX_LINE_CHARS]} [the line goes on; see the rest with a command]"
+            line = f"{line[:MAX_LINE_CHARS]} {LINE_CUT}"
         size += len(row := f"{number}\t{line}") + 1
         if len(shown) == limit or size > PAGE_CHARS:
             return "\n".join([*shown, f"[there is more: go on with offset {number}]"])

@@ -7,14 +7,23 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agent_service.tasks.validation import secrets_of
 from agent_service.tools.output import head_and_tail
-from agent_service.tools.reading import Path
-from agent_service.tools.tool import Effect, Use, tool
+from agent_service.tools.placeholders import (
+    LINE_CUT,
+    MASK_NOT_FOUND,
+    MASK_WRITTEN,
+    refuse_placeholders,
+)
+from agent_service.tools.reading import Path, encoding_of
+from agent_service.tools.tool import Effect, ToolError, Use, tool
 from workcell.channels import CHUNK_BYTES
-from workcell.errors import NotFoundError
+from workcell.errors import FailedPreconditionError, NotFoundError
+from workcell.masking import MASK
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_PREVIEWED_BYTES = 256 * 1024
+MAX_CHECKED_BYTES = 4 * 1024 * 1024
 SHOWN_DIFF_CHARS = 3000
 
 OldString = Annotated[
@@ -31,17 +40,31 @@ class Edit(BaseModel):
     replace_all: ReplaceAll = False
 
 
-async def _show_write(use: Use, path: str, content: str) -> str:
+async def _text_of(use: Use, path: str, max_bytes: int) -> str | None:
     async def text(replies: AsyncIterator[sandbox_pb.ReadFileResponse]) -> str:
-        return b"".join([reply.data async for reply in replies]).decode(errors="replace")
+        data = b"".join([reply.data async for reply in replies])
+        return data.decode(encoding_of(data), errors="replace")
 
-    request = sandbox_pb.ReadFileRequest(path=path, max_bytes=MAX_PREVIEWED_BYTES)
+    request = sandbox_pb.ReadFileRequest(path=path, max_bytes=max_bytes)
     try:
-        old, old_name = await use.read(lambda box: box.read("ReadFile", request, text)), f"a/{path}"
+        return await use.read(lambda sandbox: sandbox.read("ReadFile", request, text))
     except NotFoundError:
-        old, old_name = "", "/dev/null"
+        return None
+
+
+async def _has_secrets(use: Use, path: str) -> bool:
+    """Whether a mask that is bound for this file may stand for a secret."""
+    if secrets_of(use.run.request):
+        return True
+    text = await _text_of(use, path, MAX_CHECKED_BYTES) or ""
+    return bool(await asyncio.to_thread(use.run.journal.masker.spans, text))
+
+
+async def _show_write(use: Use, path: str, content: str) -> str:
+    old = await _text_of(use, path, MAX_PREVIEWED_BYTES)
+    old_name = "/dev/null" if old is None else f"a/{path}"
     diff = difflib.unified_diff(
-        old.splitlines(), content.splitlines(), old_name, f"b/{path}", lineterm=""
+        (old or "").splitlines(), content.splitlines(), old_name, f"b/{path}", lineterm=""
     )
     return await asyncio.to_thread("\n".join, diff)
 
@@ -53,17 +76,22 @@ async def _show_edits(use: Use, path: str, edits: list[Edit] | None = None, **ed
 
 @tool(Effect.CHANGES_SANDBOX, preview=_show_write)
 async def write_file(use: Use, path: Path, content: str) -> str:
-    """Create a file, or replace all of one. Missing folders are made. To change part of a file,
-    use edit_file."""
+    """Create a file, or replace all of one. Missing folders are made. A replaced file keeps its
+    encoding and line ends. To change part of a file, use edit_file."""
+    if MASK in content or LINE_CUT in content:
+        old = await _text_of(use, path, MAX_CHECKED_BYTES) or ""
+        refuse_placeholders(old, content, has_secrets=await _has_secrets(use, path))
     data = content.encode(errors="replace")
 
     async def pieces() -> AsyncGenerator[bytes, None]:
         for start in range(0, len(data), CHUNK_BYTES):
             yield data[start : start + CHUNK_BYTES]
 
-    request = sandbox_pb.WriteFileRequest(path=path, operation_id=use.key)
+    request = sandbox_pb.WriteFileRequest(path=path, operation_id=use.key, keep_format=True)
     written = await use.change(lambda sandbox: sandbox.send("WriteFile", request, pieces), path)
-    return f"{'Created' if written.created else 'Replaced'} {path} ({written.size_bytes} bytes)."
+    verb = "Created" if written.created else "Replaced"
+    kept = f" It keeps its {written.kept_format}." if written.kept_format else ""
+    return f"{verb} {path} ({written.size_bytes} bytes).{kept}"
 
 
 @tool(Effect.CHANGES_SANDBOX, preview=_show_edits)
@@ -87,8 +115,18 @@ async def multi_edit(
 
 
 async def _edit(use: Use, path: str, edits: list[Edit]) -> str:
+    # An old_string has to match the file, so each mask in one is real text.
+    adds_mask = any(edit.new_string.count(MASK) > edit.old_string.count(MASK) for edit in edits)
+    if adds_mask and await _has_secrets(use, path):
+        raise ToolError(MASK_WRITTEN)
     request = _request(path, edits, operation_id=use.key)
-    edited = await use.change(lambda sandbox: sandbox.call("EditFile", request), path)
+    try:
+        edited = await use.change(lambda sandbox: sandbox.call("EditFile", request), path)
+    except FailedPreconditionError as error:
+        seeks_mask = error.reason == "NO_MATCH" and any(MASK in edit.old_string for edit in edits)
+        if seeks_mask and await _has_secrets(use, path):
+            raise ToolError(f"{error}\n{MASK_NOT_FOUND}") from None
+        raise
     places = "1 place" if edited.replacements == 1 else f"{edited.replacements} places"
     diff = head_and_tail(use.run.journal.masker.text(edited.diff), SHOWN_DIFF_CHARS)
     return f"Edited {path} in {places}.\n{diff}"

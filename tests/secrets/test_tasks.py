@@ -1,0 +1,94 @@
+"""A task shows no form of a secret, and stores no mask in place of one."""
+
+import json
+
+import pytest
+
+from agent_service.tasks.patch_secrets import overwrites_secret, shows_secret
+from tests.agent.test_secrets import database_bytes
+from tests.secrets.test_masker import BODY, PEM
+from tests.support.stack import DONE, MODEL_KEY, apply_patch, bash, call, workspace
+from tests.support.workspace import host_git
+from workcell.masking import MASK, Masker
+
+TOKEN = "Zk3j9QpL2mXv7Rt5Yw8Nb1Hc"
+CONFIG = f"TOKEN = '{TOKEN}'\nDEBUG = 0\n"
+MASKED = CONFIG.replace(TOKEN, MASK)
+
+
+async def test_no_line_of_a_key_and_no_trimmed_token_is_shown(stack):
+    files = {"key.pem": f"{PEM}after\n", "token": TOKEN}
+    turns = [
+        call("read_file", path="key.pem"),
+        call("grep", pattern="."),
+        call("edit_file", path="key.pem", old_string="after", new_string="later"),
+        bash(r"sed 's/$/\r/' key.pem | tee crlf.pem; tail -n 5 key.pem; base64 key.pem token"),
+        bash("grep --color=always -n '[a-f]' key.pem token; cut -c 1-40 key.pem"),
+        bash("head -c 3145710 /dev/zero | tr '\\0' .; cat token; seq 300000"),
+        call("read_file", path="crlf.pem"),
+    ]
+    task = await stack.run([*turns, DONE], workspace=workspace(files), secrets=[PEM, f"{TOKEN}\n"])
+
+    assert f"\n{len(BODY) + 3}\tafter" in task.assert_succeeded().result.trace[0].output
+    events = b"".join(event.SerializeToString() for event in task.events)
+    everything = events + json.dumps(task.requests).encode() + database_bytes(stack)
+    assert [line for line in [TOKEN, *BODY] if line[:16].encode() in everything] == []
+
+
+@pytest.mark.parametrize("is_the_tasks", [True, False], ids=["the task's", "the service's"])
+async def test_a_file_tool_writes_no_mask_over_a_value(stack, is_the_tasks):
+    real = CONFIG if is_the_tasks else CONFIG.replace(TOKEN, MODEL_KEY)
+    turns = [
+        call("write_file", path="config.py", content=MASKED.replace("0", "1")),
+        call("edit_file", path="config.py", old_string=MASKED, new_string=MASKED + "X = 1\n"),
+        call("edit_file", path="config.py", old_string="DEBUG = 0", new_string=MASKED),
+        call("write_file", path="config.py", content=real),
+        call("edit_file", path="config.py", old_string="DEBUG = 0", new_string="DEBUG = 1"),
+        bash("sed s/DEBUG.=.1/DEBUG\\ =\\ 0/ config.py | cmp - original"),
+    ]
+    files = workspace({"config.py": real, "original": real})
+    task = await stack.run([*turns, DONE], workspace=files, secrets=[TOKEN] * is_the_tasks)
+
+    *refusals, edited, compared = task.assert_succeeded().result.trace
+    assert all(MASK in each.error and "secret" in each.error for each in refusals)
+    assert not edited.error and compared.output == "[no output]"
+
+
+async def test_the_word_itself_can_be_written(stack, tmp_path):
+    files = {"old.toml": f"{MASK}\na = 1\n"}
+    rewrite = call("write_file", path="old.toml", content=f"{MASK}\na = 2\n")
+    new = call("write_file", path="new.toml", content=MASK)
+
+    for secrets, more in (([TOKEN], {}), ([], {"new.toml": MASK.encode()})):
+        task = await stack.run([rewrite, new, DONE], workspace=workspace(files), secrets=secrets)
+        after = await apply_patch(task.result.patch.diff, files, tmp_path / str(len(secrets)))
+        assert after == {"old.toml": b"[secret]\na = 2\n", **more}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "overwrites"),
+    [
+        ({"a": CONFIG}, {"a": MASKED}, True),
+        ({"wide": CONFIG}, {"wide": MASKED}, True),
+        ({"a": CONFIG}, {"moved": MASKED}, True),
+        ({"a": CONFIG * 2}, {"a": CONFIG + MASKED}, True),
+        ({"a": PEM}, {"a": f"{MASK}\n"}, True),
+        ({"a": CONFIG}, {"a": "TOKEN = environ['TOKEN']\n"}, False),
+        ({"a": CONFIG}, {"a": f"{MASK}\nKEY = '{TOKEN}'\n"}, False),
+        ({"a": f"{MASK} {TOKEN}\n"}, {"a": f"{MASK}\n"}, False),
+    ],
+)
+def test_a_patch_that_overwrites_a_secret_is_known(tmp_path, before, after, overwrites):
+    host_git(tmp_path, "init", "--quiet")
+    trees = []
+    for files in (before, after):
+        (tmp_path / "a").unlink(missing_ok=True)
+        for name, text in files.items():
+            (tmp_path / name).write_text(text, "utf-16" if name == "wide" else "utf-8")
+        host_git(tmp_path, "add", "--all")
+        trees.append(host_git(tmp_path, "write-tree").strip())
+    diff = host_git(tmp_path, "diff", "--binary", "--no-renames", *trees)
+    masker = Masker([TOKEN, PEM])
+
+    assert overwrites_secret(diff, masker) == overwrites
+    assert shows_secret(diff, masker) and not shows_secret(diff, Masker(["another-value"]))
