@@ -145,6 +145,7 @@ class SandboxApi(WorkspaceApi):
 def _describe(lease: Lease) -> pb.Sandbox:
     claim = lease.claim
     described = pb.Sandbox(id=lease.sandbox.id, spec=claim.spec, request_id=claim.request_id)
+    specs.mask_secrets(described.spec)
     described.expire_time.FromNanoseconds(int(lease.sandbox.expire_time * 1e9))
     return described
 

@@ -17,6 +17,7 @@ from sandbox_service.sandbox import Sandbox
 from sandbox_service.sandboxes import Lease
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.tunnels import PROXY_ENV
+from workcell.credentials import parse_credentials
 from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb
 
@@ -82,6 +83,9 @@ async def run(
         if has_network:
             lease.proxy.open()
             call["env"] = {n: v for n, v in PROXY_ENV.items() if n not in spec.env} | call["env"]
+            call["has_network"] = True
+            intercepts = bool(spec.credentials or request.credentials or request.downloads_only)
+            call["authorities"] = lease.proxy.authorities(intercepts=intercepts)
         if not request.background:
             sandbox.expect_busy(call["timeout"])
     # An earlier request may have set the cap of a command that has an id.
@@ -100,7 +104,13 @@ async def run(
             elif call["announce"] and kind == frames.STARTED:
                 contacts = while_running.enter_context(access.contacts.recording(call["id"]))
                 if call["op"] == "run":  # The guest has checked that it is the same command.
-                    while_running.enter_context(access.grant(request.allowed_hosts))
+                    while_running.enter_context(
+                        access.grant(
+                            request.allowed_hosts,
+                            parse_credentials(request.credentials),
+                            downloads_only=request.downloads_only,
+                        )
+                    )
                 waiter = sandbox.spawn(_await_exit(sandbox, call))
                 waiter.add_done_callback(lambda _: while_running.close())
         if request.background:
@@ -146,6 +156,7 @@ def _check(request: pb.ExecRequest) -> None:
     check_id("exec_id", request.exec_id)
     specs.check_env(request.env)
     host_patterns(request.allowed_hosts)
+    parse_credentials(request.credentials)
 
 
 def _fingerprint(request: pb.ExecRequest) -> str:
@@ -153,6 +164,8 @@ def _fingerprint(request: pb.ExecRequest) -> str:
     command.CopyFrom(request)
     for field in _NOT_PART_OF_COMMAND:
         command.ClearField(field)
+    for credential in command.credentials:  # The guest could test guesses against the hash.
+        credential.ClearField("value")
     return hashlib.sha256(command.SerializeToString(deterministic=True)).hexdigest()[:32]
 
 

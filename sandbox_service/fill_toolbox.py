@@ -13,9 +13,12 @@ from pathlib import Path
 
 UNUSED = ("site-packages", "dist-packages", "test", "idlelib", "tkinter", "ensurepip", "config-*")
 HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost ip6-loopback\n"
+# For an image that has no certificates of its own.
+ROOTS = Path("/etc/ssl/certs/ca-certificates.crt")
 # Loads every part of the guest, which proves the copy and leaves its bytecode compiled.
 IMPORT_GUEST = """
 import guest, importlib, pkgutil, threading, termios, bz2, gzip, lzma, encodings.cp437
+import encodings.utf_16_be, shlex
 for module in pkgutil.walk_packages(guest.__path__, "guest."):
     importlib.import_module(module.name)
 """
@@ -30,6 +33,8 @@ def fill(guest: Path, draft: Path) -> None:
     )
     shutil.copytree(guest, library / "guest")
     (draft / "hosts").write_text(HOSTS)
+    if ROOTS.exists():
+        shutil.copy(ROOTS, draft / "roots.pem")
     for folder in ("bin", "lib"):
         (draft / folder).mkdir(exist_ok=True)
     for name, path in programs.items():

@@ -48,6 +48,10 @@ class Instance:
     def sign(self, text: str) -> str:
         return hmac.new(self._key, text.encode(errors="replace"), hashlib.sha256).hexdigest()
 
+    def key_for(self, purpose: str) -> bytes:
+        """32 secret bytes, the same after a restart."""
+        return bytes.fromhex(self.sign(f"key for {purpose}"))
+
     def close(self) -> None:
         if self.is_ephemeral:
             self._lock_path.unlink(missing_ok=True)

@@ -68,7 +68,7 @@ async def _serve(
     instance: Instance,
 ) -> None:
     stopped = asyncio.create_task(until_stopped())
-    gate = Gate(settings)
+    gate = Gate(settings, instance.key_for("the certificate authority"))
     sandboxes = Sandboxes(DockerDriver(engine, instance, settings), instance, gate, settings)
     await sandboxes.start()
     try:

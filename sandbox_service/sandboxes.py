@@ -215,7 +215,9 @@ class Sandboxes:
 
     def _make_lease(self, sandbox: Sandbox, claim: Claim) -> Lease:
         spec = claim.spec
-        access = self._gate.access(spec.allowed_hosts, spec.limits.network_bytes_per_second)
+        access = self._gate.access(
+            spec.allowed_hosts, spec.limits.network_bytes_per_second, spec.credentials
+        )
         return Lease(sandbox, claim, Proxy(sandbox, self._gate, access))
 
     def _register(self, lease: Lease) -> None:

@@ -1,5 +1,6 @@
 """Fills in a spec's defaults, and holds it to the operator's ceilings and image policy."""
 
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
@@ -8,7 +9,9 @@ from google.protobuf.duration_pb2 import Duration
 from sandbox_service.egress.rules import host_patterns
 from sandbox_service.settings import GIB, MIB, SandboxSettings
 from workcell.auth import Caller
+from workcell.credentials import parse_credentials
 from workcell.errors import InvalidArgumentError, PermissionDeniedError
+from workcell.masking import MASK, mask_well_known_keys
 from workcell.sandbox import v1 as pb
 
 DEFAULT_TTL_SECONDS = 30 * 60
@@ -23,6 +26,11 @@ _LIMITS: dict[str, tuple[float, float, str]] = {
     "processes": (256, 8, "max_processes"),
     "disk_bytes": (4 * GIB, MIB, "max_disk_bytes"),
 }
+_SECRET_NAME = re.compile(
+    r"key|token|secret|pass|.pwd|auth(?!or(?!iz))|credential|cookie|private|(^|_)pat($|_)",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(r"PRIVATE KEY|(password|pwd|secret|token|key)\"? ?[=:]", re.IGNORECASE)
 
 
 def complete(asked: pb.SandboxSpec, settings: SandboxSettings) -> pb.SandboxSpec:
@@ -32,6 +40,7 @@ def complete(asked: pb.SandboxSpec, settings: SandboxSettings) -> pb.SandboxSpec
     spec.DiscardUnknownFields()
     check_env(spec.env)
     host_patterns(spec.allowed_hosts)
+    parse_credentials(spec.credentials)
     for name, (default, least, ceiling) in _LIMITS.items():
         value = bounded(f"limits.{name}", getattr(spec.limits, name), default, settings, ceiling)
         if value < least:
@@ -47,6 +56,15 @@ def complete(asked: pb.SandboxSpec, settings: SandboxSettings) -> pb.SandboxSpec
                 "NOT_ALLOWED", f"{field} needs the operator to set {settings.variable(setting)}=1."
             )
     return spec
+
+
+def mask_secrets(spec: pb.SandboxSpec) -> None:
+    """For a copy that a caller is shown."""
+    for credential in spec.credentials:
+        credential.value = MASK
+    for name, value in list(spec.env.items()):
+        is_secret = value and (_SECRET_NAME.search(name) or _SECRET_TEXT.search(value))
+        spec.env[name] = MASK if is_secret else mask_well_known_keys(value)
 
 
 def check_image(image: str, caller: Caller, settings: SandboxSettings) -> None:

@@ -57,6 +57,7 @@ class Proxy:
         self.access = access
         self._sandbox = sandbox
         self._gate = gate
+        self._intercepts = False
         self._acceptor: asyncio.Task[None] | None = None
         self._serving: set[asyncio.Task[None]] = set()
         sandbox.on_end.append(self._close)
@@ -65,6 +66,12 @@ class Proxy:
     @property
     def is_open(self) -> bool:
         return self._acceptor is not None
+
+    def authorities(self, *, intercepts: bool) -> str:
+        """For a command to trust. The gate's own stays among them once any command has needed it,
+        since the gate can't tell one command's connections from another's."""
+        self._intercepts |= intercepts
+        return self._gate.authorities(intercepts=self._intercepts)
 
     def open(self) -> None:
         """The guest listens before it reads any later request."""

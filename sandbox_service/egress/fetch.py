@@ -1,14 +1,15 @@
 """The Fetch RPC: a GET through the gate, with no sandbox."""
 
 import asyncio
-import functools
 import zlib
 from contextlib import aclosing
 
 import httpx
 
 from sandbox_service.egress.access import Access
-from sandbox_service.egress.gate import CONNECT_SECONDS, Gate, unreachable
+from sandbox_service.egress.connections import CONNECT_SECONDS
+from sandbox_service.egress.errors import unreachable
+from sandbox_service.egress.gate import Gate
 from workcell.auth import Caller
 from workcell.errors import DeadlineExceededError, InvalidArgumentError
 from workcell.hosts import canonical_host
@@ -24,7 +25,6 @@ MAX_SECONDS = 300
 
 _HEADERS = {"User-Agent": "workcell", "Accept-Encoding": "gzip"}
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_tls_context = functools.cache(httpx.create_ssl_context)
 
 
 class FetchApi:
@@ -52,7 +52,7 @@ class FetchApi:
     async def _follow(self, url: httpx.URL, access: Access, limit: int) -> sandbox_pb.FetchResponse:
         for _ in range(MAX_REDIRECTS + 1):
             # A transport for each hop: a pool would take two names at one address for one server.
-            transport = httpx.AsyncHTTPTransport(verify=await asyncio.to_thread(_tls_context))
+            transport = httpx.AsyncHTTPTransport(verify=await self._gate.server_trust())
             try:
                 async with transport, aclosing(await self._get(transport, url, access)) as response:
                     if response.has_redirect_location:

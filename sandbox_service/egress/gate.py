@@ -1,61 +1,61 @@
 """An HTTP and CONNECT proxy that checks the name, resolves it once, and connects to that address.
 
-gate = Gate(settings)                                          # one a service
+gate = Gate(settings, seed)                                    # one a service
 access = gate.access(spec.allowed_hosts, bytes_per_second)     # one a sandbox
 with access.grant(request.allowed_hosts): ...                  # round each command
 await gate.serve(connection, access)                           # for each tunnelled connection
 """
 
 import asyncio
-import json
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+import ssl
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from ipaddress import ip_network
-from typing import Protocol
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import h11
-import structlog
 
 from sandbox_service.egress.access import Access, Tunnel
+from sandbox_service.egress.connections import (
+    Connection,
+    Connector,
+    Paced,
+    Server,
+    TlsClient,
+    both_ways,
+    connect,
+    copy,
+    send_all,
+)
+from sandbox_service.egress.errors import error_response, refusal, unreachable
+from sandbox_service.egress.interception import MAX_HEAD_BYTES, Interceptor, Peer
+from sandbox_service.egress.resolver import interface_networks
+from sandbox_service.egress.roots import client_context, read_authorities
 from sandbox_service.egress.rules import is_reachable, matches
 from sandbox_service.egress.settings import EgressSettings
 from workcell.credentials import parse_credentials
-from workcell.errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    PermissionDeniedError,
-    WorkcellError,
-)
+from workcell.errors import InvalidArgumentError, WorkcellError
 from workcell.hosts import canonical_host
 from workcell.sandbox import v1 as pb
 
-MAX_ADDRESSES = 4  # of one name, tried in turn
-MAX_HEAD_BYTES = 64 * 1024
-CHUNK_BYTES = 64 * 1024
-HEAD_SECONDS = 30
-CONNECT_SECONDS = 10
-# How long a server may go on answering a client that has stopped sending, and may be gone.
-HALF_CLOSED_SECONDS = 300
+if TYPE_CHECKING:
+    from sandbox_service.egress.authority import Authority
 
-_HTTP_STATUS = {InvalidArgumentError: 400, PermissionDeniedError: 403}
+MAX_ADDRESSES = 4  # of one name, tried in turn
+HEAD_SECONDS = 30
+# A client that is silent for this long may be waiting for the server to speak first, as in SMTP.
+GREETING_SECONDS = 1
+
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_TLS_HANDSHAKE = b"\x16"
+_HTTP_START = re.compile(rb"[A-Z]+ /")
 _HOP_HEADERS = {b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization"}
 _KEEP_ALIVE_LINE = re.compile(rb"(?im)^(connection|keep-alive):.*\n")
 _INTERIM_STATUS = re.compile(rb"HTTP/\S+ 1")
-
-log = structlog.get_logger()
-
-
-class Connection(Protocol):
-    """One TCP connection that a command made to its sandbox's proxy port."""
-
-    async def read(self) -> bytes:
-        """The next bytes, or none once the command has stopped sending."""
-
-    async def write(self, data: bytes) -> None:
-        """Waits while the command isn't reading. May raise OSError if it has gone."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,27 @@ class _Request:
 
 
 class Gate:
-    def __init__(self, settings: EgressSettings) -> None:
+    def __init__(self, settings: EgressSettings, authority_seed: bytes) -> None:
         self._settings = settings
+        self._authority_seed = authority_seed
         self._listed = [ip_network(text) for text in settings.egress_private_addresses]
+        self._own = [ip_network(text) for text in settings.egress_own_addresses]
+        self._private_roots = read_authorities(settings.sandbox_ca) if settings.sandbox_ca else ""
+        self._client_context = cache(partial(client_context, self._private_roots))
+
+    @cached_property
+    def _authority(self) -> "Authority":
+        """Imported late, since most services that `workcell exec` starts never need it."""
+        from sandbox_service.egress.authority import Authority
+
+        return Authority(self._authority_seed)
+
+    def authorities(self, *, intercepts: bool) -> str:
+        """The certificates, in PEM, that a command must trust besides its image's."""
+        return self._private_roots + (self._authority.certificate if intercepts else "")
+
+    async def server_trust(self) -> ssl.SSLContext:
+        return await asyncio.to_thread(self._client_context)
 
     def access(
         self,
@@ -77,7 +95,7 @@ class Gate:
         bytes_per_second: int = 0,
         credentials: Sequence[pb.Credential] = (),
     ) -> Access:
-        """Raises InvalidArgumentError for a bad pattern, as `rules.host_patterns` does."""
+        """Raises InvalidArgumentError for a bad pattern or credential."""
         most = self._settings.egress_bytes_per_second
         return Access(
             allowed_hosts, min(bytes_per_second or most, most), parse_credentials(credentials)
@@ -87,16 +105,17 @@ class Gate:
         """The addresses at which a canonical host may be reached. Connect to these, never to it."""
         # The name comes first, since even a look-up carries data out.
         if not access.allows(host):
-            raise _refusal(host, access, "it is not in allowed_hosts")
+            raise refusal(host, access, "it is not in allowed_hosts")
         if not matches(self._settings.egress_hosts, host):
-            raise _refusal(host, access, "it is not in the operator's WORKCELL_EGRESS_HOSTS")
+            raise refusal(host, access, "it is not in the operator's WORKCELL_EGRESS_HOSTS")
         addresses = await access.resolver.addresses(host)
         if addresses is None:
             raise unreachable(host, "the name server did not answer")
-        if reachable := [str(each) for each in addresses if is_reachable(each, self._listed)]:
+        own = self._own + await asyncio.to_thread(interface_networks)
+        if reachable := [str(each) for each in addresses if is_reachable(each, self._listed, own)]:
             return reachable[:MAX_ADDRESSES]
         # The same for a name that doesn't exist, or a command could list a private network's names.
-        raise _refusal(
+        raise refusal(
             host, access, "it has no public address, nor one in WORKCELL_EGRESS_PRIVATE_ADDRESSES"
         )
 
@@ -104,52 +123,75 @@ class Gate:
         """Carries one request or tunnel. The caller closes the connection afterwards."""
         with suppress(OSError):  # either end hung up, a wait ran out, or the tunnel was cut
             try:
-                await self._carry(connection, access)
+                request = await _read_request(connection)
+                async with access.tunnel(request.host, request.port) as tunnel:
+                    await self._carry(request, Paced(connection, access, tunnel), access, tunnel)
             except WorkcellError as error:
                 async with asyncio.timeout(HEAD_SECONDS):
-                    await connection.write(_error_response(error))
+                    await connection.write(error_response(error))
 
-    async def _carry(self, connection: Connection, access: Access) -> None:
-        request = await _read_request(connection)
-        async with access.tunnel(request.host) as tunnel:
-            reader, writer = await _connect(request, await self.resolve(request.host, access))
-            access.contacts.note_reached(request.host)
-            try:
-                await _relay(request, connection, reader, writer, access, tunnel)
-            finally:
-                writer.transport.abort()
+    async def _carry(
+        self, request: _Request, client: Paced, access: Access, tunnel: Tunnel
+    ) -> None:
+        addresses = await self.resolve(request.host, access)
 
+        async def reach(*, tls: bool) -> Server:
+            context = await self.server_trust() if tls else None
+            return await connect(addresses, access, tunnel, context)
 
-def unreachable(host: str, why: str) -> WorkcellError:
-    # Not UNAVAILABLE, which tells a caller that this service is down.
-    return FailedPreconditionError("HOST_UNREACHABLE", f"Can't get an answer from {host}: {why}.")
+        client.unread(request.first_bytes)
+        if not access.must_intercept(tunnel, is_tls=request.is_tunnel):
+            tunnel.may_upload = True
+            with closing(await reach(tls=False)) as server:
+                if request.is_tunnel:
+                    await client.write(_ESTABLISHED)
+                answer = copy if request.is_tunnel else _last_answer
+                await both_ways(send_all(client, server), answer(server, client))
+        elif request.is_tunnel:
+            await client.write(_ESTABLISHED)
+            await self._open_tunnel(client, reach, access, tunnel)
+        else:
+            await Interceptor(client, reach, access, tunnel, is_tls=False).run()
 
-
-def _refusal(host: str, access: Access, why: str) -> WorkcellError:
-    access.contacts.note_refused(host)
-    log.debug("host_refused", host=host, why=why)
-    return PermissionDeniedError("HOST_NOT_ALLOWED", f"The host {host} is not allowed: {why}.")
-
-
-def _error_response(error: WorkcellError) -> bytes:
-    """pip shows only the status line, npm a JSON body's `error`, and git a text/plain body."""
-    body = json.dumps({"error": error.message}) + "\n"
-    return (
-        f"HTTP/1.1 {_HTTP_STATUS.get(type(error), 502)} {error.message}\r\n"
-        f"Content-Type: text/plain\r\nContent-Length: {len(body)}\r\n"
-        f"Connection: close\r\n\r\n{body}"
-    ).encode()
+    async def _open_tunnel(
+        self, client: Paced, reach: Connector, access: Access, tunnel: Tunnel
+    ) -> None:
+        """A host that is open to uploads stays open to protocols other than TLS and HTTP."""
+        host = tunnel.host
+        start = await _peek(client, GREETING_SECONDS if access.allows_uploads(host) else None)
+        if start is None:
+            with closing(await reach(tls=False)) as server:
+                if await _speaks_first(server, client) and access.allows_uploads(host):
+                    return await _relay(client, server, tunnel)
+            start = await _peek(client)
+        if not start:
+            return None
+        is_tls = start.startswith(_TLS_HANDSHAKE)
+        takes_credential = access.must_intercept(tunnel, is_tls=is_tls) and (
+            is_tls or _HTTP_START.match(start)
+        )
+        if access.allows_uploads(host) and not takes_credential:
+            tunnel.may_upload = True
+            with closing(await reach(tls=False)) as server:
+                return await _relay(client, server, tunnel)
+        if not is_tls:
+            return await Interceptor(client, reach, access, tunnel, is_tls=False).run()
+        # Whatever name the client asks for, both of the gate's handshakes are for this host.
+        secured = TlsClient(client, await asyncio.to_thread(self._authority.context, host))
+        async with asyncio.timeout(HEAD_SECONDS):
+            await secured.handshake()
+        await Interceptor(secured, reach, access, tunnel, is_tls=True).run()
+        return await secured.close()
 
 
 async def _read_request(connection: Connection) -> _Request:
-    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+    client = Peer(connection, h11.SERVER)
     try:
         async with asyncio.timeout(HEAD_SECONDS):
-            while (head := parser.next_event()) is h11.NEED_DATA:
-                parser.receive_data(await connection.read())
+            head = await client.receive()
         if not isinstance(head, h11.Request):
             raise ConnectionResetError
-        return _understand(head, parser.trailing_data[0])
+        return _understand(head, client.http.trailing_data[0])
     except (h11.ProtocolError, ValueError):
         raise InvalidArgumentError(
             "BAD_PROXY_REQUEST", "This proxy takes CONNECT HOST:PORT, or a whole http:// URL."
@@ -178,66 +220,46 @@ def _is_end_to_end(header: bytes) -> bool:
     return header.lower() not in _HOP_HEADERS
 
 
-async def _connect(
-    request: _Request, addresses: list[str]
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    for address in addresses:
-        with suppress(OSError):
-            async with asyncio.timeout(CONNECT_SECONDS):
-                return await asyncio.open_connection(address, request.port, limit=MAX_HEAD_BYTES)
-    raise unreachable(request.host, f"it does not answer on port {request.port}")
+async def _peek(connection: Paced, seconds: float | None = None) -> bytes | None:
+    """None if nothing comes in time."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            connection.unread(data := await connection.read())
+            return data
+    return None
 
 
-async def _relay(
-    request: _Request,
-    connection: Connection,
-    reader: asyncio.StreamReader,
-    writer: asyncio.StreamWriter,
-    access: Access,
-    tunnel: Tunnel,
-) -> None:
-    """Ends when the server has no more to say."""
-
-    async def paced(data: bytes, write: Callable[[bytes], Awaitable[None]]) -> None:
-        for start in range(0, len(data), access.burst_bytes):
-            piece = data[start : start + access.burst_bytes]
-            access.contacts.note_reached(request.host)
-            with tunnel.in_use():
-                await access.bandwidth.acquire(len(piece))
-                await write(piece)
-
-    async def to_server(data: bytes) -> None:
-        if writer.is_closing():
-            raise ConnectionResetError
-        writer.write(data)
-        await writer.drain()
-
-    async def upload() -> None:
-        with suppress(OSError):
-            await paced(request.first_bytes, to_server)
-            while data := await connection.read():
-                await paced(data, to_server)
-            if not writer.is_closing():
-                writer.write_eof()
-
-    async def download() -> None:
-        with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-            if not request.is_tunnel:
-                while _INTERIM_STATUS.match(head := await reader.readuntil(b"\r\n\r\n")):
-                    await paced(head, connection.write)
-                # The client's next request may be for another host, so it needs a new connection.
-                head = _KEEP_ALIVE_LINE.sub(b"", head[:-2]) + b"Connection: close\r\n\r\n"
-                await paced(head, connection.write)
-            while data := await reader.read(CHUNK_BYTES):
-                await paced(data, connection.write)
-
-    if request.is_tunnel:
-        await connection.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-    up, down = asyncio.create_task(upload()), asyncio.create_task(download())
+async def _speaks_first(server: Server, client: Paced) -> bool:
+    peeks = [asyncio.create_task(_peek(each)) for each in (server, client)]
     try:
-        done, _ = await asyncio.wait([up, down], return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-        await asyncio.wait_for(down, HALF_CLOSED_SECONDS)
+        done, _ = await asyncio.wait(peeks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        up.cancel()
-        down.cancel()
+        for peek in peeks:
+            peek.cancel()
+        await asyncio.gather(*peeks, return_exceptions=True)
+    return peeks[0] in done
+
+
+async def _relay(client: Connection, server: Server, tunnel: Tunnel) -> None:
+    tunnel.may_upload = True
+    await both_ways(send_all(client, server), copy(server, client))
+
+
+async def _last_answer(server: Server, client: Connection) -> None:
+    """The client's next request may be for another host, so it needs a new connection."""
+    while _INTERIM_STATUS.match(head := await _read_head(server)):
+        await client.write(head + b"\r\n")
+    await client.write(_KEEP_ALIVE_LINE.sub(b"", head) + b"Connection: close\r\n\r\n")
+    await copy(server, client)
+
+
+async def _read_head(server: Server) -> bytes:
+    """Without the empty line that ends it."""
+    received = b""
+    while b"\r\n\r\n" not in received:
+        if len(received) > MAX_HEAD_BYTES or not (data := await server.read()):
+            raise ConnectionResetError
+        received += data
+    head, _, rest = received.partition(b"\r\n\r\n")
+    server.unread(rest)
+    return head + b"\r\n"

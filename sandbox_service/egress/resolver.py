@@ -3,9 +3,11 @@
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 
-from sandbox_service.egress.rules import Address
+import psutil
+
+from sandbox_service.egress.rules import Address, Network
 
 RESOLVE_SECONDS = 15
 KEEP_SECONDS = 30
@@ -40,3 +42,13 @@ class Resolver:
             return [] if is_final else None
         loop.call_later(KEEP_SECONDS, self._answers.pop, host)
         return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
+
+
+def interface_networks() -> list[Network]:
+    """Each address that this machine has now, as a network of one. It may block."""
+    return [
+        ip_network(entry.address.partition("%")[0])
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    ]

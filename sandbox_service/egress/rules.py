@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from itertools import islice
 
 from workcell.errors import InvalidArgumentError
 from workcell.hosts import MAX_HOST_LENGTH, canonical_host, is_name
@@ -26,12 +27,12 @@ _NAT64 = IPv6Network("64:ff9b::/96")
 
 def host_patterns(texts: Iterable[str]) -> tuple[str, ...]:
     """Checks `allowed_hosts`, and puts it in the form that `matches` takes."""
-    patterns = tuple(_host_pattern(text.strip()) for text in texts)
-    if len(patterns) > MAX_PATTERNS:
+    listed = list(islice(texts, MAX_PATTERNS + 1))
+    if len(listed) > MAX_PATTERNS:
         raise InvalidArgumentError(
             "BAD_HOST_PATTERN", f"List at most {MAX_PATTERNS} hosts; `*.example.com` covers many."
         )
-    return patterns
+    return tuple(_host_pattern(text.strip()) for text in listed)
 
 
 def _host_pattern(text: str) -> str:
@@ -57,12 +58,14 @@ def matches(patterns: Iterable[str], host: str) -> bool:
     )
 
 
-def is_reachable(address: Address, listed: Iterable[Network] = ()) -> bool:
-    """Whether the address is public, or in one of the networks that the operator listed."""
+def is_reachable(
+    address: Address, listed: Iterable[Network] = (), own: Iterable[Network] = ()
+) -> bool:
+    """Whether the address is public and not the machine's own, or else listed by the operator."""
     if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
         address = IPv4Address(address.packed[-4:])  # where the packets end up
     if any(address in network for network in listed):
         return True
     if isinstance(address, IPv6Address) and address not in _GLOBAL_UNICAST:
         return False
-    return not any(address in network for network in _SPECIAL)
+    return not any(address in network for network in (*_SPECIAL, *own))

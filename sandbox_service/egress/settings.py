@@ -1,6 +1,7 @@
 """The operator's say over the network."""
 
 from ipaddress import ip_network
+from pathlib import Path
 
 from pydantic import PositiveInt, field_validator
 
@@ -12,6 +13,9 @@ from workcell.settings import Settings
 class EgressSettings(Settings):
     egress_hosts: list[str] = ["*"]  # noqa: RUF012 (pydantic copies defaults)
     egress_private_addresses: list[str] = []  # noqa: RUF012
+    # Those that no interface shows: the host's to a service in a container, and those behind NAT.
+    egress_own_addresses: list[str] = []  # noqa: RUF012
+    sandbox_ca: Path | None = None
     # For a sandbox whose spec names no bandwidth, and the most that any gets.
     egress_bytes_per_second: PositiveInt = 50 * 1024 * 1024
 
@@ -23,7 +27,7 @@ class EgressSettings(Settings):
         except InvalidArgumentError as error:
             raise ValueError(error.message.removesuffix(".")) from None
 
-    @field_validator("egress_private_addresses")
+    @field_validator("egress_private_addresses", "egress_own_addresses")
     @classmethod
     def _check_addresses(cls, texts: list[str]) -> list[str]:
         return [str(ip_network(text)) for text in texts]

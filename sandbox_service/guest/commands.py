@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+import os
 from functools import partial
 
 from . import frames
 from .command import Command
 from .frames import TYPE_CHECKING, Refusal
 from .launch import Launch, resize_terminal
+from .layout import WORKSPACE
 from .link import Stream
 from .loop import Callback, Loop
 from .output import unnamed_file
@@ -165,7 +167,12 @@ class Commands:
     def _start(self, request: Message, stdin: io.FileIO | None) -> Command:
         env = (_TERMINAL_ENV if request["terminal"] else {}) | self.env | request["env"]
         command = Command(self._loop, self._processes, self._watch, request)
-        command.start(lambda tag: Launch(self._processes, tag, request, env, self._shell, stdin))
+
+        def launch(tag: int) -> Launch:
+            whole_env = env | _network_variables(request, env)
+            return Launch(self._processes, tag, request, whole_env, self._shell, stdin)
+
+        command.start(launch)
         if stdin and command.stdin:
             stdin.seek(0)
             command.stdin.write(stdin.readall())
@@ -201,3 +208,18 @@ class Commands:
         for command in self._running.values():
             if not command.is_background:
                 command.stop("DISK_LIMIT")
+
+
+def _network_variables(request: Message, env: dict[str, str]) -> dict[str, str]:
+    """Imports late, so that a sandbox with no network never pays for it."""
+    if not request.get("has_network"):
+        return {}
+    from . import java
+
+    changed = java.proxy_variables(env)
+    if authorities := request["authorities"]:
+        from . import trust
+
+        folder = os.path.join(WORKSPACE, request["cwd"])
+        changed |= trust.variables(env | changed, folder, authorities)
+    return changed

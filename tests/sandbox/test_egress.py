@@ -5,20 +5,14 @@ The operator lists 127.0.0.1, which stands in for a public address. A sandbox th
 """
 
 import asyncio
-import gzip
 import json
 import socket
 import ssl
 import subprocess
-import threading
-import zipfile
-from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote
 
+import psutil
 import pytest
 
 from sandbox_service.default_image import DEFAULT_BASE_IMAGE, default_image_name
@@ -26,100 +20,16 @@ from sandbox_service.egress.gate import Gate
 from sandbox_service.egress.settings import EgressSettings
 from tests.support.sandboxes import private_service
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
-from tests.support.workspace import host_git, new_workspace, refused, tar_of, write_tree
+from tests.support.web import PIP, THROUGH_THE_GATE, publish, publish_npm_listing, serving
+from tests.support.workspace import new_workspace, refused, tar_of
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as pb
 
 KIB = 1024
 CA = "/workspace/ca.pem"
-# Commands normally reach their own loopback directly, and here must take the proxy there too.
-ENVIRONMENT = {"no_proxy": "", "NO_PROXY": ""} | dict.fromkeys(
+ENVIRONMENT = THROUGH_THE_GATE | dict.fromkeys(
     ["CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "NODE_EXTRA_CA_CERTS"], CA
 )
-PIP = "pip install --no-cache-dir --disable-pip-version-check --retries 1 --target lib"
-
-
-class Handler(SimpleHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_GET(self):
-        self.server.requests.append(self)
-        route, _, argument = self.path.partition("?")
-        if route == "/redirect":
-            self.answer(302, Location=unquote(argument) or self.path)
-        elif route == "/gzip":
-            self.answer(200, gzip.compress(bytes(int(argument))), **{"Content-Encoding": "gzip"})
-        elif route == "/endless":
-            self.send_response(200)
-            self.end_headers()
-            with suppress(OSError):
-                self.rfile.read()  # until the other end hangs up
-            self.server.hung_up.append(argument)
-            self.close_connection = True
-        else:
-            super().do_GET()
-
-    def do_POST(self):
-        self.answer(200, self.rfile.read(int(self.headers["Content-Length"])))
-
-    def answer(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 1024
-
-
-@contextmanager
-def serving(folder, address, tls=None):
-    with Server((address, 0), partial(Handler, directory=folder)) as server:
-        server.requests, server.hung_up = [], []
-        server.handle_error = lambda *_: None  # clients that hang up
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
-        threading.Thread(target=server.serve_forever, args=[0.05]).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-def publish(folder):
-    """A page, a large file, a Python package, an npm package and a git repository."""
-    package = {"name": "tiny", "version": "1.0.0"}
-    npm_files = {"package/package.json": json.dumps(package).encode(), "package/index.js": b"7"}
-    write_tree(
-        folder,
-        {
-            "page.html": b"<p>hello</p>",
-            "large": bytes(range(256)) * 8 * KIB,
-            "simple/tiny/index.html": b'<a href="/tiny-1.0-py3-none-any.whl">tiny</a>',
-            "tiny.tgz": tar_of(npm_files, mode="w:gz"),
-            "repo/README": b"cloned\n",
-        },
-    )
-    with zipfile.ZipFile(folder / "tiny-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("tiny.py", "print('installed')")
-        wheel.writestr(
-            "tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0"
-        )
-        wheel.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
-    author = ("-c", "user.name=a", "-c", "user.email=a@example.com")
-    for arguments in (
-        ["init"],
-        ["add", "."],
-        [*author, "commit", "-m", "a"],
-        ["update-server-info"],
-    ):
-        host_git(folder / "repo", *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -136,12 +46,7 @@ def web(tmp_path_factory):
     )
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(folder / "ca.pem", folder / "key.pem")
-    with (
-        serving(folder, "127.0.0.1") as plain,
-        serving(folder, "127.0.0.1", tls) as secure,
-        serving(folder, "127.0.0.2") as unlisted,
-        serving(folder, "127.0.0.3") as over_ceiling,
-    ):
+    with serving(folder) as plain, serving(folder, tls) as secure:
         yield SimpleNamespace(
             folder=folder,
             plain=plain,
@@ -149,9 +54,6 @@ def web(tmp_path_factory):
             https=f"https://localhost:{secure.server_port}",
             other_http=f"http://127.0.0.1:{plain.server_port}",
             other_https=f"https://127.0.0.1:{secure.server_port}",
-            unlisted=f"http://127.0.0.2:{unlisted.server_port}",
-            over_ceiling=f"http://127.0.0.3:{over_ceiling.server_port}",
-            never_reached=[unlisted, over_ceiling],
         )
 
 
@@ -159,8 +61,7 @@ def web(tmp_path_factory):
 async def gated(web, tmp_path_factory):
     async with private_service(
         tmp_path_factory.mktemp("egress"),
-        WORKCELL_EGRESS_PRIVATE_ADDRESSES="127.0.0.1, 127.0.0.3",
-        WORKCELL_EGRESS_HOSTS="localhost, 127.0.0.1, 127.0.0.2",
+        WORKCELL_EGRESS_PRIVATE_ADDRESSES="127.0.0.1",
         SSL_CERT_FILE=web.folder / "ca.pem",
     ) as (service, stub):
         yield stub
@@ -203,9 +104,7 @@ async def test_pip(box, web):
 
 
 async def test_npm(gated, web):
-    version = {"name": "tiny", "version": "1.0.0", "dist": {"tarball": f"{web.https}/tiny.tgz"}}
-    listing = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}}
-    (web.folder / "tiny").write_text(json.dumps(listing))
+    publish_npm_listing(web.folder, web.https)
     npm = "npm install --no-audit --no-fund --no-update-notifier --registry"
     async with sandbox(gated, web, image=default_image_name(DEFAULT_BASE_IMAGE)) as box:
         output, _ = await box.attempt(f"{npm} {web.other_https} tiny")
@@ -273,12 +172,19 @@ async def test_each_request_is_checked_and_goes_to_the_host_that_it_named(box, w
     assert "Proxy-Authorization" not in headers
 
 
-async def test_a_star_reaches_only_what_the_operator_allows(gated, web):
+async def test_a_star_reaches_only_what_the_operator_allows(gated, web, tmp_path):
     async with sandbox(gated, web, hosts=["*"]) as box:
         assert await box.sh(f"curl -sS {web.other_http}/page.html") == "<p>hello</p>"
-        assert "no public address" in await box.sh(f"curl -sS {web.unlisted}")
-        assert "WORKCELL_EGRESS_HOSTS" in await box.sh(f"curl -sS {web.over_ceiling}")
-    assert [server.requests for server in web.never_reached] == [[], []]
+    web.plain.requests.clear()
+    async with (
+        private_service(tmp_path, WORKCELL_EGRESS_HOSTS="localhost") as (_, strict),
+        sandbox(strict, web, hosts=["*"]) as box,
+    ):
+        for url, cause in [(web.http, "no public address"), (web.other_http, "EGRESS_HOSTS")]:
+            assert cause in await box.sh(f"curl -sS {url}")
+            with refused("PERMISSION_DENIED", "HOST_NOT_ALLOWED", cause):
+                await strict.Fetch(pb.FetchRequest(url=url, allowed_hosts=["*"]))
+    assert web.plain.requests == []
 
 
 async def test_a_grant_ends_with_its_command_and_cuts_its_connections(gated, web):
@@ -335,7 +241,7 @@ print(status(held[128]), select.select(held[129:], [], [], 0.2)[0])
 
 @pytest.fixture
 def gate():
-    return Gate(EgressSettings(egress_private_addresses=["127.0.0.1"]))
+    return Gate(EgressSettings(egress_private_addresses=["127.0.0.1"]), bytes(32))
 
 
 async def test_only_a_silent_tunnel_gives_way(gate, web, monkeypatch):
@@ -366,7 +272,7 @@ async def test_only_a_silent_tunnel_gives_way(gate, web, monkeypatch):
 
 async def test_look_ups_are_shared_within_a_sandbox_and_hide_private_names(gate, monkeypatch):
     asked = []
-    known = {"mirror.test": "127.0.0.1", "private.test": "127.0.0.2"}
+    known = {"mirror.test": "127.0.0.1", "private.test": "10.0.0.1"}
 
     def name_server(host, *_):
         asked.append(host)
@@ -390,6 +296,22 @@ async def test_look_ups_are_shared_within_a_sandbox_and_hide_private_names(gate,
     assert "name server did not answer" in await failure("slow.test")
     known["slow.test"] = "127.0.0.1"
     assert await gate.resolve("slow.test", access) == ["127.0.0.1"]
+
+
+async def test_the_machines_addresses_come_from_its_interfaces_and_the_operator(monkeypatch):
+    """`resolve` only judges: it makes no connection."""
+    interfaces = {
+        "eth0": [
+            SimpleNamespace(family=socket.AF_INET, address="93.184.0.1"),
+            SimpleNamespace(family=socket.AF_INET6, address="fe80::1%eth0"),
+            SimpleNamespace(family=psutil.AF_LINK, address="02:00:00:00:00:01"),
+        ]
+    }
+    found = [(0, 0, 0, "", (f"93.184.0.{last}", 0)) for last in (1, 2, 3)]
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
+    gate = Gate(EgressSettings(egress_own_addresses=["93.184.0.2"]), bytes(32))
+    assert await gate.resolve("three.test", gate.access(["*"])) == ["93.184.0.3"]
 
 
 async def test_a_bad_pattern_is_refused(gated, box, web):
@@ -420,12 +342,9 @@ async def test_fetch_checks_each_hop(fetch, web):
     for url, hosts, host in [
         (web.http, [], "localhost"),
         (f"{web.http}/redirect?{web.other_http}", ["localhost"], "127.0.0.1"),
-        (f"{web.http}/redirect?{web.unlisted}", ["*"], "127.0.0.2"),
-        (web.over_ceiling, ["*"], "127.0.0.3"),
     ]:
         with refused("PERMISSION_DENIED", "HOST_NOT_ALLOWED", host):
             await fetch(url, hosts)
-    assert [server.requests for server in web.never_reached] == [[], []]
 
 
 async def test_fetch_bounds_the_body(fetch, web):

@@ -45,6 +45,14 @@ def test_the_operator_opens_just_the_networks_listed():
     assert [text for text in texts if is_reachable(ip_address(text), listed)] == texts[:3]
 
 
+def test_the_machines_own_public_address_is_refused_like_a_private_one():
+    own = [ip_network("93.184.0.1"), ip_network("2606:4700::7")]
+    refused = ["93.184.0.1", "::ffff:93.184.0.1", "64:ff9b::93.184.0.1", "2606:4700::7"]
+    others = ["93.184.0.2", "2606:4700::8"]
+    assert [text for text in refused + others if is_reachable(ip_address(text), [], own)] == others
+    assert all(is_reachable(ip_address(text), listed=own, own=own) for text in refused)
+
+
 @pytest.mark.parametrize(
     ("pattern", "allowed", "refused"),
     [

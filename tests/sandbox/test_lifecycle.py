@@ -252,3 +252,17 @@ async def test_a_toolbox_image_without_the_tools_is_named(tmp_path, engine):
     of_toolbox = {"label": f"workcell.toolbox={engine.images.get(BUSYBOX_IMAGE).id}"}
     for volume in engine.volumes.list(filters=of_toolbox):
         volume.remove()
+
+
+async def test_variables_that_look_secret_are_masked_wherever_a_spec_is_shown(stub):
+    secret = dict.fromkeys(["API_KEY", "npm_config__auth", "PGPASSWORD", "GH_PAT"], "hunter2")
+    secret |= {"DSN": "host=db password=hunter2", "A": "ghp_" + "a" * 36}
+    plain = {"PATH": "/bin:/usr/bin", "GIT_AUTHOR_NAME": "Ann", "EMPTY_TOKEN": ""}
+    env = secret | plain | {"INDEX": "https://me:hunter2@example.com/simple"}
+    shown = dict.fromkeys(secret, "[secret]") | plain
+    shown["INDEX"] = "https://[secret]@example.com/simple"
+    async with await create(stub, env=env) as box:
+        listed = (await stub.ListSandboxes(pb.ListSandboxesRequest())).sandboxes
+        got = (await stub.GetSandbox(pb.GetSandboxRequest(sandbox_id=box.id))).sandbox
+        assert [dict(each.spec.env) for each in [*listed, got] if each.id == box.id] == [shown] * 2
+        assert await box.output("echo $API_KEY") == "hunter2\n"
