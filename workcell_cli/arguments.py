@@ -37,6 +37,17 @@ class Parser(argparse.ArgumentParser):
             *flags, action="append", default=[], type=_pair, metavar="NAME=VALUE", help=help
         )
 
+    def add_credentials(self) -> None:
+        self.add_argument(
+            "--credential",
+            dest="credentials",
+            action="append",
+            default=[],
+            type=_credential,
+            metavar="HOST=[HEADER:]VARIABLE",
+            help="a header for that host, which commands never see; VARIABLE holds its value",
+        )
+
     def add_sandbox(self) -> None:
         self.add_argument("--image", default="", help="the sandbox's image")
         self.add_list("--allow-host", metavar="HOST", help="a host that commands may reach")
@@ -67,3 +78,15 @@ def _pair(text: str) -> tuple[str, str]:
     if not name or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     return name, value
+
+
+def _credential(text: str) -> dict[str, str]:
+    """The value stays out of the process list. No error quotes `text`, which may hold it."""
+    host, _, source = text.partition("=")
+    header, _, variable = source.rpartition(":")
+    if not (value := os.environ.get(variable)):
+        raise argparse.ArgumentTypeError(
+            "it takes HOST=VARIABLE or HOST=HEADER:VARIABLE, with the name of an exported "
+            "variable that holds the header's value"
+        )
+    return {"host": host, "header": header, "value": value}

@@ -39,6 +39,10 @@ def main(argv: list[str]) -> int:
     parser = Parser("exec", DESCRIPTION, usage="workcell exec [options] -- CMD...")
     parser.add_argument("-C", dest="folder", type=Path, metavar="DIR", help="a folder to copy in")
     parser.add_sandbox()
+    parser.add_credentials()
+    parser.add_argument(
+        "--downloads-only", action="store_true", help="refuse uploads to the allowed hosts"
+    )
     parser.add_argument("--timeout", type=positive, default=120, metavar="SECONDS", help="(120)")
     parser.add_server("use this sandbox or agent service instead of starting a private one")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -65,22 +69,38 @@ async def _execute(options: argparse.Namespace) -> int:
 
 
 async def _in_sandbox(client: SandboxClient, options: argparse.Namespace) -> int:
-    async with client.sandbox(**sandbox_spec(options)) as sandbox, AsyncExitStack() as stack:
+    spec = _spec(options)
+    fields: dict[str, object] = {
+        "open_stdin": _has_input(),
+        "timeout": timedelta(seconds=options.timeout),
+    }
+    if options.downloads_only:  # which binds a command's own hosts, and not its sandbox's
+        fields |= {name: spec.pop(name) for name in ("allowed_hosts", "credentials")}
+        fields["downloads_only"] = True
+    async with client.sandbox(**spec) as sandbox, AsyncExitStack() as stack:
         if options.folder:
             await sandbox.upload(options.folder)
         command = options.command if options.command[1:] else options.command[0]
-        timeout = timedelta(seconds=options.timeout)
         # Started and then attached to, so that input is never sent before the command exists.
-        await sandbox.start(command, EXEC_ID, open_stdin=_has_input(), timeout=timeout)
+        await sandbox.start(command, EXEC_ID, **fields)
         if _has_input():
             stack.callback(asyncio.create_task(_forward_input(sandbox)).cancel)
-        return await _show(sandbox.stream("", exec_id=EXEC_ID))
+        # With the whole request, from which a restarted service learns the command's hosts.
+        replies = sandbox.stream(command, exec_id=EXEC_ID, **fields)
+        return await _show(replies, options.downloads_only)
+
+
+def _spec(options: argparse.Namespace) -> dict[str, object]:
+    return sandbox_spec(options) | {"credentials": options.credentials}
 
 
 async def _through_agent(agent: Client, options: argparse.Namespace) -> int:
     """The agent service takes a command in one message, with all of its input."""
-    if options.folder:
-        raise ConfigurationError("-C needs the sandbox service's address, and this is the agent's.")
+    if options.folder or options.downloads_only:
+        option = "-C" if options.folder else "--downloads-only"
+        raise ConfigurationError(
+            f"{option} needs the sandbox service's address, and this is the agent's."
+        )
     stdin = bytearray()
     reminder = asyncio.get_running_loop().call_later(
         REMINDER_SECONDS, notify, "workcell: reading the input to its end; </dev/null gives none"
@@ -92,19 +112,19 @@ async def _through_agent(agent: Client, options: argparse.Namespace) -> int:
     reminder.cancel()
     replies = agent.run_command(
         shlex.join(options.command) if options.command[1:] else options.command[0],
-        sandbox=sandbox_spec(options),
+        sandbox=_spec(options),
         stdin=bytes(stdin),
         timeout=timedelta(seconds=options.timeout),
     )
     return await _show(replies)
 
 
-async def _show(replies: AsyncIterator[pb.ExecResponse]) -> int:
+async def _show(replies: AsyncIterator[pb.ExecResponse], downloads_only: bool = False) -> int:
     stdout, stderr = _Output(sys.stdout), _Output(sys.stderr)
     async for reply in replies:
         stdout.write(reply.stdout)
         stderr.write(reply.stderr)
-    _explain(reply.exit)
+    _explain(reply.exit, downloads_only)
     return reply.exit.code
 
 
@@ -112,11 +132,12 @@ def _has_input() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-def _explain(ending: pb.Exit) -> None:
+def _explain(ending: pb.Exit, downloads_only: bool) -> None:
     if ending.dropped_bytes:
         notify(f"workcell: {ending.dropped_bytes:,} bytes were cut from the middle of the output")
     if ending.refused_hosts:
-        notify(f"workcell: refused {', '.join(ending.refused_hosts)}; see --allow-host")
+        cure = "--allow-host and --downloads-only" if downloads_only else "--allow-host"
+        notify(f"workcell: refused {', '.join(ending.refused_hosts)}; see {cure}")
     if ending.reason != pb.EXIT_REASON_EXITED:
         notify(f"workcell: the command was stopped: {reason_name(ending.reason)}")
 
