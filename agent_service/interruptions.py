@@ -1,5 +1,7 @@
 """The ways in which a run of a task stops short. No tool or wrapper may swallow one."""
 
+import grpc
+
 from workcell.errors import UnavailableError, WorkcellError
 
 
@@ -17,6 +19,19 @@ class FencedError(Interruption):
 
 class StoreUnavailableError(Interruption, UnavailableError):
     """The last write may or may not have happened, so the run starts again from the journal."""
+
+
+class DiskFullError(StoreUnavailableError):
+    """Nothing was written. A task pauses until there is room."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+    def __init__(self) -> None:
+        super().__init__(
+            "DISK_FULL",
+            "The service's data disk has no room for this. Delete tasks or artifacts, or have "
+            "the operator enlarge the disk.",
+        )
 
 
 class Waiting(Interruption):

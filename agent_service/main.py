@@ -22,6 +22,7 @@ from agent_service.services import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.database import DATABASE_FILE, Database
+from agent_service.store.secret_key import check_key, load_key
 from agent_service.store.vault import Vault
 from agent_service.tasks.dispatch import LocalDispatcher
 from agent_service.tasks.hub import Hub
@@ -58,7 +59,7 @@ def main(argv: list[str]) -> int:
     try:
         settings = AgentSettings.load()
         replica = _replica(options, settings)
-        key = settings.kept_secret(settings.secret_key, "secret-key")
+        key = load_key(settings)
         masker = Masker([key, settings.operator_token(), *settings.secret_values()])
         configure_logging(settings.log_level, masker)
         with nullcontext() if replica else _only_process(settings), tracing("workcell-agent"):
@@ -141,9 +142,15 @@ async def _open_services(
     replica: "Replica | None",
 ) -> AsyncIterator[Services]:
     async with AsyncExitStack() as stack:
-        database = replica.database if replica else Database(settings.data_dir / DATABASE_FILE)
+        database = (
+            replica.database
+            if replica
+            else Database(settings.data_dir / DATABASE_FILE, settings.disk_reserve_bytes)
+        )
         stack.push_async_callback(database.close)
         await database.migrate()
+        if not replica:  # a cluster checks its key as it agrees on its name
+            await check_key(database, vault, accept_new=settings.accept_new_secret_key)
         store = Store(database, vault, settings)
         await store.tokens.publish(settings.token_list_path(), shared=bool(replica))
         if replica:

@@ -21,13 +21,14 @@ class Store:
         self, database: Database, vault: Vault, settings: AgentSettings | None = None
     ) -> None:
         settings = settings or AgentSettings()
+        self.database = database
         self.tokens = Tokens(database)
         self.accounts = Accounts(database, settings.limits_of)
         self.outbox = Outbox(database, settings.published_kinds())
-        self.tasks = Tasks(database, vault, self.accounts, self.outbox)
-        self.events = Events(database, self.accounts, self.outbox)
-        self.inboxes = Inboxes(database, self.accounts)
         self.artifacts = Artifacts(database, vault, self.accounts)
+        self.tasks = Tasks(database, vault, self.accounts, self.outbox, self.artifacts)
+        self.events = Events(database, self.accounts, self.outbox, self.artifacts)
+        self.inboxes = Inboxes(database, self.accounts)
         self.holdings = Holdings(database)
         self.replies = Replies(database)
         self.notes = Notes(database, self.accounts)

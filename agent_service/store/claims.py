@@ -18,6 +18,8 @@ class Claim:
     task_id: str
     tenant: str
     epoch: int
+    generation: str = ""
+    """Part of its sandboxes' request ids. Empty until the task is restored from a backup."""
 
     def guard(self, connection: Connection, **changes: Any) -> None:
         """Starts each of a worker's transactions. It locks the task's row until the commit."""

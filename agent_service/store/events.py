@@ -10,13 +10,17 @@ from sqlalchemy.exc import IntegrityError
 
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.accounts import Accounts
+from agent_service.store.artifacts import Artifacts
 from agent_service.store.claims import Claim
-from agent_service.store.database import Database
+from agent_service.store.database import Database, Priority
 from agent_service.store.outbox import Outbox
-from agent_service.store.schema import events, inbox, sandboxes
+from agent_service.store.schema import continuations, events, inbox, sandboxes, tasks
 from workcell.agent import v1 as pb
+from workcell.errors import NotFoundError
 
 PAGE_EVENTS = 64
+# A larger event could leave the log with more than a full disk can take from it.
+LARGE_EVENT_BYTES = 256 * 1024
 
 _INSERT = insert(events)
 _STATUS_AFTER = {"input_needed": pb.TASK_STATUS_WAITING, "input_answered": pb.TASK_STATUS_RUNNING}
@@ -74,7 +78,10 @@ def insert_event(connection: Connection, stored: StoredEvent) -> None:
 
 
 class Events:
-    def __init__(self, database: Database, accounts: Accounts, outbox: Outbox) -> None:
+    def __init__(
+        self, database: Database, accounts: Accounts, outbox: Outbox, artifacts: Artifacts
+    ) -> None:
+        self._artifacts = artifacts
         self._database = database
         self._accounts = accounts
         self._outbox = outbox
@@ -88,6 +95,8 @@ class Events:
             changes |= {"status": event.finished.result.status, "finished_at": time.time()}
 
         def transaction(connection: Connection) -> None:
+            if stored.size > LARGE_EVENT_BYTES:
+                self._database.require_room(connection, Priority.JOURNAL, stored.size)
             claim.guard(connection, **changes)
             insert_event(connection, stored)
             if ending:
@@ -96,7 +105,7 @@ class Events:
             self._accounts.record(connection, claim.tenant, event, stored.size)
 
         try:
-            await self._database.run(transaction)
+            await (self._database.wind_down if ending else self._database.run)(transaction)
         except IntegrityError as error:
             raise StoreUnavailableError(
                 "STORE_UNAVAILABLE", "An event that seemed lost was stored after all."
@@ -110,6 +119,17 @@ class Events:
             .limit(limit)
         )
         return [StoredEvent(pb.Event.FromString(row.event), row.detail) for row in rows]
+
+    async def origin(self, task_id: str) -> bytes:
+        """What a continued task starts from, which its first event's detail leaves out."""
+        row = await self._database.first(
+            select(tasks.c.tenant, continuations.c.origin_id)
+            .join_from(continuations, tasks)
+            .where(tasks.c.id == task_id)
+        )
+        if not row:
+            raise NotFoundError("TASK_NOT_FOUND", f"The start of the task {task_id} is gone.")
+        return b"".join([piece async for piece in self._artifacts.read(row.tenant, row.origin_id)])
 
     async def of_kinds(self, task_id: str, kinds: Collection[str]) -> list[pb.Event]:
         rows = await self._database.all(

@@ -69,10 +69,10 @@ class Holdings:
             connection.execute(update(sandboxes).where(until > 0, over).values(keep_until=0))
             return connection.execute(select(sandboxes).where(_DUE)).all()
 
-        return await self._database.run(transaction)
+        return await self._database.free(transaction)
 
     async def forget(self, sandbox: SandboxRef) -> None:
-        await self._database.change(delete(sandboxes).where(_is(sandbox), _DUE))
+        await self._database.delete(delete(sandboxes).where(_is(sandbox), _DUE))
 
     async def _change(self, claim: Claim, statement: Any) -> bool:
         def transaction(connection: Connection) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, func, insert, select, update
 
 from agent_service.store.accounts import Accounts
-from agent_service.store.database import Database
+from agent_service.store.database import Database, Priority
 from agent_service.store.schema import inbox, tasks
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 
@@ -29,6 +29,8 @@ class Inboxes:
         """Gives the letter that holds the key: this one, or the first if it is a repeat."""
 
         def transaction(connection: Connection) -> Letter:
+            if letter.body:
+                self._database.require_room(connection, Priority.WORK_UNDER_WAY, len(letter.body))
             # The write locks the task's row, so that it can't finish before this commits.
             tenant = connection.scalar(
                 update(tasks)
@@ -57,7 +59,7 @@ class Inboxes:
                 self._accounts.store(connection, tenant, len(letter.body), refusable=True)
             return letter
 
-        return await self._database.run(transaction)
+        return await (self._database.run if letter.body else self._database.wind_down)(transaction)
 
     async def read(self, task_id: str, start: int = 0) -> list[Letter]:
         rows = await self._database.all(

@@ -135,4 +135,4 @@ class Memories:
             refund(connection, [(space.tenant, len(text)) for text in texts])
             return bool(texts)
 
-        return await self._database.run(transaction)
+        return await self._database.free(transaction)

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from agent_service.store.database import Database
-from agent_service.store.schema import outbox
+from agent_service.store.schema import labels, outbox
 from workcell.agent import v1 as pb
 
 _INSERT = insert(outbox)
@@ -22,7 +22,9 @@ class Outbox:
         """A copy, since the task may be deleted before the receiver is back."""
         if event.WhichOneof("kind") in self._kinds:
             row = {"tenant": tenant, "event": event.SerializeToString(), "failures": 0}
-            connection.execute(_INSERT, row | {"due_at": time.time()})
+            own = select(labels.c.name, labels.c.value).where(labels.c.task_id == event.task_id)
+            labelled = dict(connection.execute(own).all())
+            connection.execute(_INSERT, row | {"due_at": time.time(), "labels": labelled})
 
     async def take(self, most: int, seconds: float) -> Sequence[Row[Any]]:
         """No other replica gets these for so long. If this one dies, they are then due again."""
@@ -45,7 +47,7 @@ class Outbox:
                 failed = update(outbox).where(outbox.c.id == key)
                 connection.execute(failed.values(due_at=due_at, failures=outbox.c.failures + 1))
 
-        await self._database.run(transaction)
+        await self._database.free(transaction)
 
     async def size(self) -> int:
         counting = select(func.count()).select_from(outbox)
@@ -53,6 +55,6 @@ class Outbox:
 
     async def drop_oldest(self, kept: int) -> int:
         last = select(outbox.c.id).order_by(outbox.c.id.desc()).offset(kept).limit(1)
-        return await self._database.change(
+        return await self._database.delete(
             delete(outbox).where(outbox.c.id <= last.scalar_subquery())
         )

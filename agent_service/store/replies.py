@@ -1,11 +1,15 @@
 """The model's replies, for requests that opt into the cache."""
 
 import time
+from contextlib import suppress
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import ColumnElement, Connection, delete, select, tuple_
 
-from agent_service.store.database import Database
+from agent_service.interruptions import DiskFullError
+from agent_service.store.database import Database, Priority
 from agent_service.store.schema import cached_replies as replies
+
+ROWS_A_DELETION = 64
 
 
 class Replies:
@@ -24,6 +28,7 @@ class Replies:
         self, tenant: str, key: str, value: bytes, ttl_seconds: float, max_entries: int
     ) -> None:
         def transaction(connection: Connection) -> None:
+            self._database.require_room(connection, Priority.NEW_WORK, len(value))
             fresh = {"reply": value, "expires_at": time.time() + ttl_seconds}
             connection.execute(
                 self._database.upsert(replies)
@@ -36,10 +41,19 @@ class Replies:
                 delete(replies).where(own, replies.c.key.not_in(newest.limit(max_entries)))
             )
 
-        await self._database.run(transaction)
+        with suppress(DiskFullError):  # the task needs no cache
+            await self._database.run(transaction)
 
     async def clear(self, tenant: str) -> int:
-        return await self._database.change(delete(replies).where(replies.c.tenant == tenant))
+        return await self._delete(replies.c.tenant == tenant)
 
     async def delete_expired(self) -> None:
-        await self._database.change(delete(replies).where(replies.c.expires_at < time.time()))
+        await self._delete(replies.c.expires_at < time.time())
+
+    async def _delete(self, among: ColumnElement[bool]) -> int:
+        key = (replies.c.tenant, replies.c.key)
+        some = tuple_(*key).in_(select(*key).where(among).limit(ROWS_A_DELETION))
+        total = 0
+        while count := await self._database.delete(delete(replies).where(some)):
+            total += count
+        return total

@@ -1,6 +1,10 @@
-"""The tables. A change here needs a migration, and a test holds the two together."""
+"""The tables. A change here needs a migration, and a test holds the two together.
+
+PostgreSQL also has `ballast`, which holds no data: see `cluster.postgres`.
+"""
 
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Boolean,
     Column,
@@ -13,11 +17,23 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
+    text,
 )
 
 from agent_service.store.column_types import Embedding, Id, Serial
 
 metadata = MetaData()
+
+
+def _deleted() -> Column[bool]:
+    """Callers see such a row no more, and what hangs on it is being removed in pieces."""
+    return Column("deleted", Boolean, nullable=False, server_default=false())
+
+
+def _index_of_deleted(table: str) -> Index:
+    where = {"sqlite_where": text("deleted = 1"), "postgresql_where": text("deleted")}
+    return Index(f"{table}_deleted", "tenant", **where)  # type: ignore[arg-type]
 
 
 def _task_key() -> Column[str]:
@@ -44,8 +60,15 @@ tasks = Table(
     Column("news_at", Double),
     # Where its new sandboxes are made:
     Column("sidecar", Text),
+    # New with each restore from a backup, after which it must not find its earlier sandboxes:
+    Column("generation", Text, nullable=False, server_default=""),
+    # When its status last changed:
+    Column("status_at", Double),
+    _deleted(),
+    _index_of_deleted("tasks"),
     UniqueConstraint("tenant", "request_id", name="tasks_by_request"),
     Index("tasks_by_tenant", "tenant", "id"),
+    Index("tasks_by_status_time", "tenant", "status_at", "id"),
     Index("tasks_by_finish", "finished_at"),
 )
 
@@ -96,6 +119,10 @@ artifacts = Table(
     Column("complete", Boolean, nullable=False),
     Column("sealed", Boolean, nullable=False),
     Column("created_at", Double, nullable=False),
+    # Whether its bytes are in `shared_chunks`, and not in `artifact_chunks`:
+    Column("shared", Boolean, nullable=False, server_default=false()),
+    _deleted(),
+    _index_of_deleted("artifacts"),
     Index("artifacts_by_tenant", "tenant"),
 )
 
@@ -105,6 +132,47 @@ artifact_chunks = Table(
     Column("artifact_id", Text, ForeignKey("artifacts.id", ondelete="CASCADE"), primary_key=True),
     Column("position", Integer, primary_key=True),
     Column("data", LargeBinary, nullable=False),
+)
+
+# The list of shared chunks that gives an artifact's bytes from `start` on.
+artifact_parts = Table(
+    "artifact_parts",
+    metadata,
+    Column("artifact_id", Text, ForeignKey("artifacts.id"), primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("chunk_ids", LargeBinary, nullable=False),
+)
+
+# `uses` counts the parts that list the chunk.
+shared_chunks = Table(
+    "shared_chunks",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("digest", LargeBinary, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("uses", Integer, nullable=False),
+    UniqueConstraint("tenant", "digest", name="shared_chunks_by_digest"),
+)
+
+# Apart from `shared_chunks`, whose row is rewritten with every use.
+shared_chunk_data = Table(
+    "shared_chunk_data",
+    metadata,
+    Column("id", Serial, ForeignKey("shared_chunks.id", ondelete="CASCADE"), primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+# What a continued task starts from. `inherited_id` is an artifact that lists the artifacts which it
+# needs from its parent. It has no `artifact_uses` for those as long as it has a `parent_id`.
+continuations = Table(
+    "continuations",
+    metadata,
+    _task_key(),
+    Column("parent_id", Id),
+    Column("origin_id", Text, nullable=False),
+    Column("inherited_id", Text, nullable=False),
+    Index("continuations_by_parent", "parent_id"),
 )
 
 # An artifact lives as long as any task uses it.
@@ -160,6 +228,8 @@ outbox = Table(
     Column("failures", Integer, nullable=False),
     Column("due_at", Double, nullable=False),
     Column("event", LargeBinary, nullable=False),
+    # The task's own, since it may be deleted before this is delivered:
+    Column("labels", JSON),
     Index("outbox_by_due", "due_at"),
 )
 
@@ -234,6 +304,9 @@ schedules = Table(
     UniqueConstraint("tenant", "request_id", name="schedules_by_request"),
     Index("schedules_by_artifact", "artifact_id"),
 )
+
+# One row, on one machine: a keyed hash, by which a start knows the key of the stored data.
+secret_key = Table("secret_key", metadata, Column("fingerprint", LargeBinary, primary_key=True))
 
 # One row, by the first replica: the cluster's name, sealed with the key that all must have.
 cluster = Table("cluster", metadata, Column("sealed_name", LargeBinary, primary_key=True))

@@ -3,22 +3,24 @@
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, case, delete, exists, func, insert, select, update
+from sqlalchemy import Connection, Row, case, exists, func, insert, select, update
 
 from agent_service.interruptions import FencedError
-from agent_service.store import schema
-from agent_service.store.accounts import Accounts, refund
-from agent_service.store.artifacts import delete_if_unused, use_artifacts
+from agent_service.store.accounts import Accounts
+from agent_service.store.artifacts import Artifacts, complete_drafts, use_artifacts
 from agent_service.store.claims import Claim
-from agent_service.store.database import Database, allow_long
+from agent_service.store.continuations import Continuation, Continuations
+from agent_service.store.database import Database, Priority
+from agent_service.store.deletion import TaskDeletion
 from agent_service.store.events import StoredEvent, insert_event
 from agent_service.store.outbox import Outbox
 from agent_service.store.schema import labels, requests, tasks
 from agent_service.store.vault import Vault
 from workcell.agent import v1 as pb
-from workcell.errors import FailedPreconditionError, NotFoundError
+from workcell.errors import NotFoundError
 
 GOAL_PREVIEW_CHARS = 200
 
@@ -34,37 +36,38 @@ class NewTask:
     started: StoredEvent
     artifact_ids: Collection[str]
     epoch: int
+    continuation: Continuation | None = None
+    """With one, `artifact_ids` are all the parent's."""
+    draft_ids: Collection[str] = ()
+    """Those of `artifact_ids` that were stored as drafts."""
 
 
 def task_not_found(task_id: str) -> NotFoundError:
     return NotFoundError("TASK_NOT_FOUND", f"There is no task {task_id[:80]!r}. Check the id.")
 
 
-def _sizes(task_id: str) -> Select[str, int]:
-    """Its tenant, and the bytes that its own rows were counted as."""
-    blobs = (requests.c.request, schema.events.c.event, schema.events.c.detail, schema.inbox.c.body)
-    first, *others = (
-        select(func.coalesce(func.sum(func.length(blob)), 0))
-        .where(blob.table.c.task_id == task_id)
-        .scalar_subquery()
-        for blob in (*blobs, schema.passages.c.text)
-    )
-    return select(tasks.c.tenant, sum(others, first)).where(tasks.c.id == task_id)
-
-
 class Tasks:
     def __init__(
-        self, database: Database, vault: Vault, accounts: Accounts, outbox: Outbox
+        self,
+        database: Database,
+        vault: Vault,
+        accounts: Accounts,
+        outbox: Outbox,
+        artifacts: Artifacts,
     ) -> None:
         self._database = database
         self._vault = vault
         self._accounts = accounts
         self._outbox = outbox
+        self._continuations = Continuations(database, artifacts)
+        self._deletion = TaskDeletion(database, artifacts, self._continuations)
 
     async def create(self, task: NewTask) -> bool:
         """False if the tenant has a task with this request id already."""
 
-        def transaction(connection: Connection) -> bool:
+        def transaction(drafts: list[str], connection: Connection) -> bool:
+            size = task.request.ByteSize() + task.started.size
+            self._database.require_room(connection, Priority.NEW_WORK, size)
             row = {
                 "id": task.id,
                 "tenant": task.tenant,
@@ -90,15 +93,26 @@ class Tasks:
                     insert(labels), {"task_id": task.id, "name": name, "value": value}
                 )
             insert_event(connection, task.started)
-            use_artifacts(connection, task.tenant, task.id, task.artifact_ids)
+            if task.continuation:
+                parent_id = task.continuation.parent_id
+                self._continuations.add(connection, task.tenant, task.id, parent_id, drafts)
+            else:
+                complete_drafts(connection, task.draft_ids)
+                use_artifacts(connection, task.tenant, task.id, task.artifact_ids)
             self._outbox.add(connection, task.tenant, task.started.event)
             self._accounts.admit(connection, task.tenant, len(request) + task.started.size)
             return True
 
-        return await self._database.run(transaction)
+        if not task.continuation:
+            return await self._database.run(partial(transaction, []))
+        drafting = self._continuations.drafted(task.tenant, task.continuation, task.artifact_ids)
+        async with drafting as drafts:
+            return await self._database.run(partial(transaction, drafts))
 
     async def get(self, tenant: str, task_id: str) -> Row[Any]:
-        query = select(tasks).where(tasks.c.tenant == tenant, tasks.c.id == task_id)
+        query = select(tasks).where(
+            tasks.c.tenant == tenant, tasks.c.id == task_id, ~tasks.c.deleted
+        )
         if task_id.isprintable() and (row := await self._database.first(query)):
             return row
         raise task_not_found(task_id)
@@ -119,7 +133,8 @@ class Tasks:
     async def page(
         self, tenant: str, status: int, wanted: Mapping[str, str], before: str, limit: int
     ) -> Sequence[Row[Any]]:
-        query = select(tasks).where(tasks.c.tenant == tenant).order_by(tasks.c.id.desc())
+        query = select(tasks).where(tasks.c.tenant == tenant, ~tasks.c.deleted)
+        query = query.order_by(tasks.c.id.desc())
         if status:
             query = query.where(tasks.c.status == status)
         if before:
@@ -147,10 +162,9 @@ class Tasks:
         by_status = counting.group_by(tasks.c.status)
         return await self._database.run(lambda c: dict(c.execute(by_status).all()))
 
-    async def finished_before(self, moment: float, limit: int) -> Sequence[Row[Any]]:
-        return await self._database.all(
-            select(tasks).where(tasks.c.finished_at < moment).limit(limit)
-        )
+    async def finished_before(self, moment: float, after: str, limit: int) -> list[str]:
+        old = select(tasks.c.id).where(tasks.c.finished_at < moment, tasks.c.id > after)
+        return [row.id for row in await self._database.all(old.order_by(tasks.c.id).limit(limit))]
 
     async def claim(self, task_id: str, dispatched_at: float = 0) -> Claim | None:
         """Fences out every earlier worker. None if the task has finished, or does not exist.
@@ -175,11 +189,11 @@ class Tasks:
                     dispatched_at=dispatched_at,
                     news_at=None,
                 )
-                .returning(tasks.c.tenant, tasks.c.epoch)
+                .returning(tasks.c.tenant, tasks.c.epoch, tasks.c.generation)
             ).one()
-            return Claim(task_id, row.tenant, row.epoch)
+            return Claim(task_id, row.tenant, row.epoch, row.generation)
 
-        return await self._database.run(transaction)
+        return await self._database.wind_down(transaction)
 
     async def confirm(self, claim: Claim) -> None:
         await self._database.run(claim.guard)
@@ -199,24 +213,7 @@ class Tasks:
         await self._database.run(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))
 
     async def delete(self, task_id: str) -> None:
-        def transaction(connection: Connection) -> None:
-            allow_long(connection)
-            this = select(tasks.c.id).where(tasks.c.id == task_id)
-            if not connection.scalar(this.with_for_update()):
-                return  # somebody else was quicker
-            uses = schema.artifact_uses
-            used = connection.scalars(
-                select(uses.c.artifact_id).where(uses.c.task_id == task_id)
-            ).all()
-            sizes = connection.execute(_sizes(task_id)).all()
-            finished = (tasks.c.id == task_id) & tasks.c.finished_at.is_not(None)
-            if not connection.execute(delete(tasks).where(finished)).rowcount:
-                raise FailedPreconditionError(
-                    "TASK_NOT_FINISHED", "The task has not finished. Cancel it first."
-                )
-            kept = schema.sandboxes
-            connection.execute(update(kept).where(kept.c.task_id == task_id).values(keep_until=0))
-            delete_if_unused(connection, *used)
-            refund(connection, sizes)
+        await self._deletion.delete(task_id)
 
-        await self._database.run(transaction)
+    async def finish_deletions(self) -> None:
+        await self._deletion.finish_deletions()

@@ -59,7 +59,7 @@ class Tokens:
     async def revoke(self, name: str) -> None:
         revoked_at = func.coalesce(tokens.c.revoked_at, time.time())
         revoking = update(tokens).where(tokens.c.name == name).values(revoked_at=revoked_at)
-        if not (name.isprintable() and await self._database.change(revoking)):
+        if not (name.isprintable() and await self._database.delete(revoking)):
             raise NotFoundError(
                 "TOKEN_NOT_FOUND",
                 f"No token has the name {name[:80]!r}. See `workcell token list`.",
@@ -84,7 +84,9 @@ class Tokens:
                     for row in await self.all()
                     if not row.revoked_at
                 }
-                await asyncio.to_thread(_write, path, TokenList(by_hash=by_hash, expires=expires))
+                listed = TokenList(by_hash=by_hash, expires=expires)
+                # A start, and a revocation, must work on a full disk.
+                await self._database.free(lambda _: _write(path, listed))
         except OSError as error:
             raise ConfigurationError(
                 f"Can't write the list of tokens: {error}. Check WORKCELL_TOKENS_PATH."

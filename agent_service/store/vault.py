@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import hmac
 
 from cryptography.fernet import Fernet, InvalidToken
 
@@ -11,6 +12,11 @@ from workcell.errors import FailedPreconditionError
 class Vault:
     def __init__(self, key: str) -> None:
         self._fernet = Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
+        self._hashing_key = hmac.digest(key.encode(), b"digest", "sha256")
+
+    def digest(self, data: bytes) -> bytes:
+        """Unlike a plain hash, it lets nobody without the key test a guess at the data."""
+        return hmac.digest(self._hashing_key, data, "sha256")
 
     def seal(self, data: bytes) -> bytes:
         return self._fernet.encrypt(data)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from agent_service.model.protocol import AssistantMessage, Image, ToolSpec, UserMessage
 from agent_service.model.stored import decode, encode
 from agent_service.services import Services
+from agent_service.store.continuations import Continuation
 from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask
 from agent_service.tasks.continuation import inherit, origin_after
@@ -113,7 +114,7 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
         archive = await offload(_pack, request.workspace.files)
         request.workspace.ClearField("files")
         request.workspace.artifact_id = await store.artifacts.put(
-            tenant, archive, sealed=await offload(holds_secret, archive, masker)
+            tenant, archive, sealed=await offload(holds_secret, archive, masker), draft=True
         )
     request.ClearField("images")  # the first message has them
     origin.workspace_artifact_id = origin.workspace_artifact_id or request.workspace.artifact_id
@@ -130,6 +131,10 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
     )
     event = pb.Event(task_id=task_id, sequence=1, started=started)
     event.time.GetCurrentTime()
+    continuation = None
+    if parent_id:
+        whole = await offload(lambda: origin.model_dump_json(exclude_defaults=True))
+        continuation = Continuation(parent_id, whole.encode(), sealed=bool(secrets_of(request)))
     return NewTask(
         id=task_id,
         tenant=tenant,
@@ -137,9 +142,11 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
         request_hash=digest,
         sealed=await offload(holds_secret, request.SerializeToString(), masker),
         labels=masker.json(dict(request.labels)),
-        started=await offload(stored, event, Detail(origin=origin)),
+        started=await offload(stored, event, Detail(origin=None if parent_id else origin)),
         artifact_ids=used - {""},
         epoch=epoch,
+        continuation=continuation,
+        draft_ids=[request.workspace.artifact_id] if asked.workspace.files else [],
     )
 
 

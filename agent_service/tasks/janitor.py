@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import structlog
@@ -21,7 +23,11 @@ MAX_DELETES_AT_ONCE = 4
 # A sidecar that is silent for this long is gone for good, and its guests expire by themselves.
 FORGET_SIDECAR_SECONDS = 3600.0
 AGE_SWEEP_SECONDS = 600.0
-TASKS_A_SWEEP = 10_000
+SHRINK_SECONDS = 30.0
+RETRY_SECONDS = 30.0
+TASKS_A_PAGE = 1000
+
+Sweep = Callable[[], Awaitable[None]]
 
 log = structlog.get_logger()
 
@@ -31,6 +37,7 @@ class Janitor:
         self._store = store
         self._sandboxes = sandboxes
         self._settings = settings
+        self._started_at = time.time()
         self._woken = asyncio.Event()
         self._short_of_room = False
         self._clearing: dict[str, asyncio.Task[None]] = {}
@@ -45,17 +52,22 @@ class Janitor:
         self.wake()
 
     async def run(self) -> None:
-        next_age_sweep = 0.0
+        """Each sweep has its own loop, so that one which fails or is slow holds up no other."""
+        store = self._store
         async with asyncio.TaskGroup() as background:
+            for name, sweep, seconds in (
+                ("deleted_tasks", store.tasks.finish_deletions, SWEEP_SECONDS),
+                ("deleted_artifacts", store.artifacts.finish_deletions, SWEEP_SECONDS),
+                ("free_pages", store.database.shrink, SHRINK_SECONDS),
+                ("cached_replies", store.replies.delete_expired, AGE_SWEEP_SECONDS),
+                ("abandoned_uploads", self._delete_abandoned_uploads, AGE_SWEEP_SECONDS),
+                ("old_tasks", self._delete_old_tasks, AGE_SWEEP_SECONDS),
+                ("old_uploads", self._delete_old_uploads, AGE_SWEEP_SECONDS),
+            ):
+                background.create_task(_repeat(name, sweep, seconds))
             while True:
                 self._woken.clear()
-                try:
-                    if time.monotonic() > next_age_sweep:
-                        await self._delete_old()
-                        next_age_sweep = time.monotonic() + AGE_SWEEP_SECONDS
-                    await self._delete_sandboxes(background)
-                except Exception:
-                    log.exception("sweep_failed")
+                await _attempt("sandboxes", partial(self._delete_sandboxes, background))
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), SWEEP_SECONDS)
 
@@ -101,12 +113,39 @@ class Janitor:
             self._silent_since.pop(ref.address, None)
         await self._store.holdings.forget(ref)
 
-    async def _delete_old(self) -> None:
-        store, now = self._store, time.time()
-        await store.replies.delete_expired()
-        await store.artifacts.delete_unused(now - DAY_SECONDS, complete=False)
+    async def _delete_abandoned_uploads(self) -> None:
+        """On one machine, nobody is still writing what was begun before this process."""
+        before = time.time() - DAY_SECONDS
+        if not self._sandboxes.own_address:
+            before = max(before, self._started_at)
+        await self._store.artifacts.delete_unused(before, complete=False)
+
+    async def _delete_old_tasks(self) -> None:
+        if not (days := self._settings.retention_days):
+            return
+        cutoff, after = time.time() - days * DAY_SECONDS, ""
+        while old := await self._store.tasks.finished_before(cutoff, after, TASKS_A_PAGE):
+            for task_id in old:
+                await _attempt("old_task", partial(self._store.tasks.delete, task_id))
+            after = old[-1]
+            self.wake()
+
+    async def _delete_old_uploads(self) -> None:
         if days := self._settings.retention_days:
-            cutoff = now - days * DAY_SECONDS
-            for task in await store.tasks.finished_before(cutoff, TASKS_A_SWEEP):
-                await store.tasks.delete(task.id)
-            await store.artifacts.delete_unused(cutoff, complete=True)
+            cutoff = time.time() - days * DAY_SECONDS
+            await self._store.artifacts.delete_unused(cutoff, complete=True)
+
+
+async def _attempt(name: str, sweep: Sweep) -> bool:
+    try:
+        await sweep()
+    except Exception:
+        log.exception("sweep_failed", sweep=name)
+        return False
+    return True
+
+
+async def _repeat(name: str, sweep: Sweep, seconds: float) -> None:
+    while True:
+        succeeded = await _attempt(name, sweep)
+        await asyncio.sleep(seconds if succeeded else RETRY_SECONDS)

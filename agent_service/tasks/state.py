@@ -26,7 +26,10 @@ async def replay(events: Events, task_id: str) -> AsyncGenerator[tuple[pb.Event,
     after = 0
     while page := await events.page(task_id, after):
         for stored in page:
-            yield stored.event, Detail.model_validate_json(stored.detail)
+            detail = Detail.model_validate_json(stored.detail)
+            if stored.event.sequence == 1 and not detail.origin:
+                detail.origin = Origin.model_validate_json(await events.origin(task_id))
+            yield stored.event, detail
         after = page[-1].event.sequence
 
 

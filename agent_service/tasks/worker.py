@@ -6,12 +6,22 @@ from contextlib import suppress
 
 import structlog
 
-from agent_service.interruptions import Interruption, TaskFailedError, Waiting
+from agent_service.interruptions import (
+    DiskFullError,
+    FencedError,
+    Interruption,
+    StoreUnavailableError,
+    TaskFailedError,
+    Waiting,
+)
 from agent_service.sandboxes import SandboxLostError
 from agent_service.services import Services
 from agent_service.store.claims import Claim
+from agent_service.store.database import Priority
 from agent_service.store.events import UnreadInboxError
+from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.tasks import ending
+from agent_service.tasks.abort import abort, cause_of
 from agent_service.tasks.checks import run_baseline
 from agent_service.tasks.cloning import clone
 from agent_service.tasks.hub import Subscription, inbox_topic
@@ -32,6 +42,7 @@ from workcell.offloading import offload
 from workcell.tracing import mark_failed
 
 KEEP_ALIVE_MARGIN_SECONDS = 600
+ROOM_POLL_SECONDS = 1.0
 _WORTH_ANOTHER_ATTEMPT = ("CHECKS_FAILED", "STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE")
 
 log = structlog.get_logger()
@@ -42,13 +53,22 @@ async def work_on(services: Services, task_id: str, dispatched_at: float = 0) ->
 
     Cancelling this, or an exception from it, leaves the task for the next call to resume.
     """
+    await _until_room(services, task_id)
     if not (claim := await services.store.tasks.claim(task_id, dispatched_at)):
         return None
     with (
         structlog.contextvars.bound_contextvars(task_id=task_id, tenant=claim.tenant),
         services.hub.subscribe(inbox_topic(task_id)) as letters,
     ):
-        run = await _load(services, claim)
+        try:
+            run = await _load(services, claim)
+        except (FencedError, StoreUnavailableError):
+            raise
+        except Exception as error:
+            log.exception("task_not_loaded")
+            message = f"The task can't be loaded. {cause_of(error)}"
+            await abort(services, claim, "TASK_UNREADABLE", message)
+            return None
         with task_span(run) as traced:
             try:
                 await _within_limits(run, letters)
@@ -57,12 +77,34 @@ async def work_on(services: Services, task_id: str, dispatched_at: float = 0) ->
                 return wait.expires
             except TaskFailedError as error:
                 mark_failed(traced, error)
-                await ending.fail(run, error)
+                await _fail(run, error)
             finally:
                 run.provisioner.stop()
                 await run.workspace.stop_saving()
         log.info("task_finished", steps=run.state.spending.steps)
     return None
+
+
+async def _until_room(services: Services, task_id: str) -> None:
+    """On a full disk, a task would pay for turns that it can't store. Only its cancellation can."""
+    store = services.store
+    while not await store.database.has_room(Priority.WORK_UNDER_WAY):
+        if any(letter.key == CANCEL_KEY for letter in await store.inboxes.read(task_id)):
+            return
+        await asyncio.sleep(ROOM_POLL_SECONDS)
+
+
+async def _fail(run: Run, error: TaskFailedError) -> None:
+    try:
+        await ending.fail(run, error)
+    except Exception as obstacle:
+        may_pass = isinstance(obstacle, FencedError | StoreUnavailableError)
+        if may_pass and not (isinstance(obstacle, DiskFullError) and run.inbox.cancelled):
+            raise
+        log.exception("result_not_made")
+        await run.journal.settled()
+        message = f"{error.message} Its result has no trace or patch. {cause_of(obstacle)}"
+        await abort(run.services, run.journal.claim, error.reason, run.journal.masker.text(message))
 
 
 async def _load(services: Services, claim: Claim) -> Run:

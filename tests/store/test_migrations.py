@@ -1,6 +1,7 @@
 """The schema, on both databases."""
 
 import asyncio
+import re
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -14,7 +15,7 @@ from workcell.errors import ConfigurationError
 @pytest.mark.filterwarnings("ignore:Did not recognize type 'vector'")
 async def test_the_migrations_make_the_schema(database):
     def differences(connection):
-        options = {"include_name": lambda name, *_: "_fts" not in (name or "")}
+        options = {"include_name": lambda name, *_: not re.search("_fts|ballast", name or "")}
         return compare_metadata(
             MigrationContext.configure(connection, opts=options), schema.metadata
         )
