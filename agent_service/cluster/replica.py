@@ -48,7 +48,9 @@ class Replica:
         self._plaintext = plaintext
         self._vault = Vault(settings.secret_key.get_secret_value())
         url = settings.database_url.get_secret_value()
-        self.database = Postgres(url, settings.database_connections)
+        self.database = Postgres(
+            url, settings.database_connections, ca=settings.tls_ca, plaintext=plaintext
+        )
 
     @asynccontextmanager
     async def joined(self, store: Store) -> AsyncIterator[tuple[Hub, Sandboxes]]:

@@ -1,18 +1,24 @@
 """How PostgreSQL's own failures reach the service."""
 
 import asyncio
+import random
+import shutil
 import threading
 
 import pytest
+import trustme
 from sqlalchemy import text
 
 from agent_service.cluster.postgres import Postgres
 from agent_service.interruptions import StoreUnavailableError
+from agent_service.store import Store
 from agent_service.store.database import allow_long, take_turns
-from tests.store.test_store import claimed, race
-from tests.support.servers import sql
+from agent_service.store.vault import Vault
+from tests.store.test_store import TENANT, claimed, finish, race
+from tests.support.disks import MIB, fill, free, small_disk
+from tests.support.servers import PostgresServer, sql
 from tests.support.services import WAIT_SECONDS
-from workcell.errors import ConfigurationError
+from workcell.errors import ConfigurationError, WorkcellError
 
 pytestmark = pytest.mark.slow
 
@@ -87,3 +93,70 @@ async def test_a_database_that_would_garble_text_is_refused(postgres):
     with pytest.raises(ConfigurationError, match="Create it with UTF8"):
         await database.migrate()
     await database.close()
+
+
+async def test_on_a_full_disk_it_says_so_and_still_deletes():
+    async with PostgresServer() as server:
+        with small_disk(server.folder / "disk", 48 * MIB) as disk:
+            (space := disk / "space").mkdir()
+            shutil.chown(space, server.user)
+            sql(server.url("postgres"), f"CREATE TABLESPACE small LOCATION '{space}'")
+            await (database := Postgres(server.new_database("TABLESPACE small"), 4)).migrate()
+            await database.shrink()
+            store, noise, before = Store(database, Vault("key")), random.Random(1), free(disk)
+            await finish(store, task := await claimed(store))
+
+            with pytest.raises(WorkcellError, match="no room"):
+                await store.artifacts.put(TENANT, noise.randbytes(40 * MIB))
+            assert free(disk) > before - MIB and not await database.trouble()
+
+            artifact_id = await store.artifacts.put(TENANT, noise.randbytes(14 * MIB))
+            fill(disk)
+            with pytest.raises(WorkcellError, match="no room"):
+                await store.artifacts.put(TENANT, noise.randbytes(MIB))
+            fill(disk)
+            assert await database.trouble() == "its data disk is full"
+
+            await store.tasks.delete(task.task_id)
+            await store.artifacts.delete(TENANT, artifact_id)
+            assert free(disk) > 13 * MIB and not await database.trouble()
+            await claimed(store)
+            await database.close()
+
+
+async def test_a_server_on_another_machine_must_prove_its_name(tmp_path):
+    authorities = {name: trustme.CA() for name in ("own", "other")}
+    for name, authority in authorities.items():
+        authority.cert_pem.write_to_path(tmp_path / name)
+
+    async def refusal(host, **options):
+        # libpq would take this for another machine, by its name, and the link is on loopback.
+        database = Postgres(url.replace("127.0.0.1", host), 1, **options)
+        database.parameters["hostaddr"] = "127.0.0.1"
+        try:
+            await database.migrate()
+        except ConfigurationError as error:
+            return error.message
+        finally:
+            await database.close()
+        return ""
+
+    async with PostgresServer() as server:
+        url = server.new_database()
+        assert "needs verified TLS" in await refusal("db.test", ca=tmp_path / "own")
+        assert not await refusal("db.test", plaintext=True)
+
+        await server.crash()
+        leaf = authorities["own"].issue_cert("db.test").private_key_and_cert_chain_pem
+        for name in ("server.crt", "server.key"):
+            leaf.write_to_path(path := server.folder / "data" / name)
+            path.chmod(0o600)
+            if server.user:
+                shutil.chown(path, server.user)
+        (server.folder / "data" / "postgresql.auto.conf").write_text("ssl = on")
+        await server.start()
+
+        assert not await refusal("db.test", ca=tmp_path / "own")
+        assert "certificate verify failed" in await refusal("db.test", ca=tmp_path / "other")
+        assert "certificate verify failed" in await refusal("db.test")
+        assert "does not match host name" in await refusal("other.test", ca=tmp_path / "own")
