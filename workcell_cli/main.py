@@ -22,6 +22,8 @@ COMMANDS = {
     "agent": ("agent_service.main", "Run the agent service alone."),
     "sandbox": ("sandbox_service.main", "Run the sandbox service alone."),
     "token": ("workcell_cli.commands.token", "Create, list or revoke tenants' tokens."),
+    "backup": ("workcell_cli.commands.backup", "Copy the database and keys, while it serves."),
+    "restore": ("workcell_cli.commands.restore", "Fill an empty data folder from a backup."),
     "health": ("workcell_cli.commands.health", "Ask a service whether it is serving."),
     "scripted-model": ("workcell.testing.main", "Stand in for OpenRouter, in tests."),
     "doctor": ("workcell_cli.commands.doctor", "Check the settings, Docker and the model."),

@@ -101,7 +101,7 @@ class Provisioner:
     async def _create(self, purpose: str, spec: sandbox_pb.SandboxSpec) -> Sandbox:
         claim = self._journal.claim
         request = sandbox_pb.CreateSandboxRequest(
-            request_id=f"{claim.task_id}-{purpose}", spec=spec
+            request_id=f"{claim.task_id}{claim.generation}-{purpose}", spec=spec
         )
         loop = asyncio.get_running_loop()
         give_up = loop.time() + self._services.settings.sandbox_patience_seconds

@@ -47,12 +47,11 @@ class Workspace:
             return
         sandbox = self._provisioner.sandbox(SandboxRef(held.id, held.address))
         try:
-            if not held.inherited:
+            if not await self._holdings.take(self._journal.claim, sandbox.ref, parent_task_id):
+                await self.lose(sandbox)  # to another continuation, or by a restore from a backup
+            elif not held.inherited:
                 await sandbox.call("GetSandbox", sandbox_pb.GetSandboxRequest())
-            elif (
-                await self._holdings.take(self._journal.claim, sandbox.ref, parent_task_id)
-                and (await sandbox.snapshot()).snapshot_id == held.snapshot
-            ):
+            elif (await sandbox.snapshot()).snapshot_id == held.snapshot:
                 await self._announce(held.model_copy(update={"inherited": False}))
             else:
                 await self.lose(sandbox)

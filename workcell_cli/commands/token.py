@@ -10,6 +10,7 @@ from agent_service.store.database import DATABASE_FILE, Database
 from agent_service.store.tokens import REFRESH_SECONDS, Tokens
 from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser
+from workcell_cli.databases import add_plaintext, postgres_of
 from workcell_cli.terminal import notify
 
 USAGE = """\
@@ -26,6 +27,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("action", choices=("create", "list", "revoke"), help=argparse.SUPPRESS)
     parser.add_argument("name", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--tenant", help="whose token it is (the same as NAME)")
+    add_plaintext(parser)
     options = parser.parse_intermixed_args(argv)
     if (options.action == "list") == bool(options.name):
         parser.error(f"`{options.action}` takes {'no' if options.name else 'a'} name")
@@ -37,7 +39,7 @@ def main(argv: list[str]) -> int:
 
 async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
     async with AsyncExitStack() as stack:
-        database = _database(settings)
+        database = postgres_of(settings, plaintext=options.plaintext) or _sqlite(settings)
         stack.push_async_callback(database.close)
         await database.migrate()
         tokens = Tokens(database)
@@ -57,13 +59,7 @@ async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
             await _show(tokens)
 
 
-def _database(settings: AgentSettings) -> Database:
-    if settings.database_url:
-        try:
-            from agent_service.cluster.postgres import Postgres
-        except ImportError:
-            raise ConfigurationError("WORKCELL_DATABASE_URL needs the extra `cluster`.") from None
-        return Postgres(settings.database_url.get_secret_value(), connections=1)
+def _sqlite(settings: AgentSettings) -> Database:
     try:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
@@ -72,7 +68,7 @@ def _database(settings: AgentSettings) -> Database:
             f"Can't use the data folder: {error}. Run this as the services' user, with their "
             "WORKCELL_DATA_DIR."
         ) from None
-    return Database(settings.data_dir / DATABASE_FILE)
+    return Database(settings.data_dir / DATABASE_FILE, settings.disk_reserve_bytes)
 
 
 async def _show(tokens: Tokens) -> None:

@@ -1,0 +1,38 @@
+"""For the commands that reach the agent service's database themselves."""
+
+from typing import TYPE_CHECKING
+
+from agent_service.settings import AgentSettings
+from agent_service.store.backup import Dumper
+from agent_service.store.sqlite_dump import SqliteDumper
+from workcell.errors import ConfigurationError
+from workcell_cli.arguments import Parser
+
+if TYPE_CHECKING:
+    from agent_service.cluster.postgres import Postgres
+
+
+def add_plaintext(parser: Parser) -> None:
+    parser.add_argument(
+        "--plaintext", action="store_true", help="reach PostgreSQL on another machine without TLS"
+    )
+
+
+def postgres_of(settings: AgentSettings, *, plaintext: bool) -> "Postgres | None":
+    """None on one machine."""
+    if not settings.database_url:
+        return None
+    try:
+        from agent_service.cluster.postgres import Postgres
+    except ImportError:
+        raise ConfigurationError("WORKCELL_DATABASE_URL needs the extra `cluster`.") from None
+    url = settings.database_url.get_secret_value()
+    return Postgres(url, connections=1, ca=settings.tls_ca, plaintext=plaintext)
+
+
+def dumper_of(settings: AgentSettings, *, plaintext: bool) -> Dumper:
+    if database := postgres_of(settings, plaintext=plaintext):
+        from agent_service.cluster.postgres_dump import PostgresDumper
+
+        return PostgresDumper(database)
+    return SqliteDumper(settings.data_dir, settings.disk_reserve_bytes)
