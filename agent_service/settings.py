@@ -15,6 +15,7 @@ class AgentSettings(ModelSettings, ToolSettings, MemorySettings, TelemetrySettin
     accept_new_secret_key: bool = False
     disk_reserve_bytes: PositiveInt | None = None
     max_running_tasks: PositiveInt = 50
+    reserved_tasks: NonNegativeInt = 4
     max_queued_tasks: NonNegativeInt = 1000
     answer_timeout_seconds: PositiveFloat = 24 * 3600
     sandbox_patience_seconds: PositiveFloat = 600

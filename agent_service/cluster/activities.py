@@ -21,6 +21,10 @@ APPEAR_SECONDS = 2.0
 APPEAR_POLL_SECONDS = 0.02
 OWN_ENDING_SECONDS = 2.0
 MAX_RETRY_SECONDS = 60
+# Temporal's queue knows no tenants. So for this long after a full replica has freed a place, it
+# hands back each task that is out of turn, until the right one comes.
+CHOOSING_SECONDS = 3.0
+OUT_OF_TURN_DELAY = timedelta(seconds=1)
 _EXPECTED = ApplicationErrorCategory.BENIGN  # so Temporal's library doesn't log it again
 
 log = structlog.get_logger()
@@ -31,10 +35,13 @@ class TaskActivities:
         self.running: set[str] = set()
         self._services = services
         self._backlog = backlog
+        self._choosing_until = 0.0
 
     @activity.defn
     async def work(self, task_id: str) -> float | None:
         """The workflow is started first, so its task may be a moment behind, or never come."""
+        if time.monotonic() < self._choosing_until:
+            await self._check_turn(task_id)
         self.running.add(task_id)
         try:
             async with _heartbeats(), _retried(task_id):
@@ -45,6 +52,8 @@ class TaskActivities:
                     await asyncio.sleep(APPEAR_POLL_SECONDS)
                 return await self._work_on(task_id)
         finally:
+            if len(self.running) >= self._services.settings.max_running_tasks:
+                self._choosing_until = time.monotonic() + CHOOSING_SECONDS
             self.running.discard(task_id)
 
     @activity.defn
@@ -54,6 +63,13 @@ class TaskActivities:
             if await self._backlog.status(task_id) == pb.TASK_STATUS_RUNNING:
                 await asyncio.sleep(OWN_ENDING_SECONDS)
             await self._work_on(task_id)
+
+    async def _check_turn(self, task_id: str) -> None:
+        async with _heartbeats(), _retried(task_id):
+            is_queued = await self._backlog.status(task_id) == pb.TASK_STATUS_QUEUED
+            if not (is_queued and await self._backlog.is_out_of_turn(task_id)):
+                return
+        raise ApplicationError("OutOfTurn", category=_EXPECTED, next_retry_delay=OUT_OF_TURN_DELAY)
 
     async def _work_on(self, task_id: str) -> float | None:
         return await work_on(self._services, task_id, activity.info().started_time.timestamp())

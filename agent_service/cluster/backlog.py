@@ -22,6 +22,27 @@ class Backlog:
         row = await self._database.first(select(tasks.c.status).where(tasks.c.id == task_id))
         return row.status if row else None
 
+    async def count_active(self, tenant: str, apart_from: Collection[str]) -> int:
+        """The tenant's tasks that have a place, or are queued for one."""
+        active = select(func.count()).where(
+            _UNFINISHED,
+            tasks.c.tenant == tenant,
+            tasks.c.status != pb.TASK_STATUS_WAITING,
+            tasks.c.id.not_in(apart_from),
+        )
+        return await self._database.run(lambda connection: connection.scalar(active) or 0)
+
+    async def is_out_of_turn(self, task_id: str) -> bool:
+        """Whether a tenant with fewer tasks running than this one's has a task queued."""
+        running = func.count().filter(tasks.c.status == pb.TASK_STATUS_RUNNING)
+        rows = await self._database.all(
+            select(running.label("running"), func.bool_or(tasks.c.id == task_id).label("is_own"))
+            .where(_UNFINISHED)
+            .group_by(tasks.c.tenant)
+            .having(func.bool_or(tasks.c.status == pb.TASK_STATUS_QUEUED))
+        )
+        return any(row.is_own and row.running > min(r.running for r in rows) for row in rows)
+
     async def count_queued(self, apart_from: Collection[str]) -> int:
         queued = select(func.count()).where(
             _UNFINISHED, tasks.c.status == pb.TASK_STATUS_QUEUED, tasks.c.id.not_in(apart_from)

@@ -5,11 +5,12 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import structlog
 from temporalio.client import Client
-from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.common import Priority, WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
@@ -28,6 +29,8 @@ SWEEP_SECONDS = 3.0
 TASKS_A_SWEEP = 200
 RESTORE_SECONDS = 600.0
 STOP_SECONDS = 5.0
+# A tenant's tasks beyond this many go behind others' in Temporal's queue.
+BULK_TASKS = 16
 
 log = structlog.get_logger()
 
@@ -49,25 +52,27 @@ class TemporalDispatcher:
         self._sidecars = sidecars
         self._activities = TaskActivities(services, backlog)
         self._schedules = Schedules(services, self, client, queue, rows)
-        self._admitting: set[str] = set()
+        self._admitting: dict[str, str] = {}
 
     def scheduler(self) -> Schedules:
         return self._schedules
 
     @asynccontextmanager
-    async def admitting(self, task_id: str) -> AsyncIterator[None]:
+    async def admitting(self, task_id: str, tenant: str) -> AsyncIterator[None]:
         """The queue is the cluster's, and this replica's free places count as room beside it."""
-        here = self._activities.running | self._admitting
+        here = self._activities.running | self._admitting.keys()
+        own = [each for each, whose in self._admitting.items() if whose == tenant]
         room = self._settings.max_running_tasks + self._settings.max_queued_tasks
-        self._admitting.add(task_id)
+        self._admitting[task_id] = tenant
         try:
-            if len(here) + await self._backlog.count_queued(apart_from=here) >= room:
+            ahead = len(own) + await self._backlog.count_active(tenant, apart_from=own)
+            if ahead and len(here) + await self._backlog.count_queued(apart_from=here) >= room:
                 raise queue_full(self._settings.max_queued_tasks)
             with unavailable_on_failure():
-                await self._start(task_id)
+                await self._start(task_id, priority=_priority(ahead))
             yield
         finally:
-            self._admitting.remove(task_id)
+            del self._admitting[task_id]
 
     async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
         try:
@@ -104,12 +109,19 @@ class TemporalDispatcher:
             except RPCError:  # a worker that starts while Temporal is away fails for good
                 await asyncio.sleep(SWEEP_SECONDS)
                 continue
-            worker = self._worker(
-                workflows.work_queue(self._queue),
-                activities=[self._activities.work],
-                max_concurrent_activities=self._settings.max_running_tasks,
-            )
-            await _run_while(worker, self._sidecars.until_own_is_silent)
+            places = {
+                workflows.work_queue(self._queue): self._settings.max_running_tasks,
+                workflows.reserve_queue(self._queue): self._settings.reserved_tasks,
+            }
+            async with asyncio.TaskGroup() as group:
+                silent = group.create_task(self._sidecars.until_own_is_silent())
+                for queue in filter(places.get, places):
+                    worker = self._worker(
+                        queue,
+                        activities=[self._activities.work],
+                        max_concurrent_activities=places[queue],
+                    )
+                    group.create_task(_run_while(worker, partial(asyncio.shield, silent)))
             log.error("sidecar_silent", effect="This replica runs no tasks until it answers.")
 
     def _worker(self, queue: str, **options: Any) -> Worker:
@@ -127,7 +139,11 @@ class TemporalDispatcher:
         )
 
     async def _start(
-        self, task_id: str, signal: str | None = None, timeout: timedelta = CALL_TIMEOUT
+        self,
+        task_id: str,
+        signal: str | None = None,
+        timeout: timedelta = CALL_TIMEOUT,
+        priority: int | None = None,
     ) -> None:
         await self._client.start_workflow(
             workflows.TaskWorkflow.run,
@@ -137,6 +153,7 @@ class TemporalDispatcher:
             task_timeout=workflows.WORKFLOW_TASK_TIMEOUT,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
             start_signal=signal,
+            priority=Priority(priority_key=priority),
             rpc_timeout=timeout,
         )
 
@@ -154,6 +171,13 @@ class TemporalDispatcher:
         for task_id in await self._backlog.unfinished_ids():
             await self._start(task_id)
         await self._schedules.restore()
+
+
+def _priority(ahead: int) -> int:
+    """For a task with so many of its tenant's ahead of it."""
+    if not ahead:
+        return workflows.ONLY
+    return workflows.USUAL if ahead < BULK_TASKS else workflows.BULK
 
 
 async def _run_while(worker: Worker, waiting: Callable[[], Awaitable[object]]) -> None:

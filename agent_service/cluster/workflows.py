@@ -10,6 +10,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
+from temporalio.exceptions import ActivityError
 
 # A frozen replica's open poll can take one more try with it, so a takeover may need two of these.
 HEARTBEAT_TIMEOUT = timedelta(seconds=8)
@@ -17,6 +18,10 @@ WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
 # Every step replays the history, as no replica caches it.
 MAX_HISTORY_EVENTS = 100
 FIRING_PATIENCE = timedelta(minutes=10)
+# How long a tenant's only task waits for an ordinary place, and then for one of the reserve.
+RESERVE_WAIT = timedelta(seconds=1)
+# Temporal's priorities: a task that has waited, a tenant's only one, the usual, one of very many.
+RESUMED, ONLY, USUAL, BULK = 1, 2, 3, 4
 
 _FOR_EVER = timedelta(days=365)
 _AT_ONCE = RetryPolicy(initial_interval=timedelta(seconds=0.5), backoff_coefficient=1)
@@ -25,6 +30,11 @@ _AT_ONCE = RetryPolicy(initial_interval=timedelta(seconds=0.5), backoff_coeffici
 def work_queue(cluster_queue: str) -> str:
     """For running tasks, in a replica's limited places. All else is on the cluster's own queue."""
     return f"{cluster_queue}-work"
+
+
+def reserve_queue(cluster_queue: str) -> str:
+    """For the few further places that only a tenant with no other task may take."""
+    return f"{cluster_queue}-reserve"
 
 
 @workflow.defn(name="task")
@@ -60,9 +70,19 @@ class TaskWorkflow:
         await _start("end", task_id, info.task_queue, Priority())
 
     async def _work(self, task_id: str, resumed: bool) -> float | None:
+        info = workflow.info()
+        ordinary, reserve = work_queue(info.task_queue), reserve_queue(info.task_queue)
         # A task that has waited was under way before those that are queued.
-        priority = Priority(priority_key=1 if resumed else None)
-        work = _start("work", task_id, work_queue(workflow.info().task_queue), priority)
+        priority = Priority(priority_key=RESUMED if resumed else None)
+        if not resumed and info.priority.priority_key == ONLY:
+            for queue in (ordinary, reserve):
+                with suppress(ActivityError):  # all else is retried, so it found no place in time
+                    return await self._result(
+                        _start("work", task_id, queue, priority, RESERVE_WAIT)
+                    )
+        return await self._result(_start("work", task_id, ordinary, priority))
+
+    async def _result(self, work: workflow.ActivityHandle[float | None]) -> float | None:
         await workflow.wait_condition(lambda: work.done() or self._cancelled)
         if work.done():
             return work.result()
@@ -72,12 +92,13 @@ class TaskWorkflow:
 
 
 def _start(
-    activity: str, task_id: str, queue: str, priority: Priority
+    activity: str, task_id: str, queue: str, priority: Priority, wait: timedelta | None = None
 ) -> workflow.ActivityHandle[float | None]:
     return workflow.start_activity(
         activity,
         task_id,
         task_queue=queue,
+        schedule_to_start_timeout=wait,
         start_to_close_timeout=_FOR_EVER,
         heartbeat_timeout=HEARTBEAT_TIMEOUT,
         retry_policy=_AT_ONCE,

@@ -55,7 +55,7 @@ async def admit(
         return earlier
     task = await _draft(services, tenant, asked, digest)
     try:
-        async with dispatcher.admitting(task.id):
+        async with dispatcher.admitting(task.id, tenant):
             if not await services.store.tasks.create(task):
                 raise _RepeatedRequestError
     except BaseException as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Protocol
@@ -13,6 +14,7 @@ from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.tasks.worker import work_on
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
+from workcell.fair_queue import FairQueue
 
 RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
 """For a run that breaks, as when the disk is full. After the last, it waits for the next start."""
@@ -29,7 +31,7 @@ class Scheduler(Protocol):
 
 
 class Dispatcher(Protocol):
-    def admitting(self, task_id: str) -> AbstractAsyncContextManager[None]:
+    def admitting(self, task_id: str, tenant: str) -> AbstractAsyncContextManager[None]:
         """Wraps the storing of a new task, which is then sure to run. Raises if there's no room."""
 
     async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
@@ -42,11 +44,12 @@ class LocalDispatcher:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._settings = services.settings
-        self._queued: dict[str, None] = {}
+        self._queue: FairQueue[str] = FairQueue()
+        self._tenants: dict[str, str] = {}  # of the unfinished tasks
         self._running: dict[str, asyncio.Task[None]] = {}
         self._woken_while_running: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._admitting = 0
+        self._admitting: Counter[str] = Counter()
         self._stopped = False
 
     @asynccontextmanager
@@ -55,8 +58,13 @@ class LocalDispatcher:
         store = self._services.store
         unfinished = await store.tasks.unfinished()
         for task in sorted(unfinished, key=lambda task: task.status == pb.TASK_STATUS_QUEUED):
+            self._tenants[task.id] = task.tenant
             letters = await store.inboxes.read(task.id)
-            self._wake(task.id, cancelled=any(letter.key == CANCEL_KEY for letter in letters))
+            if any(letter.key == CANCEL_KEY for letter in letters):
+                self._start(task.id, task.tenant)
+            else:
+                self._queue.add(task.tenant, task.id)
+        self._fill_places()
         try:
             yield
         finally:
@@ -66,19 +74,25 @@ class LocalDispatcher:
             await asyncio.gather(*self._running.values(), return_exceptions=True)
 
     @asynccontextmanager
-    async def admitting(self, task_id: str) -> AsyncIterator[None]:
+    async def admitting(self, task_id: str, tenant: str) -> AsyncIterator[None]:
         room = self._settings.max_running_tasks + self._settings.max_queued_tasks
-        if len(self._running) + len(self._queued) + self._admitting >= room:
+        is_first = not self._queue.knows(tenant) and not self._admitting[tenant]
+        if not is_first and len(self._running) + len(self._queue) + self._admitting.total() >= room:
             raise queue_full(self._settings.max_queued_tasks)
-        self._admitting += 1
+        self._admitting[tenant] += 1
+        self._tenants[task_id] = tenant
         try:
             yield
+        except BaseException:
+            del self._tenants[task_id]
+            raise
         finally:
-            self._admitting -= 1
-        self._wake(task_id)
+            self._admitting -= Counter([tenant])
+        self._wake(task_id, tenant)
 
     async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
-        self._wake(task_id, cancelled)
+        if tenant := self._tenants.get(task_id):
+            self._wake(task_id, tenant, cancelled)
 
     def scheduler(self) -> Scheduler:
         raise FailedPreconditionError(
@@ -87,38 +101,41 @@ class LocalDispatcher:
             "On one machine, start tasks from cron.",
         )
 
-    def _wake(self, task_id: str, cancelled: bool = False) -> None:
+    def _wake(self, task_id: str, tenant: str, cancelled: bool = False) -> None:
         if timer := self._timers.pop(task_id, None):
             timer.cancel()
         if task_id in self._running:
             self._woken_while_running.add(task_id)
         elif cancelled:  # ending a task takes a moment, and needs no place
-            self._start(task_id)
-        elif timer:  # it was under way before those that are queued
-            self._queued = {task_id: None} | self._queued
-        else:
-            self._queued[task_id] = None
+            self._start(task_id, tenant)
+        else:  # one that has a timer was under way before those that are queued
+            self._queue.add(tenant, task_id, first=bool(timer))
         self._fill_places()
 
     def _fill_places(self) -> None:
-        while self._queued and len(self._running) < self._settings.max_running_tasks:
-            self._start(next(iter(self._queued)))
+        while not self._stopped and (waiting := self._queue.in_turn()):
+            tenant, task_id = waiting[0]
+            reserve = 0 if self._queue.held[tenant] else self._settings.reserved_tasks
+            if len(self._running) >= self._settings.max_running_tasks + reserve:
+                return
+            self._start(task_id, tenant)
 
-    def _start(self, task_id: str) -> None:
-        self._queued.pop(task_id, None)
+    def _start(self, task_id: str, tenant: str) -> None:
         if not self._stopped:
-            self._running[task_id] = asyncio.create_task(self._work(task_id))
+            self._queue.take(tenant, task_id)
+            self._running[task_id] = asyncio.create_task(self._work(task_id, tenant))
 
-    async def _work(self, task_id: str) -> None:
+    async def _work(self, task_id: str, tenant: str) -> None:
         try:
             while (expires := await self._work_with_retries(task_id)) is not None:
                 if task_id not in self._woken_while_running:
                     self._timers[task_id] = asyncio.get_running_loop().call_later(
-                        expires - time.time(), self._wake, task_id
+                        expires - time.time(), self._wake, task_id, tenant
                     )
                     break
         finally:
             del self._running[task_id]
+            self._queue.release(tenant)
             self._woken_while_running.discard(task_id)
             self._fill_places()
 
@@ -126,7 +143,9 @@ class LocalDispatcher:
         for wait in RETRY_WAITS_SECONDS:
             self._woken_while_running.discard(task_id)
             try:
-                return await work_on(self._services, task_id)
+                if (expires := await work_on(self._services, task_id)) is None:
+                    self._tenants.pop(task_id, None)
+                return expires
             except Exception:
                 log.exception("run_failed", task_id=task_id, retry_in=wait)
             await asyncio.sleep(wait)

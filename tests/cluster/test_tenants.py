@@ -12,6 +12,7 @@ from tests.support.sandboxes import refused
 from tests.support.services import eventually
 from tests.support.stack import DONE, bash, call, refusal
 from tests.telemetry.support import Receiver
+from tests.tenants import places
 from tests.tenants.support import Tenant
 from tests.tenants.walk import AGENT, PRIVATE, assert_found_by_owner, belongings, walk_rpcs
 from workcell.sandbox import v1 as sandbox_pb
@@ -149,3 +150,8 @@ async def test_stored_bytes_hold_and_all_come_back(cluster):
         *(agents[0].rpc("DeleteArtifact", artifact_id=each) for each in kept),
     )
     assert account(cluster, "hoarder")[:2] == (0, 0)
+
+
+async def test_places_are_shared_fairly(postgres, temporal, tmp_path):
+    async with running_cluster(postgres, temporal, tmp_path, **places.settings(2)) as cluster:
+        await places.check_sharing(cluster.replicas)
