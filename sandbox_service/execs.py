@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, closing, suppress
@@ -62,6 +63,7 @@ def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> Message
         "read_only": request.read_only,
         "timeout": specs.bounded("timeout", timeout, default_timeout, settings, most),
         "cpu_limit": specs.bounded("cpu_limit", cpu_limit, 0, settings, most),
+        "is_endless": _is_endless(request),
         "max_output_bytes": specs.bounded(
             "max_output_bytes",
             request.max_output_bytes,
@@ -89,7 +91,8 @@ async def run(
         if not request.background:
             sandbox.expect_busy(call["timeout"])
     # An earlier request may have set the cap of a command that has an id.
-    room = settings.max_output_bytes if request.exec_id else call["max_output_bytes"]
+    cap = settings.max_output_bytes if request.exec_id else call["max_output_bytes"]
+    room = math.inf if _is_endless(request) else cap
     stdin = once(request.stdin) if call.get("has_stdin") else None
     contacts, while_running = access.contacts.of(call["id"]), ExitStack()
     with sandbox.call(call) as stream, stream.feeding(stdin):
@@ -157,6 +160,14 @@ def _check(request: pb.ExecRequest) -> None:
     specs.check_env(request.env)
     host_patterns(request.allowed_hosts)
     parse_credentials(request.credentials)
+
+
+def _is_endless(request: pb.ExecRequest) -> bool:
+    """Whether the caller takes any amount of output. One that only attaches can't know."""
+    is_interactive = request.background or request.open_stdin or request.HasField("terminal")
+    return not request.max_output_bytes and (
+        is_interactive or not (request.command or request.argv)
+    )
 
 
 def _fingerprint(request: pb.ExecRequest) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from . import frames
-from .frames import TYPE_CHECKING
+from .frames import TYPE_CHECKING, Refusal
 from .launch import Launch
 from .link import Stream
 from .loop import Callback, Loop, Writer, read
@@ -29,6 +29,8 @@ _KILL_WAIT_SECONDS = 2.0
 _DRAIN_SECONDS = 0.05
 _SETTLE_POLL_SECONDS = 0.005
 _CPU_POLL_SECONDS = 0.02
+# How long endless output waits for a reader that takes nothing, before its middle is cut.
+_READER_WAIT_SECONDS = 5.0
 _PIPE_BYTES = 64 * 1024
 # Enough to empty the largest pipe that a command can ask for.
 _MAX_DRAIN_READS = 17
@@ -39,7 +41,7 @@ class Command:
         self.tag = processes.new_tag()
         self.is_background: bool = request["background"]
         self.has_terminal = bool(request["terminal"])
-        self.output = Output(request["max_output_bytes"])
+        self.output = Output(request["max_output_bytes"], is_endless=request["is_endless"])
         self.stdin: Writer | None = None
         self.exit: Message | None = None
         self.on_exit: list[Callback] = []
@@ -52,6 +54,7 @@ class Command:
         self._kills_descendants: bool = request["kill_descendants"]
         self._readers: dict[Stream, int] = {}  # Each one's offset.
         self._pipes: dict[int, int] = {}
+        self._is_paused = self._are_readers_stalled = False
         self._hits_before = watch.begin()
         self._started = self._ended = time.monotonic()
         self._pid = self._status = 0
@@ -93,6 +96,7 @@ class Command:
 
     def detach(self, stream: Stream) -> None:
         self._readers.pop(stream, None)
+        self._pace()
 
     def close_stdin(self) -> None:
         if stdin := self.stdin:
@@ -134,15 +138,55 @@ class Command:
         return bool(data)
 
     def _feed_readers(self) -> None:
-        for stream, offset in list(self._readers.items()):
-            while offset < self.output.size and stream.has_credit:
-                kind, data = self.output.read(offset)
-                stream.send(kind, data)
-                offset += len(data)
-            self._readers[stream] = offset
-            if self.exit and offset >= self.output.size:
-                self.detach(stream)
-                stream.end(self.exit)
+        for stream in list(self._readers):
+            self._feed(stream)
+        self._pace()
+
+    def _feed(self, stream: Stream) -> None:
+        offset = self._readers[stream]
+        if offset < self.output.start:
+            del self._readers[stream]
+            stream.end(self._ending_for_reader_at(offset))
+            return
+        while offset < self.output.size and stream.has_credit:
+            kind, data = self.output.read(offset)
+            stream.send(kind, data)
+            offset += len(data)
+            if self.output.note_delivered(offset):
+                self._are_readers_stalled = False
+                if self._is_paused:
+                    self._loop.after(_READER_WAIT_SECONDS, self._stop_waiting)
+        self._readers[stream] = offset
+        if self.exit and offset >= self.output.size:
+            del self._readers[stream]
+            stream.end(self.exit)
+
+    def _ending_for_reader_at(self, offset: int) -> Message:
+        """Skipping ahead would put the reader's count of bytes, and so its next offset, out."""
+        if self.exit:
+            return self.exit | {"dropped_bytes": self.output.dropped + self.output.size - offset}
+        message = (
+            f"The output before offset {self.output.start} has been read, and is no longer kept. "
+            f"Attach from a later one; the present end is {self.output.size}."
+        )
+        return Refusal("FAILED_PRECONDITION", "OUTPUT_EXPIRED", message).result
+
+    def _pace(self) -> None:
+        """Holds the command back, as a pipe would, while a reader is catching up."""
+        can_wait = bool(self._readers) and not (self._are_readers_stalled or self._has_ended)
+        if (must_pause := can_wait and self.output.awaits_reader) == self._is_paused:
+            return
+        self._is_paused = must_pause
+        for fd in self._pipes:
+            self._loop.on_readable(fd, None if must_pause else partial(self._read, fd))
+        if must_pause:
+            self._loop.after(_READER_WAIT_SECONDS, self._stop_waiting)
+        else:
+            self._loop.cancel(self._stop_waiting)
+
+    def _stop_waiting(self) -> None:
+        self._are_readers_stalled = True
+        self._pace()
 
     def _reaped(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
         self._cpu_seconds += usage.ru_utime + usage.ru_stime
@@ -188,7 +232,7 @@ class Command:
     def _finish(self, code: int) -> None:
         self._processes.on_reaped.pop(self.tag, None)
         self._has_ended = True
-        self.output.close()
+        self.output.keep_tail()
         self.exit = {
             "code": code if code >= 0 else 128 - code,
             "reason": self._reason(code),

@@ -201,8 +201,8 @@ class Commands:
     def _charge(self, command: Command, sign: int) -> None:
         output = command.output
         self._kept_memory_bytes += sign * max(output.memory_bytes, _MIN_MEMORY_CHARGE_BYTES)
-        if output.is_on_disk:
-            self._kept_disk_bytes += sign * max(output.size, _MIN_DISK_CHARGE_BYTES)
+        if output.disk_bytes:
+            self._kept_disk_bytes += sign * max(output.disk_bytes, _MIN_DISK_CHARGE_BYTES)
 
     def _stop_foreground(self) -> None:
         for command in self._running.values():

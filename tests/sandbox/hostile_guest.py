@@ -24,6 +24,9 @@ while first := sys.stdin.buffer.read(1):
         os.write(1, payload)
     elif kind == OPEN and json.loads(payload)["op"] != "run":
         send(END, stream, json.dumps({"record": record, "seconds_left": 1e12}).encode())
+    elif kind == OPEN and misdeed == "internal-error":
+        send(END, stream, b'{"refusal": ["INTERNAL", "GUEST_FAILED", "The cause."]}')
+        continue
     elif kind == OPEN and misdeed == "bad-exit":
         send(END, stream, b'{"code": "zero"}')
         time.sleep(300)

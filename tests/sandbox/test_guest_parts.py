@@ -111,7 +111,7 @@ def test_output_keeps_a_head_and_a_tail_in_order(writes, scale, cap):
         output.append(kind, text.encode() * scale)
         written += [(kind, byte) for byte in text.encode()] * scale
     head = output.size
-    output.close()
+    output.keep_tail()
     kept = []
     while len(kept) < output.size:
         kind, data = output.read(len(kept))

@@ -23,7 +23,7 @@ async def adopter(tmp_path_factory, engine):
     data_dir = tmp_path_factory.mktemp("hostile")
     claim = Claim("operator", "", pb.SandboxSpec(ttl={"seconds": 600}))
     with closing(Instance(SandboxSettings(data_dir=data_dir), ephemeral=False)) as instance:
-        ids = {name: f"{instance.id}-{name}" for name in MISDEEDS + LIES}
+        ids = {name: f"{instance.id}-{name}" for name in [*MISDEEDS, *LIES, "internal-error"]}
         records = {name: claim.seal(ids[name], instance) for name in ids}
     records["another-tenant"] = records["another-tenant"].replace("operator", "victim")
     records["another-sandboxs-record"] = records["flood"]
@@ -60,6 +60,16 @@ async def test_a_guest_that_breaks_the_protocol_is_removed(adopter, misdeed):
     await eventually(lambda: is_removed(service, box.id))
     assert resident_bytes(service, "VmHWM") - before < 50 * MIB
     assert await neighbour.output("echo ok") == "ok\n"
+
+
+async def test_an_internal_error_ends_only_its_own_call(adopter):
+    service, neighbour, ids = adopter
+    box = Box(neighbour.stub, ids["internal-error"])
+    for _ in range(2):
+        with refused("INTERNAL", "GUEST_FAILED") as error:
+            await box.run("true")
+        assert error.message == "The cause."
+    assert not is_removed(service, box.id)
 
 
 @pytest.mark.parametrize("lie", LIES)

@@ -149,7 +149,9 @@ class ExecRequest(_message.Message):
     open_stdin: _builtins.bool
     """Keeps standard input open for WriteStdin."""
     max_output_bytes: _builtins.int
-    """Output beyond this loses its middle: the head and the tail are kept. 16 MiB if unset."""
+    """Output beyond this loses its middle: the head and the tail are kept. 16 MiB if unset; with
+    background, open_stdin or terminal, that then counts only the output that nobody has read.
+    """
     offset: _builtins.int
     """On attaching, skips this many bytes: the sum of the stdout and stderr already received."""
     background: _builtins.bool
