@@ -3,6 +3,7 @@
 import re
 from collections import Counter, deque
 from collections.abc import Sequence
+from itertools import pairwise
 
 from agent_service.model.protocol import ToolCall
 
@@ -11,22 +12,35 @@ WARN_AT_REPEATS = 4
 STOP_AT_REPEATS = 10
 COMPARED_END_CHARS = 3000
 
-_NOISE = re.compile(r"\b(?:\d+\.\d+|\d+ ?ms\b|0x[0-9a-f]+|pytest-\d+)|\d\d:\d\d:\d\d(?:[.,]\d+)?")
+# A number is a timing only if a unit or a label says so. Any other may be a measure of progress.
+_TIMING = re.compile(
+    r"(?i)(?<![\w.])(?:"
+    r"(?:\d+m ?)?(\d+\.\d+) ?(?:[nµμum]?s|m?secs?|(?:milli)?seconds?)\b|(\d+) ?ms\b"
+    r'|(?:time|duration|elapsed|took)(?:_\w{1,8})?[ :="]{1,12}(?:\d+:)?(\d+\.\d+))'
+)
+_NOISE = re.compile(
+    r"\b(?:0x[0-9a-f]{6,}|pytest-\d+|1\d{9}\.\d+)|\d\d:\d\d:\d\d(?:[.,]\d+)?"
+    r"|\b[\d.]{1,12} ?(?:[kKMG]i?B|it|runs|assertions)/s"
+)
 _CUT = re.compile(r"\n\[\.\.\. [\d,]+ characters left out")
 
 
 def without_noise(output: str) -> str:
-    """Less what differs from run to run: timings, clocks, addresses and temporary folders."""
-    text = _NOISE.sub("", output)
+    """Less what varies by run: timings, rates, clocks, addresses and temporary folders."""
+    text = _TIMING.sub("", _NOISE.sub("", output))
     # A long output names a new artifact each time, and the noise moves the place of its cut.
     return text[:COMPARED_END_CHARS] + text[-COMPARED_END_CHARS:] if _CUT.search(text) else text
+
+
+def _total_time(output: str) -> float:
+    return sum(float("".join(found)) for found in _TIMING.findall(output))
 
 
 class Repetition:
     def __init__(self) -> None:
         self._turns: deque[int] = deque(maxlen=WINDOW_TURNS)
         self._repeats: Counter[int] = Counter()
-        self._failures: deque[set[int]] = deque(maxlen=WINDOW_TURNS)
+        self._failures: deque[dict[int, float]] = deque(maxlen=WINDOW_TURNS)
         self._latest: dict[int, int] = {}
         self._warned: set[int] = set()
 
@@ -41,7 +55,7 @@ class Repetition:
             self._repeats.clear()
         self._turns.append(turn)
         self._repeats[turn] += 1
-        failed = {hash(without_noise(failure)) for failure in failures if failure}
+        failed = {hash(without_noise(each)): _total_time(each) for each in failures if each}
         self._failures.append(failed)
         self._latest = {mark: sum(mark in each for each in self._failures) for mark in failed}
         self._latest[turn] = self._repeats[turn]
@@ -53,7 +67,13 @@ class Repetition:
 
     @property
     def stuck(self) -> bool:
-        return any(count >= STOP_AT_REPEATS for count in self._latest.values())
+        latest = self._latest.items()
+        return any(n >= STOP_AT_REPEATS and not self._is_ever_faster(mark) for mark, n in latest)
 
     def warned(self) -> None:
         self._warned |= self._latest.keys()
+
+    def _is_ever_faster(self, mark: int) -> bool:
+        """A test of speed fails in the same words each time, and its timing is no noise."""
+        times = [failed[mark] for failed in self._failures if mark in failed]
+        return len(times) > 1 and all(later < earlier for earlier, later in pairwise(times))
