@@ -1,13 +1,14 @@
 """Where settings come from, and the ones that both services and the client share."""
 
 import os
+import re
 import secrets
 import tempfile
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import dotenv
 import platformdirs
+from dotenv.parser import Binding, parse_stream
 from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -27,13 +28,41 @@ def read_environment() -> dict[str, str]:
     path = Path(named) if named else platformdirs.user_config_path("workcell") / ".env"
     if named and not path.exists():
         raise ConfigurationError(f"The settings file {path} does not exist. Check --env-file.")
+    return _read_env_file(path) | dict(os.environ)
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
     try:
-        saved = dotenv.dotenv_values(path, encoding="utf-8-sig", interpolate=False)
+        with path.open(encoding="utf-8-sig") as file:
+            bindings = list(parse_stream(file))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigurationError(f"Can't read the settings file {path} as UTF-8: {error}") from None
-    return {
-        name: value for name, value in [*saved.items(), *os.environ.items()] if value is not None
-    }
+    for binding in bindings:
+        if problem := _problem_with(binding):
+            typed, line = binding.original
+            line += typed.removesuffix(typed.lstrip()).count("\n")
+            raise ConfigurationError(f"The settings file {path}, line {line}: {problem}")
+    return {each.key: each.value for each in bindings if each.key and each.value is not None}
+
+
+def _problem_with(binding: Binding) -> str:
+    """Says what would be skipped or misread, and never shows a value, which may be a secret."""
+    if binding.error or (binding.value is None and ":" in (binding.key or "")):
+        return "write NAME=value, and close each quote."
+    value, typed = binding.value or "", binding.original.string.partition("=")[2].strip()
+    if typed.startswith(("\u201c", "\u2018")):
+        return f"{binding.key} is in curly quotes. Use straight ones, or none."
+    has_escape = typed.startswith('"') and any(
+        found[1] in "abfnrtv" for found in re.finditer(r"\\(.)", typed[: typed.rfind('"')])
+    )
+    if has_escape and "-----BEGIN " not in value:
+        return (
+            f"in double quotes, a backslash in {binding.key} would make a control character, as "
+            "\\n and \\t do. Put the value in single quotes, and type any line break as it is."
+        )
+    return ""
 
 
 def read_or_create_secret(path: Path) -> str:

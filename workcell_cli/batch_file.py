@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import json_format
-
+from agent_service.doors.json_form import from_json
 from agent_service.tasks.validation import validate
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, InvalidArgumentError, WorkcellError
@@ -46,7 +45,7 @@ async def read_jobs(path: Path) -> list[Job]:
             copies[digest] += 1
             jobs.append(Job(number, f"{digest}-{copies[digest]}", *_parse(fields, path.parent)))
             await validate(jobs[-1].request)
-        except (WorkcellError, ValueError, RecursionError, json_format.ParseError) as error:
+        except (WorkcellError, ValueError, RecursionError) as error:
             cause = str(error).partition("\n")[0]
             if isinstance(error, json.JSONDecodeError):
                 cause = f"not JSON at column {error.colno} ({error.msg}). Give one object a line."
@@ -66,7 +65,7 @@ def _parse(fields: Any, base: Path) -> tuple[pb.RunTaskRequest, Path | None]:
         folder = base / fields.pop("workspace")
         if not folder.is_dir():
             raise ValueError(f"the workspace {folder} is not a folder.")
-    return json_format.ParseDict(fields, pb.RunTaskRequest()), folder
+    return from_json(pb.RunTaskRequest, fields), folder
 
 
 class Results:

@@ -208,12 +208,15 @@ def read_rules(path: Path | None) -> list[pb.PermissionRule]:
     if not path:
         return []
     try:
+        listed = json.loads(path.read_bytes())
+        if not isinstance(listed, list) or not all(isinstance(rule, dict) for rule in listed):
+            raise ValueError('this is not a list of objects, such as [{"action": "deny"}]')
         rules = [
             ParseDict(
                 rule | {"action": f"PERMISSION_ACTION_{rule['action']}".upper()},
                 pb.PermissionRule(),
             )
-            for rule in json.loads(path.read_bytes())
+            for rule in listed
         ]
         check_rules(rules)
     except (OSError, ValueError, TypeError, KeyError, ParseError, InvalidArgumentError) as error:
