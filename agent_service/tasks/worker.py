@@ -81,7 +81,6 @@ async def work_on(services: Services, task_id: str, dispatched_at: float = 0) ->
             finally:
                 run.provisioner.stop()
                 await run.workspace.stop_saving()
-        log.info("task_finished", steps=run.state.spending.steps)
     return None
 
 

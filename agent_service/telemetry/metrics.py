@@ -1,8 +1,9 @@
-"""The metrics of tasks: one observer of the journal, and a count of the unfinished ones."""
+"""The metrics and the last log line of tasks, and a count of the unfinished ones."""
 
 import asyncio
 from contextlib import suppress
 
+import structlog
 from prometheus_client import Counter, Gauge, Histogram
 
 from agent_service.interruptions import StoreUnavailableError
@@ -23,6 +24,7 @@ _COST = Counter("workcell_cost_usd", "What tasks cost, where the price is known.
 _FAILOVERS = Counter("workcell_failovers", "Turns that went to the other model.", ["from_model"])
 
 model_label = BoundedLabel()
+log = structlog.get_logger()
 
 
 def observe(event: pb.Event, elapsed: float) -> None:
@@ -42,6 +44,19 @@ def observe(event: pb.Event, elapsed: float) -> None:
         _SECONDS.observe(elapsed)
         if reason.startswith(("MAX_", "TENANT_")):
             LIMIT_HITS.labels(reason).inc()
+        _log_ending(result, elapsed)
+
+
+def _log_ending(result: pb.Result, elapsed: float) -> None:
+    """With no message, which can quote a command's output."""
+    (log.warning if result.status == pb.TASK_STATUS_FAILED else log.info)(
+        "task_finished",
+        status=_status_label(result.status),
+        reason=result.error.reason,
+        cost_usd=result.usage.cost_usd if result.usage.HasField("cost_usd") else None,
+        steps=result.steps,
+        seconds=round(elapsed, 3),
+    )
 
 
 async def keep_counting(tasks: Tasks) -> None:
