@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from agent_service.model.protocol import ToolSpec
 
 Json = dict[str, Any]
-Topic = Literal["letter", "loss", "repetition", "truncation", "schema", "size", "checks"]
+Topic = Literal["letter", "loss", "repetition", "truncation", "schema", "size", "secret", "checks"]
 
 
 class Section(NamedTuple):

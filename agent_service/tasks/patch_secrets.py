@@ -5,6 +5,7 @@ import re
 import zlib
 from collections import Counter
 from contextlib import suppress
+from typing import NamedTuple
 
 from workcell.masking import MASK, Masker
 
@@ -19,31 +20,37 @@ def shows_secret(diff: bytes, masker: Masker) -> bool:
     return any(masker.spans(text.decode(errors="replace")) for text in texts)
 
 
-def overwrites_secret(diff: bytes, masker: Masker) -> bool:
-    """Whether a secret is gone, and a mask has appeared: in its file, or one it was moved to."""
+def overwritten_secrets_in(diff: bytes, masker: Masker) -> list[str]:
+    """The files that lose a secret while a mask appears: in them, or where they were moved to."""
     if MASK.encode() not in diff and b"\nGIT binary patch\n" not in diff:
-        return False
-    removed, added = (text.replace("\0", "") for text in _sides(diff))
-    if added.count(MASK) <= removed.count(MASK):
-        return False
-    return bool(_secret_lines(removed, masker) - _secret_lines(added, masker))
+        return []
+    changes = [_Change.of(section) for section in _SECTION.split(diff) if section]
+    if all(each.added.count(MASK) <= each.removed.count(MASK) for each in changes):
+        return []
+    removed = [_secrets_in(each.removed, masker) for each in changes]
+    added = _secrets_in("\n".join(each.added for each in changes), masker)
+    lost = sum(removed, Counter()) - added
+    return [each.path for each, secrets in zip(changes, removed, strict=True) if secrets & lost]
 
 
-def _secret_lines(text: str, masker: Masker) -> Counter[str]:
+def _secrets_in(text: str, masker: Masker) -> Counter[str]:
     return Counter(word for start, end in masker.spans(text) for word in text[start:end].split())
 
 
-def _sides(diff: bytes) -> tuple[str, str]:
-    """What the patch removes, and what it adds."""
-    sides: dict[bytes, list[bytes]] = {b"-": [], b"+": []}
-    for section in _SECTION.split(diff):
-        for sign, content in zip((b"+", b"-"), _binary_hunks(section), strict=False):
-            sides[sign].append(content)
-        for line in section.partition(b"\n@@")[2].split(b"\n"):
-            if line[:1] in sides:
-                sides[line[:1]].append(line[1:])
-    removed, added = (b"\n".join(lines).decode(errors="replace") for lines in sides.values())
-    return removed, added
+class _Change(NamedTuple):
+    path: str
+    added: str
+    removed: str
+
+    @classmethod
+    def of(cls, section: bytes) -> "_Change":
+        names = section.partition(b"\n")[0].removeprefix(b"diff --git ").decode(errors="replace")
+        lines = section.partition(b"\n@@")[2].split(b"\n")
+        sides = _binary_hunks(section) or [
+            b"\n".join(line[1:] for line in lines if line.startswith(sign)) for sign in (b"+", b"-")
+        ]
+        added, removed, *_ = (s.replace(b"\0", b"").decode(errors="replace") for s in [*sides, b""])
+        return cls(names[: len(names) // 2].strip('"').removeprefix("a/"), added, removed)
 
 
 def _binary_hunks(diff: bytes) -> list[bytes]:

@@ -3,20 +3,21 @@
 So the patch needs no sandbox, and a step stores only the files that it changed.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable
 from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
 
 from agent_service.sandboxes import Sandbox
 from agent_service.tasks.details import Files, Section
 from agent_service.tasks.journal import Journal
-from agent_service.tasks.patch_secrets import shows_secret
+from agent_service.tasks.patch_secrets import overwritten_secrets_in, shows_secret
 from agent_service.tasks.protection import Protection
 from workcell.agent import v1 as pb
+from workcell.offloading import offload
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_STEP_BYTES = 128 * 1024 * 1024
 MAX_INLINE_BYTES = 128 * 1024
+MAX_SEARCHED_BYTES = 16 * 1024 * 1024
 MAX_LISTED_FILES = 1000
 MAX_LISTED_CHARS = 100_000
 
@@ -92,6 +93,16 @@ async def read_patch(journal: Journal, files: Files) -> AsyncGenerator[bytes, No
             yield piece
 
 
+async def overwritten_secrets(journal: Journal, files: Files) -> list[str]:
+    """The files from which a secret is gone, for a mask. A huge patch's largest aren't searched."""
+    searched, room = {}, MAX_SEARCHED_BYTES
+    for path, section in sorted(files.items(), key=lambda item: item[1].end - item[1].start):
+        if (room := room - (section.end - section.start)) >= 0:
+            searched[path] = section
+    diff = b"".join([piece async for piece in read_patch(journal, searched)])
+    return await offload(overwritten_secrets_in, diff, journal.masker) if diff else []
+
+
 async def publish(journal: Journal, files: Files) -> pb.Patch:
     patch = pb.Patch(
         size_bytes=sum(section.end - section.start for section in files.values()),
@@ -105,6 +116,6 @@ async def publish(journal: Journal, files: Files) -> pb.Patch:
     if diff:
         patch.artifact_id = await journal.keep(diff)
     # Masking would break the patch, so one that holds a secret is only in its artifact.
-    if not await asyncio.to_thread(shows_secret, diff, journal.masker):
+    if not await offload(shows_secret, diff, journal.masker):
         patch.diff = diff
     return patch

@@ -4,11 +4,12 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.schemas import parse_json_answer, violations
 from agent_service.tasks.checks import MAX_NAMED_FILES, verify
 from agent_service.tasks.details import Detail, Topic
-from agent_service.tasks.patches import MAX_STEP_BYTES, names, too_large
+from agent_service.tasks.patches import MAX_STEP_BYTES, names, overwritten_secrets, too_large
 from agent_service.tasks.provision import QUOTED_CHARS
 from agent_service.tasks.rewriting import from_struct
 from agent_service.tasks.run import Run
 from agent_service.tools.output import MAX_OUTPUT_CHARS, head_and_tail
+from workcell.masking import MASK
 
 DEFAULT_CHECK_ROUNDS = 3
 MAX_ANSWER_ROUNDS = 3
@@ -30,6 +31,14 @@ async def accepts(run: Run, answer: str) -> bool:
             f"not fit: {', '.join(large)}."
         )
         return await _send_back(run, "size", problem, "Move the large ones to /tmp.")
+    if overwritten := await overwritten_secrets(run.journal, state.files):
+        where = ", ".join(overwritten[:MAX_NAMED_FILES])
+        problem = f"The changes put {MASK} in place of a secret's real value, in {where}."
+        advice = (
+            "That word is only how a secret is shown to you. Restore the real text from git or "
+            "another copy, and then edit round it."
+        )
+        return await _send_back(run, "secret", problem, advice)
     if (request.checks or request.protected_paths) and (failure := await verify(run)):
         advice = (
             "Your changes are tried on a fresh copy of the workspace, with no network. Find the "
@@ -56,6 +65,7 @@ async def _send_back(run: Run, topic: Topic, problem: str, advice: str) -> bool:
         "truncation": (MAX_ANSWER_ROUNDS, "OUTPUT_TRUNCATED"),
         "schema": (MAX_ANSWER_ROUNDS, "INVALID_OUTPUT"),
         "size": (MAX_ANSWER_ROUNDS, "PATCH_TOO_LARGE"),
+        "secret": (MAX_ANSWER_ROUNDS, "SECRET_OVERWRITTEN"),
         "checks": (run.request.max_check_rounds or DEFAULT_CHECK_ROUNDS, "CHECKS_FAILED"),
     }[topic]
     if run.state.told[topic] + 1 >= rounds:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agent_service.tasks.patch_secrets import overwrites_secret, shows_secret
+from agent_service.tasks.patch_secrets import overwritten_secrets_in, shows_secret
 from tests.agent.test_secrets import database_bytes
 from tests.secrets.test_masker import BODY, PEM
 from tests.support.stack import DONE, MODEL_KEY, apply_patch, bash, call, workspace
@@ -54,6 +54,17 @@ async def test_a_file_tool_writes_no_mask_over_a_value(stack, is_the_tasks):
     assert not edited.error and compared.output == "[no output]"
 
 
+async def test_a_patch_with_a_mask_over_a_value_is_sent_back_and_never_succeeds(stack):
+    overwrite = bash(f"cp 'my config' /tmp/copy; cat >'my config' <<E\n{MASKED}E")
+    fields = {"workspace": workspace({"my config": CONFIG}), "secrets": [TOKEN]}
+
+    failed = await stack.run([overwrite, DONE, DONE, DONE], checks=["true"], **fields)
+    mended = await stack.run([overwrite, DONE, bash("cp /tmp/copy 'my config'"), DONE], **fields)
+
+    assert failed.result.error.reason == "SECRET_OVERWRITTEN"
+    assert "real value, in my config." in mended.assert_succeeded().told
+
+
 async def test_the_word_itself_can_be_written(stack, tmp_path):
     files = {"old.toml": f"{MASK}\na = 1\n"}
     rewrite = call("write_file", path="old.toml", content=f"{MASK}\na = 2\n")
@@ -90,5 +101,5 @@ def test_a_patch_that_overwrites_a_secret_is_known(tmp_path, before, after, over
     diff = host_git(tmp_path, "diff", "--binary", "--no-renames", *trees)
     masker = Masker([TOKEN, PEM])
 
-    assert overwrites_secret(diff, masker) == overwrites
+    assert overwritten_secrets_in(diff, masker) == list(before) * overwrites
     assert shows_secret(diff, masker) and not shows_secret(diff, Masker(["another-value"]))
