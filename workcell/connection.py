@@ -18,6 +18,7 @@ from workcell.errors import (
     WorkcellError,
     from_rpc_error,
 )
+from workcell.keepalive import HEARTBEATS_HEADER
 from workcell.settings import Settings
 from workcell.tenant_limits import RATE_LIMITED
 from workcell.tracing import trace_headers
@@ -171,10 +172,11 @@ class Connection:
 
     async def replies(self, method: Callable[..., Any], request: Message) -> AsyncGenerator[Any]:
         """One streaming call, which is hung up when the generator is closed."""
-        call = method(request, metadata=self.metadata)
+        call = method(request, metadata=(*self.metadata, (HEARTBEATS_HEADER, "true")))
         try:
             async for reply in call:
-                yield reply
+                if reply.ByteSize():
+                    yield reply
         except grpc.aio.AioRpcError as error:
             raise from_rpc_error(error) from None
         finally:

@@ -19,12 +19,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from workcell.channels import KEEPALIVE_MS, check_tls_files, is_local, read_pem
-from workcell.errors import ConfigurationError, UnavailableError, WorkcellError, to_status
+from workcell.errors import ConfigurationError, WorkcellError, to_status
 from workcell.gateway import PEER, Gateway, Unread
+from workcell.keepalive import HEARTBEATS_HEADER, Sender, ping_options
 from workcell.settings import Settings
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 STOP_GRACE_SECONDS = 0.2
+# For a new connection to say what it wants. Until then it has shown no token.
+HEADER_SECONDS = 20
 OPEN_FILES = 65_536
 # A call takes the interpreter's lock back dozens of times, and beside a busy thread it waits this
 # long for it each time. The default is 5 ms.
@@ -35,52 +38,45 @@ _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+    ("grpc.server_handshake_timeout_ms", HEADER_SECONDS * 1000),
 ]
 
 
-async def _whole(
-    requests: AsyncIterator[Any], context: Any, sends: list[asyncio.Future[None]]
-) -> AsyncIterator[Any]:
-    """gRPC ends an upload alike for a caller that finished and one that died. A send tells."""
+async def _whole(requests: AsyncIterator[Any], sender: Sender) -> AsyncIterator[Any]:
     async for request in requests:
         yield request
-    sending = asyncio.ensure_future(context.send_initial_metadata(()))
-    sends.append(sending)
-    try:
-        await asyncio.shield(sending)
-    except grpc.aio.BaseError:
-        raise UnavailableError("CUT_OFF", "The call ended before its upload did.") from None
+    await sender.confirm_caller()
 
 
-def _handler(method: MethodDescriptor, gateway: Gateway) -> Any:
+def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: float) -> Any:
     """On the wire a lone request is a stream of one, which gRPC doesn't read until it is asked."""
+    reply_type = GetMessageClass(method.output_type)
+    is_upload = method.client_streaming and not method.server_streaming
 
     async def respond(messages: AsyncIterator[bytes], context: Any) -> Any:
         headers = dict(context.invocation_metadata()) | {PEER: unquote(context.peer())}
-        sends: list[asyncio.Future[None]] = []
-        is_upload = method.client_streaming and not method.server_streaming
-        request = Unread(_whole(messages, context, sends) if is_upload else messages)
+        beats = method.server_streaming and headers.get(HEARTBEATS_HEADER) == "true"
+        heartbeat = reply_type() if beats else None
         try:
-            if not method.server_streaming:
-                try:
+            async with Sender(context, keepalive_seconds, heartbeat) as sender:
+                request = Unread(_whole(messages, sender) if is_upload else messages)
+                if not is_upload:  # whose headers must wait for its end
+                    sender.keep_alive()
+                if not method.server_streaming:
                     return await gateway.call(method.name, request, headers)
-                finally:
-                    # With a send half done, gRPC would send the headers again, and never reply.
-                    if sends:
-                        await asyncio.gather(*sends, return_exceptions=True)
-            async with aclosing(gateway.stream(method.name, request, headers)) as replies:
-                async for reply in replies:
-                    try:
-                        await context.write(reply)
-                    except grpc.aio.BaseError:  # the caller hung up
-                        break
+                async with aclosing(gateway.stream(method.name, request, headers)) as replies:
+                    async for reply in replies:
+                        try:
+                            await sender.write(reply)
+                        except grpc.aio.BaseError:  # the caller hung up
+                            break
         except WorkcellError as error:
             await context.abort_with_status(to_status(error))
         return None
 
     replies = "stream" if method.server_streaming else "unary"
     return getattr(grpc, f"stream_{replies}_rpc_method_handler")(
-        respond, response_serializer=GetMessageClass(method.output_type).SerializeToString
+        respond, response_serializer=reply_type.SerializeToString
     )
 
 
@@ -120,10 +116,11 @@ async def serving(
     service = gateway.service
     _allow_many_connections()
     sys.setswitchinterval(THREAD_SWITCH_SECONDS)
-    handlers = {method.name: _handler(method, gateway) for method in service.methods}
+    seconds = settings.grpc_keepalive_seconds
+    handlers = {method.name: _handler(method, gateway, seconds) for method in service.methods}
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],
-        options=_SERVER_OPTIONS,
+        options=[*_SERVER_OPTIONS, *ping_options(seconds)],
     )
     status = health.aio.HealthServicer()
     await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)

@@ -94,6 +94,7 @@ class Settings(BaseSettings):
     tls_ca: Path | None = None
     tls_client_ca: Path | None = None
     tls_server_name: str | None = None
+    grpc_keepalive_seconds: float = Field(10, ge=0.1, le=3600)
     tokens_path: Path | None = None
     audit_dir: Path | None = None
     tenant_limits: LimitsByTenant = Field({})

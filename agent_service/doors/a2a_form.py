@@ -2,13 +2,15 @@
 
 import json
 import uuid
+from typing import Any
 
 from a2a import types as a2a
 from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
 from google.protobuf.json_format import ParseDict
+from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Value
 
-from agent_service.doors.json_form import Json, from_json, to_json
+from agent_service.doors.json_form import Json, from_json, is_well_known, to_json
 from workcell.agent import v1 as pb
 
 CONTEXT_LABEL = "a2a-context"
@@ -28,10 +30,10 @@ STATES = {
 }
 
 
-def task_request(message: a2a.Message) -> pb.RunTaskRequest:
-    """The same message always gives the same request, so it is safe to send again."""
+def task_request(message: a2a.Message, key: str) -> pb.RunTaskRequest:
+    """The same message and key always give the same request, so it is safe to send again."""
     request = from_json(pb.RunTaskRequest, to_json(message.metadata).get(OPTIONS_KEY, {}))
-    request.request_id = f"a2a:{message.message_id}"
+    request.request_id = f"a2a:{key}"
     request.goal = text_of(message)
     data = [json.dumps(each, ensure_ascii=False) for each in _data_of(message)]
     request.context = "\n\n".join(filter(None, [request.context, *data]))
@@ -43,7 +45,7 @@ def task_request(message: a2a.Message) -> pb.RunTaskRequest:
         elif part.filename and not part.HasField("data"):
             request.workspace.files[part.filename] = part.raw or part.text.encode()
     context_id = message.context_id or str(uuid.uuid5(uuid.NAMESPACE_URL, request.request_id))
-    request.labels.update({CONTEXT_LABEL: context_id, MESSAGE_LABEL: message.message_id})
+    request.labels.update({CONTEXT_LABEL: context_id, MESSAGE_LABEL: key})
     return request
 
 
@@ -61,7 +63,7 @@ def answer_request(message: a2a.Message, task: pb.Task) -> pb.AnswerToolCallRequ
         answer = pb.AnswerToolCallRequest(deny=text_of(message))
     if not answer.call_id and len(task.pending_inputs) != 1:
         raise InvalidParamsError(
-            f"The task waits for {len(task.pending_inputs)} answers. Give call_id in a data part."
+            f"The task waits for {len(task.pending_inputs)} answers. Give callId in a data part."
         )
     answer.task_id, answer.call_id = task.id, answer.call_id or task.pending_inputs[0].call_id
     return answer
@@ -71,19 +73,23 @@ def text_of(message: a2a.Message) -> str:
     return "\n\n".join(part.text for part in message.parts if part.text and not part.filename)
 
 
+def context_of(task: pb.Task) -> str:
+    return task.labels.get(CONTEXT_LABEL, task.id)
+
+
 def a2a_task(task: pb.Task, base_url: str) -> a2a.Task:
-    described = a2a.Task(id=task.id, context_id=task.labels.get(CONTEXT_LABEL, task.id))
+    described = a2a.Task(id=task.id, context_id=context_of(task))
     described.status.state = STATES[task.status]
     result = task.result
     if task.pending_inputs:
         parts = [part for needed in task.pending_inputs for part in _question(needed)]
         described.status.CopyFrom(status(described, pb.TASK_STATUS_WAITING, *parts))
     elif result.HasField("error"):
-        parts = [a2a.Part(text=result.error.message), _data_part(to_json(result.error))]
+        parts = [a2a.Part(text=result.error.message), _data_part(result.error)]
         described.status.CopyFrom(status(described, task.status, *parts))
     if task.HasField("result"):
         described.artifacts.extend(_artifacts(result, base_url))
-        described.metadata.update({"verified": result.verified, "usage": to_json(result.usage)})
+        described.metadata.update({"verified": result.verified, "usage": _camel(result.usage)})
     return described
 
 
@@ -103,7 +109,7 @@ def _question(needed: pb.InputNeeded) -> list[a2a.Part]:
         text = f"May I use {needed.name}? Reply `approve`, or say why not.\n\n{needed.preview}"
     else:
         text = f"Run your tool {needed.name}, and reply with its output."
-    return [a2a.Part(text=text), _data_part(to_json(needed))]
+    return [a2a.Part(text=text), _data_part(needed)]
 
 
 def _artifacts(result: pb.Result, base_url: str) -> list[a2a.Artifact]:
@@ -125,5 +131,22 @@ def _data_of(message: a2a.Message) -> list[Json]:
     return [to_json(part.data) for part in message.parts if part.HasField("data")]
 
 
-def _data_part(data: Json) -> a2a.Part:
-    return a2a.Part(data=ParseDict(data, Value()), media_type="application/json")
+def _data_part(message: Message) -> a2a.Part:
+    return a2a.Part(data=ParseDict(_camel(message), Value()), media_type="application/json")
+
+
+def _camel(message: Message) -> Json:
+    """With A2A's own spelling of field names. A map's keys and a tool's input are data."""
+
+    def renamed(kind: Any, value: Any) -> Any:
+        if not kind or is_well_known(kind):
+            return value
+        if isinstance(value, list):
+            return [renamed(kind, each) for each in value]
+        fields = kind.fields_by_name
+        if kind.GetOptions().map_entry:
+            return {key: renamed(fields["value"].message_type, each) for key, each in value.items()}
+        return {fields[k].json_name: renamed(fields[k].message_type, v) for k, v in value.items()}
+
+    described: Json = renamed(message.DESCRIPTOR, to_json(message))
+    return described

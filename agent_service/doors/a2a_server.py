@@ -1,31 +1,38 @@
 """The A2A agent. The journal is its only task store, so nothing here outlives a request."""
 
+import hashlib
+import json
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
 import grpc
 from a2a import types as a2a
 from a2a.server.context import ServerCallContext
+from a2a.server.jsonrpc_models import JSONParseError
 from a2a.server.request_handlers import RequestHandler
-from a2a.server.request_handlers.response_helpers import agent_card_to_dict
+from a2a.server.request_handlers.response_helpers import agent_card_to_dict, build_error_response
 from a2a.server.routes import ServerCallContextBuilder, create_jsonrpc_routes
 from a2a.utils import errors
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 from a2a.utils.proto_utils import validate_proto_required_fields
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agent_service.doors import a2a_form as form
 from agent_service.doors.calls import Calls
 from agent_service.doors.settings import DoorSettings
+from agent_service.doors.streams import SlowJson
 from workcell.agent import v1 as pb
-from workcell.errors import NotFoundError, WorkcellError
+from workcell.errors import AlreadyExistsError, NotFoundError, WorkcellError
 
 RPC_PATH = "/a2a"
+CARD_SECONDS = 300
 
+_WAITING_METHODS = ("SendMessage", "message/send", "CancelTask", "tasks/cancel")
 _ERRORS: dict[grpc.StatusCode, type[errors.A2AError]] = {
     grpc.StatusCode.NOT_FOUND: errors.InvalidParamsError,
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidParamsError,
@@ -45,11 +52,35 @@ def a2a_routes(settings: DoorSettings) -> list[Route]:
             state = {"calls": request.state.calls, "base_url": base_url(request)}
             return ServerCallContext(state=state | {"headers": dict(request.headers)})
 
-    async def card(request: Request) -> JSONResponse:
-        return JSONResponse(agent_card_to_dict(_card(base_url(request))))
+    async def card(request: Request) -> Response:
+        reply = JSONResponse(agent_card_to_dict(_card(base_url(request))))
+        tag = f'"{hashlib.sha256(reply.body).hexdigest()[:32]}"'
+        is_known = tag in request.headers.get("if-none-match", "")
+        sent = Response(status_code=304) if is_known else reply
+        # Private, since its URLs may come from this request's Host header.
+        sent.headers.update({"etag": tag, "cache-control": f"private, max-age={CARD_SECONDS}"})
+        return sent
 
-    rpc = create_jsonrpc_routes(_Handler(), RPC_PATH, Contexts(), enable_v0_3_compat=True)
-    return [Route(AGENT_CARD_WELL_KNOWN_PATH, card), *rpc]
+    (sdk,) = create_jsonrpc_routes(_Handler(), RPC_PATH, Contexts(), enable_v0_3_compat=True)
+
+    async def rpc(request: Request) -> Response:
+        try:
+            body = await request.json()
+            # The SDK echoes parts of a request, and fails on any that JSON in UTF-8 can't carry.
+            json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
+        except (ValueError, RecursionError) as error:
+            is_json = "json" in request.headers.get("content-type", "json")
+            kind = JSONParseError if is_json else errors.ContentTypeNotSupportedError
+            problem = kind(message=f"This is not valid JSON in Unicode: {error}")
+            return JSONResponse(build_error_response(None, problem))
+        if isinstance(body, dict) and body.get("method") in _WAITING_METHODS:
+            return SlowJson(partial(sdk.endpoint, request))
+        reply: Response = await sdk.endpoint(request)
+        return reply
+
+    # Clients that take the card's URL as a base add the slash, and follow no redirect of a POST.
+    routes = [Route(path, rpc, methods=["POST"]) for path in (RPC_PATH, f"{RPC_PATH}/")]
+    return [Route(AGENT_CARD_WELL_KNOWN_PATH, card), *routes]
 
 
 def _card(base_url: str) -> a2a.AgentCard:
@@ -178,12 +209,11 @@ async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
     if params.configuration.HasField("task_push_notification_config"):
         raise errors.PushNotificationNotSupportedError
     if not message.task_id:
-        request = form.task_request(message)
-        request.continue_task_id = request.continue_task_id or await _predecessor(calls, message)
-        task = await calls.start(request)
-        task.MergeFrom(pb.Task(status=pb.TASK_STATUS_QUEUED, labels=request.labels))
-        return task
-    task = _unfinished(await calls.task(message.task_id), errors.UnsupportedOperationError)
+        return await _start(calls, message)
+    task = await calls.task(message.task_id)
+    if message.context_id not in ("", form.context_of(task)):
+        raise errors.InvalidParamsError("The task has another contextId. Give its own, or none.")
+    _unfinished(task, errors.UnsupportedOperationError)
     if any(part.filename or part.raw or part.url for part in message.parts):
         raise errors.ContentTypeNotSupportedError("A task that has begun takes no more files.")
     if answer := form.answer_request(message, task):
@@ -199,15 +229,37 @@ async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
     return task
 
 
-async def _predecessor(calls: Calls, message: a2a.Message) -> str:
+async def _start(calls: Calls, message: a2a.Message) -> pb.Task:
+    """Some clients number their messages afresh in each run, so an id alone marks no repeat."""
+    request = await _request(calls, message, message.message_id)
+    try:
+        task = await calls.start(request)
+    except AlreadyExistsError:
+        same = (await calls.call("ListTasks", pb.ListTasksRequest(labels=request.labels))).tasks
+        if any(each.goal == request.goal for each in same):
+            raise  # it may be a repeat whose context has changed since
+        digest = hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()[:32]
+        request = await _request(calls, message, digest)
+        task = await calls.start(request)
+    task.MergeFrom(pb.Task(status=pb.TASK_STATUS_QUEUED, labels=request.labels))
+    return task
+
+
+async def _request(calls: Calls, message: a2a.Message, key: str) -> pb.RunTaskRequest:
+    request = form.task_request(message, key)
+    request.continue_task_id = request.continue_task_id or await _predecessor(calls, message, key)
+    return request
+
+
+async def _predecessor(calls: Calls, message: a2a.Message, key: str) -> str:
     """The task that a message follows up: the one that it refers to, or its context's latest."""
     if message.reference_task_ids or not message.context_id:
         return message.reference_task_ids[-1] if message.reference_task_ids else ""
     request = pb.ListTasksRequest(labels={form.CONTEXT_LABEL: message.context_id})
     tasks = list((await calls.call("ListTasks", request)).tasks)
     sent = [task.labels.get(form.MESSAGE_LABEL) for task in tasks]
-    if message.message_id in sent:  # a repeat follows what it followed the first time
-        del tasks[: sent.index(message.message_id) + 1]
+    if key in sent:  # a repeat follows what it followed the first time
+        del tasks[: sent.index(key) + 1]
     if tasks:
         return str(tasks[0].id)
     # A task that came through another door is a context by itself.

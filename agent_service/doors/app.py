@@ -50,7 +50,7 @@ async def open_app(gateway: Gateway, settings: DoorSettings) -> AsyncIterator[Fa
         return response
 
     app.openapi_schema = openapi.complete(app.openapi())
-    app.add_middleware(Reception, gateway=gateway, origins=settings.http_origins)
+    app.add_middleware(Reception, gateway=gateway, settings=settings)
     if settings.http_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -61,9 +61,9 @@ async def open_app(gateway: Gateway, settings: DoorSettings) -> AsyncIterator[Fa
         )
     async with AsyncExitStack() as stack:
         if _is_available("mcp"):
-            from agent_service.doors.mcp_server import mcp_route
+            from agent_service.doors.mcp_server import mcp_routes
 
-            app.router.routes.append(await stack.enter_async_context(mcp_route()))
+            app.router.routes.extend(await stack.enter_async_context(mcp_routes()))
         if _is_available("a2a"):
             from agent_service.doors.a2a_server import a2a_routes
 

@@ -61,7 +61,7 @@ def mcp_server(
 
 
 @asynccontextmanager
-async def mcp_route() -> AsyncIterator[Route]:
+async def mcp_routes() -> AsyncIterator[list[Route]]:
     """With no sessions, every request stands on its own token, and any replica can serve it."""
     server = mcp_server(attrgetter("request.state.calls"))
     manager = StreamableHTTPSessionManager(
@@ -70,7 +70,7 @@ async def mcp_route() -> AsyncIterator[Route]:
     failure = None
     async with manager.run():
         try:
-            yield Route("/mcp", StreamableHTTPASGIApp(manager))
+            yield [Route(path, StreamableHTTPASGIApp(manager)) for path in ("/mcp", "/mcp/")]
         except WorkcellError as error:  # the manager's task group would wrap it
             failure = error
     if failure:

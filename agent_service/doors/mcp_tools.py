@@ -18,6 +18,9 @@ Report = Callable[[str], Awaitable[None]]
 
 # A model reads the result, so it is kept far below what a program would take.
 MAX_OUTPUT_BYTES = 64 * 1024
+# The official TypeScript client gives up on a call after 60 s, whatever progress it hears of.
+CALL_SECONDS = 50
+UNFINISHED = "It has not finished. Call get_task to wait on, and don't start it again."
 
 
 def _about(description: str, default: Any = None) -> Any:
@@ -26,7 +29,11 @@ def _about(description: str, default: Any = None) -> Any:
 
 Wait = Annotated[
     float | None,
-    Field(ge=0, description="Return after this long, even if it is still running; see get_task."),
+    Field(
+        ge=0,
+        description=f"Return after this long ({CALL_SECONDS} if unset), even if it is still "
+        "running; see get_task. Many clients give up on a call after 60.",
+    ),
 ]
 
 
@@ -48,7 +55,8 @@ class _InSandbox(Tool):
 
 class RunTask(_InSandbox):
     """Have a coding agent work towards a goal in a sandbox. Returns its answer and its changes as
-    a patch for `git apply`; none of your own files is changed."""
+    a patch for `git apply`; none of your own files is changed. If it is still running when the
+    call returns, wait on with get_task."""
 
     goal: str = Field(description="What the agent should do.")
     context: str | None = _about("Background that it should know.")
@@ -63,6 +71,7 @@ class RunTask(_InSandbox):
     wait_seconds: Wait = None
 
     async def run(self, calls: Calls, report: Report) -> Json:
+        deadline = _deadline(self.wait_seconds)
         fields = self.model_dump(include={"goal", "context", "setup", "checks", "continue_task_id"})
         git = {"url": self.git_url, "ref": self.git_ref} if self.git_url or self.git_ref else None
         workspace = {"text_files": self.files, "git": git} if self.files or git else None
@@ -72,7 +81,7 @@ class RunTask(_InSandbox):
         task = await calls.start(request)
         try:
             await report(f"Started {task.id}")
-            return await _follow(calls, task, report, self.wait_seconds)
+            return await _follow(calls, task, report, deadline)
         except asyncio.CancelledError:
             calls.abandon(task.id)
             raise
@@ -87,7 +96,8 @@ class GetTask(Tool):
     wait_seconds: Wait = None
 
     async def run(self, calls: Calls, report: Report) -> Json:
-        return await _follow(calls, await calls.task(self.task_id), report, self.wait_seconds)
+        deadline = _deadline(self.wait_seconds)
+        return await _follow(calls, await calls.task(self.task_id), report, deadline)
 
 
 class AnswerTask(Tool):
@@ -103,9 +113,10 @@ class AnswerTask(Tool):
     wait_seconds: Wait = None
 
     async def run(self, calls: Calls, report: Report) -> Json:
+        deadline = _deadline(self.wait_seconds)
         answer = from_json(pb.AnswerToolCallRequest, self.model_dump(exclude={"wait_seconds"}))
         await calls.call("AnswerToolCall", answer)
-        return await _follow(calls, await calls.task(self.task_id), report, self.wait_seconds)
+        return await _follow(calls, await calls.task(self.task_id), report, deadline)
 
 
 class CancelTask(Tool):
@@ -114,7 +125,10 @@ class CancelTask(Tool):
     task_id: str
 
     async def run(self, calls: Calls, report: Report) -> Json:
-        return _summary(await calls.cancel(await calls.task(self.task_id)))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CALL_SECONDS):
+                return _summary(await calls.cancel(await calls.task(self.task_id)))
+        return _summary(await calls.task(self.task_id))
 
 
 class ReadPatch(Tool):
@@ -147,7 +161,11 @@ class RunCommand(_InSandbox):
 
     command: str = Field(description="A script for bash, run in /workspace.")
     stdin: str | None = _about("Its standard input.")
-    timeout_seconds: float = Field(120, gt=0, description="After this, it is killed.")
+    timeout_seconds: float = Field(
+        CALL_SECONDS,
+        gt=0,
+        description="After this, it is killed. Many clients give up on a call after 60.",
+    )
 
     async def run(self, calls: Calls, report: Report) -> Json:
         fields = {
@@ -183,9 +201,14 @@ TOOLS: dict[str, type[Tool]] = {
 }
 
 
-async def _follow(calls: Calls, task: pb.Task, report: Report, seconds: float | None) -> Json:
+def _deadline(wait_seconds: float | None) -> float:
+    seconds = CALL_SECONDS if wait_seconds is None else wait_seconds
+    return asyncio.get_running_loop().time() + seconds
+
+
+async def _follow(calls: Calls, task: pb.Task, report: Report, deadline: float) -> Json:
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds), aclosing(calls.progress(task)) as lines:
+        async with asyncio.timeout_at(deadline), aclosing(calls.progress(task)) as lines:
             async for line in lines:
                 await report(line)
     return _summary(await calls.task(task.id))
@@ -195,6 +218,8 @@ def _summary(task: pb.Task) -> Json:
     summary: Json = {"task_id": task.id, "status": _last_words(pb.TaskStatus.Name(task.status))}
     if task.pending_inputs:
         summary |= {"status": "waiting", "pending_inputs": list(map(to_json, task.pending_inputs))}
+    elif not task.HasField("result"):
+        summary["note"] = UNFINISHED
     if task.HasField("result"):
         result = to_json(task.result)
         wanted = ("error", "output", "structured_output", "verified", "patch", "usage")

@@ -12,6 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from agent_service.doors.bodies import admitted_body
 from agent_service.doors.calls import LocalCalls
 from agent_service.doors.json_form import error_json
+from agent_service.doors.origins import is_allowed_origin
+from agent_service.doors.settings import DoorSettings
 from workcell.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
@@ -66,7 +68,7 @@ class Reception:
 
     app: ASGIApp
     gateway: Gateway
-    origins: list[str]
+    settings: DoorSettings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = _Reply(send)
@@ -88,7 +90,7 @@ class Reception:
     async def _admit(self, connection: HTTPConnection) -> None:
         headers = dict(connection.headers) | {PEER: ":".join(map(str, connection.client or ()))}
         # CORS only hides replies from a page, and does not cover WebSockets.
-        if "origin" in headers and {"*", headers["origin"]}.isdisjoint(self.origins):
+        if "origin" in headers and not is_allowed_origin(connection, self.settings):
             raise PermissionDeniedError(
                 "ORIGIN_NOT_ALLOWED", "This page's origin is not in WORKCELL_HTTP_ORIGINS."
             )

@@ -19,6 +19,7 @@ from agent_service.doors.streams import (
     EVENT_STREAM,
     Download,
     EventStream,
+    SlowJson,
     command_piece,
     task_event,
 )
@@ -79,12 +80,18 @@ async def run_task(request: Request) -> Response:
     replies = calls.stream("RunTask", await _read("RunTask", request))
     if EVENT_STREAM in request.headers.get("accept", ""):
         return EventStream(replies, task_event)
-    async for reply in replies:
-        last = reply.event
-    clipped = last.clipped_artifact_id
-    result = await calls.stored_result(clipped) if clipped else last.finished.result
-    tenant = request.state.caller.tenant
-    return await offload(lambda: JSONResponse(_outcome(last.task_id, result)), tenant=tenant)
+    first = await anext(replies)  # so that a refusal has its status
+
+    async def outcome() -> Response:
+        last = first.event
+        async for reply in replies:
+            last = reply.event
+        clipped = last.clipped_artifact_id
+        result = await calls.stored_result(clipped) if clipped else last.finished.result
+        tenant = request.state.caller.tenant
+        return await offload(lambda: JSONResponse(_outcome(last.task_id, result)), tenant=tenant)
+
+    return SlowJson(outcome)
 
 
 async def start_task(request: Request) -> Response:

@@ -8,16 +8,47 @@ from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from workcell.channels import check_tls_files, is_local
 from workcell.errors import ConfigurationError
-from workcell.serving import STOP_GRACE_SECONDS
+from workcell.serving import HEADER_SECONDS, STOP_GRACE_SECONDS
 from workcell.settings import Settings
 
 MAX_FRAME_BYTES = 8 * 1024 * 1024
 STOP_SECONDS = 3
 # Longer than proxies keep an idle connection, so that none reuses one just as it closes.
 IDLE_SECONDS = 75
+
+
+class _TimedProtocol(H11Protocol):
+    """uvicorn's only timer runs after a reply, and any byte stops it.
+
+    This one bounds the rest of the time in which no handler runs: until a request's headers are
+    whole, and while the body of a refused one is skipped.
+    """
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._time()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._time()
+
+    def _time(self) -> None:
+        is_handled = self.cycle and not self.cycle.response_complete
+        if self in self.connections and not is_handled:  # an upgrade takes it out of them
+            self._timer = self._timer or self.loop.call_later(HEADER_SECONDS, self.transport.abort)
+        elif self._timer:
+            self._timer.cancel()
+            self._timer = None
 
 
 class _Server(uvicorn.Server):
@@ -49,6 +80,7 @@ async def serving_http(
         )
     config = uvicorn.Config(
         app,
+        http=_TimedProtocol,
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from agent_service.doors.json_form import Json, error_json, to_json
@@ -24,10 +24,9 @@ _HEADERS = {
 
 
 class _Pieces(Response):
-    def __init__(self, source: AsyncGenerator[Any, None], media_type: str) -> None:
+    def __init__(self, media_type: str) -> None:
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers(_HEADERS)
-        self._source = source
         self._has_begun = False
         self._writing = asyncio.Lock()
 
@@ -39,8 +38,49 @@ class _Pieces(Response):
                 await send({"type": "http.response.start", **head})
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
+    def _keep_alive(
+        self, scope: Scope, send: Send, filler: bytes, first_seconds: float | None = None
+    ) -> asyncio.Task[None]:
+        """A proxy cuts a reply that is quiet for long."""
+        seconds = scope["app"].state.settings.http_keepalive_seconds
+
+        async def fill() -> None:
+            await asyncio.sleep(first_seconds or seconds)
+            while True:
+                await self._write(send, filler)
+                await asyncio.sleep(seconds)
+
+        return asyncio.create_task(fill())
+
+
+class SlowJson(_Pieces):
+    """A JSON reply that may take long. Meanwhile it sends blank lines, which parsers skip."""
+
+    def __init__(self, reply: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__(JSONResponse.media_type)
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        keeping_alive = self._keep_alive(scope, send, b"\n")
+        try:
+            reply = await self._reply()
+        except WorkcellError as error:
+            if not self._has_begun:
+                raise
+            reply = JSONResponse(error_json(error))
+        finally:
+            keeping_alive.cancel()
+        if self._has_begun:
+            await self._write(send, bytes(reply.body), more=False)
+        else:
+            await reply(scope, receive, send)
+
 
 class Download(_Pieces):
+    def __init__(self, source: AsyncGenerator[bytes, None], media_type: str) -> None:
+        super().__init__(media_type)
+        self._source = source
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._source) as pieces:
             async for piece in pieces:
@@ -52,12 +92,11 @@ class EventStream(_Pieces):
     """Server-sent events, from a streamed RPC's replies."""
 
     def __init__(self, replies: AsyncGenerator[Any, None], render: Callable[[Any], bytes]) -> None:
-        super().__init__(replies, EVENT_STREAM)
-        self._render = render
+        super().__init__(EVENT_STREAM)
+        self._source, self._render = replies, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        seconds = scope["app"].state.settings.http_keepalive_seconds
-        keeping_alive = asyncio.create_task(self._keep_alive(send, seconds))
+        keeping_alive = self._keep_alive(scope, send, b": keep-alive\n\n", OPENING_SECONDS)
         last = b""
         try:
             async with aclosing(self._source) as replies:
@@ -72,12 +111,6 @@ class EventStream(_Pieces):
         if not self._has_begun:
             self.status_code = 204  # tells an EventSource not to connect again
         await self._write(send, last, more=False)
-
-    async def _keep_alive(self, send: Send, seconds: float) -> None:
-        await asyncio.sleep(OPENING_SECONDS)
-        while True:
-            await self._write(send, b": keep-alive\n\n")
-            await asyncio.sleep(seconds)
 
 
 def task_event(reply: Any) -> bytes:

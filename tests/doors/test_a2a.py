@@ -49,6 +49,8 @@ async def test_the_card_needs_no_token_and_says_that_calls_do(door):
     card = reply.json()
 
     assert card["supportedInterfaces"][0]["url"] == f"{door.url}/a2a"
+    again = await door.http.get(reply.url, headers={"if-none-match": reply.headers["etag"]})
+    assert again.status_code == 304
     assert card["securitySchemes"]["token"]["httpAuthSecurityScheme"]["scheme"] == "bearer"
 
 
@@ -146,6 +148,45 @@ async def test_refusals_keep_their_reason(streaming):
     assert refused.value.data["reason"] == "EMPTY_GOAL"
     with pytest.raises(errors.ContentTypeNotSupportedError):
         await send(streaming, message("Read it.", a2a.Part(url="https://example.com/a")))
+
+
+async def test_a_message_for_a_task_in_another_context_is_refused(door, blocking):
+    (waiting,) = await send(blocking, message(door.script(ASKS), options=LOOKUP))
+    question = MessageToDict(waiting.task.status.message.parts[1].data)
+    named = {"task_id": waiting.task.id}
+    with pytest.raises(errors.InvalidParamsError, match="contextId"):
+        await send(blocking, message("six", context_id="another", **named))
+    (done,) = await send(blocking, message("seven", context_id=waiting.task.context_id, **named))
+
+    assert question["callId"] and question["input"] == {"key": 7}
+    assert MessageToDict(done.task.metadata)["usage"]["promptTokens"] > 0
+
+
+async def test_an_id_that_comes_again_with_other_content_starts_a_task_once(door, blocking):
+    one, two = (message(door.script([DONE]), message_id="1") for _ in range(2))
+    tasks = [(await send(blocking, request))[0].task for request in (one, two, two, one)]
+
+    assert tasks[0].id == tasks[3].id != tasks[1].id == tasks[2].id
+    assert tasks[0].context_id != tasks[1].context_id
+
+
+@pytest.mark.parametrize("path", ["/a2a", "/a2a/"])
+@pytest.mark.parametrize(
+    ("fields", "content_type", "code"),
+    [
+        ('"id": 1, "method": "GetTask", "params": {"id": "none"}', "application/json", -32001),
+        (r'"id": "\ud800", "method": "GetTask"', "application/json", -32700),
+        (r'"id": 1, "method": "tasks/get", "params": {"id": "\udc00"}', "application/json", -32700),
+        ('"id": 1e999, "method": "GetTask"', "application/json", -32700),
+        ('"id": 1, "method": "Nothing"', "application/json", -32601),
+        ("words", "text/plain", -32005),
+    ],
+)
+async def test_a_bad_request_gets_json_rpcs_own_error(door, path, fields, content_type, code):
+    headers = {"a2a-version": "1.0", "content-type": content_type}
+    reply = await door.http.post(path, content=f'{{"jsonrpc": "2.0", {fields}}}', headers=headers)
+
+    assert (reply.status_code, reply.json()["error"]["code"]) == (200, code)
 
 
 async def test_a_client_of_version_0_3_is_served(door):

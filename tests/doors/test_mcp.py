@@ -112,7 +112,7 @@ async def test_a_task_is_left_running_then_answered_then_cancelled(door):
     async with over_http(door) as client:
         options = {"permission_mode": "ask"}
         task = await use(client, "run_task", goal=goal, options=options, wait_seconds=0)
-        assert task["status"] in ("queued", "running")
+        assert task["status"] in ("queued", "running") and "get_task" in task["note"]
         held.released.set()
         named = {"task_id": task["task_id"]}
         (first,) = (await use(client, "get_task", **named))["pending_inputs"]
@@ -130,6 +130,19 @@ async def test_bad_arguments_are_errors_that_a_model_can_read(door):
 
     assert misspelt["error"]["message"].startswith("check: ")
     assert empty["error"]["reason"] == "EMPTY_GOAL"
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/mcp/"])
+@pytest.mark.parametrize("version", ["2025-06-18", "2026-07-28"])
+async def test_half_a_character_is_the_callers_fault(door, path, version):
+    request = json.dumps({"jsonrpc": "2.0", "id": "\ud800", "method": "ping"})
+    headers = {
+        "accept": "application/json, text/event-stream",
+        "content-type": "application/json",
+        "mcp-protocol-version": version,
+    }
+
+    assert (await door.http.post(path, content=request, headers=headers)).status_code == 400
 
 
 async def test_stdio_starts_the_services_and_works_on_a_folder(stack, tmp_path):

@@ -1,0 +1,45 @@
+"""A real nginx on loopback, in front of servers that the test has started."""
+
+import asyncio
+import socket
+from contextlib import ExitStack, asynccontextmanager
+
+from tests.support.services import eventually
+
+CONFIGURATION = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{}}
+http {{
+  access_log off;
+  client_body_temp_path body;
+  proxy_temp_path proxy;
+  fastcgi_temp_path fastcgi;
+  uwsgi_temp_path uwsgi;
+  scgi_temp_path scgi;
+  {servers}
+}}
+"""
+
+
+@asynccontextmanager
+async def nginx(folder, *rules):
+    """Gives an address for each set of directives."""
+    with ExitStack() as stack:
+        free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in rules]
+        addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in free]
+    servers = [
+        f"server {{ listen {address} {'http2' * ('grpc_pass' in rule)}; location / {{ {rule} }} }}"
+        for address, rule in zip(addresses, rules, strict=True)
+    ]
+    (folder / "nginx.conf").write_text(CONFIGURATION.format(servers="\n".join(servers)))
+    process = await asyncio.create_subprocess_exec(
+        "/usr/sbin/nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"
+    )
+    try:
+        await eventually((folder / "nginx.pid").exists)
+        yield addresses
+    finally:
+        process.terminate()
+        await process.wait()
