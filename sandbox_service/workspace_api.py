@@ -119,6 +119,25 @@ class WorkspaceApi:
         _require(first.base_snapshot_id, "base_snapshot_id")
         return await self._ask("apply_patch", first, caller, pb.ApplyPatchResponse(), data)
 
+    async def read_snapshot(
+        self, request: pb.ReadSnapshotRequest, caller: Caller
+    ) -> pb.ReadSnapshotResponse:
+        _require(request.snapshot_id, "snapshot_id")
+        _require(request.path, "path")
+        return await self._ask("read_snapshot", request, caller, pb.ReadSnapshotResponse())
+
+    async def track_files(
+        self, request: pb.TrackFilesRequest, caller: Caller
+    ) -> pb.TrackFilesResponse:
+        if request.placeholder_snapshot_id:
+            _require(request.base_snapshot_id, "base_snapshot_id")
+        return await self._ask("track_files", request, caller, pb.TrackFilesResponse())
+
+    async def list_file_use(
+        self, request: pb.ListFileUseRequest, caller: Caller
+    ) -> pb.ListFileUseResponse:
+        return await self._ask("list_file_use", request, caller, pb.ListFileUseResponse())
+
     async def _ask(
         self,
         name: str,

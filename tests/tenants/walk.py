@@ -38,7 +38,7 @@ PLAIN = {
     "url": "http://refused.example.com/",
     "timing": {"interval": "86400s"},
 }
-_ON_A_FILE = ("WriteFile", "ReadFile", "EditFile")
+_ON_A_FILE = ("WriteFile", "ReadFile", "EditFile", "ReadSnapshot")
 
 
 async def belongings(owner):
@@ -97,7 +97,8 @@ def fields_for(method, path, ids):
         if method.name in _ON_A_FILE:
             values["path"] = "file"
         values |= dict.fromkeys(
-            ("from_snapshot_id", "to_snapshot_id", "base_snapshot_id"), ids["snapshot_id"]
+            ("snapshot_id", "from_snapshot_id", "to_snapshot_id", "base_snapshot_id"),
+            ids["snapshot_id"],
         )
         fields = {name: values[name] for name in kind.fields_by_name if name in values}
         if path:

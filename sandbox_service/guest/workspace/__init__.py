@@ -22,6 +22,9 @@ _MODULES = {
     "snapshot": "snapshots",
     "diff": "patches",
     "apply_patch": "patches",
+    "read_snapshot": "patches",
+    "track_files": "tracking",
+    "list_file_use": "tracking",
 }
 
 _REFUSALS = {

@@ -1,5 +1,7 @@
-"""Patches between snapshots: making them, and applying them."""
+"""What git does with snapshots: reading from them, and making and applying patches."""
 
+import base64
+import json
 import os
 import re
 import shutil
@@ -10,7 +12,9 @@ from contextlib import contextmanager, suppress
 from subprocess import PIPE
 from typing import BinaryIO, NamedTuple
 
+from .excluded_edits import version_for_disk
 from .files import copy, postdate
+from .objects import ObjectWriter
 from .place import CHUNK_BYTES, Json, Place, Refusal, draft_folder, shown
 from .programs import Program, ProgramError, git
 from .snapshots import EXECUTABLE, FILE, SYMLINK, History, record
@@ -18,12 +22,20 @@ from .snapshots import EXECUTABLE, FILE, SYMLINK, History, record
 MAX_PATHSPECS = 100  # with more changed files, git compares everything and we pick
 # What starts each piece of a diff: the lengths of the path and of the data that follow.
 PIECE_HEADER = struct.Struct(">HI")
+MAX_READ_BYTES = 700_000  # in base64, it fits a reply of 1 MiB
 
+FOLDER_MODE = b"040000"
+_KINDS = {
+    FILE: "SNAPSHOT_ENTRY_KIND_FILE",
+    EXECUTABLE: "SNAPSHOT_ENTRY_KIND_FILE",
+    SYMLINK: "SNAPSHOT_ENTRY_KIND_SYMLINK",
+    FOLDER_MODE: "SNAPSHOT_ENTRY_KIND_FOLDER",
+}
 _ABSENT = b"000000"
 _DIFF_TREE = ("diff-tree", "-r", "-z", "--raw", "--no-renames")
 
 
-class _Change(NamedTuple):
+class Change(NamedTuple):
     path: bytes
     mode: bytes
     blob_id: bytes
@@ -36,7 +48,7 @@ def diff(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
     with _snapshots(place, old, new, since):
         wanted, pathspecs = None, []
         if since != old:
-            wanted = {change.path for change in _changes(place, since, new)}
+            wanted = {change.path for change in changes_between(place, since, new)}
             if not wanted:
                 _require_snapshot(place, old)
                 return {}
@@ -70,6 +82,36 @@ def _pieces(program: Program, paths: list[bytes]) -> Iterator[tuple[bytes, bytea
         yield path, piece
 
 
+def read_snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+    snapshot_id, path = request["snapshot_id"], os.path.normpath(request["path"])
+    if os.path.isabs(path) or path.split("/")[0] == "..":
+        raise Refusal("INVALID_ARGUMENT", "BAD_PATH", "Give a path within the workspace.")
+    with _snapshots(place, snapshot_id):
+        entry = [FOLDER_MODE, b"tree", snapshot_id.encode()]
+        if path != ".":
+            with git(place, "ls-tree", "-z", "--long", snapshot_id, "--", path) as program:
+                entry = program.output.read().partition(b"\t")[0].split()
+        reply: Json = {}
+        if entry:
+            data, size = _read_entry(place, entry)
+            encoded = base64.b64encode(data).decode()
+            reply = {"kind": _KINDS[entry[0]], "data": encoded, "size_bytes": size}
+    sink.write(json.dumps(reply).encode())
+    return {}
+
+
+def _read_entry(place: Place, entry: list[bytes]) -> tuple[bytes, int]:
+    if entry[1] == b"tree":
+        with git(place, "ls-tree", "-r", "-z", "--name-only", entry[2].decode()) as program:
+            paths = sorted(iter(program.read_field, b""), key=lambda path: path.count(b"/"))
+        listing = b"".join(path + b"\0" for path in paths)
+        return listing[: listing.rfind(b"\0", 0, MAX_READ_BYTES) + 1], len(listing)
+    with git(place, "cat-file", "blob", entry[2].decode()) as program:
+        data = program.output.read(MAX_READ_BYTES)
+        program.stop()
+    return data, int(entry[3])
+
+
 def apply_patch(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
     base = request["base_snapshot_id"]
     with _snapshots(place, base), tempfile.TemporaryDirectory(dir=place.state_dir) as scratch:
@@ -79,7 +121,7 @@ def apply_patch(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -
                 return {"snapshot_id": base}
             patch.seek(0)
             result = _patched_tree(place, base, patch, f"{scratch}/index")
-        changes = _changes(place, base, result)
+        changes = changes_between(place, base, result)
         for change in changes:
             if change.mode not in (FILE, EXECUTABLE, SYMLINK, _ABSENT):
                 raise _does_not_apply(f"{shown(change.path)} is a submodule, not a file")
@@ -101,17 +143,18 @@ def _patched_tree(place: Place, base: str, patch: BinaryIO, index: str) -> str:
         raise _does_not_apply(re.sub(r"(?m)^(error|fatal): ", "", error.complaint)) from None
 
 
-def _check_out(place: Place, changes: list[_Change]) -> None:
+def _check_out(place: Place, changes: list[Change]) -> None:
     """All that can fail comes first, and then only removals and renames are left."""
     top = os.fsencode(place.workspace)
-    written = [change for change in changes if change.mode != _ABSENT]
     with place.lock(History.LOCK), draft_folder(place.workspace) as drafts:
+        history = History(place)
+        changes = _with_excluded_edits(place, history, changes)
+        written = [change for change in changes if change.mode != _ABSENT]
         with git(place, "cat-file", "--batch=%(objectsize)", stdin=PIPE) as program:
             for number, change in enumerate(written):
                 _write_blob(program, change, f"{drafts}/{number}")
         for change in changes:
             _require_writable(top, change.path)
-        history = History(place)
         for change in written:
             history.hold(change.path)
         history.save()
@@ -126,7 +169,19 @@ def _check_out(place: Place, changes: list[_Change]) -> None:
             os.rename(draft, target)
 
 
-def _write_blob(program: Program, change: _Change, draft: str) -> None:
+def _with_excluded_edits(place: Place, history: History, changes: list[Change]) -> list[Change]:
+    objects, merged = ObjectWriter(place.git_dir()), []
+    for path, mode, blob_id in changes:
+        if path in history.edits:
+            recorded = None if mode == _ABSENT else (mode, bytes.fromhex(blob_id.decode()))
+            on_disk = version_for_disk(place, objects, history.edits, path, recorded)
+            mode, blob_id = (on_disk[0], on_disk[1].hex().encode()) if on_disk else (_ABSENT, b"")
+        merged.append(Change(path, mode, blob_id))
+    objects.finish()
+    return merged
+
+
+def _write_blob(program: Program, change: Change, draft: str) -> None:
     program.send(change.blob_id + b"\n")
     if not (header := program.output.readline()):
         raise EOFError
@@ -189,17 +244,17 @@ def _make_way(top: bytes, path: bytes) -> None:
         shutil.rmtree(obstacle)
 
 
-def _changes(place: Place, old: str, new: str) -> list[_Change]:
-    with git(place, *_DIFF_TREE, old, new, "--") as program:
+def changes_between(place: Place, old: str, new: str) -> list[Change]:
+    with _snapshots(place, old, new), git(place, *_DIFF_TREE, old, new, "--") as program:
         return _read_changes(program)
 
 
-def _read_changes(program: Program) -> list[_Change]:
+def _read_changes(program: Program) -> list[Change]:
     """Reads `:MODE MODE ID ID STATUS` and a path for each file, up to an empty field or the end."""
     changes = []
     while status := program.read_field():
         _, mode, _, blob_id, _ = status.split()
-        changes.append(_Change(program.read_field(), mode, blob_id))
+        changes.append(Change(program.read_field(), mode, blob_id))
     return changes
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, BinaryIO
 
+from .excluded_edits import Edits, Version, recorded_version
 from .ignores import CACHE_MARKERS, GitIgnores, git_refuses, is_cache
 from .objects import ObjectWriter
 from .place import CHUNK_BYTES, DRAFT_PREFIX, Json, Place, Refusal, clipped, shown
@@ -20,7 +21,7 @@ WHOLE_FILE_BYTES = 4 * 1024 * 1024  # a larger file is never in memory at once
 CLOCK_TICK_NS = 20_000_000
 WHOLE_SECONDS_TICK_NS = 2_000_000_000
 
-NEW_FILES_EXCLUDE = 1
+NEW_FILES_EXCLUDE, NEW_FILES_EXCLUDE_CHANGES = 1, 2
 FILE, EXECUTABLE, SYMLINK, FOLDER = b"100644", b"100755", b"120000", b"40000"
 
 # A mode, an object id, and what tells whether they still hold. For a file, that is its stamp. For a
@@ -45,13 +46,16 @@ class History:
         self.root: Record | None = None
         self.held: set[bytes] = set()  # recorded whenever they exist, though `root` may lack them
         self.excluded: set[bytes] = set()
+        self.made: set[bytes] = set()  # folders whose first files are excluded, but no later ones
+        self.edits: Edits = {}  # `root` has them, and the snapshots that callers get do not
         if os.path.exists(self._path):
             with open(self._path, "rb") as file:
-                self.root, self.held, self.excluded = marshal.loads(file.read())
+                stored = marshal.loads(file.read())
+            self.root, self.held, self.excluded, self.made, self.edits = stored
 
     def save(self) -> None:
         with open(f"{self._path}.draft", "wb") as draft:
-            draft.write(marshal.dumps((self.root, self.held, self.excluded)))
+            draft.write(marshal.dumps((self.root, self.held, self.excluded, self.made, self.edits)))
         os.rename(draft.name, self._path)
 
     def hold(self, path: bytes) -> None:
@@ -60,32 +64,79 @@ class History:
 
 
 def snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
-    return record(place, request.get("new_files") == NEW_FILES_EXCLUDE, request.get("paths", []))
+    return record(place, request.get("new_files", 0), request.get("paths", []))
 
 
-def record(place: Place, exclude_new: bool = False, paths: Iterable[str] = ()) -> Json:
+def record(place: Place, new_files: int = 0, paths: Iterable[str] = ()) -> Json:
     with place.lock(History.LOCK):
         history = History(place)
-        before = (history.root, len(history.excluded))
+        before = (history.root, len(history.excluded), dict(history.edits))
         objects = ObjectWriter(place.git_dir())
         try:
             with ExitStack() as stack:
-                walk = _Walk(place, history, objects, GitIgnores(place, stack), exclude_new)
+                walk = _Walk(place, history, objects, GitIgnores(place, stack), new_files)
                 focus = _focus(place, paths) if history.root else None
                 root = walk.folder(b"", history.root or _NO_FOLDER, focus, rules=0, closed=False)
+            assert root
+            if new_files == NEW_FILES_EXCLUDE_CHANGES and history.root:
+                _exclude_edits(history.edits, b"", history.root, root)
+            recorded = {
+                path: recorded_version(place, objects, history.edits, path, _version(root, path))
+                for path in history.edits
+            }
+            tree_id = _with_files(objects, root, recorded)[1]
             objects.finish()
         except BaseException:
             objects.discard()
             raise
-        assert root
         history.root = root
-        if (root, len(history.excluded)) != before:
+        if (root, len(history.excluded), history.edits) != before:
             history.save()
     left_out = sorted(walk.left_out)[:MAX_EXCLUDED_PATHS]
     return {
-        "snapshot_id": root[1].hex(),
+        "snapshot_id": tree_id.hex(),
         "excluded_paths": [clipped(shown(path), MAX_EXCLUDED_PATH_BYTES) for path in left_out],
     }
+
+
+def _version(record: Record | None, path: bytes = b"") -> Version:
+    for name in filter(None, path.split(b"/")):
+        record = _children(record).get(name)
+    return (record[0], record[1]) if record and record[0] != FOLDER else None
+
+
+def _children(record: Record | None) -> dict[bytes, Record]:
+    return record[2][0] if record and record[0] == FOLDER else {}
+
+
+def _exclude_edits(edits: Edits, path: bytes, old: Record | None, new: Record | None) -> None:
+    if old and new and old[:2] == new[:2]:
+        return
+    if before := _version(old):
+        before = edits[path][2][1] if path in edits else before
+        edits[path] = (before, _version(new), (_version(new), before))
+    for name, each in _children(old).items():
+        _exclude_edits(edits, os.path.join(path, name), each, _children(new).get(name))
+
+
+def _with_files(objects: ObjectWriter, folder: Record, files: dict[bytes, Version]) -> Record:
+    """The folder with these files in place of its own."""
+    if not files:
+        return folder
+    records = dict(_children(folder))
+    below: dict[bytes, dict[bytes, Version]] = {}
+    for path, version in files.items():
+        name, slash, rest = path.partition(b"/")
+        if slash:
+            below.setdefault(name, {})[rest] = version
+        elif version:
+            records[name] = (*version, None)
+        elif _version(records.get(name)):
+            del records[name]
+    for name, within in below.items():
+        if any(within.values()) or _children(records.get(name)):
+            records[name] = _with_files(objects, records.get(name, _NO_FOLDER), within)
+    return FOLDER, objects.add(b"tree", _tree(records), folder[1]), (records, frozenset(), 0)
 
 
 def _focus(place: Place, paths: Iterable[str]) -> Focus:
@@ -113,15 +164,16 @@ class _Walk:
         history: History,
         objects: ObjectWriter,
         ignores: GitIgnores,
-        exclude_new: bool,
+        new_files: int,
     ) -> None:
         self.left_out: list[bytes] = []
         self._top = os.fsencode(place.workspace) + b"/"
         self._history = history
         self._objects = objects
         self._ignores = ignores
-        self._exclude_new = exclude_new
-        self._takes_all = history.root is None and not exclude_new
+        self._exclude_new = bool(new_files)
+        self._exclude_folders = new_files == NEW_FILES_EXCLUDE
+        self._takes_all = history.root is None and not new_files
         self._started_ns = time.time_ns()
         self._room = place.disk_bytes // 2  # the files take the other half
 
@@ -143,7 +195,7 @@ class _Walk:
             rules = self._rules(rules, entries[b".gitignore"])
         ignored = set(old_ignored if rules == old_rules else ())
 
-        records = {}
+        records, left_out_before = {}, len(self.left_out)
         if focus is not None:
             records = {name: each for name, each in old_records.items() if name not in focus}
             entries = {name: entries[name] for name in focus if name in entries}
@@ -169,6 +221,8 @@ class _Walk:
             if new:
                 records[name] = new
 
+        if path in self._history.made and self.left_out[left_out_before:] and _holds_none(records):
+            self.left_out[left_out_before:] = [path]
         if old is not _NO_FOLDER and records == old_records:
             tree_id = old[1]
         else:
@@ -201,11 +255,19 @@ class _Walk:
             return True
         elif closed or path in self._history.excluded or is_cache(name):
             pass
-        elif self._exclude_new and not (is_folder and _is_empty(entry.path)):
+        elif (
+            (self._exclude_folders and not _is_empty(entry.path))
+            if is_folder
+            else self._exclude_new
+        ):
             self._history.excluded.add(path)
         elif rules and (path in ignored or self._ignores.names(folder + name)):
             ignored.add(path)
+            if self._exclude_new and not _is_empty(entry.path):  # the rules may change
+                self._history.excluded.add(path)
         else:
+            if self._exclude_new:
+                self._history.made.add(path)
             return True
         self.left_out.append(path)
         return False
@@ -283,6 +345,10 @@ def _paths(path: bytes, record: Record) -> Iterator[bytes]:
     yield path + b"/"
     for name, each in record[2][0].items():
         yield from _paths(path + b"/" + name, each)
+
+
+def _holds_none(records: dict[bytes, Record]) -> bool:
+    return all(each[1] == _EMPTY_TREE for each in records.values())
 
 
 def _is_empty(folder: bytes) -> bool:

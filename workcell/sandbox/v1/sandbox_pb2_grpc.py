@@ -138,6 +138,21 @@ class SandboxServiceStub:
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ApplyPatchRequest.SerializeToString,
                 response_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ApplyPatchResponse.FromString,
                 _registered_method=True)
+        self.ReadSnapshot = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/ReadSnapshot',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ReadSnapshotRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ReadSnapshotResponse.FromString,
+                _registered_method=True)
+        self.TrackFiles = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/TrackFiles',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.TrackFilesRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.TrackFilesResponse.FromString,
+                _registered_method=True)
+        self.ListFileUse = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/ListFileUse',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ListFileUseRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ListFileUseResponse.FromString,
+                _registered_method=True)
         self.ForwardPort = channel.stream_stream(
                 '/workcell.sandbox.v1.SandboxService/ForwardPort',
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.ForwardPortRequest.SerializeToString,
@@ -291,6 +306,27 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadSnapshot(self, request, context):
+        """Reads one file, or lists one folder, as a snapshot has it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TrackFiles(self, request, context):
+        """Starts to track which of the workspace's files commands read and write.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFileUse(self, request, context):
+        """Ends the tracking, and says what it found. A repeat gives the same answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ForwardPort(self, request_iterator, context):
         """Carries one TCP connection to a server on the sandbox's loopback.
         """
@@ -402,6 +438,21 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.ApplyPatch,
                     request_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ApplyPatchRequest.FromString,
                     response_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ApplyPatchResponse.SerializeToString,
+            ),
+            'ReadSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadSnapshot,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ReadSnapshotRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ReadSnapshotResponse.SerializeToString,
+            ),
+            'TrackFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.TrackFiles,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.TrackFilesRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.TrackFilesResponse.SerializeToString,
+            ),
+            'ListFileUse': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFileUse,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ListFileUseRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ListFileUseResponse.SerializeToString,
             ),
             'ForwardPort': grpc.stream_stream_rpc_method_handler(
                     servicer.ForwardPort,
@@ -932,6 +983,87 @@ class SandboxService:
             '/workcell.sandbox.v1.SandboxService/ApplyPatch',
             workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ApplyPatchRequest.SerializeToString,
             workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ApplyPatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/ReadSnapshot',
+            workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ReadSnapshotRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ReadSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TrackFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/TrackFiles',
+            workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.TrackFilesRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.TrackFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFileUse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/ListFileUse',
+            workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ListFileUseRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_snapshots__pb2.ListFileUseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -80,6 +80,12 @@ class SandboxServiceStub:
     """Streams the patch between two snapshots, file by file."""
     ApplyPatch: _grpc.StreamUnaryMultiCallable[_snapshots_pb2.ApplyPatchRequest, _snapshots_pb2.ApplyPatchResponse]
     """Applies a patch to a snapshot, whole or not at all, and writes the files that it changes."""
+    ReadSnapshot: _grpc.UnaryUnaryMultiCallable[_snapshots_pb2.ReadSnapshotRequest, _snapshots_pb2.ReadSnapshotResponse]
+    """Reads one file, or lists one folder, as a snapshot has it."""
+    TrackFiles: _grpc.UnaryUnaryMultiCallable[_snapshots_pb2.TrackFilesRequest, _snapshots_pb2.TrackFilesResponse]
+    """Starts to track which of the workspace's files commands read and write."""
+    ListFileUse: _grpc.UnaryUnaryMultiCallable[_snapshots_pb2.ListFileUseRequest, _snapshots_pb2.ListFileUseResponse]
+    """Ends the tracking, and says what it found. A repeat gives the same answer."""
     ForwardPort: _grpc.StreamStreamMultiCallable[_network_pb2.ForwardPortRequest, _network_pb2.ForwardPortResponse]
     """Carries one TCP connection to a server on the sandbox's loopback."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_network_pb2.FetchRequest, _network_pb2.FetchResponse]
@@ -133,6 +139,12 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Streams the patch between two snapshots, file by file."""
     ApplyPatch: _aio.StreamUnaryMultiCallable[_snapshots_pb2.ApplyPatchRequest, _snapshots_pb2.ApplyPatchResponse]  # type: ignore[assignment]
     """Applies a patch to a snapshot, whole or not at all, and writes the files that it changes."""
+    ReadSnapshot: _aio.UnaryUnaryMultiCallable[_snapshots_pb2.ReadSnapshotRequest, _snapshots_pb2.ReadSnapshotResponse]  # type: ignore[assignment]
+    """Reads one file, or lists one folder, as a snapshot has it."""
+    TrackFiles: _aio.UnaryUnaryMultiCallable[_snapshots_pb2.TrackFilesRequest, _snapshots_pb2.TrackFilesResponse]  # type: ignore[assignment]
+    """Starts to track which of the workspace's files commands read and write."""
+    ListFileUse: _aio.UnaryUnaryMultiCallable[_snapshots_pb2.ListFileUseRequest, _snapshots_pb2.ListFileUseResponse]  # type: ignore[assignment]
+    """Ends the tracking, and says what it found. A repeat gives the same answer."""
     ForwardPort: _aio.StreamStreamMultiCallable[_network_pb2.ForwardPortRequest, _network_pb2.ForwardPortResponse]  # type: ignore[assignment]
     """Carries one TCP connection to a server on the sandbox's loopback."""
     Fetch: _aio.UnaryUnaryMultiCallable[_network_pb2.FetchRequest, _network_pb2.FetchResponse]  # type: ignore[assignment]
@@ -297,6 +309,30 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_snapshots_pb2.ApplyPatchResponse, _abc.Awaitable[_snapshots_pb2.ApplyPatchResponse]]:
         """Applies a patch to a snapshot, whole or not at all, and writes the files that it changes."""
+
+    @_abc_1.abstractmethod
+    def ReadSnapshot(
+        self,
+        request: _snapshots_pb2.ReadSnapshotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_snapshots_pb2.ReadSnapshotResponse, _abc.Awaitable[_snapshots_pb2.ReadSnapshotResponse]]:
+        """Reads one file, or lists one folder, as a snapshot has it."""
+
+    @_abc_1.abstractmethod
+    def TrackFiles(
+        self,
+        request: _snapshots_pb2.TrackFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_snapshots_pb2.TrackFilesResponse, _abc.Awaitable[_snapshots_pb2.TrackFilesResponse]]:
+        """Starts to track which of the workspace's files commands read and write."""
+
+    @_abc_1.abstractmethod
+    def ListFileUse(
+        self,
+        request: _snapshots_pb2.ListFileUseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_snapshots_pb2.ListFileUseResponse, _abc.Awaitable[_snapshots_pb2.ListFileUseResponse]]:
+        """Ends the tracking, and says what it found. A repeat gives the same answer."""
 
     @_abc_1.abstractmethod
     def ForwardPort(

@@ -31,6 +31,10 @@ class _NewFilesEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NewFiles.Val
     """
     NEW_FILES_EXCLUDE: _NewFiles.ValueType  # 1
     """Leaves them out of this snapshot and all later ones: for what a set-up step installed."""
+    NEW_FILES_EXCLUDE_CHANGES: _NewFiles.ValueType  # 2
+    """Leaves out every change since the last snapshot, edits and deletions too, and only those. Later
+    snapshots have a later edit to the same file, or a later file in the same new folder.
+    """
 
 class NewFiles(_NewFiles, metaclass=_NewFilesEnumTypeWrapper):
     """How a snapshot treats new files."""
@@ -41,7 +45,39 @@ A sandbox's first snapshot records every file.
 """
 NEW_FILES_EXCLUDE: NewFiles.ValueType  # 1
 """Leaves them out of this snapshot and all later ones: for what a set-up step installed."""
+NEW_FILES_EXCLUDE_CHANGES: NewFiles.ValueType  # 2
+"""Leaves out every change since the last snapshot, edits and deletions too, and only those. Later
+snapshots have a later edit to the same file, or a later file in the same new folder.
+"""
 Global___NewFiles: _TypeAlias = NewFiles  # noqa: Y015
+
+class _SnapshotEntryKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SnapshotEntryKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SnapshotEntryKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SNAPSHOT_ENTRY_KIND_UNSPECIFIED: _SnapshotEntryKind.ValueType  # 0
+    """Nothing is at that path."""
+    SNAPSHOT_ENTRY_KIND_FILE: _SnapshotEntryKind.ValueType  # 1
+    """A regular file."""
+    SNAPSHOT_ENTRY_KIND_SYMLINK: _SnapshotEntryKind.ValueType  # 2
+    """A symbolic link."""
+    SNAPSHOT_ENTRY_KIND_FOLDER: _SnapshotEntryKind.ValueType  # 3
+    """A folder."""
+
+class SnapshotEntryKind(_SnapshotEntryKind, metaclass=_SnapshotEntryKindEnumTypeWrapper):
+    """The kinds of things in a snapshot."""
+
+SNAPSHOT_ENTRY_KIND_UNSPECIFIED: SnapshotEntryKind.ValueType  # 0
+"""Nothing is at that path."""
+SNAPSHOT_ENTRY_KIND_FILE: SnapshotEntryKind.ValueType  # 1
+"""A regular file."""
+SNAPSHOT_ENTRY_KIND_SYMLINK: SnapshotEntryKind.ValueType  # 2
+"""A symbolic link."""
+SNAPSHOT_ENTRY_KIND_FOLDER: SnapshotEntryKind.ValueType  # 3
+"""A folder."""
+Global___SnapshotEntryKind: _TypeAlias = SnapshotEntryKind  # noqa: Y015
 
 @_typing.final
 class SnapshotRequest(_message.Message):
@@ -240,3 +276,186 @@ class ApplyPatchResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ApplyPatchResponse: _TypeAlias = ApplyPatchResponse  # noqa: Y015
+
+@_typing.final
+class ReadSnapshotRequest(_message.Message):
+    """A path in a snapshot."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    """The sandbox."""
+    snapshot_id: _builtins.str
+    """The snapshot."""
+    path: _builtins.str
+    """Relative to /workspace. Symbolic links are not followed."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        snapshot_id: _builtins.str = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadSnapshotRequest: _TypeAlias = ReadSnapshotRequest  # noqa: Y015
+
+@_typing.final
+class ReadSnapshotResponse(_message.Message):
+    """What a snapshot has at a path."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    kind: Global___SnapshotEntryKind.ValueType
+    """What is there."""
+    data: _builtins.bytes
+    """The first 700,000 bytes of a file, or of a link's target. For a folder, the paths of the files
+    under it, shallowest first, each ended by a NUL.
+    """
+    size_bytes: _builtins.int
+    """The whole size."""
+    def __init__(
+        self,
+        *,
+        kind: Global___SnapshotEntryKind.ValueType = ...,
+        data: _builtins.bytes = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "kind", b"kind", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadSnapshotResponse: _TypeAlias = ReadSnapshotResponse  # noqa: Y015
+
+@_typing.final
+class TrackFilesRequest(_message.Message):
+    """Asks to track the workspace's files. It sets their access times to 0."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    BASE_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    OPERATION_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    """The sandbox."""
+    base_snapshot_id: _builtins.str
+    """The workspace's present state; needed only with placeholder_snapshot_id."""
+    placeholder_snapshot_id: _builtins.str
+    """If set, each file that differs in this snapshot is first replaced by zeros of the size that it has
+    there. A command that reads none of them then behaves as it would on that snapshot.
+    """
+    operation_id: _builtins.str
+    """If set, a repeat returns the first result and changes nothing."""
+    epoch: _builtins.int
+    """See ExecRequest.epoch."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        base_snapshot_id: _builtins.str = ...,
+        placeholder_snapshot_id: _builtins.str = ...,
+        operation_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_snapshot_id", b"base_snapshot_id", "epoch", b"epoch", "operation_id", b"operation_id", "placeholder_snapshot_id", b"placeholder_snapshot_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrackFilesRequest: _TypeAlias = TrackFilesRequest  # noqa: Y015
+
+@_typing.final
+class TrackFilesResponse(_message.Message):
+    """The files are being tracked."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrackFilesResponse: _TypeAlias = TrackFilesResponse  # noqa: Y015
+
+@_typing.final
+class ListFileUseRequest(_message.Message):
+    """Asks what happened to the files since TrackFiles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    """The sandbox."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListFileUseRequest: _TypeAlias = ListFileUseRequest  # noqa: Y015
+
+@_typing.final
+class ListFileUseResponse(_message.Message):
+    """Paths are raw bytes, relative to /workspace. Each list has the shallowest 200 kB of names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    READ_PATHS_FIELD_NUMBER: _builtins.int
+    READS_COMPLETE_FIELD_NUMBER: _builtins.int
+    CHANGED_PATHS_FIELD_NUMBER: _builtins.int
+    CREATED_PATHS_FIELD_NUMBER: _builtins.int
+    reads_complete: _builtins.bool
+    """Whether no other file can have been read. It is false if the list was cut, if the disk keeps no
+    access times, or if a command is still running.
+    """
+    @_builtins.property
+    def read_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The files that were read or changed. `.git` stands for all in that folder."""
+
+    @_builtins.property
+    def changed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The files that were edited, moved, deleted, or given another mode or time."""
+
+    @_builtins.property
+    def created_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """New files, other than those in `.git` and in well-known caches."""
+
+    def __init__(
+        self,
+        *,
+        read_paths: _abc.Iterable[_builtins.bytes] | None = ...,
+        reads_complete: _builtins.bool = ...,
+        changed_paths: _abc.Iterable[_builtins.bytes] | None = ...,
+        created_paths: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_paths", b"changed_paths", "created_paths", b"created_paths", "read_paths", b"read_paths", "reads_complete", b"reads_complete"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListFileUseResponse: _TypeAlias = ListFileUseResponse  # noqa: Y015
