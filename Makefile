@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-reach test-real-model test-recipes test-typescript test-vercel bench eval release-database lint protos pins
+.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-reach test-real-model test-recipes test-toolchains test-typescript test-vercel bench eval release-database lint protos pins
 
 install: .venv/installed
 
@@ -77,6 +77,10 @@ test-go: images
 		default-jdk-headless protobuf-compiler protobuf-compiler-grpc-java-plugin \
 		libgrpc-java libprotobuf-java libgeronimo-annotation-1.3-spec-java
 	$(PYTEST) -m slow tests/doors/test_languages.py -k 'not typescript'
+
+test-toolchains: images
+	scripts/docker-engine images toolchains
+	$(PYTEST) -m slow tests/sandbox/test_toolchains.py
 
 test-recipes: images
 	{ command -v curl && command -v jq; } >/dev/null || scripts/debian-packages curl jq

@@ -1,6 +1,8 @@
 """Where the gate reads requests: `downloads_only` and credentials, with real clients."""
 
+import asyncio
 import json
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -190,6 +192,52 @@ async def test_a_specs_credential_goes_on_any_request_and_replaces_the_commands_
         curl -fsS -u me:wrong -T big {registry.url}/upload""")
     pushed = host_git(registry.folder / "repo", "show", "big:big")
     assert pushed == registry.requests[-1].body == await owner.read("repo/big")
+
+
+@pytest.mark.parametrize(
+    ("greeting", "opening", "answer"),
+    [
+        (b"", b"SSH-2.0-client\r\n\r\n", b"SSH-2.0-server\r\n"),
+        (b"220 ready\r\n", b"HELO client\r\n\r\n", b"250 ok\r\n"),
+        (
+            b"",
+            b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n",
+            b"HTTP/1.1 101 Go\r\nUpgrade: echo\r\nConnection: Upgrade\r\n\r\n",
+        ),
+    ],
+    ids=["client-first", "server-first", "upgrade"],
+)
+async def test_other_protocols_pass_a_credential_by_but_are_no_downloads(
+    gated, box, greeting, opening, answer
+):
+    heard = []
+
+    async def talk(reader, writer):
+        with closing(writer):
+            writer.write(greeting)
+            heard.append(await reader.readuntil(b"\r\n\r\n"))
+            writer.write(answer)
+            writer.write(await reader.readline())
+
+    async with await asyncio.start_server(talk, "127.0.0.1") as server:
+        host = f"localhost:{server.sockets[0].getsockname()[1]}"
+        script = f"""
+import os, socket, sys
+connection = socket.create_connection(os.environ["http_proxy"][7:].split(":"))
+connection.sendall(b"CONNECT {host} HTTP/1.0\\r\\n\\r\\n")
+stream = connection.makefile("rb")
+stream.readline(), stream.readline(), stream.read(int(sys.argv[1]))
+connection.sendall({opening!r})
+if stream.read({len(answer)}) == {answer!r}:
+    connection.sendall(b"both ways\\n")
+print(stream.read().decode())
+""".encode()
+        refusal = await box.sh("python3 - 0", stdin=script, **DOWNLOADS)
+        assert "allowed only for downloads" in refusal and heard == []
+        credentials = [pb.Credential(host=host, value=AUTHORIZATION)]
+        async with sandbox(gated, allowed_hosts=["localhost"], credentials=credentials) as owner:
+            assert await owner.sh(f"python3 - {len(greeting)}", stdin=script) == "both ways\n\n"
+    assert len(heard) == 1 and not holds_secret(heard[0].decode())
 
 
 async def test_a_credential_goes_to_no_other_host_and_not_in_clear_text(owner, registry):

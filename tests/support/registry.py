@@ -33,6 +33,8 @@ class RegistryHandler(Handler):
             self.answer(401, b"who are you?", **{"WWW-Authenticate": "Basic"})
         elif route.startswith("/echo"):
             self.echo(route)
+        elif route.endswith("/objects/batch"):
+            self.lfs()
         elif route.startswith("/repo/"):
             self.git()
         elif self.command == "GET":
@@ -66,6 +68,13 @@ class RegistryHandler(Handler):
             self.send_header("Transfer-Encoding", "chunked")
             self.end_headers()
             self.wfile.writelines([*(b"1\r\n%c\r\n" % byte for byte in body), b"0\r\n\r\n"])
+
+    def lfs(self):
+        """Every object is the file `large`. Without the dot, Git LFS would go round the proxy."""
+        actions = {"download": {"href": f"https://localhost.:{self.server.server_port}/large"}}
+        objects = [each | {"actions": actions} for each in json.loads(self.body)["objects"]]
+        body = json.dumps({"objects": objects}).encode()
+        self.answer(200, body, **{"Content-Type": "application/vnd.git-lfs+json"})
 
     def git(self):
         self.server.requests.append(self)
