@@ -30,7 +30,6 @@ MAX_IMAGES = 20
 MAX_TRIES = 100
 MAX_DURATION_SECONDS = 30 * 24 * 3600
 MIN_SECRET_CHARS = 6
-MAX_SECRETS_BYTES = 256 * 1024
 TOOL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _LISTS = """tools client_tools protected_paths editable_paths permission_rules secrets setup_secrets
     credentials variables fetch_allowed_hosts setup_allowed_hosts sandbox.allowed_hosts
@@ -98,7 +97,6 @@ def _check_fields(request: pb.RunTaskRequest) -> None:
         "fetch_allowed_hosts takes names such as example.com or *.example.com, with no scheme, "
         "port or path.",
     )
-    at_most("secrets", "".join(secrets_of(request)).encode(), MAX_SECRETS_BYTES, "bytes in all")
     require(
         all(len(secret) >= MIN_SECRET_CHARS for secret in secrets_of(request)),
         f"A secret has under {MIN_SECRET_CHARS} characters, and masking it would garble other "
