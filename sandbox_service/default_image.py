@@ -11,6 +11,7 @@ from pathlib import Path
 
 import docker
 import filelock
+from docker.credentials import StoreError
 from docker.errors import DockerException, ImageNotFound
 
 from workcell.errors import FailedPreconditionError
@@ -42,6 +43,12 @@ def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
         with filelock.FileLock(lock, timeout=BUILD_TIMEOUT_SECONDS):
             if not _exists(client, name):
                 _build(client, name, base_image)
+    except StoreError as error:
+        raise FailedPreconditionError(
+            "IMAGE_BUILD_FAILED",
+            f"Can't build the sandbox image, because Docker's credential helper failed: {error} "
+            "Repair it, or remove `credsStore` from Docker's config.json.",
+        ) from None
     except (DockerException, OSError) as error:
         cause = " ".join(str(error).split())
         raise FailedPreconditionError(

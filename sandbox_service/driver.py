@@ -7,6 +7,7 @@ from typing import Any
 from docker.errors import APIError, NotFound
 from docker.types import Mount
 
+from sandbox_service.caches import Caches
 from sandbox_service.channel import Channel
 from sandbox_service.engine import Engine, engine_away, explain
 from sandbox_service.guest import layout
@@ -14,6 +15,7 @@ from sandbox_service.images import USER_ID, Image, Images
 from sandbox_service.instance import INSTANCE_LABEL, LOCK_LABEL, Instance, is_abandoned
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.toolbox import Toolbox
+from sandbox_service.volumes import Volumes, anonymous_volumes
 from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as pb
 
@@ -55,6 +57,9 @@ def _has_user_namespace(engine: dict[str, Any]) -> bool:
 class DockerDriver:
     def __init__(self, engine: Engine, instance: Instance, settings: SandboxSettings) -> None:
         self.images = Images(engine, settings, instance.labels)
+        self.volumes = Volumes(engine, instance.labels)
+        self.caches = Caches(engine, settings.data_dir)
+        self.engine_memory_bytes: int = engine.info["MemTotal"]
         self._engine = engine
         self._instance = instance
         self._settings = settings
@@ -104,6 +109,11 @@ class DockerDriver:
             raise engine_away() from None
         return bool(found["State"]["Running"])
 
+    async def measure_disk(self, sandbox_id: str) -> int | None:
+        toolbox = await self._toolbox.volume()
+        name = NAME_PREFIX + sandbox_id
+        return await self.volumes.measure(name, toolbox.image_id, toolbox.mount())
+
     async def remove(self, sandbox_id: str) -> None:
         await self._remove(NAME_PREFIX + sandbox_id)
 
@@ -125,10 +135,12 @@ class DockerDriver:
         await self._engine.finish_calls()
         running, others = await self.survey()
         await self.remove_containers([NAME_PREFIX + each for each in {*running} - kept] + others)
+        await self.volumes.sweep()
 
     async def remove_abandoned(self) -> None:
         found = await self._list(LOCK_LABEL)
-        await self.remove_containers([each["Id"] for each in found if is_abandoned(each["Labels"])])
+        dead = [each for each in found if await asyncio.to_thread(is_abandoned, each["Labels"])]
+        await self.remove_containers([each["Id"] for each in dead])
 
     async def _start(
         self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, *, verify: bool
@@ -136,12 +148,15 @@ class DockerDriver:
         api, name = self._engine.api, NAME_PREFIX + sandbox_id
         user_id = 0 if spec.run_as_root else USER_ID
         toolbox = await self._toolbox.volume(verify=verify)
-        mounts = [Mount(layout.TOOLBOX_MOUNT, toolbox.name, read_only=True, no_copy=True)]
+        derived = await self.images.derived(image, user_id, verify=verify)
+        await self.caches.note_use(toolbox.name, derived)
+        writable = {*layout.WRITABLE, *image.volumes}
+        mounts = [toolbox.mount(), *anonymous_volumes(writable, self._instance.labels)]
         if skips_networking := self._can_skip_networking and not spec.writable_root:
             mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
         await self._engine.call(
             api.create_container,
-            await self.images.derived(image, user_id, verify=verify),
+            derived,
             name=name,
             hostname=_HOSTNAME,
             network_disabled=skips_networking,
@@ -157,7 +172,6 @@ class DockerDriver:
             stdin_open=True,
             detach=True,  # Else the first hang-up closes the guest's input.
             labels=self._instance.labels,
-            volumes=list(layout.WRITABLE),
             host_config=self._confinement(spec, mounts),
         )
         channel = await self.attach(sandbox_id, is_new=True)
@@ -201,11 +215,11 @@ class DockerDriver:
             async with asyncio.timeout(REMOVAL_SECONDS):
                 while True:
                     try:
-                        await self._engine.call(remove, container, v=True, force=True)
-                    except NotFound:
-                        return
+                        with suppress(NotFound):
+                            await self._engine.call(remove, container, v=True, force=True)
                     except APIError:
                         await asyncio.sleep(REMOVAL_POLL_SECONDS)
                     else:
+                        self.volumes.sweep_soon()
                         return
         raise UnavailableError("REMOVAL_FAILED", "Docker has not removed the sandbox. Try again.")

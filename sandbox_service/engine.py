@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import ssl
 import threading
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
 import docker
+import structlog
+from docker import auth
 from docker.errors import APIError, DockerException
 
 from workcell.errors import ConfigurationError, UnavailableError
@@ -23,6 +26,31 @@ _NEEDED_FEATURES = ("MemoryLimit", "PidsLimit", "CpuCfsQuota")
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+log = structlog.get_logger()
+
+
+class _Credentials(auth.AuthConfig):
+    """Docker's config.json, less the helpers that are not installed, as after Docker Desktop.
+
+    With one of them, docker-py can neither pull nor build, even a public image.
+    """
+
+    def __init__(self) -> None:
+        given: dict[str, Any] = dict(auth.load_config())
+        helpers = given.get("credHelpers", {})
+        named = filter(None, {given.get("credsStore"), *helpers.values()})
+        missing = {name for name in named if not shutil.which(f"docker-credential-{name}")}
+        for name in missing:
+            log.warning("credential_helper_not_installed", helper=f"docker-credential-{name}")
+        if given.get("credsStore") in missing:
+            del given["credsStore"]
+        given["credHelpers"] = {host: name for host, name in helpers.items() if name not in missing}
+        super().__init__(given)
+
+    @property
+    def is_empty(self) -> bool:
+        return False  # Else docker-py reads the file again.
 
 
 def connect() -> "Engine":
@@ -92,6 +120,10 @@ class Engine:
 
         threading.Thread(target=run, daemon=True).start()
         return await _outcome(future)
+
+    def read_credentials(self) -> None:
+        """Comes before each pull or build, so that a `docker login` needs no restart. It blocks."""
+        self.api._auth_configs = _Credentials()
 
     async def finish_calls(self) -> None:
         """A cancelled call still runs to its end, and may make a container."""

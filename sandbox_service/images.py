@@ -18,6 +18,7 @@ from sandbox_service.default_image import default_image_name, ensure_default_ima
 from sandbox_service.engine import Engine, explain
 from sandbox_service.guest import layout
 from sandbox_service.settings import SandboxSettings
+from sandbox_service.volumes import anonymous_volumes
 from workcell.errors import InvalidArgumentError
 
 USER_ID = 1000
@@ -52,9 +53,7 @@ class Images:
     async def default_name(self) -> str:
         async with self._building:
             if not self._default_name:
-                self._default_name = await self._engine.long_call(
-                    partial(ensure_default_image, self._engine.client, self._settings.base_image)
-                )
+                self._default_name = await self._engine.long_call(self._ensure_default)
         return self._default_name
 
     def is_default(self, name: str) -> bool:
@@ -95,6 +94,10 @@ class Images:
                 self._derived.add(name)
         return name
 
+    def _ensure_default(self) -> str:
+        self._engine.read_credentials()
+        return ensure_default_image(self._engine.client, self._settings.base_image)
+
     async def _fetch(self, name: str) -> None:
         if name == self._default_name and not self._settings.sandbox_image:  # It was pruned.
             self._default_name = None
@@ -103,6 +106,7 @@ class Images:
         log.info("pulling_image", image=name)
 
         def pull() -> None:
+            self._engine.read_credentials()
             for progress in self._engine.api.pull(name, stream=True, decode=True):
                 if "error" in progress:
                     raise DockerException(progress["error"])
@@ -111,8 +115,9 @@ class Images:
 
     def _derive(self, image: Image, user_id: int, tag: str) -> None:
         api = self._engine.api
+        volumes = api.create_host_config(mounts=anonymous_volumes(image.volumes, self._labels))
         container = api.create_container(
-            image.id, ["sh"], labels=self._labels, use_config_proxy=False
+            image.id, ["sh"], labels=self._labels, use_config_proxy=False, host_config=volumes
         )
         try:
             with tempfile.TemporaryFile() as layer:

@@ -45,6 +45,7 @@ class Sandbox:
         self.id = sandbox_id
         self.image_id = ""
         self.has_ended = False
+        self.was_used = False  # Since its use of disk and memory was last asked for.
         self.on_end: list[Callable[[], object]] = []
         self.on_reconnect: list[Callable[[], object]] = []
         self.on_removed: list[Callable[[], object]] = []
@@ -109,6 +110,7 @@ class Sandbox:
     def call(self, request: Message) -> Iterator[Stream]:
         stream, started = self.open(request), time.monotonic()
         self._calls += 1
+        self.was_used = True
         self.keep_alive()
         try:
             yield stream
@@ -118,6 +120,7 @@ class Sandbox:
         finally:
             stream.close()
             self._calls -= 1
+            self.was_used = True
             self.keep_alive()
             if time.monotonic() - started > LONG_CALL_SECONDS:
                 with suppress(WorkcellError):

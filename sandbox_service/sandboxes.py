@@ -17,8 +17,10 @@ from sandbox_service.driver import DockerDriver
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
 from sandbox_service.pool import Pool
+from sandbox_service.quotas import Quotas
 from sandbox_service.sandbox import Lost, Sandbox, not_found
 from sandbox_service.settings import SandboxSettings
+from sandbox_service.slots import Slots
 from sandbox_service.tasks import Tasks
 from sandbox_service.tunnels import Proxy
 from workcell.auth import OPERATOR_TENANT, Caller
@@ -57,7 +59,8 @@ class Sandboxes:
         self._gate = gate
         self._settings = settings
         self._tasks = Tasks()
-        self._slots = asyncio.Semaphore(settings.max_sandboxes)
+        self._slots = Slots(settings.max_sandboxes)
+        self._quotas = Quotas(driver, settings)
         self._live: set[Sandbox] = set()
         self._leases: dict[str, Lease] = {}
         self._requests: dict[tuple[str, str], asyncio.Future[Lease]] = {}
@@ -75,6 +78,9 @@ class Sandboxes:
             self._adoptions[sandbox_id] = self._tasks.spawn(self._adopt(sandbox_id))
         self._tasks.spawn(self._driver.remove_containers(leftovers))
         self._sweep = self._tasks.spawn(self._driver.remove_abandoned())
+        self._tasks.spawn(self._driver.volumes.keep_sweeping())
+        self._tasks.spawn(self._driver.caches.keep_sweeping())
+        self._tasks.spawn(self._quotas.keep_watching())
         for pool in self.pools:
             self._tasks.spawn(pool.keep_full(self._start_for_pool))
 
@@ -156,7 +162,7 @@ class Sandboxes:
         await self._take_slot(claim.tenant)
         pooled = next(filter(None, (pool.take(spec, image) for pool in self.pools)), None)
         sandbox = pooled or self._new_sandbox(secrets.token_hex(12))
-        sandbox.on_removed.append(self._slots.release)
+        sandbox.on_removed.append(partial(self._slots.release, claim.tenant))
         sandbox.on_end.append(partial(self._let_go, claim.tenant))
         metrics.POOL_CLAIMS.labels("hit" if pooled else "miss").inc()
         try:
@@ -179,9 +185,10 @@ class Sandboxes:
         allowed = self._settings.limits_of(tenant)
         if tenant != OPERATOR_TENANT and self._held[tenant] >= allowed.sandboxes:
             raise allowed.exceeded("sandboxes", "Delete one")
+        self._quotas.check_room(tenant)
         self._held[tenant] += 1  # before the wait, or many calls at once would all pass
         try:
-            await self._wait_for_slot()
+            await self._wait_for_slot(tenant)
         except BaseException:
             self._let_go(tenant)
             raise
@@ -189,27 +196,30 @@ class Sandboxes:
     def _let_go(self, tenant: str) -> None:
         self._held -= Counter([tenant])
 
-    async def _wait_for_slot(self) -> None:
+    async def _wait_for_slot(self, tenant: str) -> None:
         try:
             async with asyncio.timeout(self._settings.sandbox_wait_seconds):
-                await self._slots.acquire()
+                await self._slots.acquire(tenant)
         except TimeoutError:
             raise _exhausted(
                 "TOO_MANY_SANDBOXES",
-                f"All {self._settings.max_sandboxes} sandboxes are in use. Try again, delete one, "
-                "or have the operator raise WORKCELL_MAX_SANDBOXES.",
+                f"All {self._settings.max_sandboxes} sandboxes are in use or reserved. Try again, "
+                "delete one, or have the operator raise WORKCELL_MAX_SANDBOXES.",
             ) from None
 
     async def _claim(self, sandbox: Sandbox, claim: Claim, is_listed: bool) -> None:
         ttl = specs.seconds(claim.spec.ttl) if is_listed else THROWAWAY_TTL_SECONDS
         record = claim.seal(sandbox.id, self._instance) if is_listed else ""
         env = dict(claim.spec.env)
-        reply = await sandbox.ask({"op": "claim", "record": record, "ttl": ttl, "env": env})
-        if reply["free_bytes"] < self._settings.host_reserve_bytes:
+        share = self._quotas.disk_share(claim.tenant)
+        reply = await sandbox.ask(
+            {"op": "claim", "record": record, "ttl": ttl, "env": env, "disk_share": share}
+        )
+        if not reply["has_room"]:
             raise _exhausted(
                 "HOST_DISK_LOW",
-                "The Docker host's disk is down to its reserve. Free some space, or have the "
-                "operator lower WORKCELL_HOST_RESERVE_BYTES.",
+                "The Docker host's disk is down to its reserve, or this tenant has its share. Free "
+                "some space, or have the operator lower WORKCELL_HOST_RESERVE_BYTES.",
             )
         sandbox.set_expiry(ttl, ttl)
 
@@ -218,6 +228,7 @@ class Sandboxes:
         access = self._gate.access(
             spec.allowed_hosts, spec.limits.network_bytes_per_second, spec.credentials
         )
+        self._quotas.watch(sandbox, claim.tenant)
         return Lease(sandbox, claim, Proxy(sandbox, self._gate, access))
 
     def _register(self, lease: Lease) -> None:
@@ -260,9 +271,8 @@ class Sandboxes:
             self._register(lease)
             self._held[claim.tenant] += 1
             sandbox.on_end.append(partial(self._let_go, claim.tenant))
-            if not self._slots.locked():
-                await self._slots.acquire()
-                sandbox.on_removed.append(self._slots.release)
+            self._slots.occupy(claim.tenant)
+            sandbox.on_removed.append(partial(self._slots.release, claim.tenant))
             if claim.spec.allowed_hosts:
                 lease.proxy.open()
             log.info("sandbox_adopted", sandbox_id=sandbox_id, tenant=claim.tenant)

@@ -34,6 +34,7 @@ class SandboxSettings(EgressSettings):
     max_timeout_seconds: PositiveFloat = DAY_SECONDS
     max_ttl_seconds: PositiveFloat = 7 * DAY_SECONDS
     host_reserve_bytes: NonNegativeInt = 2 * GIB
+    total_memory_bytes: PositiveInt | None = None
 
     max_sandboxes: PositiveInt = 128
     sandbox_wait_seconds: float = Field(5, ge=0)

@@ -14,10 +14,12 @@ from docker.types import Mount
 
 from sandbox_service.engine import Engine, explain
 from sandbox_service.guest import layout
-from sandbox_service.images import Images
+from sandbox_service.images import Image, Images
+from sandbox_service.volumes import anonymous_volumes
 from workcell.errors import FailedPreconditionError
 
 TOOLBOX_LABEL = "workcell.toolbox"
+TOOLBOX_PREFIX = "workcell-toolbox-"
 FILL_TIMEOUT_SECONDS = 600
 _SOURCE = "/workcell-source"
 
@@ -27,6 +29,12 @@ log = structlog.get_logger()
 class Volume(NamedTuple):
     name: str
     hosts_file: str  # A path on the engine's machine.
+    image_id: str
+
+    def mount(self) -> Mount:
+        """The label is for a volume that has been pruned, which the engine then makes again."""
+        labels = {TOOLBOX_LABEL: self.image_id}
+        return Mount(layout.TOOLBOX_MOUNT, self.name, read_only=True, no_copy=True, labels=labels)
 
 
 class Toolbox:
@@ -48,12 +56,12 @@ class Toolbox:
         async with self._lock:
             image = await self._images.find(await self._images.toolbox_name())
             digest = hashlib.sha256(image.id.encode() + self._sources).hexdigest()
-            volume = f"workcell-toolbox-{digest[:16]}"
+            volume = f"{TOOLBOX_PREFIX}{digest[:16]}"
             if verify or not await self._exists(volume):
-                await self._fill(volume, image.id, image.name)
+                await self._fill(volume, image)
             found = await self._engine.call(self._engine.api.inspect_volume, volume)
             hosts = f"{layout.TOOLBOX}/hosts".replace(layout.TOOLBOX_MOUNT, found["Mountpoint"])
-            self._volume = Volume(volume, hosts)
+            self._volume = Volume(volume, hosts, image.id)
             return self._volume
 
     async def _exists(self, volume: str) -> bool:
@@ -63,20 +71,22 @@ class Toolbox:
             return False
         return True
 
-    async def _fill(self, volume: str, image_id: str, image_name: str) -> None:
-        log.info("filling_toolbox", volume=volume, image=image_name)
+    async def _fill(self, volume: str, image: Image) -> None:
+        log.info("filling_toolbox", volume=volume, image=image.name)
         api, call = self._engine.api, self._engine.call
-        mount = Mount(layout.TOOLBOX_MOUNT, volume, labels={TOOLBOX_LABEL: image_id})
+        mount = Mount(layout.TOOLBOX_MOUNT, volume, labels={TOOLBOX_LABEL: image.id})
         container = await call(
             api.create_container,
-            image_id,
+            image.id,
             entrypoint=["python3", "-I", f"{_SOURCE}/fill_toolbox.py"],
             command=[f"{_SOURCE}/guest", layout.TOOLBOX],
             user="0:0",
             labels=self._labels,
             use_config_proxy=False,
             host_config=api.create_host_config(
-                mounts=[mount], network_mode="none", log_config={"type": "json-file"}
+                mounts=[mount, *anonymous_volumes(image.volumes, self._labels)],
+                network_mode="none",
+                log_config={"type": "json-file"},
             ),
         )
         try:
@@ -92,7 +102,7 @@ class Toolbox:
             await call(api.remove_container, container, v=True, force=True)
         raise FailedPreconditionError(
             "TOOLBOX_UNUSABLE",
-            f"Can't take the sandbox's tools from the image {image_name}: {cause}. Set "
+            f"Can't take the sandbox's tools from the image {image.name}: {cause}. Set "
             "WORKCELL_TOOLBOX_IMAGE to one with Python 3.11 or newer, git and ripgrep.",
         )
 

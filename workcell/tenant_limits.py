@@ -36,6 +36,8 @@ class TenantLimits(BaseModel):
     request_bytes: NonNegativeInt = 512 * 1024**2
     running_tasks: NonNegativeInt = 16
     sandboxes: NonNegativeInt = 32
+    sandbox_disk_bytes: NonNegativeInt = 32 * 1024**3
+    sandbox_memory_bytes: NonNegativeInt = 16 * 1024**3
     stored_bytes: NonNegativeInt = 10 * 1024**3
     daily_usd: float = Field(50, ge=0)
     daily_unpriced_tokens: NonNegativeInt = 50_000_000

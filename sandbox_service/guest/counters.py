@@ -1,10 +1,11 @@
-"""The kernel's counts of the limits that this container has hit, under cgroup v1 or v2."""
+"""The kernel's counts of this container's memory and limit hits, under cgroup v1 or v2."""
 
 import os
 
 # For each counter, its file under v2 and under v1, and the word before its value.
 _OOM_KILLS = ("memory.events", "memory/memory.oom_control"), b"oom_kill"
 _REFUSED_FORKS = ("pids.events", "pids/pids.events"), b"max"
+_MEMORY = ("memory.stat", "memory/memory.stat")
 
 
 class _Counter:
@@ -23,3 +24,8 @@ class Counters:
     def __init__(self, root: str = "/sys/fs/cgroup") -> None:
         self.oom_kills = _Counter(root, *_OOM_KILLS)
         self.refused_forks = _Counter(root, *_REFUSED_FORKS)
+        # What the kernel can't drop, as it can cached files. v1 says `rss` for `anon`.
+        self._memory = [_Counter(root, _MEMORY, key) for key in (b"anon", b"rss", b"shmem")]
+
+    def memory_bytes(self) -> int:
+        return sum(counter() for counter in self._memory)

@@ -15,15 +15,20 @@ _ENTRY_BYTES = 4096
 # A neighbour's deletions can hide this sandbox's writes from statvfs, so any change at all earns a
 # walk, within this share of the time.
 _ROUTINE_WALK_SHARE = 0.02
-_OWNER_CAN_LIST = stat.S_IRUSR | stat.S_IXUSR
 
 
 class DiskMeter:
     """Polls the host's free space, which is cheap, and walks the files only when that has moved."""
 
     def __init__(self, folders: list[str]) -> None:
-        self.used = 0
         self.free = 0
+        self.last_whole = 0
+        """The latest total with nothing left out: a walk's, or one that the service measured."""
+        self._visible = 0
+        self._is_partial = False
+        self._unread: list[OSError] = []
+        self._moved_since_whole = self._moved_before_walk = 0
+        self._walk_time = 0.0
         self._folders = folders
         self._born = time.time()
         self._free_inodes = 0
@@ -34,6 +39,20 @@ class DiskMeter:
         self._walk_total = 0
         self._walk_seconds = 0.0
         self.poll()
+
+    @property
+    def used(self) -> int:
+        return max(self._visible, self.last_whole) if self._is_partial else self._visible
+
+    def is_current(self, since: float) -> bool:
+        return not self._moved or self._walk_time >= since
+
+    def asks_for_measurement(self, moved_bytes: int) -> bool:
+        """True once for each such move of the host's free space, while a folder can't be read."""
+        if not self._is_partial or self._moved_since_whole < moved_bytes:
+            return False
+        self._moved_since_whole = self._moved_before_walk = 0
+        return True
 
     @property
     def estimate(self) -> int:
@@ -51,7 +70,9 @@ class DiskMeter:
     def poll(self) -> None:
         disk = os.statvfs(WORKSPACE)
         free = disk.f_bavail * disk.f_frsize
-        self._fallen += max(0, self.free - free, (self._free_inodes - disk.f_ffree) * _ENTRY_BYTES)
+        falls = (self.free - free, (self._free_inodes - disk.f_ffree) * _ENTRY_BYTES)
+        self._fallen += max(0, *falls)
+        self._moved_since_whole += max(map(abs, falls))
         self._moved |= (free, disk.f_ffree) != (self.free, self._free_inodes)
         self.free, self._free_inodes = free, disk.f_ffree
 
@@ -60,6 +81,7 @@ class DiskMeter:
         if self._walk is None:
             self._walk, self._walk_total, self._walk_seconds = self._sizes(), 0, 0.0
             self._fallen_before_walk, self._moved = self._fallen, False
+            self._moved_before_walk, self._walk_time = self._moved_since_whole, time.monotonic()
         started = time.monotonic()
         for size in self._walk:
             self._walk_total += size
@@ -68,20 +90,30 @@ class DiskMeter:
                 return False
         now = time.monotonic()
         self._routine_walk_time = now + (self._walk_seconds + now - started) / _ROUTINE_WALK_SHARE
-        self._walk, self.used = None, self._walk_total
+        self._walk, self._visible, self._is_partial = None, self._walk_total, bool(self._unread)
+        if not self._is_partial:
+            self.last_whole = self._visible
+            self._moved_since_whole -= self._moved_before_walk
         self._fallen -= self._fallen_before_walk
         return True
 
     def _sizes(self) -> Iterator[int]:
         seen: set[tuple[int, int]] = set()
+        self._unread.clear()
         for folder in self._folders:
             # Under a writable root, the image's own files are not the sandbox's doing.
             since = self._born if folder == "/" else 0
-            for info in _entries(folder):
+            for info in _entries(folder, [] if folder == "/" else self._unread):
                 yield _charge(info, seen) if info.st_ctime >= since else 0
         devices = {os.stat(folder).st_dev for folder in self._folders}
         for info in _open_files():
             yield _charge(info, seen) if info.st_nlink == 0 and info.st_dev in devices else 0
+
+
+def total(folders: list[str]) -> int:
+    """For the service, which runs it outside the sandbox, with the right to read every folder."""
+    seen: set[tuple[int, int]] = set()
+    return sum(_charge(info, seen) for folder in folders for info in _entries(folder, []))
 
 
 def _charge(info: os.stat_result, seen: set[tuple[int, int]]) -> int:
@@ -92,28 +124,22 @@ def _charge(info: os.stat_result, seen: set[tuple[int, int]]) -> int:
     return max(info.st_blocks * 512, _ENTRY_BYTES)
 
 
-def _entries(root: str) -> Iterator[os.stat_result]:
-    """Stays on the root's mount. A folder that was closed to its owner is opened for the walk."""
-    top = os.stat(root)
-    pending, unlocked = [(root, top.st_mode)], []
+def _entries(root: str, unread: list[OSError]) -> Iterator[os.stat_result]:
+    """Stays on the root's mount. If a folder is closed to this user, `unread` says so."""
+    device, pending = os.stat(root).st_dev, [root]
     while pending:
-        folder, mode = pending.pop()
-        with suppress(OSError):
-            if mode & _OWNER_CAN_LIST != _OWNER_CAN_LIST:
-                os.chmod(folder, mode | _OWNER_CAN_LIST)
-                unlocked.append((folder, mode))
-            with os.scandir(folder) as entries:
+        try:
+            with os.scandir(pending.pop()) as entries:
                 for entry in entries:
-                    try:
+                    with suppress(FileNotFoundError):
                         info = entry.stat(follow_symlinks=False)
-                    except OSError:
-                        continue
-                    if stat.S_ISDIR(info.st_mode) and info.st_dev == top.st_dev:
-                        pending.append((entry.path, info.st_mode))
-                    yield info
-    for folder, mode in reversed(unlocked):
-        with suppress(OSError):
-            os.chmod(folder, mode)
+                        if stat.S_ISDIR(info.st_mode) and info.st_dev == device:
+                            pending.append(entry.path)
+                        yield info
+        except PermissionError as error:
+            unread[:] = [error]
+        except OSError:
+            continue
 
 
 def _open_files() -> Iterator[os.stat_result]:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # A guest that no service has spoken to, because it died as the container started, exits after this.
 _UNCLAIMED_SECONDS = 120
+# These are the service's own doing, and keep no sandbox alive.
+_NOT_USE = ("describe", "measured", "free_memory", "accept", "wait")
 
 
 class Guest:
@@ -45,7 +47,7 @@ class Guest:
 
     def dispatch(self, stream: Stream, request: Message) -> None:
         self._check_epoch(request)
-        if request["op"] not in ("describe", "accept", "wait"):  # The service's own doing.
+        if request["op"] not in _NOT_USE:
             self._note_use()
         self._handlers[request["op"]](stream, request)
 
@@ -76,6 +78,8 @@ class Guest:
             "write_stdin": commands.write_stdin,
             "resize": commands.resize,
             "perform": self._perform,
+            "measured": self._measured,
+            "free_memory": self._free_memory,
             "connect": lambda stream, request: self._tunnels.connect(stream, request["port"]),
             "accept": lambda stream, _: self._tunnels.accept(stream),
         }
@@ -85,16 +89,28 @@ class Guest:
         self._commands.env |= request["env"]
         self._record, self._ttl = request["record"], request["ttl"]
         self._expire()
-        self._watch.disk.poll()
-        stream.end({"free_bytes": self._watch.disk.free})
+        self._watch.disk_share = request["disk_share"]
+        stream.end({"has_room": self._watch.has_room()})
 
     def _touch(self, stream: Stream, request: Message) -> None:
         self._kept_until = max(self._kept_until, self._last_used + request.get("keep_alive", 0))
         stream.end({})
 
-    def _describe(self, stream: Stream, _: Message) -> None:
+    def _describe(self, stream: Stream, request: Message) -> None:
+        if "disk_share" in request:
+            self._watch.disk_share = request["disk_share"]
+            stream.end(self._watch.usage())
+            return
         left = self._seconds_left()
         stream.end({"record": self._record, "seconds_left": left, "is_busy": self._is_busy})
+
+    def _measured(self, stream: Stream, request: Message) -> None:
+        self._watch.take_measurement(request["disk_bytes"])
+        stream.end({})
+
+    def _free_memory(self, stream: Stream, _: Message) -> None:
+        self._watch.free_memory()
+        stream.end({})
 
     def _perform(self, stream: Stream, request: Message) -> None:
         self._operations.perform(stream, request, self._fence(request))

@@ -24,6 +24,12 @@ _WALK_WAIT_SECONDS = 2.0
 # Writes that were under way when the disk filled may add this much.
 _GROWTH_WHEN_FULL_BYTES = 4 << 20
 _ROOM_WAIT_SECONDS = 2.0
+# A tenant may store this many times what is still free above the host's reserve. So the more that
+# one has, the sooner it is stopped, and some is always left for the others.
+_SHARE_RATIO = 4
+# With a folder that can't be read, the service measures whenever the host's free space has moved
+# by this part of the limit.
+_MEASUREMENTS_PER_LIMIT = 16
 
 
 class Watch:
@@ -31,6 +37,8 @@ class Watch:
         self.on_disk_full: list[Callback] = []
         self.is_uploading: Callable[[], bool] = lambda: False
         self.disk_is_full = False
+        self.disk_share: Message | None = None
+        """The tenant's `quota`, and what it stores `elsewhere`."""
         self.disk = DiskMeter(settings["folders"])
         self._loop = loop
         self._processes = processes
@@ -39,18 +47,20 @@ class Watch:
         self._host_reserve: int = settings["host_reserve_bytes"]
         self._process_limit: int = settings["processes"]
         self._refused_forks = 0
-        self._disk_hits = 0
+        self._disk_hits = self._memory_hits = 0
+        self._has_run = False
+        self._idle_since = 0.0
         self._tolerated_use: int | None = None
         processes.limit_file_size(self._disk_limit)
 
     def begin(self) -> dict[str, int]:
         """Call before starting anything. Gives the counts to show to `limit_hit_since`."""
-        if not self._loop.is_scheduled(self._tick):
-            self._loop.after(self._tick_seconds(), self._tick)
+        self._has_run = True
+        self._keep_ticking()
         self._check_processes()
         self.disk.poll()
         # Found full a moment later, it would cost the life of the `rm` that came to empty it.
-        if self.disk_is_full or self.disk.estimate >= self._disk_limit:
+        if self.disk_is_full or self.disk.estimate >= self._limit:
             self._tolerated_use = None
             self._check_disk(_WALK_WAIT_SECONDS, walk=True)
         return self._hits()
@@ -60,9 +70,55 @@ class Watch:
         risen = (reason for reason, count in self._hits().items() if count > before[reason])
         return next(risen, "DISK_LIMIT" if self.disk_is_full else None)
 
+    def has_room(self) -> bool:
+        self.disk.poll()
+        return self.disk.free >= self._host_reserve and self._limit > 0
+
+    def usage(self) -> Message:
+        """It is settled if it will stay as it is until something is started."""
+        disk, is_busy = self.disk, self._is_busy()
+        if is_busy or self._has_run:
+            self._has_run, self._idle_since = is_busy, time.monotonic()
+        self._check_disk(_WALK_SLICE_SECONDS)
+        if disk.is_walking:
+            self._keep_ticking()
+        is_current = not disk.is_walking and disk.is_current(self._idle_since)
+        moved = 1 if self.disk_is_full else self._disk_limit // _MEASUREMENTS_PER_LIMIT
+        return {
+            "disk_bytes": disk.used,
+            "memory_bytes": self._counters.memory_bytes(),
+            "is_settled": is_current and not is_busy,
+            "needs_measuring": disk.asks_for_measurement(moved),
+        }
+
+    def take_measurement(self, size: int) -> None:
+        self.disk.last_whole = size
+        self._check_disk(_WALK_SLICE_SECONDS)
+
+    def free_memory(self) -> None:
+        self._memory_hits += 1
+        self._processes.signal(None, signal.SIGKILL)
+
+    @property
+    def _limit(self) -> int:
+        if not self.disk_share:
+            return self._disk_limit
+        quota: int = self.disk_share["quota"]
+        elsewhere: int = self.disk_share["elsewhere"]
+        space = self.disk.free - self._host_reserve + self.disk.estimate
+        share = (_SHARE_RATIO * space - elsewhere) // (_SHARE_RATIO + 1)
+        return min(self._disk_limit, quota - elsewhere, share)
+
+    def _is_busy(self) -> bool:
+        return bool(self.is_uploading() or self._processes.tagged())
+
+    def _keep_ticking(self) -> None:
+        if not self._loop.is_scheduled(self._tick):
+            self._loop.after(self._tick_seconds(), self._tick)
+
     def _hits(self) -> dict[str, int]:
         return {
-            "OUT_OF_MEMORY": self._counters.oom_kills(),
+            "OUT_OF_MEMORY": self._counters.oom_kills() + self._memory_hits,
             "PROCESS_LIMIT": self._counters.refused_forks(),
             "DISK_LIMIT": self._disk_hits,
         }
@@ -70,11 +126,11 @@ class Watch:
     def _tick_seconds(self) -> float:
         if self.disk.is_walking:  # Commands share the guest's CPU quota, and keep half of it.
             return _WALK_SLICE_SECONDS
-        seconds = (self._disk_limit - self.disk.estimate) / _FASTEST_WRITE_BYTES_PER_SECOND
+        seconds = (self._limit - self.disk.estimate) / _FASTEST_WRITE_BYTES_PER_SECOND
         return min(max(seconds, _MIN_TICK_SECONDS), _MAX_TICK_SECONDS)
 
     def _tick(self) -> None:
-        is_busy = self.is_uploading() or self._processes.tagged()
+        is_busy = self._is_busy()
         self._check_processes()
         self._check_disk(_WALK_SLICE_SECONDS)
         if is_busy or self.disk.is_walking:
@@ -99,10 +155,10 @@ class Watch:
     def _check_disk(self, seconds: float, *, walk: bool = False) -> None:
         disk = self.disk
         disk.poll()
-        threshold = (self.disk_is_full and self._tolerated_use) or self._disk_limit
+        threshold = (self.disk_is_full and self._tolerated_use) or self._limit
         walk |= disk.is_walking or disk.wants_routine_walk or disk.estimate >= threshold
         measured = walk and disk.walk(seconds)
-        is_full = disk.used >= self._disk_limit or disk.free < self._host_reserve
+        is_full = disk.used >= self._limit or disk.free < self._host_reserve
         if is_full != self.disk_is_full:
             # At a size limit of 0 the kernel fails every write, and `rm` still works.
             self.disk_is_full, self._tolerated_use = is_full, None
