@@ -142,6 +142,9 @@ class Postgres(Database):
                 await asyncio.get_running_loop().run_in_executor(self._threads, self._vacuum)
             await self.run(_fill_ballast)
 
+    async def _release_pages(self) -> None:
+        """Only a vacuum can, which is too slow for each step of a deletion."""
+
     def _vacuum(self) -> None:
         with suppress(psycopg.OperationalError), self._connect() as connection:
             connection.autocommit = True

@@ -292,8 +292,7 @@ class Artifacts:
 
     async def purge(self, tenant: str) -> None:
         """Removes the rows of the tenant's deleted artifacts, and gives their room back."""
-        while await self._database.free(partial(_purge_some, tenant)):
-            pass
+        await self._database.free_in_steps(partial(_purge_some, tenant))
         await self._database.shrink()
 
     async def finish_deletions(self) -> None:

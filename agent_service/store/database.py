@@ -77,8 +77,14 @@ class Database:
             self._threads, self._commit_on_full_disk, transaction, False
         )
 
+    async def free_in_steps(self, step: Callable[[Connection], bool]) -> None:
+        """For a large deletion. Each step gives True if there is more."""
+        while await self.free(step):
+            # Now, since SQLite searches all free pages for each one that it gives back.
+            await self._release_pages()
+
     async def wind_down(self, transaction: Callable[[Connection], T]) -> T:
-        """Likewise for the writes that end a task, which leave most of the ballast to deletions."""
+        """`free` for the writes that end a task, which leave most of the ballast to deletions."""
         return await asyncio.get_running_loop().run_in_executor(
             self._threads, self._commit_on_full_disk, transaction, True
         )
@@ -107,10 +113,13 @@ class Database:
 
     async def shrink(self) -> None:
         """Gives the space of deleted rows back to the disk, in pieces."""
+        await self._release_pages()
+        await asyncio.get_running_loop().run_in_executor(self._threads, self._disk.fill_ballast)
+
+    async def _release_pages(self) -> None:
         with suppress(DiskFullError):  # new rows can use that space all the same
             while await self.free(lambda connection: self._disk.shrink(_driver(connection))):
                 pass
-        await asyncio.get_running_loop().run_in_executor(self._threads, self._disk.fill_ballast)
 
     async def search(self, reading: Callable[[Connection], T]) -> T:
         """For slow reads, which must not hold up the journals."""

@@ -48,8 +48,7 @@ class TaskDeletion:
             await self._purge(row.tenant, row.id)
 
     async def _purge(self, tenant: str, task_id: str) -> None:
-        while await self._database.free(partial(self._purge_some, tenant, task_id)):
-            pass
+        await self._database.free_in_steps(partial(self._purge_some, tenant, task_id))
         await self._artifacts.purge(tenant)
 
     def _purge_some(self, tenant: str, task_id: str, connection: Connection) -> bool:

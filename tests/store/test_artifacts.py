@@ -6,11 +6,14 @@ from itertools import pairwise
 
 import pytest
 from sqlalchemy import event as hooks
-from sqlalchemy import func, select
+from sqlalchemy import func, select, text
 
 from agent_service.interruptions import StoreUnavailableError
-from agent_service.store import schema
+from agent_service.store import Store, schema
 from agent_service.store.artifacts import CHUNK_BYTES, CHUNKS_A_DELETION
+from agent_service.store.database import Database
+from agent_service.store.disk import PAGE_BYTES
+from agent_service.store.vault import Vault
 from tests.store.test_store import TENANT, claimed, count, event, finish
 from workcell.errors import NotFoundError
 
@@ -185,3 +188,18 @@ async def test_a_draft_that_no_task_took_is_swept(store, database):
     await store.artifacts.delete_unused(float("inf"), complete=False)
 
     await assert_nothing_is_left(database)
+
+
+async def test_a_file_shrinks_as_a_deletion_goes(tmp_path):
+    """SQLite takes quadratic time to give many free pages back."""
+    await (database := Database(tmp_path / "workcell.sqlite")).migrate()
+    store, free_pages = Store(database, Vault("key")), []
+    artifact_id = await store.artifacts.put(TENANT, bytes(12 * MIB))
+    counting = text("PRAGMA freelist_count")
+    hooks.listen(database._engine, "commit", lambda c: free_pages.append(c.scalar(counting)))
+
+    await store.artifacts.delete(TENANT, artifact_id)
+
+    assert 0 < max(free_pages) * PAGE_BYTES < 3 * MIB
+    assert (tmp_path / "workcell.sqlite").stat().st_size < MIB
+    await database.close()
