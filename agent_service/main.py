@@ -35,6 +35,7 @@ from workcell.agent.v1 import agent_pb2
 from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell.errors import ConfigurationError, WorkcellError
 from workcell.gateway import Gateway
+from workcell.health import Health
 from workcell.logs import configure_logging
 from workcell.masking import Masker
 from workcell.serving import service_parser, serving, until_stopped
@@ -121,6 +122,7 @@ async def _serve(
             AgentApi(services, dispatcher),
             settings.operator_token(),
             settings,
+            Health(services.store.database.trouble),
         )
         async with (
             open_doors(gateway, options) as url,

@@ -35,6 +35,7 @@ from workcell.errors import (
     ResourceExhaustedError,
     WorkcellError,
 )
+from workcell.health import Health
 from workcell.masking import Masker
 from workcell.metrics import CALLS, LIMIT_HITS, reason_label
 from workcell.request_size import parse_message
@@ -77,9 +78,15 @@ class _Call:
 
 class Gateway:
     def __init__(
-        self, service: ServiceDescriptor, api: object, operator_token: str, settings: Settings
+        self,
+        service: ServiceDescriptor,
+        api: object,
+        operator_token: str,
+        settings: Settings,
+        health: Health | None = None,
     ) -> None:
         self.service = service
+        self.health = health or Health()
         self._methods = {m.name: getattr(api, to_snake(m.name)) for m in service.methods}
         self._authenticator = Authenticator(operator_token, TokenFile(settings.token_list_path()))
         self._throttle = Throttle(settings.limits_of)

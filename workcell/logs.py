@@ -2,12 +2,22 @@
 
 import logging
 import sys
+from contextlib import suppress
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
 
 from workcell.masking import Masker, mask_well_known_keys
+
+
+class _Logger(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        """A log on a full disk must not fail the call that would make room there."""
+        with suppress(OSError):
+            super().msg(message)
+
+    debug = info = warning = error = critical = msg
 
 
 def configure_logging(level: str, masker: Masker) -> None:
@@ -30,7 +40,7 @@ def configure_logging(level: str, masker: Masker) -> None:
     structlog.configure(
         processors=render,
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Logger(sys.stderr),
         cache_logger_on_first_use=True,
     )
     libraries = logging.StreamHandler(sys.stderr)

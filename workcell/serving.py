@@ -15,12 +15,13 @@ from urllib.parse import unquote
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from workcell.channels import KEEPALIVE_MS, check_tls_files, is_local, read_pem
 from workcell.errors import ConfigurationError, WorkcellError, to_status
 from workcell.gateway import PEER, Gateway, Unread
+from workcell.health import HealthServicer
 from workcell.keepalive import HEARTBEATS_HEADER, Sender, ping_options
 from workcell.settings import Settings
 
@@ -122,17 +123,19 @@ async def serving(
         handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],
         options=[*_SERVER_OPTIONS, *ping_options(seconds)],
     )
-    status = health.aio.HealthServicer()
-    await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
+    status = HealthServicer(service.full_name, gateway.health)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection(
         [service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     port = _bind(server, address, settings, plaintext)
+    await status.refresh()
     await server.start()
+    refreshing = asyncio.create_task(status.keep_fresh())
     try:
         yield address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
     finally:
+        refreshing.cancel()
         await status.enter_graceful_shutdown()
         await server.stop(STOP_GRACE_SECONDS)
 

@@ -30,8 +30,11 @@ async def open_app(gateway: Gateway, settings: DoorSettings) -> AsyncIterator[Fa
     app.add_api_websocket_route("/tasks/{task_id}/socket", websocket.converse)
 
     @app.get("/healthz", openapi_extra={"security": []})
-    async def health() -> dict[str, str]:
-        """Answers while the service runs."""
+    async def health(response: Response) -> dict[str, str]:
+        """Answers 503 with the cause if the service can't store a new task."""
+        if trouble := await gateway.health.trouble():
+            response.status_code = 503
+            return {"status": "not serving", "cause": trouble}
         return {"status": "serving"}
 
     @app.get("/metrics", response_class=Response)

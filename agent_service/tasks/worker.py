@@ -53,7 +53,19 @@ async def work_on(services: Services, task_id: str, dispatched_at: float = 0) ->
 
     Cancelling this, or an exception from it, leaves the task for the next call to resume.
     """
-    await _until_room(services, task_id)
+    while True:
+        await _until_room(services, task_id)
+        try:
+            return await _claim_and_work(services, task_id, dispatched_at)
+        except DiskFullError:
+            # A pause uses up no retry. But one write that never fits must not be tried endlessly.
+            if await services.store.database.has_room(Priority.WORK_UNDER_WAY):
+                raise
+            log.warning("task_paused", task_id=task_id, cause="the data disk is full")
+            await asyncio.sleep(ROOM_POLL_SECONDS)
+
+
+async def _claim_and_work(services: Services, task_id: str, dispatched_at: float) -> float | None:
     if not (claim := await services.store.tasks.claim(task_id, dispatched_at)):
         return None
     with (

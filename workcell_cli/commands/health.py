@@ -7,6 +7,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from workcell.channels import DEFAULT_AGENT_ADDRESS, open_channel
+from workcell.health import CAUSE_TRAILER
 from workcell.settings import Settings
 from workcell_cli.arguments import FAILED, Parser
 from workcell_cli.terminal import notify
@@ -32,8 +33,10 @@ async def trouble_with(address: str, *, plaintext: bool) -> str:
     """Empty if there is none."""
     async with open_channel(address, Settings.load(), plaintext=plaintext) as channel:
         health: Any = health_pb2_grpc.HealthStub(channel)
+        call = health.Check(health_pb2.HealthCheckRequest(), timeout=TIMEOUT_SECONDS)
         try:
-            reply = await health.Check(health_pb2.HealthCheckRequest(), timeout=TIMEOUT_SECONDS)
+            reply = await call
         except grpc.aio.AioRpcError as error:
             return str(error.details())
-    return "" if reply.status == reply.SERVING else "it is stopping"
+        cause = (await call.trailing_metadata()).get(CAUSE_TRAILER, "it is stopping")
+    return "" if reply.status == reply.SERVING else str(cause)

@@ -1,0 +1,62 @@
+"""Whether a service can take work, for gRPC's health service and every other way of asking."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from grpc_health.v1 import health, health_pb2
+
+CAUSE_TRAILER = "workcell-cause"
+"""The health protocol has no field for why a service is not serving, so this trailer says it."""
+CHECK_SECONDS = 5.0
+WATCH_SECONDS = 2.0
+
+Check = Callable[[], Awaitable[str]]
+"""Gives the trouble, in words that anybody may see, or an empty string."""
+
+
+async def _no_trouble() -> str:
+    return ""
+
+
+class Health:
+    def __init__(self, check: Check = _no_trouble) -> None:
+        self._check = check
+        self._checking: asyncio.Future[str] | None = None
+
+    async def trouble(self) -> str:
+        """Callers need no token, so all who ask at once share one check."""
+        if not self._checking or self._checking.done():
+            self._checking = asyncio.ensure_future(self._check())
+        try:
+            return await asyncio.wait_for(asyncio.shield(self._checking), CHECK_SECONDS)
+        except TimeoutError:
+            return "its own check does not answer"
+
+
+class HealthServicer(health.aio.HealthServicer):
+    def __init__(self, service_name: str, source: Health) -> None:
+        super().__init__()
+        self._names = ("", service_name)
+        self._source = source
+        self._published: int | None = None
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> Any:
+        if trouble := await self.refresh():
+            context.set_trailing_metadata([(CAUSE_TRAILER, trouble)])
+        return await super().Check(request, context)
+
+    async def refresh(self) -> str:
+        trouble = await self._source.trouble()
+        reply = health_pb2.HealthCheckResponse
+        if (status := reply.NOT_SERVING if trouble else reply.SERVING) != self._published:
+            self._published = status
+            for name in self._names:
+                await self.set(name, status)
+        return trouble
+
+    async def keep_fresh(self) -> None:
+        """For callers of `Watch`."""
+        while True:
+            await self.refresh()
+            await asyncio.sleep(WATCH_SECONDS)
