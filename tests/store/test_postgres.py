@@ -5,6 +5,9 @@ import random
 import shutil
 import threading
 
+import alembic.command
+import alembic.config
+import psycopg
 import pytest
 import trustme
 from sqlalchemy import text
@@ -160,3 +163,32 @@ async def test_a_server_on_another_machine_must_prove_its_name(tmp_path):
         assert "certificate verify failed" in await refusal("db.test", ca=tmp_path / "other")
         assert "certificate verify failed" in await refusal("db.test")
         assert "does not match host name" in await refusal("other.test", ca=tmp_path / "own")
+
+
+async def test_the_first_releases_rows_are_migrated_once_its_replicas_have_stopped(
+    connect, address
+):
+    def first_schema(connection):
+        config = alembic.config.Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "agent_service.store:migrations")
+        alembic.command.upgrade(config, "0001")
+
+    await (database := connect()).run(first_schema)
+    sql(
+        address,
+        "INSERT INTO tasks (id, tenant, request_hash, goal, status, epoch, last_sequence, "
+        "created_at) VALUES ('task_1', 'tenant', '', '', 2, 1, 1, 1);"
+        "INSERT INTO artifacts VALUES ('art_1', 'tenant', 4, true, false, 1);"
+        "INSERT INTO artifact_chunks VALUES ('art_1', 0, 'data')",
+    )
+    with psycopg.connect(address, autocommit=True) as replica:
+        replica.execute("SET tcp_user_timeout = '30s'; LISTEN workcell")
+        with pytest.raises(ConfigurationError, match="Stop them all first"):
+            await database.migrate()
+        replica.execute("UNLISTEN *")
+
+    await database.migrate()
+
+    store = Store(database, Vault("key"))
+    assert (await store.tasks.claim("task_1")).epoch == 2
+    assert [piece async for piece in store.artifacts.read(TENANT, "art_1")] == [b"data"]
