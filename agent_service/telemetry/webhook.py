@@ -102,7 +102,7 @@ class _Webhook:
     async def _attempt(self, row: Row[Any]) -> str:
         event, outcome = pb.Event.FromString(row.event), "delivered"
         try:
-            await self._post(row.tenant, event)
+            await self._post(row, event)
         except Exception as error:  # whatever is wrong with one event must not hold up the rest
             is_last = row.failures + 1 >= self._settings.webhook_attempts
             outcome = "dropped" if is_last else "failed"
@@ -116,8 +116,8 @@ class _Webhook:
         _EVENTS.labels(outcome).inc()
         return outcome
 
-    async def _post(self, tenant: str, event: pb.Event) -> None:
-        body = await asyncio.to_thread(_payload, tenant, event)
+    async def _post(self, row: Row[Any], event: pb.Event) -> None:
+        body = await asyncio.to_thread(_payload, row.tenant, row.labels or {}, event)
         message_id, now = f"{event.task_id}-{event.sequence}", str(int(time.time()))
         signature = hmac.digest(self._key, f"{message_id}.{now}.".encode() + body, "sha256")
         headers = {
@@ -136,11 +136,11 @@ class _Webhook:
                     break
 
 
-def _payload(tenant: str, event: pb.Event) -> bytes:
+def _payload(tenant: str, labels: dict[str, str], event: pb.Event) -> bytes:
     return json.dumps(
         {
             "type": f"task.{event.WhichOneof('kind')}",
             "timestamp": event.time.ToJsonString(),
-            "data": {"tenant": tenant, "event": MessageToDict(event)},
+            "data": {"tenant": tenant, "labels": labels, "event": MessageToDict(event)},
         }
     ).encode()

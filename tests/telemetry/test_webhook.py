@@ -26,7 +26,8 @@ async def test_the_chosen_kinds_arrive_through_errors_a_hang_and_a_kill(stack, r
     async with another_agent(stack, tmp_path, **receiver.variables | variables) as agent:
         agent.metadata = (*agent.metadata, (TENANT_HEADER, "acme"))
         receiver.status = 302
-        first = await agent.run(TWO_TURNS, tools=["math"], secrets=["hunter2-secret"])
+        fields = {"secrets": ["hunter2-secret"], "labels": {"ticket": "7", "key": "hunter2-secret"}}
+        first = await agent.run(TWO_TURNS, tools=["math"], **fields)
         await eventually(lambda: set(receiver.tries) == ids_of(first, *kinds))
 
         receiver.answering.clear()
@@ -44,6 +45,8 @@ async def test_the_chosen_kinds_arrive_through_errors_a_hang_and_a_kill(stack, r
     assert receiver.taken.keys() == ids_of(first, *kinds) | ids_of(second, *kinds)
     last = receiver.taken[f"{first.id}-{first.sequence}"]
     assert (last["type"], last["data"]["tenant"]) == ("task.finished", "acme")
+    for message_id in ids_of(first, *kinds):
+        assert receiver.taken[message_id]["data"]["labels"] == {"ticket": "7", "key": "[secret]"}
     assert last["timestamp"] == first.events[-1].time.ToJsonString()
     assert last["data"]["event"]["finished"]["result"]["output"] == "Done, [secret]."
     assert "webhook_event_failed" in (log := agent.agent.log())
