@@ -45,6 +45,7 @@ _PREFIX = re.compile(
     r"\w+=.*|-.*|[\d.]+[smh]?|sudo|env|exec|command|nohup|nice|time|timeout|xargs"
     r"|if|then|else|elif|do|while|until|[!{]"
 )
+_TOOL_GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]*")
 _OPERATORS = ";&|()`\n"
 
 
@@ -117,7 +118,7 @@ def _applying(
     return {
         number: rule
         for number, rule in enumerate(rules, 1)
-        if fnmatchcase(tool.name, rule.tool or "*")
+        if _tool_matches(rule, tool.name)
         and (not rule.path or (path and _path_matches(rule.path, path)))
     }
 
@@ -134,6 +135,14 @@ def _in_workspace(path: object) -> str:
     if not isinstance(path, str):
         return ""
     return posixpath.relpath("/" + posixpath.join("/workspace", path).lstrip("/"), "/workspace")
+
+
+def _tool_matches(rule: pb.PermissionRule, name: str) -> bool:
+    """Other agents spell it `Bash`, and a rule that restricts must not miss for that."""
+    pattern = rule.tool or "*"
+    return fnmatchcase(name, pattern) or (
+        rule.action != ALLOW and fnmatchcase(name.lower(), pattern.lower())
+    )
 
 
 def _path_matches(pattern: str, path: str) -> bool:
@@ -196,6 +205,10 @@ def check_rules(rules: Sequence[pb.PermissionRule]) -> None:
             problem = "no call has both a path and a command, so write two rules"
         elif max(map(len, (rule.tool, rule.path, rule.command))) > MAX_PATTERN_CHARS:
             problem = f"a pattern may have {MAX_PATTERN_CHARS} characters"
+        elif not _TOOL_GLOB.fullmatch(rule.tool):
+            problem = (
+                f"no tool can be named {rule.tool!r}. Give one name, or a glob such as wiki__*"
+            )
         if problem:
             raise InvalidArgumentError("BAD_RULE", f"Permission rule {number}: {problem}.")
     globs = [glob for rule in rules for glob in (rule.tool, rule.path, rule.command)]

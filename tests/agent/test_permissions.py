@@ -125,3 +125,10 @@ async def test_a_request_can_only_narrow_the_operators_rules(stack, tmp_path):
 
     assert decided == [DENY, ASK, DENY, DENY]
     assert task.of("tool_call")[0].decided_by == "the operator's rule 1 (git *)"
+
+
+async def test_a_rule_that_denies_holds_in_any_letter_case(stack):
+    rule = pb.PermissionRule(action=pb.PERMISSION_ACTION_DENY, tool="Bash")
+    task = await stack.run([bash("true"), DONE], permission_rules=[rule])
+
+    assert "not permitted" in task.result.trace[0].error

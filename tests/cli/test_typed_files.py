@@ -70,3 +70,11 @@ async def test_a_batch_line_gives_text_in_text_files(tmp_path):
     assert dict(job.request.workspace.files) == {"a.py": "print('é')".encode(), "b": b"\0\1"}
     with pytest.raises(InvalidArgumentError, match=r"line 1: .*text_files"):
         await batch(files={"a.py": "print(1 + 2)"})
+
+
+@pytest.mark.parametrize("tool", [" bash", "bash, execute", "Bash(git push:*)"])
+def test_a_rule_for_a_tool_that_cannot_exist_is_refused(tmp_path, tool):
+    (path := tmp_path / "rules.json").write_text(json.dumps([{"action": "deny", "tool": tool}]))
+
+    with pytest.raises(ConfigurationError, match="no tool can be named"):
+        read_rules(path)
