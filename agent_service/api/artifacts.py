@@ -25,7 +25,8 @@ class ArtifactsApi(Api):
                 )
                 yield request.data
 
-        artifact_id = await self.store.artifacts.put(caller.tenant, pieces())
+        # Only a later request can say whether it holds a secret.
+        artifact_id = await self.store.artifacts.put(caller.tenant, pieces(), sealed=True)
         return pb.UploadArtifactResponse(artifact_id=artifact_id)
 
     async def read_artifact(

@@ -19,11 +19,13 @@ class Vault:
         return hmac.digest(self._hashing_key, data, "sha256")
 
     def seal(self, data: bytes) -> bytes:
-        return self._fernet.encrypt(data)
+        """A Fernet token without its base64, which would add a third to every upload."""
+        return base64.urlsafe_b64decode(self._fernet.encrypt(data))
 
     def unseal(self, data: bytes) -> bytes:
+        is_base64 = data.startswith(b"g")  # as 0.1.0 stored it; a token's first byte is 0x80
         try:
-            return self._fernet.decrypt(data)
+            return self._fernet.decrypt(data if is_base64 else base64.urlsafe_b64encode(data))
         except InvalidToken:
             raise FailedPreconditionError(
                 "WRONG_SECRET_KEY",

@@ -19,6 +19,9 @@ _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[}}\]])")
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential|cookie", re.IGNORECASE)
+# `--token VALUE`, `--token=VALUE`, `TOKEN=VALUE` or `Authorization: VALUE`, but no path or option.
+_NAMED_ARGUMENT = re.compile(r"(?m)^(?=(-[\w-]+(?=\n)|[\w-]+(?=[=:]))(?:\n|=|: ?)([^-/.~\n].*))")
+_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 _SECRET_VALUE = re.compile(r"(?:Bearer |Basic |Token )?(.{8,})", re.IGNORECASE | re.DOTALL)
 
 
@@ -50,9 +53,12 @@ class ServerConfig(BaseModel):
     def secrets(self) -> list[str]:
         """Masking every value would garble paths and plain words, so this goes by the names."""
         named = self.environment() | self.headers | dict(parse_qsl(self.url.partition("?")[2]))
+        pairs = [*named.items(), *_NAMED_ARGUMENT.findall("\n".join(self.args))]
+        texts = " ".join([self.url, *self.args, *named.values()])
+        pairs += [("password", password) for password in _URL_PASSWORD.findall(texts)]
         return [
             found[1]
-            for name, value in named.items()
+            for name, value in pairs
             if _SECRET_NAME.search(name) and (found := _SECRET_VALUE.fullmatch(value))
         ]
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from agent_service.tasks.patch_secrets import overwritten_secrets_in, shows_secret
+from agent_service.tools.mcp_config import ServerConfig
 from tests.agent.test_secrets import database_bytes
 from tests.secrets.test_masker import BODY, PEM
 from tests.support.stack import DONE, MODEL_KEY, apply_patch, bash, call, workspace
@@ -33,6 +34,34 @@ async def test_no_line_of_a_key_and_no_trimmed_token_is_shown(stack):
     events = b"".join(event.SerializeToString() for event in task.events)
     everything = events + json.dumps(task.requests).encode() + database_bytes(stack)
     assert [line for line in [TOKEN, *BODY] if line[:16].encode() in everything] == []
+
+
+async def test_an_upload_is_stored_encrypted(stack):
+    artifact_id = await stack.upload(data := b"a secret that no request has named yet")
+
+    assert await stack.artifact(artifact_id) == data and data not in database_bytes(stack)
+
+
+def test_the_secrets_of_an_mcp_server_are_found_in_its_arguments_and_urls():
+    server = ServerConfig(
+        command="server",
+        args=[
+            *(
+                "--auth",
+                "--api-key",
+                "first-value",
+                "--token=second-value",
+                "--key",
+                "/etc/key.pem",
+            ),
+            *("-e", "DB_PASSWORD=third-value", "--header", "Authorization: Bearer fourth-value"),
+            *("--name", "plain-value", "postgres://app:fifth-value@db/app"),
+        ],
+        env={"DATABASE_URL": "mysql://app:sixth-value@db"},
+    )
+
+    ordinals = ("first", "second", "third", "fourth", "fifth", "sixth")
+    assert server.secrets() == [f"{ordinal}-value" for ordinal in ordinals]
 
 
 @pytest.mark.parametrize("is_the_tasks", [True, False], ids=["the task's", "the service's"])
