@@ -53,7 +53,7 @@ IN_THE_CODE = {
     ).limits.disk_bytes,
     "Members": archives.MAX_MEMBERS,
     "Depth": archives.MAX_DEPTH,
-    "`EditFile`": edits.MAX_FILE_BYTES,
+    "`EditFile`": edits.MAX_TEXT_BYTES,
 }
 
 
