@@ -4,6 +4,7 @@ import difflib
 import io
 import itertools
 import re
+import shlex
 import tarfile
 import textwrap
 from contextlib import asynccontextmanager
@@ -20,6 +21,9 @@ from workcell.auth import OPERATOR_TENANT
 from workcell.sandbox import v1 as sandbox_pb
 
 RUNNERS_IMAGE = "workcell-test/runners"
+NEW_TOOLS = {"PATH": "/opt/runners/tools/bin:/usr/bin:/bin"}
+# The folder itself must be writable, for the runners' caches.
+LINK_PACKAGES = "mkdir node_modules && ln -s /opt/runners/{}/node_modules/{{*,.bin}} node_modules"
 _ids = itertools.count()
 
 
@@ -61,7 +65,7 @@ def changes(**fields):
 
 class Project:
     def __init__(self, sandbox):
-        self.sandbox = sandbox
+        self.sandbox, self.env = sandbox, {}
 
     async def write(self, files):
         packed = io.BytesIO()
@@ -83,16 +87,20 @@ class Project:
         return Ran(output.decode(errors="replace"), ending)
 
     async def shell(self, command, **fields):
-        return await self.run(sandbox_pb.ExecRequest(command=command, **fields))
+        return await self.run(sandbox_pb.ExecRequest(command=command, **{"env": self.env} | fields))
 
     async def clear(self):
+        self.env = {}
         await self.shell(CLEAN_UP)
+
+    async def link_packages(self, age):
+        await self.shell(LINK_PACKAGES.format(age))
 
     async def check(self, command, files=None, exec_id=None, **fields):
         if files:
             await self.write(files)
         request = sandbox_pb.ExecRequest(
-            exec_id=exec_id or f"check-{next(_ids)}", command=command, **fields
+            exec_id=exec_id or f"check-{next(_ids)}", command=command, **{"env": self.env} | fields
         )
         ran, ran.report = await run_check(self.sandbox, request, self.run)
         return ran
@@ -100,7 +108,10 @@ class Project:
     async def compare(self, command, files, patch, may_go=nothing):
         """Runs the check before and after the patch, which is files or a command."""
         before = await self.check(command, files)
-        await (self.shell(patch) if isinstance(patch, str) else self.write(patch))
+        if not isinstance(patch, str):
+            await self.write(patch)
+            patch = shlex.join(["touch", *patch])  # for builds that go by time
+        await self.shell(patch)
         after = await self.check(command)
         print(before.output, after.output, sep="\n---- after ----\n")
         return compare(before.report, after.report, may_go)
@@ -117,7 +128,12 @@ class Project:
 
 
 def _timeless(output):
-    output = re.sub(r" \(\d+ ?ms\)|, estimated \d+ s|\(cached\)", "", output)
+    output = re.sub(r"\x1b\[\d+m", "", output)
+    output = re.sub(
+        r" \(\d+ ?ms\)|, estimated \d+ s|\(cached\)|(?<=Duration).*|' \(\d+\)(?= panicked)",
+        "",
+        output,
+    )
     return re.sub(r"\d+\.\d+ ?m?s?|\d+ ?m?s\b|\d\d:\d\d:\d\d|(?<=duration_ms).*|={3,}", "", output)
 
 

@@ -1,10 +1,10 @@
-"""`node --test`, on the default image's Node. test_runners.py repeats these on a newer one."""
+"""`node --test`, on an old and a new Node."""
 
 import json
 
 import pytest
 
-from tests.reports.support import changes
+from tests.reports.support import NEW_TOOLS, changes
 
 pytestmark = pytest.mark.slow
 
@@ -31,13 +31,19 @@ KINDS = """
       it.todo("is to do", () => {});
     });
     test("parent", async (t) => { await t.test("child", () => {}); });
-    test("sees no probe", () => assert.doesNotMatch(JSON.stringify(process.env), /-checks/));
+    test("sees no probe", () => assert(!process.env.NODE_OPTIONS && !process.env.PYTHONPATH));
     test("inner run", () => {
       const env = { ...process.env, NODE_TEST_CONTEXT: undefined };
       assert.equal(spawnSync("node", ["--test", "inner.js"], { env }).status, 1);
     });
     """
 PLAIN = "require('assert').equal(require('./calc.js').add(2, 3), 5);\nprocess.exit(0);\n"
+
+
+@pytest.fixture(params=["old", "new"])
+def project(request, runners):
+    runners.env = NEW_TOOLS if request.param == "new" else {}
+    return runners
 
 
 async def test_node_reports_each_outcome_and_no_inner_run(project):
@@ -104,3 +110,9 @@ async def test_a_file_that_declares_no_test_is_not_a_passing_test(project):
     assert found == changes(
         missing=["calc.test.js::sum", "calc.test.js::zero"], problem="node --test ran no test."
     )
+
+
+async def test_a_node_that_may_read_no_probe_still_starts(runners):
+    ran = await runners.check_unchanged("node --permission -p 1", env=NEW_TOOLS)
+
+    assert (ran.output, ran.report) == ("1\n", None)

@@ -223,3 +223,12 @@ async def test_running_no_test_is_a_problem(project):
     ran = await project.check("python -m unittest")
 
     assert (ran.exit.code, ran.problem) == (0, "unittest ran no test.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["pytest -n 2", "pytest -n 2 --dist loadgroup", "tox"])
+async def test_tests_in_other_processes_are_compared(runners, command):
+    tox = "[tox]\nskipsdist = true\n[testenv]\nsitepackages = true\ncommands = python -m pytest\n"
+    found = await runners.compare(command, FILES | {"tox.ini": tox}, FIX)
+
+    assert found == changes(fixed=[SUM], passed_count=2)

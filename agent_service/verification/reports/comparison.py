@@ -46,6 +46,9 @@ def compare(
             "reported any."
         )
 
+    if before and before.unreadable and after.unreadable:
+        return None  # The project is past the limits, whatever the patch does.
+
     comparison = _Comparison(before or TestReport(exit_code=0), after, may_go)
     problem = _problem(after)
     if not problem and before and after.exit_code == 0 and comparison.regressions:
@@ -96,16 +99,17 @@ class _Comparison:
             return
         if was and now.passed_last and now.passed >= was.passed and not was.failed:
             return  # It passed when the check tried again.
-        if (was.failed >= now.failed) if was else (key[0] in self._unloaded_before):
+        if (was.failed >= now.failed) if was else self._was_unloaded(key[0]):
             self.still_failing.append(key)
         else:
             self.broken.append(key)
             self.regressions += bool(was) or self._before_was_whole
 
+    def _was_unloaded(self, suite: str) -> bool:
+        return not self._unloaded_before.isdisjoint(_with_folders(suite))
+
     def _compare_errors(self, ran: set[str]) -> None:
-        ran = {suite_shape(suite) for suite in ran}
-        folders = {suite[: i + 1] for suite in ran for i, c in enumerate(suite) if c == "/"}
-        ran |= folders | ({""} if ran else set())
+        ran = {name for suite in ran for name in _with_folders(suite)}
         for key, file in self._old_errors.items():
             if key in self._new_errors:
                 self.still_failing.append(key)
@@ -123,6 +127,12 @@ class _Comparison:
         unreached = self._fails and (self._cut_short or key[0] in self._erring_now)
         if not unreached and not all(map(self._may_go, files)):
             self.missing.append(key)
+
+
+def _with_folders(suite: str) -> list[str]:
+    """The names under which an error may concern this suite."""
+    suite = suite_shape(suite)
+    return ["", *(suite[: i + 1] for i, c in enumerate(suite) if c == "/"), suite]
 
 
 def _suites(report: TestReport) -> Iterator[Suite]:

@@ -24,6 +24,7 @@ _VARYING = re.compile(
     """,
     re.VERBOSE,
 )
+_GO_SUBTEST = re.compile(r"(?:Test|Fuzz)\w*/(?=\S*$)")
 _DIGEST = re.compile(rf"…[0-9a-f]{{{_DIGEST_CHARS}}}$")
 
 
@@ -39,6 +40,8 @@ def clean(name: str) -> str:
 
 def shape(name: str) -> str:
     """What is left of a name without the parts that may differ from one run to the next."""
+    if parent := _GO_SUBTEST.match(name):  # Go's form of parameters
+        return parent[0]
     if _DIGEST.search(name):  # Where it was cut depends on the length of those parts.
         return _VARYING.sub("*", name)[: MAX_NAME_CHARS // 10]
     return _VARYING.sub("*", name)

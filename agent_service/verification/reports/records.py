@@ -24,16 +24,15 @@ def read_record(text: str, suites: Suites) -> Invocation:
                 running[part] = None
             case ["leave", part]:
                 running.pop(part, None)
-            case ["end", how]:
+            case ["end", how] if ending != "stopped":
                 ending = how
 
     invocation = Invocation(runner=runner, suites=suites.take())
     failing = {suite.name for suite in invocation.suites if suite.failed or suite.errors}
     # A part that crashed is among the failures already.
     parts = [clean(part.removeprefix(WORKSPACE)) for part in running]
-    early_exit = next((part for part in parts if part not in failing), "")
-    if early_exit:
-        invocation.cause = f"{early_exit} exited before its tests had finished"
+    if early_exits := [part for part in parts if part not in failing]:
+        invocation.cause = f"{early_exits[0] or './'} exited before its tests had finished"
     elif ending == "complete" and not parts:
         invocation.ending = "complete"
     elif ending and failing:

@@ -14,7 +14,7 @@ from agent_service.verification.reports.assignments import keep_python_probe
 from agent_service.verification.reports.collected import read_collected
 from agent_service.verification.reports.names import clean
 from agent_service.verification.reports.probes.limits import MAX_BYTES
-from agent_service.verification.reports.probes.toolbox import PYTHON
+from agent_service.verification.reports.probes.toolbox import command_for
 from agent_service.verification.reports.report import TestReport
 from workcell import errors
 from workcell.sandbox import v1 as sandbox_pb
@@ -99,7 +99,7 @@ async def _step(sandbox: Sandbox, check: sandbox_pb.ExecRequest, folder: str, na
     """Runs a module of the probes, once, and gives its output."""
     request = sandbox_pb.ExecRequest(
         exec_id=f"{check.exec_id}-{name}",
-        argv=[*PYTHON, f"{folder}/probes/main.py", name],
+        argv=command_for(name, f"{folder}/probes"),
         env=check.env,
         max_output_bytes=MAX_BYTES,
     )

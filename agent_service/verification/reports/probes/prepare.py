@@ -7,7 +7,7 @@ import shutil
 import sys
 
 from .record import ADDED, FOLDER, RECORDS, SWITCH, with_probes
-from .toolbox import PYTHON
+from .toolbox import command_for
 from .walking import WORKSPACE
 
 STARTED = f"{FOLDER}/started"
@@ -26,9 +26,14 @@ done
 [ "${switch}" = {probes} ] && {action}
 exec "$real" "$@"
 """
-_RELAY = 'case " $* " in *" test "* | *" t "*) exec {python} {main} {probe} "$real" "$@" ;; esac'
+_RELAY = 'case " $* " in *" test "* | *" t "*) exec {probe} "$real" "$@" ;; esac'
 _RESTORE = (
     'case ${name} in *{entry}*) ;; *) export {name}="{entry}${{{name}:+{gap}${name}}}" ;; esac'
+)
+# Node would refuse to read the probe, and not start.
+_UNDER_PERMISSIONS = (
+    'case " $* $NODE_OPTIONS " in *" --permission "* | *" --experimental-permission "*) '
+    "NODE_OPTIONS=${{NODE_OPTIONS#{}}} ;; esac"
 )
 
 
@@ -47,17 +52,16 @@ def _write_shims() -> None:
     """go and cargo load no plugins, and a script may replace NODE_OPTIONS or PYTHONPATH."""
 
     def relay(probe: str) -> str:
-        return _RELAY.format(
-            python=shlex.join(PYTHON), main=f"{FOLDER}/probes/main.py", probe=probe
-        )
+        return _RELAY.format(probe=shlex.join(command_for(probe)))
 
     def restore(name: str) -> str:
         return _RESTORE.format(name=name, entry=ADDED[name][0], gap=ADDED[name][1])
 
+    withdraw = _UNDER_PERMISSIONS.format(ADDED["NODE_OPTIONS"][0])
     actions = {
         "go": relay("go_probe"),
         "cargo": relay("cargo_probe"),
-        "node": restore("NODE_OPTIONS"),
+        "node": f"{{ {restore('NODE_OPTIONS')}; {withdraw}; }}",
         "uv": restore("PYTHONPATH"),
     }
     for name, action in actions.items():

@@ -22,7 +22,7 @@ def attach(config_module: Any) -> None:
         __tracebackhide__ = True
         if Record.current:
             return prepare(args, plugins, *rest, **named)
-        record = Record("pytest")  # Before conftest.py is imported, which may exit.
+        record = Record.start("pytest")  # Before conftest.py is imported, which may exit.
         try:
             return prepare(args, [*(plugins or ()), _Plugin(record)], *rest, **named)
         except BaseException as error:

@@ -6,7 +6,7 @@ A record is lines of fields, with tabs between them:
     passed  SUITE  TEST  FILE       also failed, skipped and errors
     enter   PART                    a process that the runner started, which must `leave` again
     leave   PART
-    end     complete                or stopped, if tests were left out
+    end     complete                or stopped, if tests were left out; that holds once written
 
 The file's name starts with the time at which the runner started.
 """
@@ -64,12 +64,16 @@ class Record:
 
     current: Record | None = None
 
-    def __init__(self, runner: str) -> None:
+    def __init__(self, path: str) -> None:
+        self.path = path
         self._pid = getpid()
-        self._path = f"{RECORDS}/{time_ns()}-{self._pid}"
-        Record.current = self
+
+    @staticmethod
+    def start(runner: str) -> Record:
+        record = Record.current = Record(f"{RECORDS}/{time_ns()}-{getpid()}")
         _set_environment(without_probes(dict(os.environ)))
-        self.write("start", runner)
+        record.write("start", runner)
+        return record
 
     def write(self, *fields: str) -> None:
         if getpid() != self._pid:  # A test has forked.
@@ -80,13 +84,21 @@ class Record:
         )
         try:
             # Opened for each line, since tests close, count and run out of descriptors.
-            descriptor = open_file(self._path, _APPEND, 0o666)
+            descriptor = open_file(self.path, _APPEND, 0o666)
             try:
                 write(descriptor, f"{line}\n".encode("utf-8", "backslashreplace"))
             finally:
                 close(descriptor)
         except OSError:  # The report is then incomplete, and the tests go on.
             pass
+
+    def has_results(self) -> bool:
+        """Whether any process has added to the first line."""
+        try:
+            with open(self.path, "rb") as file:
+                return bool(file.readline() and file.readline())
+        except OSError:
+            return False
 
     def end(self, *, stopped: bool) -> None:
         self.write("end", "stopped" if stopped else "complete")
@@ -95,7 +107,7 @@ class Record:
     def discard(self) -> None:
         """For an invocation that is not meant to run tests, such as `pytest --version`."""
         try:  # noqa: SIM105 (contextlib would be one more import in the project's Python)
-            unlink(self._path)
+            unlink(self.path)
         except OSError:
             pass
         self._pid = 0

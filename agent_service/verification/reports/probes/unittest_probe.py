@@ -28,7 +28,7 @@ class _Run:
     current: _Run | None = None
 
     def __init__(self) -> None:
-        self.record = Record("unittest")
+        self.record = Record.start("unittest")
         self.result: Any = None
         self.has_runner = False
         self.planned: list[tuple[str, tuple[str, str]]] = []

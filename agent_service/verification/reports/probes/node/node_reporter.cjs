@@ -2,6 +2,7 @@
 "use strict";
 
 const path = require("path");
+const { fileURLToPath } = require("url");
 const { record } = require("./node_test.cjs");
 
 module.exports = async function* report(events) {
@@ -19,6 +20,7 @@ module.exports = async function* report(events) {
 };
 
 function note(passed, { name, nesting, file, skip, todo, details = {} }, titles) {
+  if (file && file.startsWith("file:")) file = fileURLToPath(file); // an ES module, before Node 22
   const isSkipped = (skip !== undefined && skip !== false) || (todo !== undefined && todo !== false);
   if (nesting === 0 && (!file || path.resolve(name) === file)) {
     // The file itself is reported if it crashed, or if it declared no test.

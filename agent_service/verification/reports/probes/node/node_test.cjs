@@ -61,6 +61,7 @@ function restartWithReporter() {
     { stdio: "inherit", argv0: process.argv0, env: { ...process.env, [RECORD]: started.file } },
   );
   if (ran.error) return started.discard();
+  started.hasEnded = true; // That is for the reporter to write.
   if (ran.signal) process.kill(process.pid, ran.signal);
   process.exit(ran.status);
 }

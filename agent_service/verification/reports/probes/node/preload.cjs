@@ -2,5 +2,5 @@
 "use strict";
 
 if (require("./record.cjs").isOn() && require("worker_threads").isMainThread) {
-  require("./node_test.cjs").attach();
+  for (const runner of ["node_test", "jest", "mocha", "vitest"]) require(`./${runner}.cjs`).attach();
 }

@@ -34,13 +34,17 @@ function turnOff() {
 class Record {
   constructor(file) {
     this.file = file;
+    this.hasFailures = false;
+    this.hasEnded = false;
   }
 
   static start(runner) {
     const record = new Record(`${FOLDER}/records/${Date.now()}000000-${process.pid}`);
     record.write("start", runner);
-    // The record's time tells which JUnit files are this runner's own.
-    process.on("exit", () => record.write("exit"));
+    process.on("exit", (code) => {
+      if (code && !record.hasEnded) record.abort();
+      record.write("exit"); // The record's time tells which JUnit files are this runner's own.
+    });
     return record;
   }
 
@@ -60,11 +64,19 @@ class Record {
   }
 
   test(outcome, file, titles) {
+    if (outcome === "failed" || outcome === "errors") this.hasFailures = true;
     this.write(outcome, file || "", titles.filter(Boolean).join(" > "), file || "");
   }
 
   end(stopped) {
+    this.hasEnded = true;
     this.write("end", stopped ? "stopped" : "complete");
+  }
+
+  // The runner has given up: after a failure, as with --bail, or since it could not load.
+  abort() {
+    if (!this.hasFailures) this.test("errors", "", []);
+    this.end(true);
   }
 
   // For an invocation that is not meant to run tests.
