@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel bench eval release-database lint protos pins
+.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel bench eval release-database lint protos pins
 
 install: .venv/installed
 
@@ -63,6 +63,25 @@ test-eval: images
 # MCP's reference server needs Node, and memory's embedding model is downloaded.
 test-reach: images .tools/mcp/installed
 	$(PYTEST) -m slow tests/reach/test_mcp.py tests/reach/test_memory.py
+
+# MCP's conformance suite needs Node 22 or newer.
+.tools/protocols/installed:
+	micromamba create --quiet --yes --prefix .tools/protocols --channel conda-forge 'nodejs>=22'
+	PATH=$(CURDIR)/.tools/protocols/bin:$$PATH npm install --prefix .tools/protocols --silent \
+		--no-package-lock --no-audit --ignore-scripts \
+		@modelcontextprotocol/conformance@0.1.16 @modelcontextprotocol/sdk@1.32.3
+	touch $@
+
+test-protocols: images .tools/protocols/installed
+	scripts/debian-packages nginx-light
+	$(PYTEST) -m slow tests/doors/test_nginx.py tests/doors/test_mcp_peers.py
+
+# The folders whose tests lean most on libraries.
+LOWEST_TESTS := $(addprefix tests/,cli client doors model reach reports secrets store telemetry)
+test-lowest: images
+	scripts/lowest-versions $(UV) .venv-lowest
+	.venv-lowest/bin/pytest -m slow tests/packaging/test_lowest.py
+	$(WITH_DOCKER) .venv-lowest/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(LOWEST_TESTS)
 
 test-install: images
 	$(PYTEST) -m slow tests/packaging/test_install.py

@@ -6,7 +6,7 @@ name: workcell-cluster
 x-replica: &replica
   extends: { file: docker-compose.yml, service: agent }
   environment:
-    WORKCELL_DATABASE_URL: postgresql://workcell:${POSTGRES_PASSWORD:?Set it to a random value}@postgres/workcell
+    WORKCELL_DATABASE_URL: postgresql://workcell:${POSTGRES_PASSWORD:?Set it to a random value}@postgres/workcell?sslmode=disable
     WORKCELL_TEMPORAL_ADDRESS: temporal:7233
     WORKCELL_TOKEN: ${WORKCELL_TOKEN:?Set it to a random value}
     WORKCELL_SECRET_KEY: ${WORKCELL_SECRET_KEY:?Set it to a random value}
@@ -57,7 +57,7 @@ services:
 
   # The development server. It has no volume, as replicas that start give it back what it lacks.
   temporal:
-    image: temporalio/temporal
+    image: temporalio/temporal:1.7.0
     restart: unless-stopped
     command: [server, start-dev, --headless, --ip, 0.0.0.0, --db-filename, /tmp/temporal.db]
 

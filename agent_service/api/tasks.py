@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from agent_service.api.base import Api
+from agent_service.store.task_lists import page_token_after
 from agent_service.tasks.admission import admit
 from agent_service.tasks.inbox import answer_key
 from agent_service.tasks.rewriting import clip
@@ -68,13 +69,13 @@ class TasksApi(Api):
         check_id("page_token", request.page_token)
         check_labels(request.labels)
         size = min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
-        rows = await self.store.tasks.page(
-            caller.tenant, request.status, request.labels, request.page_token, size + 1
-        )
+        rows = await self.store.tasks.page(caller.tenant, request, size + 1)
         page = pb.ListTasksResponse()
+        if request.count:
+            page.total_size = await self.store.tasks.count(caller.tenant, request)
         for row in rows:
             if len(page.tasks) == size or page.ByteSize() > MAX_PAGE_BYTES:
-                page.next_page_token = page.tasks[-1].id
+                page.next_page_token = page_token_after(rows[len(page.tasks) - 1], request)
                 break
             page.tasks.append(_in_brief(await self._describe(row)))
         return page
@@ -101,6 +102,7 @@ class TasksApi(Api):
             last_sequence=row.last_sequence,
         )
         task.create_time.FromMicroseconds(int(row.created_at * 1e6))
+        task.status_time.FromMicroseconds(int(row.status_at * 1e6))
         if row.finished_at:
             for last in await self.store.events.page(row.id, row.last_sequence - 1):
                 task.result.CopyFrom(last.event.finished.result)

@@ -78,30 +78,41 @@ def context_of(task: pb.Task) -> str:
 
 
 def a2a_task(task: pb.Task, base_url: str) -> a2a.Task:
-    described = a2a.Task(id=task.id, context_id=context_of(task))
-    described.status.state = STATES[task.status]
     result = task.result
-    if task.pending_inputs:
-        parts = [part for needed in task.pending_inputs for part in _question(needed)]
-        described.status.CopyFrom(status(described, pb.TASK_STATUS_WAITING, *parts))
-    elif result.HasField("error"):
+    parts = [part for needed in task.pending_inputs for part in _question(needed)]
+    if result.HasField("error"):
         parts = [a2a.Part(text=result.error.message), _data_part(result.error)]
-        described.status.CopyFrom(status(described, task.status, *parts))
+    described = a2a.Task(id=task.id, context_id=context_of(task), status=_status(task, parts))
     if task.HasField("result"):
         described.artifacts.extend(_artifacts(result, base_url))
         described.metadata.update({"verified": result.verified, "usage": _camel(result.usage)})
     return described
 
 
-def status(task: a2a.Task, standing: pb.TaskStatus.ValueType, *parts: a2a.Part) -> a2a.TaskStatus:
+def working(task: pb.Task, event: pb.Event, line: str) -> a2a.TaskStatus:
+    then = pb.Task(
+        id=task.id,
+        labels=task.labels,
+        status=pb.TASK_STATUS_RUNNING,
+        status_time=event.time,
+        last_sequence=event.sequence,
+    )
+    return _status(then, [a2a.Part(text=line)])
+
+
+def _status(task: pb.Task, parts: list[a2a.Part]) -> a2a.TaskStatus:
+    """The same for everyone who watches the task, its message's id included."""
     message = a2a.Message(
-        message_id=str(uuid.uuid4()),
+        message_id=f"{task.id}-{task.last_sequence}-{len(task.pending_inputs)}",
         task_id=task.id,
-        context_id=task.context_id,
+        context_id=context_of(task),
         role=a2a.Role.ROLE_AGENT,
         parts=parts,
     )
-    return a2a.TaskStatus(state=STATES[standing], message=message)
+    state = STATES[pb.TASK_STATUS_WAITING if task.pending_inputs else task.status]
+    return a2a.TaskStatus(
+        state=state, message=message if parts else None, timestamp=task.status_time
+    )
 
 
 def _question(needed: pb.InputNeeded) -> list[a2a.Part]:

@@ -31,7 +31,11 @@ from workcell.errors import AlreadyExistsError, NotFoundError, WorkcellError
 
 RPC_PATH = "/a2a"
 CARD_SECONDS = 300
+# The specification's own numbers.
+DEFAULT_PAGE_SIZE = 50
+MAX_PAGE_SIZE = 100
 
+_STATE_NAMES = a2a.TaskState.keys()
 _WAITING_METHODS = ("SendMessage", "message/send", "CancelTask", "tasks/cancel")
 _ERRORS: dict[grpc.StatusCode, type[errors.A2AError]] = {
     grpc.StatusCode.NOT_FOUND: errors.InvalidParamsError,
@@ -73,8 +77,13 @@ def a2a_routes(settings: DoorSettings) -> list[Route]:
             kind = JSONParseError if is_json else errors.ContentTypeNotSupportedError
             problem = kind(message=f"This is not valid JSON in Unicode: {error}")
             return JSONResponse(build_error_response(None, problem))
-        if isinstance(body, dict) and body.get("method") in _WAITING_METHODS:
-            return SlowJson(partial(sdk.endpoint, request))
+        match body:
+            case {"method": method} if method in _WAITING_METHODS:
+                return SlowJson(partial(sdk.endpoint, request))
+            case {"method": "ListTasks", "id": str() | int(), "params": {"status": str(state)}}:
+                if state not in _STATE_NAMES:  # the SDK would drop it, and list every task
+                    unknown = errors.InvalidParamsError(f"status is one of {_STATE_NAMES}.")
+                    return JSONResponse(build_error_response(body["id"], unknown))
         reply: Response = await sdk.endpoint(request)
         return reply
 
@@ -115,6 +124,8 @@ def _card(base_url: str) -> a2a.AgentCard:
 def _calling(params: Any, context: ServerCallContext) -> Iterator[Calls]:
     """Checks A2A's own required fields, and gives our errors A2A's form."""
     validate_proto_required_fields(params)
+    if getattr(getattr(params, "configuration", params), "history_length", 0) < 0:
+        raise errors.InvalidParamsError("historyLength can't be negative.")
     try:
         yield context.state["calls"]
     except WorkcellError as error:
@@ -148,7 +159,7 @@ class _Handler(RequestHandler):
     ) -> AsyncGenerator[Any]:
         with _calling(params, context) as calls:
             task = _unfinished(await calls.task(params.id), errors.UnsupportedOperationError)
-            async with aclosing(_updates(task, context)) as updates:
+            async with aclosing(_updates(task, context, outlast_wait=True)) as updates:
                 async for update in updates:
                     yield update
 
@@ -166,17 +177,22 @@ class _Handler(RequestHandler):
     async def on_list_tasks(
         self, params: a2a.ListTasksRequest, context: ServerCallContext
     ) -> a2a.ListTasksResponse:
-        if params.HasField("status_timestamp_after"):
-            raise errors.UnsupportedOperationError("Tasks can't be listed by their status's time.")
+        size = params.page_size if params.HasField("page_size") else DEFAULT_PAGE_SIZE
+        if not 1 <= size <= MAX_PAGE_SIZE:
+            raise errors.InvalidParamsError(f"pageSize must be from 1 to {MAX_PAGE_SIZE}.")
         statuses = {state: status for status, state in form.STATES.items()}
         if params.status and params.status not in statuses:
-            return a2a.ListTasksResponse()
+            return a2a.ListTasksResponse(page_size=size)
         request = pb.ListTasksRequest(
             status=statuses.get(params.status, pb.TASK_STATUS_UNSPECIFIED),
             labels={form.CONTEXT_LABEL: params.context_id} if params.context_id else None,
-            page_size=params.page_size,
+            page_size=size,
             page_token=params.page_token,
+            order_by_status_time=True,
+            count=True,
         )
+        if params.HasField("status_timestamp_after"):
+            request.min_status_time.CopyFrom(params.status_timestamp_after)
         with _calling(params, context) as calls:
             page = await calls.call("ListTasks", request)
             # A list has only the start of each answer.
@@ -184,7 +200,8 @@ class _Handler(RequestHandler):
         return a2a.ListTasksResponse(
             tasks=[form.a2a_task(task, context.state["base_url"]) for task in tasks],
             next_page_token=page.next_page_token,
-            page_size=len(tasks),
+            page_size=size,
+            total_size=page.total_size,
         )
 
     async def on_get_extended_agent_card(self, *_: Any, **__: Any) -> NoReturn:
@@ -221,6 +238,7 @@ async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
         others = [each for each in task.pending_inputs if each.call_id != answer.call_id]
         del task.pending_inputs[:]
         task.MergeFrom(pb.Task(status=pb.TASK_STATUS_RUNNING, pending_inputs=others))
+        task.status_time.GetCurrentTime()
     else:
         steering = pb.SendMessageRequest(
             task_id=task.id, request_id=message.message_id, text=form.text_of(message)
@@ -269,15 +287,18 @@ async def _predecessor(calls: Calls, message: a2a.Message, key: str) -> str:
     return ""
 
 
-async def _updates(task: pb.Task, context: ServerCallContext) -> AsyncGenerator[Any]:
+async def _updates(
+    task: pb.Task, context: ServerCallContext, *, outlast_wait: bool = False
+) -> AsyncGenerator[Any]:
     calls, base_url = context.state["calls"], context.state["base_url"]
     described = form.a2a_task(task, base_url)
     ids: Any = {"task_id": described.id, "context_id": described.context_id}
     yield described
+    if outlast_wait:
+        del task.pending_inputs[:]
     async with aclosing(calls.progress(task)) as lines:
-        async for line in lines:
-            working = form.status(described, pb.TASK_STATUS_RUNNING, a2a.Part(text=line))
-            yield a2a.TaskStatusUpdateEvent(**ids, status=working)
+        async for event, line in lines:
+            yield a2a.TaskStatusUpdateEvent(**ids, status=form.working(task, event, line))
     last = form.a2a_task(await calls.task(task.id), base_url)
     for artifact in last.artifacts:
         yield a2a.TaskArtifactUpdateEvent(**ids, artifact=artifact, last_chunk=True)

@@ -34,7 +34,7 @@ class Calls(ABC):
     async def start(self, request: pb.RunTaskRequest) -> pb.Task:
         """The task as it was at its first event."""
         event = (await self.call("RunTask", request)).event
-        return pb.Task(id=event.task_id, last_sequence=event.sequence)
+        return pb.Task(id=event.task_id, last_sequence=event.sequence, status_time=event.time)
 
     async def task(self, task_id: str) -> pb.Task:
         """With its whole result, however long."""
@@ -77,7 +77,7 @@ class Calls(ABC):
                     fields[TEXT_TWINS[kind]] = decoders[kind].decode(getattr(reply.piece, kind))
                 yield kind, fields
 
-    async def progress(self, task: pb.Task) -> AsyncGenerator[str, None]:
+    async def progress(self, task: pb.Task) -> AsyncGenerator[tuple[pb.Event, str], None]:
         """A line for each further thing that the task does, until it ends or needs an answer."""
         if task.HasField("result") or task.pending_inputs:
             return
@@ -85,7 +85,7 @@ class Calls(ABC):
         async with aclosing(self.stream("WatchTask", request)) as replies:
             async for reply in replies:
                 if line := _describe(reply.event):
-                    yield line[:PROGRESS_CHARS]
+                    yield reply.event, line[:PROGRESS_CHARS]
                 if reply.event.HasField("input_needed"):  # noqa: SIM102
                     if (await self.task(task.id)).pending_inputs:  # or it has been answered since
                         return

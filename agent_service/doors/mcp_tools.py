@@ -209,7 +209,7 @@ def _deadline(wait_seconds: float | None) -> float:
 async def _follow(calls: Calls, task: pb.Task, report: Report, deadline: float) -> Json:
     with suppress(TimeoutError):
         async with asyncio.timeout_at(deadline), aclosing(calls.progress(task)) as lines:
-            async for line in lines:
+            async for _, line in lines:
                 await report(line)
     return _summary(await calls.task(task.id))
 

@@ -1,5 +1,6 @@
 """A worker's right to write for a task."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,5 +25,7 @@ class Claim:
     def guard(self, connection: Connection, **changes: Any) -> None:
         """Starts each of a worker's transactions. It locks the task's row until the commit."""
         values = {"claimed": self.task_id, "claimed_epoch": self.epoch, "epoch": self.epoch}
+        if "status" in changes:
+            changes["status_at"] = time.time()
         if not connection.execute(_IF_STILL_OURS, values | changes).rowcount:
             raise FencedError

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, exists, func, insert, select, update
+from sqlalchemy import Connection, Row, case, func, insert, select, update
 
 from agent_service.interruptions import FencedError
+from agent_service.store import task_lists
 from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts, complete_drafts, use_artifacts
 from agent_service.store.claims import Claim
@@ -78,6 +79,7 @@ class Tasks:
                 "epoch": task.epoch,
                 "last_sequence": 1,
                 "created_at": time.time(),
+                "status_at": time.time(),
                 "news_at": time.time(),
             }
             adding = self._database.upsert(tasks).on_conflict_do_nothing().returning(tasks.c.id)
@@ -130,22 +132,12 @@ class Tasks:
             self._vault.unseal(row.request) if row.sealed else row.request
         )
 
-    async def page(
-        self, tenant: str, status: int, wanted: Mapping[str, str], before: str, limit: int
-    ) -> Sequence[Row[Any]]:
-        query = select(tasks).where(tasks.c.tenant == tenant, ~tasks.c.deleted)
-        query = query.order_by(tasks.c.id.desc())
-        if status:
-            query = query.where(tasks.c.status == status)
-        if before:
-            query = query.where(tasks.c.id < before)
-        for name, value in wanted.items():
-            query = query.where(
-                exists().where(
-                    labels.c.task_id == tasks.c.id, labels.c.name == name, labels.c.value == value
-                )
-            )
-        return await self._database.all(query.limit(limit))
+    async def page(self, tenant: str, asked: pb.ListTasksRequest, limit: int) -> Sequence[Row[Any]]:
+        return await self._database.all(task_lists.from_page_token(tenant, asked).limit(limit))
+
+    async def count(self, tenant: str, asked: pb.ListTasksRequest) -> int:
+        counting = task_lists.matching(tenant, asked).with_only_columns(func.count())
+        return await self._database.run(lambda c: c.scalar(counting) or 0)
 
     async def labels(self, task_id: str) -> dict[str, str]:
         rows = await self._database.all(select(labels).where(labels.c.task_id == task_id))
@@ -186,6 +178,7 @@ class Tasks:
                 .values(
                     epoch=tasks.c.epoch + 1,
                     status=case((queued, pb.TASK_STATUS_RUNNING), else_=tasks.c.status),
+                    status_at=case((queued, time.time()), else_=tasks.c.status_at),
                     dispatched_at=dispatched_at,
                     news_at=None,
                 )

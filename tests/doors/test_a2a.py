@@ -85,6 +85,44 @@ async def test_a_follow_up_goes_on_from_its_context_and_is_safe_to_repeat(door, 
         await send(blocking, message("More.", task_id=first.task.id))
 
 
+async def test_a_list_is_counted_and_ordered_by_the_last_change_of_status(door, blocking):
+    context = {"context_id": uuid.uuid4().hex}
+    earlier = (await door.stack.run([DONE])).id
+    apart = {"reference_task_ids": [earlier], **context}
+    (waiting,) = await send(blocking, message(door.script(ASKS), options=LOOKUP, **apart))
+    (quick,) = await send(blocking, message(door.script([DONE]), **apart))
+    (answered,) = await send(blocking, message("seven", task_id=waiting.task.id))
+
+    async def listed(**fields):
+        page = await blocking.list_tasks(a2a.ListTasksRequest(**context, **fields))
+        return [task.id for task in page.tasks], page.total_size, page.next_page_token
+
+    times = [each.task.status.timestamp.ToNanoseconds() for each in (waiting, quick, answered)]
+    assert 0 < times[0] < times[1] < times[2]
+    *first, token = await listed(page_size=1)
+    assert first == [[waiting.task.id], 2]
+    assert await listed(page_size=1, page_token=token) == ([quick.task.id], 2, "")
+    since = answered.task.status.timestamp
+    assert await listed(status_timestamp_after=since) == ([waiting.task.id], 1, "")
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"pageSize": 0},
+        {"pageSize": 150},
+        {"historyLength": -5},
+        {"status": "TASK_STATE_RUNNING"},
+        {"pageToken": "made-up"},
+    ],
+)
+async def test_a_list_refuses_what_the_specification_rules_out(door, params):
+    request = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks", "params": params}
+    reply = await door.http.post("/a2a", json=request, headers={"a2a-version": "1.0"})
+
+    assert reply.json()["error"]["code"] == -32602
+
+
 async def test_a_task_from_another_door_is_a_context(door, blocking):
     earlier = await door.stack.run([DONE])
     await send(blocking, message(goal := door.script([DONE]), context_id=earlier.id))
@@ -126,6 +164,20 @@ async def test_a_running_task_is_steered_watched_and_cancelled(door, blocking, s
     assert cancelled.status.state == last.status_update.status.state == STATE.TASK_STATE_CANCELED
     with pytest.raises(errors.TaskNotCancelableError):
         await blocking.cancel_task(a2a.CancelTaskRequest(id=task_id))
+
+
+async def test_watchers_of_a_waiting_task_see_the_same_updates_to_its_end(
+    door, blocking, streaming
+):
+    (waiting,) = await send(blocking, message(door.script(ASKS), options=LOOKUP))
+    request = a2a.SubscribeToTaskRequest(id=waiting.task.id)
+    watchers = [streaming.subscribe(request) for _ in range(2)]
+    firsts = [(await anext(each)).task for each in watchers]
+    await send(blocking, message("seven", task_id=waiting.task.id))
+    one, other = [[update async for update in each] for each in watchers]
+
+    assert firsts[0].status.message == firsts[1].status.message == waiting.task.status.message
+    assert one == other and one[-1].status_update.status.state == STATE.TASK_STATE_COMPLETED
 
 
 async def test_another_tenant_sees_neither_a_task_nor_its_context(door, blocking):

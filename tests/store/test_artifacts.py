@@ -15,6 +15,7 @@ from agent_service.store.database import Database
 from agent_service.store.disk import PAGE_BYTES
 from agent_service.store.vault import Vault
 from tests.store.test_store import TENANT, claimed, count, event, finish
+from workcell.agent import v1 as pb
 from workcell.errors import NotFoundError
 
 MIB = 1024 * 1024
@@ -172,7 +173,7 @@ async def test_a_deletion_that_is_cut_short_is_finished_later(store, database, c
         await store.tasks.delete(task_id)
     hooks.remove(database._engine, "commit", fail_after_some)
 
-    assert await store.tasks.page(TENANT, 0, {}, "", 9) == []
+    assert await store.tasks.page(TENANT, pb.ListTasksRequest(), 9) == []
     with pytest.raises(NotFoundError):
         await store.tasks.get(TENANT, task_id)
     await store.tasks.finish_deletions()
