@@ -63,6 +63,13 @@ def changes(**fields):
     return pb.TestChanges(**fields)
 
 
+def dedented(files):
+    return {
+        name: textwrap.dedent(text).encode() if isinstance(text, str) else text
+        for name, text in files.items()
+    }
+
+
 class Project:
     def __init__(self, sandbox):
         self.sandbox, self.env = sandbox, {}
@@ -70,8 +77,7 @@ class Project:
     async def write(self, files):
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as archive:
-            for name, text in files.items():
-                content = textwrap.dedent(text).encode() if isinstance(text, str) else text
+            for name, content in dedented(files).items():
                 member = tarfile.TarInfo(name)
                 member.size, member.mtime = len(content), 1_700_000_000 + next(_ids)
                 archive.addfile(member, io.BytesIO(content))

@@ -232,3 +232,25 @@ async def test_tests_in_other_processes_are_compared(runners, command):
     found = await runners.compare(command, FILES | {"tox.ini": tox}, FIX)
 
     assert found == changes(fixed=[SUM], passed_count=2)
+
+
+@pytest.mark.slow
+async def test_a_new_pytest_reports_a_test_with_subtests_once(runners):
+    own = """
+        def test_parts(subtests):
+            for number in range(3):
+                with subtests.test(number=number):
+                    assert number != 1
+        """
+    files = {"test_a.py": UNITTEST_KINDS, "test_b.py": own}
+    env = {"PYTHONPATH": "/opt/runners/python"}
+    ran = await runners.check_unchanged("python -m pytest --tb=line", files, env=env)
+
+    assert "pytest-9" in ran.output
+    assert [(suite.passed, suite.failed) for suite in ran.report.invocations[0].suites] == [
+        (
+            ["Kinds::test_inner_run", "Kinds::test_passes"],
+            ["Kinds::test_parts", "Kinds::test_raises", "NoDatabase::test_query"],
+        ),
+        ([], ["test_parts"]),
+    ]
