@@ -7,14 +7,19 @@ from sqlalchemy import Connection, delete, insert, select
 
 from agent_service.settings import AgentSettings
 from agent_service.store.database import DATABASE_FILE, Database
-from agent_service.store.schema import requests, secret_key
+from agent_service.store.schema import artifact_chunks, artifacts, requests, secret_key
 from agent_service.store.vault import Vault
 from workcell.errors import ConfigurationError, FailedPreconditionError
 
 KEY_FILE = "secret-key"
 _IF_LOST = (
-    "If it is lost for good, start once with WORKCELL_ACCEPT_NEW_SECRET_KEY=true: tasks that hold "
-    "secrets then can't go on, and their artifacts can't be read."
+    "If it is lost for good, start once with WORKCELL_ACCEPT_NEW_SECRET_KEY=true: uploads, and "
+    "tasks that hold secrets, then can't be read."
+)
+# Shared chunks are sealed only for a task whose request is.
+_SEALED_SAMPLES = (
+    select(requests.c.request).where(requests.c.sealed).order_by(requests.c.task_id.desc()),
+    select(artifact_chunks.c.data).join(artifacts).where(artifacts.c.sealed),
 )
 
 
@@ -47,12 +52,10 @@ async def check_key(database: Database, vault: Vault, *, accept_new: bool) -> No
     def transaction(connection: Connection) -> None:
         if connection.scalar(select(secret_key.c.fingerprint)) == fingerprint:
             return
-        # A task's artifacts are sealed only if its request is.
-        sealed = select(requests.c.request).where(requests.c.sealed)
-        latest = connection.scalar(sealed.order_by(requests.c.task_id.desc()).limit(1))
         try:
-            if latest and not accept_new:
-                vault.unseal(latest)
+            for sample in () if accept_new else _SEALED_SAMPLES:
+                if sealed := connection.scalar(sample.limit(1)):
+                    vault.unseal(sealed)
         except FailedPreconditionError:
             raise ConfigurationError(
                 f"The database {database.name} was stored under another key than the one in "

@@ -2,10 +2,17 @@
 
 import pytest
 
+from agent_service.store import Store
+from agent_service.store.database import Database
+from agent_service.store.secret_key import check_key
+from agent_service.store.vault import Vault
 from tests.reach.support import sql
 from tests.support.services import eventually
 from tests.support.stack import DONE, agent_process, another_agent, bash, call, refusal
 from workcell.agent import v1 as pb
+from workcell.errors import ConfigurationError
+
+pytestmark = pytest.mark.slow
 
 ASK = {"client_tools": [{"name": "ask"}]}
 SECRET = "a-secret-of-the-task"
@@ -84,3 +91,15 @@ async def test_the_service_refuses_to_start_without_the_key_of_its_data(stack, t
 
     async with another_agent(stack, tmp_path, WORKCELL_ACCEPT_NEW_SECRET_KEY=True) as own:
         assert (await own.watch(task.id).finish()).result.error.reason == "TASK_UNREADABLE"
+
+
+async def test_another_key_is_taken_only_while_nothing_is_encrypted(tmp_path):
+    await (database := Database(tmp_path / "workcell.sqlite")).migrate()
+    for key in ("first", "second"):
+        await check_key(database, Vault(key), accept_new=False)
+    await Store(database, Vault("second")).artifacts.put("tenant", b"an upload", sealed=True)
+
+    with pytest.raises(ConfigurationError, match="another key"):
+        await check_key(database, Vault("first"), accept_new=False)
+    await check_key(database, Vault("second"), accept_new=False)
+    await database.close()
