@@ -17,7 +17,7 @@ from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 from workcell.fair_queue import FairQueue
 
 RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
-"""For a run that breaks, as when the disk is full. After the last, it waits for the next start."""
+"""For a run that breaks, as on a database error. After the last, it waits for the next start."""
 
 log = structlog.get_logger()
 
