@@ -28,6 +28,7 @@ class LettersApi(Api):
         check_id("request_id", request.request_id)
         masker = await self._masker(caller, request.task_id)
         key = MESSAGE_PREFIX + (request.request_id or secrets.token_hex(16))
+        await self._check_unused(request.task_id, request.request_id, key)
         if not await self._post(request.task_id, Letter(key, masker.text(request.text).encode())):
             raise AlreadyExistsError(
                 "REQUEST_ID_REUSED", "This request_id was used with other text. Use a new one."
@@ -38,6 +39,7 @@ class LettersApi(Api):
         self, request: pb.AnswerToolCallRequest, caller: Caller
     ) -> pb.AnswerToolCallResponse:
         masker = await self._masker(caller, request.task_id)
+        check_id("request_id", request.request_id)
         given = request.WhichOneof("answer")
         require(given, "Give one of approve, deny, output and error.")
         at_most("The answer", request.SerializeToString(), MAX_TOOL_OUTPUT_BYTES, "bytes")
@@ -51,6 +53,7 @@ class LettersApi(Api):
         require(kind in kinds, "Approvals take approve or deny; client tools take output or error.")
         mask(request, masker)
         letter = Letter(answer_key(request.call_id, kind), request.SerializeToString())
+        await self._check_unused(request.task_id, request.request_id, letter.key)
         if not await self._post(request.task_id, letter):
             raise AlreadyExistsError(
                 "ALREADY_ANSWERED", "This call has another answer already, or its wait expired."
@@ -70,6 +73,13 @@ class LettersApi(Api):
         secrets = secrets_of(await self.store.tasks.request(task_id))
         return await offload(self.services.masker.including, secrets)
 
+    async def _check_unused(self, task_id: str, request_id: str, own_key: str) -> None:
+        letters = await self.store.inboxes.read(task_id) if request_id else []
+        if any(each.key != own_key and _request_id(each) == request_id for each in letters):
+            raise AlreadyExistsError(
+                "REQUEST_ID_REUSED", "Another message or answer has this request_id. Use a new one."
+            )
+
     async def _post(self, task_id: str, letter: Letter) -> bool:
         """False if a different letter holds the key."""
 
@@ -82,3 +92,9 @@ class LettersApi(Api):
 
         # A caller who hangs up between the two must not leave the task asleep.
         return await asyncio.shield(post_and_wake())
+
+
+def _request_id(letter: Letter) -> str:
+    if letter.key.startswith(MESSAGE_PREFIX):
+        return letter.key.removeprefix(MESSAGE_PREFIX)
+    return pb.AnswerToolCallRequest.FromString(letter.body).request_id

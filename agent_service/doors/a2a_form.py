@@ -1,5 +1,6 @@
 """A2A's messages as Workcell's requests, and Workcell's tasks as A2A's."""
 
+import hashlib
 import json
 import uuid
 from typing import Any
@@ -65,8 +66,15 @@ def answer_request(message: a2a.Message, task: pb.Task) -> pb.AnswerToolCallRequ
         raise InvalidParamsError(
             f"The task waits for {len(task.pending_inputs)} answers. Give callId in a data part."
         )
-    answer.task_id, answer.call_id = task.id, answer.call_id or task.pending_inputs[0].call_id
+    answer.task_id = task.id
+    if not answer.call_id:
+        answer.call_id, answer.request_id = task.pending_inputs[0].call_id, digest(message)
     return answer
+
+
+def digest(message: a2a.Message) -> str:
+    """Of its id and its content, so only a repeat has the same."""
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()[:32]
 
 
 def text_of(message: a2a.Message) -> str:

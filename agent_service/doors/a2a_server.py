@@ -233,6 +233,16 @@ async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
     _unfinished(task, errors.UnsupportedOperationError)
     if any(part.filename or part.raw or part.url for part in message.parts):
         raise errors.ContentTypeNotSupportedError("A task that has begun takes no more files.")
+    try:
+        await _tell(calls, message, task)
+    except AlreadyExistsError as error:
+        if error.reason != "REQUEST_ID_REUSED":  # if it is, this message was delivered before
+            raise
+    return task
+
+
+async def _tell(calls: Calls, message: a2a.Message, task: pb.Task) -> None:
+    """Brings `task` up to date with it too."""
     if answer := form.answer_request(message, task):
         await calls.call("AnswerToolCall", answer)
         others = [each for each in task.pending_inputs if each.call_id != answer.call_id]
@@ -241,10 +251,9 @@ async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
         task.status_time.GetCurrentTime()
     else:
         steering = pb.SendMessageRequest(
-            task_id=task.id, request_id=message.message_id, text=form.text_of(message)
+            task_id=task.id, request_id=form.digest(message), text=form.text_of(message)
         )
         await calls.call("SendMessage", steering)
-    return task
 
 
 async def _start(calls: Calls, message: a2a.Message) -> pb.Task:
@@ -256,8 +265,7 @@ async def _start(calls: Calls, message: a2a.Message) -> pb.Task:
         same = (await calls.call("ListTasks", pb.ListTasksRequest(labels=request.labels))).tasks
         if any(each.goal == request.goal for each in same):
             raise  # it may be a repeat whose context has changed since
-        digest = hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()[:32]
-        request = await _request(calls, message, digest)
+        request = await _request(calls, message, form.digest(message))
         task = await calls.start(request)
     task.MergeFrom(pb.Task(status=pb.TASK_STATUS_QUEUED, labels=request.labels))
     return task

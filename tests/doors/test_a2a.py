@@ -146,6 +146,25 @@ async def test_only_a_plain_yes_approves(door, streaming):
     assert b"b/two" in diff and b"b/one" not in diff
 
 
+async def test_a_yes_that_is_sent_again_approves_nothing_more(door, blocking):
+    held = Held(bash("echo 1 >one"))
+    goal = door.script([held.turn, bash("echo 2 >two"), DONE])
+    start = message(goal, options={"permission_mode": "ask"})
+    start.configuration.return_immediately = True
+    task_id = (await send(blocking, start))[0].task.id
+    steering, approval = (message("yes", task_id=task_id) for _ in range(2))
+    steering.configuration.return_immediately = True
+    await send(blocking, steering)
+    held.released.set()
+    await door.task_with(f"/tasks/{task_id}", "pending_inputs")
+
+    replies = [(await send(blocking, each))[0] for each in (steering, approval, approval)]
+    await blocking.cancel_task(a2a.CancelTaskRequest(id=task_id))
+
+    asked = [MessageToDict(each.task.status.message.parts[1].data)["preview"] for each in replies]
+    assert asked == ["echo 1 >one", "echo 2 >two", "echo 2 >two"]
+
+
 async def test_a_running_task_is_steered_watched_and_cancelled(door, blocking, streaming):
     held = Held()
     request = message(door.script([held.turn]))

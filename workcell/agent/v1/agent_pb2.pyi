@@ -473,6 +473,7 @@ class AnswerToolCallRequest(_message.Message):
     DENY_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     call_id: _builtins.str
@@ -485,6 +486,10 @@ class AnswerToolCallRequest(_message.Message):
     """What the client tool returned."""
     error: _builtins.str
     """Why the client tool failed."""
+    request_id: _builtins.str
+    """For a caller that picks whichever call waits, whose retry could otherwise answer the next one.
+    If a message or another call's answer has this id, it is ALREADY_EXISTS.
+    """
     def __init__(
         self,
         *,
@@ -494,10 +499,11 @@ class AnswerToolCallRequest(_message.Message):
         deny: _builtins.str = ...,
         output: _builtins.str = ...,
         error: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "approve", b"approve", "deny", b"deny", "error", b"error", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "approve", b"approve", "call_id", b"call_id", "deny", b"deny", "error", b"error", "output", b"output", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "approve", b"approve", "call_id", b"call_id", "deny", b"deny", "error", b"error", "output", b"output", "request_id", b"request_id", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_answer: _TypeAlias = _typing.Literal["approve", "deny", "output", "error"]  # noqa: Y015
     _WhichOneofArgType_answer: _TypeAlias = _typing.Literal["answer", b"answer"]  # noqa: Y015
