@@ -114,7 +114,7 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
         archive = await offload(_pack, request.workspace.files)
         request.workspace.ClearField("files")
         request.workspace.artifact_id = await store.artifacts.put(
-            tenant, archive, sealed=await offload(holds_secret, archive, masker), draft=True
+            tenant, archive, sealed=True, draft=True
         )
     request.ClearField("images")  # the first message has them
     origin.workspace_artifact_id = origin.workspace_artifact_id or request.workspace.artifact_id

@@ -47,7 +47,7 @@ def rewrite_strings(message: Message, rewrite: Callable[[str], str]) -> None:
 
 
 def holds_secret(data: bytes, masker: Masker) -> bool:
-    """Only as it is written, which is quick enough for a whole workspace."""
+    """Only as it is written, which is quick enough for a whole request."""
     return any(secret.encode(errors="replace") in data for secret in masker.secrets)
 
 

@@ -42,6 +42,12 @@ async def test_an_upload_is_stored_encrypted(stack):
     assert await stack.artifact(artifact_id) == data and data not in database_bytes(stack)
 
 
+async def test_a_workspace_with_a_crlf_copy_of_a_key_is_stored_encrypted(stack):
+    await stack.run([DONE], workspace=workspace({"k": PEM.replace("\n", "\r\n")}), secrets=[PEM])
+
+    assert BODY[0].encode() not in database_bytes(stack)
+
+
 def test_the_secrets_of_an_mcp_server_are_found_in_its_arguments_and_urls():
     server = ServerConfig(
         command="server",
