@@ -5,6 +5,7 @@ wildcards is taken at its first occurrence and never tried again, which finds th
 time that is linear in the path's length.
 """
 
+import posixpath
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -49,6 +50,11 @@ class PathPatterns:
             elif found.end() < len(names) and not (is_negated and is_by_file):
                 is_matched, is_by_file = not is_negated, False
         return is_matched
+
+
+def workspace_path(path: str) -> str:
+    """A tool's path, as patterns see it."""
+    return posixpath.relpath("/" + posixpath.join("/workspace", path).lstrip("/"), "/workspace")
 
 
 def check_size(name: str, globs: Collection[str]) -> None:

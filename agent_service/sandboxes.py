@@ -18,7 +18,7 @@ from agent_service.settings import AgentSettings
 from agent_service.store.claims import Claim
 from agent_service.store.holdings import SandboxRef
 from workcell.auth import TENANT_HEADER
-from workcell.channels import open_channel
+from workcell.channels import CHUNK_BYTES, open_channel
 from workcell.errors import UnavailableError, from_rpc_error
 from workcell.gateway import passed_on
 from workcell.sandbox import v1 as sandbox_pb
@@ -31,6 +31,14 @@ Confirm = Callable[[], Awaitable[None]]
 """Raises if the worker has lost its task."""
 
 RETRY_SECONDS = 0.2
+
+
+def source_of(data: bytes) -> Source:
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        for start in range(0, len(data), CHUNK_BYTES):
+            yield data[start : start + CHUNK_BYTES]
+
+    return pieces
 
 
 class SandboxLostError(Exception):
@@ -225,6 +233,20 @@ class Sandbox:
     async def apply_patch(self, base: str, patch: Source, **fields: Any) -> str:
         request = sandbox_pb.ApplyPatchRequest(base_snapshot_id=base, **fields)
         return str((await self.send("ApplyPatch", request, patch)).snapshot_id)
+
+    async def read_snapshot(self, snapshot: str, path: str) -> sandbox_pb.ReadSnapshotResponse:
+        request = sandbox_pb.ReadSnapshotRequest(snapshot_id=snapshot, path=path)
+        reply: sandbox_pb.ReadSnapshotResponse = await self.call("ReadSnapshot", request)
+        return reply
+
+    async def track_files(self, **fields: Any) -> None:
+        """Once for each sandbox."""
+        await self.call("TrackFiles", sandbox_pb.TrackFilesRequest(operation_id="track", **fields))
+
+    async def file_use(self) -> sandbox_pb.ListFileUseResponse:
+        request = sandbox_pb.ListFileUseRequest()
+        reply: sandbox_pb.ListFileUseResponse = await self.call("ListFileUse", request)
+        return reply
 
     async def kill_commands(self) -> None:
         await self.call("Signal", sandbox_pb.SignalRequest(signal=signal.SIGKILL))

@@ -81,7 +81,7 @@ class Display:
         self._spinner = Spinner("dots", style="cyan")
         self._deltas = ""
         self._answer = ""
-        self._is_continued = self._has_sandbox = False
+        self._is_continued = self._has_sandbox = self._has_answered = False
         self._live = Live(
             console=self._console,
             get_renderable=self._live_area,
@@ -146,16 +146,22 @@ class Display:
             self.diff(patch.diff.decode(errors="replace"))
         if left_out := [path for path in patch.excluded_paths if "cache" not in path]:
             self.say(f"Left out of the patch: {_clip(', '.join(left_out))}", "dim")
+        if result.changed_tests:
+            self.say(f"Changed tests: {_clip(', '.join(result.changed_tests))}", "dim")
+        if programs := sorted({path for c in result.checks for path in c.changed_programs}):
+            self.say(f"Changed files that a check runs: {_clip(', '.join(programs))}", "dim")
         verdict = status_name(result.status).capitalize()
         if result.verified:
             verdict += ", verified"
-        elif patch.size_bytes:
+        elif patch.size_bytes or result.unverified_reason:
             verdict += ", unverified"
         facts = [count(result.steps, "step"), describe_usage(result.usage)]
         if patch.size_bytes:
             facts.insert(0, f"{count(len(patch.changed_files), 'file')} changed")
         succeeded = result.status == pb.TASK_STATUS_SUCCEEDED
         self.say(f"\n{verdict}: {', '.join(facts)}", "bold green" if succeeded else "bold red")
+        if result.unverified_reason:
+            self.say(result.unverified_reason, "yellow")
         if result.status == pb.TASK_STATUS_FAILED:
             self.say(f"{result.error.reason}: {result.error.message}", "red")
 
@@ -163,10 +169,10 @@ class Display:
         match event.WhichOneof("kind"):
             case "started":
                 self._is_continued = bool(event.started.continue_task_id)
-                self._has_sandbox = False
+                self._has_sandbox = self._has_answered = False
                 self.say(f"Task {event.task_id} on {event.started.model}", "dim")
             case "model_turn":
-                self._answer = event.model_turn.text
+                self._answer, self._has_answered = event.model_turn.text, True
                 if self._answer.strip():
                     self.say(f"\n{self._answer.strip()}")
             case "model_retry":
@@ -174,7 +180,7 @@ class Display:
                 then = f"; trying {retry.next_model}" if retry.next_model else ""
                 self.say(_clip(f"{retry.model} failed ({retry.reason}){then}"), "yellow")
             case "tool_call":
-                call = event.tool_call
+                call, self._has_answered = event.tool_call, False
                 summary = _describe_call(call.name, MessageToDict(call.input))
                 step = f"{'sub-agent ' if event.parent_call_id else ''}{call.step}"
                 self.say(literal(_abridge(f"[{step}] {summary}")), "bold cyan")
@@ -195,13 +201,12 @@ class Display:
                     self.say("The sandbox was lost, and will be rebuilt", "yellow")
                 self._has_sandbox = is_ready
             case "setup":
-                self._command_run("Set-up", event.setup)  # the task's error has the output
+                self._command_run("Set-up", event.setup)
+                # Before the first turn, the task's error has the output, and in a call its result.
+                if self._has_answered and not event.setup.passed:
+                    self._output(event.setup.output)
             case "check":
-                patched = event.check.round > 0
-                label = "Check with the patch" if patched else "Check before the patch"
-                self._command_run(label, event.check.run)
-                if patched and not event.check.run.passed:
-                    self._output(event.check.run.output)
+                self._check(event.check)
             case "attempt_started":
                 attempt = event.attempt_started
                 self.say(
@@ -219,11 +224,22 @@ class Display:
         elif result.name != "todo_write":  # its `plan` event says it better
             self._output(result.output)
 
+    def _check(self, check: pb.Check) -> None:
+        label = "Check with the patch" if check.round else "Check before the patch"
+        if check.with_original_tests:
+            label = "Check with the original tests" if check.round else "Check on the first files"
+        self._command_run(label, check.run)
+        if check.round and not check.run.passed:
+            self._output(check.run.output)
+        if check.HasField("tests"):
+            self._output(_describe_tests(check.tests), "")
+
     def _command_run(self, label: str, run: pb.CommandRun) -> None:
         verdict, style = "passed", "green"
         if not run.passed:
             limited = run.reason > sandbox_pb.EXIT_REASON_EXITED
             cause = reason_name(run.reason) if limited else f"exit {run.exit_code}"
+            cause = cause if limited or run.exit_code else "by its tests' report"
             verdict, style = f"failed ({cause})", "yellow"
         self.say(f"{label}: {_clip(run.command)} ... {verdict}", style)
 
@@ -235,6 +251,19 @@ class Display:
         lines = readable(self._deltas).splitlines()[-LIVE_LINES:]
         width = self._console.width - 1
         return Group(*(Text(line[-width:], style="dim") for line in lines), self._spinner)
+
+
+def _describe_tests(tests: pb.TestChanges) -> str:
+    lists = {
+        "Fixed": tests.fixed,
+        "Broken": tests.broken,
+        "Still failing": tests.still_failing,
+        "Missing or skipped": tests.missing,
+    }
+    lines = [
+        f"{title} ({len(names)}): {', '.join(names)}" for title, names in lists.items() if names
+    ]
+    return "\n".join(filter(None, [tests.problem, *lines, f"Passing: {tests.passed_count:,}"]))
 
 
 def _describe_call(name: str, arguments: dict[str, Any]) -> str:

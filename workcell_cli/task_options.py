@@ -27,7 +27,9 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
     parser.add_list("--setup", metavar="CMD", help="prepares the sandbox; may reach public hosts")
     add("--no-setup", action="store_true", help="propose no set-up from the project's manifest")
     parser.add_list("--protect", metavar="PATH", help="a file, folder or glob to leave unchanged")
-    add("--no-protect", action="store_true", help="let the patch change existing tests")
+    parser.add_list("--editable", metavar="PATH", help="tests that the goal may change")
+    add("--no-protect", action="store_true", help="make all tests editable")
+    parser.add_credentials()
     parser.add_sandbox()
     add("--mode", choices=MODES, default=default_mode, help="what runs unasked (%(default)s)")
     add("--model", default="", help="the model to ask first")
@@ -61,6 +63,8 @@ def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
         setup_allowed_hosts=["*"] if setup else [],
         checks=options.check,
         protected_paths=options.protect,
+        editable_paths=options.editable,
+        credentials=options.credentials,
         no_default_protected_paths=options.no_protect,
         permission_mode=MODES[options.mode],
         attempts=options.attempts,

@@ -63,10 +63,10 @@ def _entries(run: Run, result: pb.Result, clean: Clean) -> Iterator[Entry]:
     if result.status == pb.TASK_STATUS_SUCCEEDED and (commands := _commands_that_worked(result)):
         yield entry("These commands worked:\n" + "\n".join(commands), str(sorted(commands)))
     failed = {
-        check.command: check
-        for trial, checks in run.state.trials.items()
-        for check in checks
-        if trial != BASELINE and not check.passed
+        check.run.command: check.run
+        for name, trial in run.state.trials.items()
+        for check in trial.patched.checks
+        if name != BASELINE and not check.run.passed
     }
     for command, check in failed.items():
         cause = clean(check.output).strip()[-CAUSE_CHARS:] or f"exit code {check.exit_code}"

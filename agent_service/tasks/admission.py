@@ -20,7 +20,6 @@ from agent_service.tasks.continuation import inherit, origin_after
 from agent_service.tasks.details import Detail, Origin
 from agent_service.tasks.dispatch import Dispatcher
 from agent_service.tasks.journal import stored
-from agent_service.tasks.protection import Protection
 from agent_service.tasks.rewriting import from_struct, holds_secret, masked
 from agent_service.tasks.thinking import model_request
 from agent_service.tasks.validation import check_id, require, secrets_of, validate
@@ -214,11 +213,13 @@ def _briefing(request: pb.RunTaskRequest, origin: Origin, recalled: str) -> str:
     if request.setup:
         parts.append(f"The sandbox is prepared with:\n{_bullets(request.setup)}")
     if request.checks:
+        then = "the set-up runs on them, and " if request.setup else "and "
         parts.append(
-            "When you answer, your changes are applied to a fresh copy of the workspace, and these "
-            f"checks must pass there, with no network:\n{_bullets(request.checks)}"
+            f"When you answer, your changes are applied to a fresh copy of the workspace, {then}"
+            f"these checks must pass there, with no network:\n{_bullets(request.checks)}"
         )
-    if protected := Protection(request).describe():
+        parts.append(_note_on_tests(request))
+    if protected := ", ".join(request.protected_paths):
         parts.append(f"Protected, so that you may not change them: {protected}.")
     if not (origin.plan_approved and request.permission_mode == pb.PERMISSION_MODE_PLAN):
         parts.append(_MODE_NOTES.get(request.permission_mode, ""))
@@ -228,6 +229,20 @@ def _briefing(request: pb.RunTaskRequest, origin: Origin, recalled: str) -> str:
             + json.dumps(from_struct(request.output_schema), ensure_ascii=False)
         )
     return "\n\n".join(filter(None, parts))
+
+
+def _note_on_tests(request: pb.RunTaskRequest) -> str:
+    if request.no_default_protected_paths:
+        return "You may change the tests where the goal needs it."
+    editable = ", ".join(request.editable_paths)
+    return (
+        "You may add and edit tests. The checks must then also pass with the original tests, their "
+        "settings and scripts put back, and no test that runs now may go or be skipped."
+        + (
+            f" That does not apply to these, which the goal may change: {editable}."
+            * bool(editable)
+        )
+    )
 
 
 def _bullets(commands: Sequence[str]) -> str:

@@ -118,7 +118,9 @@ async def record_result(use: Use, output: Output, error: str, seconds: float) ->
         artifact_id=artifact_id,
         usage=usage_to_proto(use.spent) if use.spent else None,
     )
-    detail = Detail(changed_paths=use.changed_paths)
+    detail = Detail(
+        changed_paths=use.changed_paths, gave_up=journal.masker.text(valid_text(use.gave_up))
+    )
     if output.images:
         detail.message = encode(ToolMessage(call.request.id, text, output.images))
     await use.append(pb.Event(tool_result=result), detail)

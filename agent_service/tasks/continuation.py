@@ -69,7 +69,9 @@ async def origin_after(
 
     same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
     held = state.sandbox if task.finished_at and state.finished and same_sandbox else None
-    baseline = state.trials[BASELINE] if same_sandbox and parent.checks == request.checks else []
+    baseline = state.trials[BASELINE].patched.checks
+    if not same_sandbox or parent.checks != request.checks or len(baseline) < len(request.checks):
+        baseline = []
     return Origin(
         messages=[encode(message) for message in conversation.messages],
         workspace_artifact_id=state.workspace_artifact_id,
@@ -78,7 +80,10 @@ async def origin_after(
         withheld=sorted(withheld(parent, state.files)),
         sandbox=held and held.model_copy(update={"inherited": True}),
         loss=state.news_of_loss() if state.sandbox and not held else conversation.loss,
-        baseline=[MessageToDict(run) for run in baseline if len(baseline) == len(request.checks)],
+        baseline=[MessageToDict(check.run) for check in baseline],
+        untouched_reports=state.untouched_reports if same_sandbox else {},
+        setup_record=state.setup_record if same_sandbox else None,
+        patched_setup=state.patched_setup,
         results=state.results,
         output_artifact_ids=sorted(state.output_artifact_ids),
         plan=MessageToDict(conversation.plan),

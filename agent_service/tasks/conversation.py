@@ -1,6 +1,6 @@
 """One agent's history with its model: the main agent's, or a sub-agent's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from google.protobuf.struct_pb2 import Struct
 
@@ -62,12 +62,19 @@ class Conversation:
     truncated: bool = False
     loss: str = ""
     """What the model is yet to be told of a lost sandbox."""
+    gave_up: str = ""
+    """Why, if it did."""
     repetition: Repetition = field(default_factory=Repetition)
     _counted: tuple[int, int] = (0, 0)
 
     def hear(self, text: str) -> None:
         self.messages.append(UserMessage(text))
         self.answer = None
+
+    def add_to_last_message(self, text: str) -> None:
+        if text:
+            last = self.messages[-1]
+            self.messages[-1] = replace(last, text=f"{last.text}\n\n{text}")
 
     def take_turn(self, message: AssistantMessage, usage: Usage, step: int, sequence: int) -> None:
         self.messages.append(message)

@@ -8,9 +8,12 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from agent_service.model.protocol import ToolSpec
+from agent_service.verification.reports.report import TestReport
 
 Json = dict[str, Any]
-Topic = Literal["letter", "loss", "repetition", "truncation", "schema", "size", "secret", "checks"]
+Topic = Literal[
+    "letter", "loss", "repetition", "truncation", "schema", "size", "secret", "checks", "tests"
+]
 
 
 class Section(NamedTuple):
@@ -38,6 +41,30 @@ class Held(BaseModel):
     """Its snapshot that the stored changes lead to."""
     inherited: bool = False
     """The task that this one continues left it, and it is yet to be taken over."""
+    patched_setup: bool = False
+    """Its set-up ran on the agent's changes, and so must that of any sandbox that replaces it."""
+
+
+class SetupRecord(BaseModel):
+    """What the set-up did on the untouched workspace."""
+
+    reads: list[str] | None = None
+    """None if it may have read any file."""
+    written: list[str] = []
+    """A folder that it made stands for all in it, and ends with a slash."""
+    hosts: list[str] = []
+
+
+class Judgement(BaseModel):
+    """How a patch bears on the checks."""
+
+    changed_tests: list[str] = []
+    changed_programs: list[list[str]] = []
+    """For each check."""
+    repeated: list[int] = []
+    """The indexes of the checks that must also pass with the original tests."""
+    was_contained: bool = False
+    """Whether the set-up ran on the patch, and so without its secrets."""
 
 
 class PastResult(BaseModel):
@@ -60,6 +87,9 @@ class Origin(BaseModel):
     sandbox: Held | None = None
     loss: str = ""
     baseline: list[Json] = []
+    untouched_reports: dict[str, TestReport | None] = {}
+    setup_record: SetupRecord | None = None
+    patched_setup: bool = False
     results: dict[str, PastResult] = {}
     output_artifact_ids: list[str] = []
     plan: Json = {}
@@ -96,4 +126,12 @@ class Detail(BaseModel):
     artifact_id: str = ""
     pinned: str = ""
     trial: str = ""
-    """Which run of the checks a `check` event belongs to."""
+    """Which run of the checks a `check` or `setup` event belongs to."""
+    with_originals: bool = False
+    judgement: Judgement | None = None
+    untouched_reports: dict[str, TestReport | None] = {}
+    """What a check's test runners reported on the untouched workspace, by the check's id."""
+    setup_record: SetupRecord | None = None
+    briefing: str = ""
+    """The end of the task's first message, which is known only once the checks have run."""
+    gave_up: str = ""

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from itertools import zip_longest
 
 from agent_service.memory.recording import recording
 from agent_service.sandboxes import SandboxLostError
@@ -15,6 +14,7 @@ from agent_service.tasks.rewriting import to_value, valid_text
 from agent_service.tasks.run import Run
 from agent_service.tasks.spending import usage_to_proto
 from agent_service.tasks.state import BASELINE
+from agent_service.tasks.trials import Trial
 from agent_service.tools.tool import Output, Use
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
@@ -28,7 +28,9 @@ async def succeed(run: Run, answer: str) -> None:
     """Raises `UnreadInboxError`, and leaves the task open, if a caller has just written to it."""
     read = len(run.inbox.letters)
     result = await _result(run, pb.TASK_STATUS_SUCCEEDED)
-    result.output, result.verified = answer, bool(run.request.checks)
+    result.output, result.verified = answer, bool(run.request.checks and result.patch.size_bytes)
+    if run.request.checks and not result.verified:
+        result.unverified_reason = "Nothing changed, so the checks say nothing of the agent's work."
     if run.request.HasField("output_schema"):
         result.structured_output.CopyFrom(to_value(parse_json_answer(answer)))
     if run.request.continue_task_id:
@@ -73,7 +75,7 @@ async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
     state, spending = run.state, run.state.spending
     patch = await publish(run.journal, without(state.files, withheld(run.request, state.files)))
     patch.excluded_paths.extend(run.workspace.excluded_paths)
-    before, after = state.trials[BASELINE], state.trials.get(state.trial, [])
+    trial = state.trials.get(state.trial) or Trial()
     return pb.Result(
         status=status,
         trace=state.trace.values(),
@@ -81,10 +83,8 @@ async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
         usage_by_tool={name: usage_to_proto(usage) for name, usage in spending.by_tool.items()},
         steps=spending.steps,
         patch=patch,
-        checks=[
-            pb.CheckResult(command=command, passed=bool(b and b.passed), before=a, after=b)
-            for command, a, b in zip_longest(run.request.checks, before, after)
-        ],
+        checks=trial.results(list(run.request.checks), state.trials[BASELINE]),
+        changed_tests=trial.judgement.changed_tests,
     )
 
 

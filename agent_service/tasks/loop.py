@@ -12,7 +12,8 @@ from agent_service.tasks.written_calls import correct_written_call
 RETHINK = (
     "You are repeating yourself: the same calls or the same failure, several times over. Stop and "
     "re-plan. Say what the results tell you, question what you assumed, and try something "
-    "different. If the goal can't be reached, answer now and say why."
+    "different. "
+    "If the goal can't be reached, stop now and say why, with give_up if you have it."
 )
 
 
@@ -22,6 +23,8 @@ async def converse(run: Run, conversation: Conversation) -> str:
         await run_calls(run, conversation)
         await correct_written_call(run, conversation)
         await _pass_on_news(run, conversation)
+        if conversation.gave_up:
+            raise TaskFailedError("GAVE_UP", conversation.gave_up)
         if conversation.answer is not None:
             return conversation.answer
         run.workspace.save_soon()

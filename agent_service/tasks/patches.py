@@ -10,7 +10,7 @@ from agent_service.sandboxes import Sandbox
 from agent_service.tasks.details import Files, Section
 from agent_service.tasks.journal import Journal
 from agent_service.tasks.patch_secrets import overwritten_secrets_in, shows_secret
-from agent_service.tasks.protection import Protection
+from agent_service.verification.path_rules import PathRules
 from workcell.agent import v1 as pb
 from workcell.offloading import offload
 from workcell.sandbox import v1 as sandbox_pb
@@ -41,7 +41,7 @@ def too_large(files: Files) -> set[str]:
 
 def withheld(request: pb.RunTaskRequest, files: Files) -> set[str]:
     """What a task that ends now leaves out of its patch."""
-    return Protection(request).among(files) | too_large(files)
+    return PathRules(request).protected_among(files) | too_large(files)
 
 
 def without(files: Files, paths: Container[str]) -> Files:

@@ -1,4 +1,4 @@
-"""Makes fresh sandboxes: the untouched workspace, then the set-up.
+"""Makes fresh sandboxes: empty, or with the untouched workspace.
 
 Every call here has a fixed id, so after a crash the same steps attach to what is already done.
 """
@@ -15,10 +15,7 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.sandboxes import Sandbox, SandboxLostError
 from agent_service.services import Services
 from agent_service.store.holdings import SandboxRef
-from agent_service.tasks.commands import run_command
-from agent_service.tasks.details import Detail
 from agent_service.tasks.journal import Journal
-from agent_service.tools.output import head_and_tail
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 from workcell.sandbox import v1 as sandbox_pb
@@ -36,12 +33,12 @@ def command_limit(asked: Duration) -> Duration:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Untouched:
     sandbox: Sandbox
+    purpose: str
+    """Unique within the task, and the same after a crash."""
     base: str
     """The snapshot of the untouched workspace."""
-    snapshot: str
-    """The snapshot after the set-up."""
 
 
 class Provisioner:
@@ -85,18 +82,23 @@ class Provisioner:
             f"{MAX_TRIES} new sandboxes in a row were lost. See the sandbox service's log.",
         )
 
-    async def with_prepared(
-        self, purpose: str, work: Callable[[Prepared], Awaitable[T]], *, offline: bool = False
+    async def with_untouched(
+        self, purpose: str, work: Callable[[Untouched], Awaitable[T]], *, offline: bool = False
     ) -> T:
         spec = sandbox_pb.SandboxSpec()
         spec.CopyFrom(self._request.sandbox)
         if offline:
             spec.ClearField("allowed_hosts")
 
-        async def prepare_and_work(sandbox: Sandbox) -> T:
-            return await work(await self._prepare(purpose, sandbox))
+        async def upload_and_work(sandbox: Sandbox) -> T:
+            if artifact_id := self._journal.state.workspace_artifact_id:
+                upload = sandbox_pb.UploadArchiveRequest(unwrap=True, operation_id="workspace")
+                archive = partial(self._journal.read, artifact_id)
+                await sandbox.send("UploadArchive", upload, archive)
+            base = (await sandbox.snapshot(operation_id="untouched")).snapshot_id
+            return await work(Untouched(sandbox, purpose, base))
 
-        return await self.with_empty(purpose, spec, prepare_and_work)
+        return await self.with_empty(purpose, spec, upload_and_work)
 
     async def _create(self, purpose: str, spec: sandbox_pb.SandboxSpec) -> Sandbox:
         claim = self._journal.claim
@@ -121,45 +123,3 @@ class Provisioner:
         ref = await self._services.sandboxes.create(claim, request, self._journal.confirm)
         await self._services.store.holdings.hold(claim, ref)
         return self.sandbox(ref)
-
-    async def _prepare(self, purpose: str, sandbox: Sandbox) -> Prepared:
-        if artifact_id := self._journal.state.workspace_artifact_id:
-            upload = sandbox_pb.UploadArchiveRequest(unwrap=True, operation_id="workspace")
-            await sandbox.send("UploadArchive", upload, partial(self._journal.read, artifact_id))
-        base = (await sandbox.snapshot(operation_id="untouched")).snapshot_id
-        if not self._request.setup:
-            return Prepared(sandbox, base, base)
-        for number, command in enumerate(self._request.setup, 1):
-            await self._set_up(sandbox, command, f"{purpose}-setup-{number}")
-        after = await sandbox.snapshot(
-            new_files=sandbox_pb.NEW_FILES_EXCLUDE, operation_id="prepared"
-        )
-        return Prepared(sandbox, base, after.snapshot_id)
-
-    async def _set_up(self, sandbox: Sandbox, command: str, key: str) -> None:
-        request = self._request
-        execution = sandbox_pb.ExecRequest(
-            exec_id=key,
-            command=command,
-            env=request.setup_secrets,
-            allowed_hosts=[*request.sandbox.allowed_hosts, *request.setup_allowed_hosts],
-            # A process that outlived the set-up would keep its secrets readable in /proc.
-            kill_descendants=bool(request.setup_secrets),
-            timeout=command_limit(request.setup_timeout),
-        )
-        ran = await run_command(self._journal, sandbox, execution)
-        await self._journal.append(pb.Event(setup=ran.report(command)), Detail(key=key))
-        if ran.passed:
-            return
-        cure = "Correct the command, or use an image that has what it needs."
-        if ran.exit.reason == sandbox_pb.EXIT_REASON_TIMEOUT:
-            cure = "Raise setup_timeout."
-        elif ran.exit.reason != sandbox_pb.EXIT_REASON_EXITED:
-            cure = "Raise the sandbox's limits."
-        elif ran.exit.refused_hosts or not execution.allowed_hosts:
-            cure += " If it needs the network, name its hosts in setup_allowed_hosts."
-        raise TaskFailedError(
-            "SETUP_FAILED",
-            f"The set-up command `{command}` failed. {cure}\n"
-            + head_and_tail(ran.text(), QUOTED_CHARS),
-        )

@@ -2,17 +2,19 @@
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.schemas import parse_json_answer, violations
-from agent_service.tasks.checks import MAX_NAMED_FILES, verify
 from agent_service.tasks.details import Detail, Topic
 from agent_service.tasks.patches import MAX_STEP_BYTES, names, overwritten_secrets, too_large
 from agent_service.tasks.provision import QUOTED_CHARS
 from agent_service.tasks.rewriting import from_struct
 from agent_service.tasks.run import Run
 from agent_service.tools.output import MAX_OUTPUT_CHARS, head_and_tail
+from agent_service.verification.protection import MAX_NAMED_FILES
+from agent_service.verification.verdict import verify
 from workcell.masking import MASK
 
 DEFAULT_CHECK_ROUNDS = 3
 MAX_ANSWER_ROUNDS = 3
+CHANGED_TEST_ROUNDS = 2
 
 
 async def accepts(run: Run, answer: str) -> bool:
@@ -39,14 +41,8 @@ async def accepts(run: Run, answer: str) -> bool:
             "another copy, and then edit round it."
         )
         return await _send_back(run, "secret", problem, advice)
-    if (request.checks or request.protected_paths) and (failure := await verify(run)):
-        advice = (
-            "Your changes are tried on a fresh copy of the workspace, with no network. Find the "
-            "cause and fix it, then answer again."
-        )
-        if left_out := ", ".join(run.workspace.excluded_paths):
-            advice += f" Ignored or made by the set-up, and so not among your changes: {left_out}"
-        return await _send_back(run, "checks", failure, advice)
+    if (request.checks or request.protected_paths) and (objection := await verify(run)):
+        return await _send_back(run, *objection)
     return True
 
 
@@ -59,17 +55,20 @@ async def _schema_problem(run: Run, answer: str) -> str:
     return "The answer does not satisfy the schema:\n" + "\n".join(found) if found else ""
 
 
-async def _send_back(run: Run, topic: Topic, problem: str, advice: str) -> bool:
+async def _send_back(run: Run, topic: Topic, problem: str, advice: str, cure: str = "") -> bool:
     """Tells the agent, or fails once it has had its rounds."""
+    told = run.state.told
+    check_rounds = run.request.max_check_rounds or DEFAULT_CHECK_ROUNDS
     rounds, reason = {
         "truncation": (MAX_ANSWER_ROUNDS, "OUTPUT_TRUNCATED"),
         "schema": (MAX_ANSWER_ROUNDS, "INVALID_OUTPUT"),
         "size": (MAX_ANSWER_ROUNDS, "PATCH_TOO_LARGE"),
         "secret": (MAX_ANSWER_ROUNDS, "SECRET_OVERWRITTEN"),
-        "checks": (run.request.max_check_rounds or DEFAULT_CHECK_ROUNDS, "CHECKS_FAILED"),
+        "checks": (check_rounds - told["tests"], "CHECKS_FAILED"),
+        "tests": (min(CHANGED_TEST_ROUNDS, check_rounds - told["checks"]), "TESTS_CHANGED"),
     }[topic]
-    if run.state.told[topic] + 1 >= rounds:
-        raise TaskFailedError(reason, head_and_tail(problem, QUOTED_CHARS))
+    if told[topic] + 1 >= rounds:
+        raise TaskFailedError(reason, f"{head_and_tail(problem, QUOTED_CHARS)}\n{cure}".strip())
     text = f"{head_and_tail(problem, MAX_OUTPUT_CHARS)}\n\n{advice}"
     await run.journal.tell("", text, Detail(topic=topic))
     return False

@@ -8,6 +8,7 @@ from agent_service.tasks.conversation import Conversation
 from agent_service.tasks.inbox import Inbox
 from agent_service.tasks.journal import Journal
 from agent_service.tasks.provision import Provisioner
+from agent_service.tasks.setup import Setup
 from agent_service.tasks.state import State
 from agent_service.tasks.workspace import Workspace
 from workcell.agent import v1 as pb
@@ -23,6 +24,7 @@ class Run:
     journal: Journal
     inbox: Inbox
     provisioner: Provisioner
+    setup: Setup
     workspace: Workspace
     tools: dict[str, "Tool"]
     turns_under_way: int = 0

@@ -1,6 +1,6 @@
 """A task's state, as a fold over its journal. Starting and recovering both come through here."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import AsyncGenerator
 
 from google.protobuf.json_format import ParseDict
@@ -11,6 +11,7 @@ from agent_service.store.events import Events
 from agent_service.tasks.conversation import Call, Conversation
 from agent_service.tasks.details import Detail, Origin, PastResult, Topic
 from agent_service.tasks.spending import Spending, usage_from_proto
+from agent_service.tasks.trials import Runs, Trial
 from agent_service.tools.output import failure_in
 from workcell.agent import v1 as pb
 
@@ -51,8 +52,11 @@ class State:
         self.sandbox_changed_at = 0
         self.sandbox_lost_at = 0
         self.files_changed_at = 0
-        self.trials: defaultdict[str, list[pb.CommandRun]] = defaultdict(list)
-        self.trials[BASELINE] = [ParseDict(run, pb.CommandRun()) for run in origin.baseline]
+        before = [pb.Check(run=ParseDict(run, pb.CommandRun())) for run in origin.baseline]
+        self.trials = {BASELINE: Trial(Runs(before))}
+        self.untouched_reports = dict(origin.untouched_reports)
+        self.setup_record = origin.setup_record
+        self._briefing = ""
         self.output_artifact_ids = set(origin.output_artifact_ids)
         self.plan_approved = origin.plan_approved
         self._begin_attempt()
@@ -62,6 +66,7 @@ class State:
         self.main = Conversation("", origin.goal, [decode(m) for m in origin.messages])
         self.main.plan = ParseDict(origin.plan, pb.Plan())
         self.main.loss = origin.loss
+        self.main.add_to_last_message(self._briefing)
         for text in self.letters:
             self.main.hear(text)
         self.conversations = {"": self.main}
@@ -71,11 +76,14 @@ class State:
         self.unsaved_through = 0
         self.results = dict(origin.results)
         self.told: Counter[Topic | None] = Counter()
+        self.patched_setup = origin.patched_setup
+        self._disputed_trial = ""
 
     @property
     def trial(self) -> str:
         """Names the run of the checks that is about the present answer and files."""
-        return f"{self.main.answered_at}-{self.files_changed_at}"
+        # An agent that stands by its changed tests has changed nothing that needs another run.
+        return self._disputed_trial or f"round-{self.main.answered_at}-{self.files_changed_at}"
 
     def apply(self, event: pb.Event, detail: Detail) -> None:
         self.sequence, self.elapsed = event.sequence, detail.elapsed
@@ -117,8 +125,8 @@ class State:
                 self._change_sandbox(event, detail)
             case "files_changed":
                 self.apply_files(event, detail)
-            case "check":
-                self.trials[detail.trial].append(event.check.run)
+            case "setup" | "check":
+                self._command_run(event, detail)
             case "attempt_started":
                 self.attempt = event.attempt_started.attempt
                 self.sandbox, self.sandbox_changed_at = None, event.sequence
@@ -133,7 +141,16 @@ class State:
             else:
                 self.files.pop(path, None)
         self.sandbox, self.files_changed_at = detail.sandbox, event.sequence
-        self.unsaved = {}
+        self.unsaved, self._disputed_trial = {}, ""
+
+    def _command_run(self, event: pb.Event, detail: Detail) -> None:
+        self.setup_record = detail.setup_record or self.setup_record
+        self.untouched_reports |= detail.untouched_reports
+        if detail.trial:
+            self.trials.setdefault(detail.trial, Trial()).apply(event, detail)
+        if detail.briefing:
+            self._briefing = detail.briefing
+            self.main.add_to_last_message(detail.briefing)
 
     def _turn(self, conversation: Conversation, event: pb.Event, detail: Detail) -> None:
         message = decode(detail.message or {})
@@ -149,6 +166,9 @@ class State:
         self.told[topic] += 1
         if topic == "letter":
             self.letters.append(text)
+            conversation.gave_up = ""
+        elif topic == "tests":
+            self._disputed_trial = self.trial
         elif topic == "loss":
             conversation.loss = ""
         elif topic == "repetition":
@@ -169,6 +189,7 @@ class State:
         message = decode(detail.message) if detail.message else ToolMessage(call.request.id, text)
         assert isinstance(message, ToolMessage)
         conversation.settle(call, message, result.error or failure_in(result.output))
+        conversation.gave_up = detail.gave_up or conversation.gave_up
         if result.HasField("usage"):
             self.spending.add(usage_from_proto(result.usage), [result.name])
         if result.artifact_id:
@@ -183,7 +204,9 @@ class State:
 
     def _change_sandbox(self, event: pb.Event, detail: Detail) -> None:
         self.sandbox, self.sandbox_changed_at = detail.sandbox, event.sequence
-        if not detail.sandbox:
+        if detail.sandbox:
+            self.patched_setup |= detail.sandbox.patched_setup
+        else:
             self.sandbox_lost_at = event.sequence
             news = self.news_of_loss()
             for conversation in self.conversations.values():

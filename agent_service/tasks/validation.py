@@ -15,6 +15,7 @@ from agent_service.tasks.rewriting import from_struct
 from agent_service.tools.images import MAX_IMAGE_BYTES, image_type
 from agent_service.tools.permissions import check_rules
 from workcell.agent import v1 as pb
+from workcell.credentials import parse_credentials
 from workcell.errors import InvalidArgumentError
 from workcell.offloading import offload
 
@@ -67,6 +68,9 @@ def secrets_of(request: pb.RunTaskRequest) -> list[str]:
         password = credential.partition(":")[2]
         secrets += [credential, basic_credential(credential)]
         secrets += [password] if len(password) >= MIN_SECRET_CHARS else []
+    for each in (*request.credentials, *request.sandbox.credentials):
+        value, token = each.value.strip(), each.value.strip().partition(" ")[2]
+        secrets += [value, token] if len(token) >= MIN_SECRET_CHARS else [value]
     return secrets
 
 
@@ -97,6 +101,8 @@ def _check_fields(request: pb.RunTaskRequest) -> None:
         "fetch_allowed_hosts takes names such as example.com or *.example.com, with no scheme, "
         "port or path.",
     )
+    parse_credentials(request.credentials)
+    parse_credentials(request.sandbox.credentials, "sandbox.credentials")
     require(
         all(len(secret) >= MIN_SECRET_CHARS for secret in secrets_of(request)),
         f"A secret has under {MIN_SECRET_CHARS} characters, and masking it would garble other "

@@ -22,7 +22,6 @@ from agent_service.store.events import UnreadInboxError
 from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.tasks import ending
 from agent_service.tasks.abort import abort, cause_of
-from agent_service.tasks.checks import run_baseline
 from agent_service.tasks.cloning import clone
 from agent_service.tasks.hub import Subscription, inbox_topic
 from agent_service.tasks.inbox import Inbox
@@ -31,11 +30,13 @@ from agent_service.tasks.loop import converse
 from agent_service.tasks.provision import Provisioner
 from agent_service.tasks.review import accepts
 from agent_service.tasks.run import Run
+from agent_service.tasks.setup import Setup
 from agent_service.tasks.spending import max_seconds, over_budget
 from agent_service.tasks.thinking import model_request
 from agent_service.tasks.validation import secrets_of
 from agent_service.tasks.workspace import Workspace
 from agent_service.telemetry.spans import task_span
+from agent_service.verification.baseline import run_baseline
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
 from workcell.offloading import offload
@@ -43,7 +44,10 @@ from workcell.tracing import mark_failed
 
 KEEP_ALIVE_MARGIN_SECONDS = 600
 ROOM_POLL_SECONDS = 1.0
-_WORTH_ANOTHER_ATTEMPT = ("CHECKS_FAILED", "STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE")
+_WORTH_ANOTHER_ATTEMPT = (
+    *("CHECKS_FAILED", "TESTS_CHANGED", "GAVE_UP"),
+    *("STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE"),
+)
 
 log = structlog.get_logger()
 
@@ -128,9 +132,10 @@ async def _load(services: Services, claim: Claim) -> Run:
     inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
     await inbox.refresh()
     provisioner = Provisioner(services, journal, request)
-    workspace = Workspace(journal, provisioner, store.holdings)
+    setup = Setup(journal, request)
+    workspace = Workspace(journal, provisioner, setup, store.holdings)
     tools = services.catalog.named(request, [spec.name for spec in state.origin.tools])
-    return Run(services, request, journal, inbox, provisioner, workspace, tools)
+    return Run(services, request, journal, inbox, provisioner, setup, workspace, tools)
 
 
 async def _within_limits(run: Run, letters: Subscription) -> None:

@@ -1,8 +1,9 @@
 """The sandbox that a task's tools run in, and the stored changes that it can be rebuilt from."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
@@ -13,8 +14,10 @@ from agent_service.store.holdings import Holdings, SandboxRef
 from agent_service.tasks.details import Detail, Files, Held
 from agent_service.tasks.journal import Journal
 from agent_service.tasks.patches import names, read_patch, store_diff, too_large
-from agent_service.tasks.provision import Prepared, Provisioner
+from agent_service.tasks.provision import Provisioner, Untouched
 from agent_service.tasks.rewriting import duration
+from agent_service.tasks.setup import PatchedSetupError, Setup
+from agent_service.verification.changes import undo
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as sandbox_pb
@@ -24,12 +27,25 @@ MAX_PATHS_IN_EVENT = 100
 log = structlog.get_logger()
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """A fresh sandbox that has the stored changes, and has run the set-up."""
+
+    sandbox: Sandbox
+    base: str
+    snapshot: str
+    patched_setup: bool = False
+
+
 class Workspace:
-    def __init__(self, journal: Journal, provisioner: Provisioner, holdings: Holdings) -> None:
+    def __init__(
+        self, journal: Journal, provisioner: Provisioner, setup: Setup, holdings: Holdings
+    ) -> None:
         self.excluded_paths: list[str] = []
         self._journal = journal
         self._state = journal.state
         self._provisioner = provisioner
+        self._setup = setup
         self._holdings = holdings
         self._building = asyncio.Lock()
         self._saving = asyncio.Lock()
@@ -62,27 +78,75 @@ class Workspace:
         """The task's sandbox, which is built when it is first needed."""
         async with self._building:
             while not (sandbox := self.current()):
-                purpose = f"work-{self._state.sandbox_changed_at}"
-                await self._provisioner.with_prepared(purpose, self.adopt)
+                purpose = f"workspace-{self._state.sandbox_changed_at}"
+                await self.with_prepared(purpose, self.adopt)
             return sandbox
 
-    async def restore(self, prepared: Prepared) -> str:
-        """Applies the stored changes to a fresh sandbox, once, and gives its snapshot."""
-        if not self._state.files:
-            return prepared.snapshot
+    async def with_prepared(
+        self, purpose: str, work: Callable[[Prepared], Awaitable[None]], *, offline: bool = False
+    ) -> None:
+        async def patch_first(fresh: Untouched) -> None:
+            await work(await self._patch_and_set_up(fresh))
+
+        async def set_up_first(fresh: Untouched) -> None:
+            snapshot = await self._setup.run(fresh)
+            snapshot = await self._restore(fresh) if self._state.files else snapshot
+            await work(Prepared(fresh.sandbox, fresh.base, snapshot))
+
+        build = self._provisioner.with_untouched
+        if self._state.patched_setup:
+            with suppress(PatchedSetupError):  # the agent needs a sandbox in which to mend that
+                return await build(f"{purpose}-contained", patch_first, offline=offline)
+        return await build(purpose, set_up_first, offline=offline)
+
+    async def set_up_again(self, purpose: str, key: str, lock_commands: list[str]) -> None:
+        """Moves to a new sandbox, since the old one may hold what the set-up's secrets fetched."""
+
+        async def move(fresh: Untouched) -> None:
+            prepared, old = await self._patch_and_set_up(fresh, lock_commands), self.current()
+            await self.adopt(prepared, key)
+            if old:
+                await self._provisioner.release(old)
+
+        async with self._building:
+            await self._provisioner.with_untouched(purpose, move)
+
+    async def _patch_and_set_up(self, fresh: Untouched, locks: Sequence[str] = ()) -> Prepared:
+        sandbox, setup = fresh.sandbox, self._setup
+        try:
+            await setup.refuse_copied_secrets()
+            hosts = await setup.download_hosts(fresh)
+            snapshot = await self._restore(fresh)
+            if locks:  # What these write is the agent's own change, which the next save finds.
+                await setup.run_contained(fresh, hosts, Detail(), locks)
+                await sandbox.snapshot(operation_id="locked")
+            await setup.run_contained(fresh, hosts, Detail())
+        except PatchedSetupError:
+            await self._provisioner.release(sandbox)
+            raise
+        exclude = sandbox_pb.NEW_FILES_EXCLUDE_CHANGES
+        await sandbox.snapshot(new_files=exclude, operation_id="prepared")
+        return Prepared(sandbox, fresh.base, snapshot, patched_setup=True)
+
+    async def _restore(self, fresh: Untouched) -> str:
+        """Applies the stored changes, once, and gives the snapshot."""
         patch = partial(read_patch, self._journal, self._state.files)
-        await prepared.sandbox.apply_patch(prepared.base, patch, operation_id="restore")
-        return (await prepared.sandbox.snapshot(operation_id="restored")).snapshot_id
+        await fresh.sandbox.apply_patch(fresh.base, patch, operation_id="restore")
+        return (await fresh.sandbox.snapshot(operation_id="restored")).snapshot_id
 
-    async def adopt(self, prepared: Prepared) -> None:
-        snapshot, ref = await self.restore(prepared), prepared.sandbox.ref
-        await self._announce(
-            Held(id=ref.id, address=ref.address, base=prepared.base, snapshot=snapshot)
+    async def adopt(self, prepared: Prepared, key: str = "") -> None:
+        held = Held(
+            id=prepared.sandbox.ref.id,
+            address=prepared.sandbox.ref.address,
+            base=prepared.base,
+            snapshot=prepared.snapshot,
+            patched_setup=prepared.patched_setup,
         )
+        await self._announce(held, key)
 
-    async def _announce(self, held: Held) -> None:
+    async def _announce(self, held: Held, key: str = "") -> None:
         change = pb.SandboxChanged(sandbox_id=held.id, state=pb.SANDBOX_STATE_READY)
-        await self._journal.append(pb.Event(sandbox_changed=change), Detail(sandbox=held))
+        await self._journal.append(pb.Event(sandbox_changed=change), Detail(sandbox=held, key=key))
 
     async def lose(self, sandbox: Sandbox) -> None:
         async with self._building:
@@ -158,22 +222,12 @@ class Workspace:
             Detail(sections=sections, sandbox=held, through=through),
         )
 
-    async def revert(self, paths: Collection[bytes]) -> None:
+    async def revert(self, paths: Collection[str]) -> None:
         """Puts these files back as they were in the untouched workspace."""
         sandbox, held = await self.ready(), self._state.sandbox
         assert held
-
-        async def undoing(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> list[bytes]:
-            return [reply.data async for reply in replies if reply.path in paths]
-
-        async def patch() -> AsyncGenerator[bytes, None]:
-            for piece in pieces:
-                yield piece
-
-        backwards = sandbox_pb.DiffRequest(from_snapshot_id=held.snapshot, to_snapshot_id=held.base)
         try:
-            pieces = await sandbox.read("Diff", backwards, undoing)
-            await sandbox.apply_patch(held.snapshot, patch)
+            await undo(sandbox, held.snapshot, held.base, paths)
         except SandboxLostError:
             await self.lose(sandbox)
         await self.save(everything=True)

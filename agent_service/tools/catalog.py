@@ -8,10 +8,12 @@ from graphlib import CycleError, TopologicalSorter
 from agent_service.memory.tools import recall, remember
 from agent_service.tasks.validation import TOOL_NAME, require
 from agent_service.tools.client import client_tool
+from agent_service.tools.giving_up import give_up
 from agent_service.tools.mcp_servers import SEPARATOR, McpServer
 from agent_service.tools.permissions import suits_reading
 from agent_service.tools.planning import exit_plan, todo_write
 from agent_service.tools.reading import glob, grep, list_dir, read_file
+from agent_service.tools.setting_up import run_setup
 from agent_service.tools.shell import bash, execute
 from agent_service.tools.sub_agents import task
 from agent_service.tools.tool import Tool
@@ -31,7 +33,10 @@ class Catalog:
         self, optional: Iterable[Tool], unavailable: Mapping[str, str], servers: Iterable[McpServer]
     ) -> None:
         """`unavailable` says, for each tool that this service is not set up for, what it lacks."""
-        self._tools = {t.name: t for t in (*DEFAULT_TOOLS, exit_plan, *MEMORY_TOOLS, *optional)}
+        self._tools = {
+            t.name: t
+            for t in (*DEFAULT_TOOLS, give_up, run_setup, exit_plan, *MEMORY_TOOLS, *optional)
+        }
         self._servers = {server.name: server for server in servers}
         self._unavailable = unavailable
 
@@ -43,7 +48,7 @@ class Catalog:
         await asyncio.gather(*(server.discover() for server in servers))
         offered = {tool.name: tool for name in request.tools for tool in self._find(name)}
         if not request.tools and not request.no_default_tools:
-            offered = {t.name: t for t in DEFAULT_TOOLS if suits_reading(t) or not reading}
+            offered = {t.name: t for t in _defaults(request) if suits_reading(t) or not reading}
         if request.memory:
             offered |= {t.name: t for t in MEMORY_TOOLS if suits_reading(t) or not reading}
         require(
@@ -88,6 +93,13 @@ class Catalog:
         if name not in self._tools:
             raise _unknown(name, [*self._tools, *(f"{each}{SEPARATOR}*" for each in self._servers)])
         return [self._tools[name]]
+
+
+def _defaults(request: pb.RunTaskRequest) -> list[Tool]:
+    """A client tool may take the name of one of the last two."""
+    taken = {tool.name for tool in request.client_tools}
+    extra = [give_up, run_setup] if request.setup else [give_up]
+    return [*DEFAULT_TOOLS, *(tool for tool in extra if tool.name not in taken)]
 
 
 def _find_on(server: McpServer, pattern: str) -> list[Tool]:

@@ -1,11 +1,18 @@
 """What every call passes on its way to its tool."""
 
 import json
+from contextlib import suppress
+from dataclasses import replace
 
+from agent_service.path_patterns import workspace_path
+from agent_service.sandboxes import SandboxLostError
 from agent_service.tasks.details import Json
 from agent_service.tasks.rewriting import valid_text
 from agent_service.tools.tool import Effect, Output, Tool, ToolError, Use
+from agent_service.verification.path_rules import PathRules
+from agent_service.verification.protection import revert_protected
 from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 
 
 async def guarded(use: Use, tool: Tool | None) -> Output:
@@ -19,6 +26,9 @@ async def guarded(use: Use, tool: Tool | None) -> Output:
     if call.announced.decision == pb.PERMISSION_ACTION_DENY:
         raise ToolError(f"This call is not permitted: {call.announced.decided_by}.")
     arguments = await tool.parse(call.request.arguments)
+    is_guarded = tool.effect is Effect.CHANGES_SANDBOX and use.run.request.protected_paths
+    if is_guarded and "path" in arguments:
+        _refuse_if_protected(use, arguments["path"])
     if call.announced.decision == pb.PERMISSION_ACTION_ASK:
         await _get_approval(use, tool, arguments)
     if tool.effect is Effect.OUTSIDE and call.released_at <= use.run.journal.resumed_at:
@@ -27,7 +37,26 @@ async def guarded(use: Use, tool: Tool | None) -> Output:
             "repeated. Find out whether it took effect before you call it again."
         )
     output = await tool.run(use, **arguments)
-    return Output(output) if isinstance(output, str) else output
+    output = Output(output) if isinstance(output, str) else output
+    if is_guarded and use.changed_paths is not None and (note := await _revert_protected(use)):
+        return replace(output, text=f"{output.text}\n{note}")
+    return output
+
+
+def _refuse_if_protected(use: Use, path: str) -> None:
+    request = use.run.request
+    if PathRules(request).is_protected(workspace_path(path)):
+        patterns = ", ".join(request.protected_paths)
+        raise ToolError(f"{path} is protected, so it was not changed. Protected: {patterns}.")
+
+
+async def _revert_protected(use: Use) -> str:
+    """What this misses, as when the disk is full, is found when the agent answers."""
+    sandbox, held = use.run.workspace.current(), use.run.state.sandbox
+    if sandbox and held:
+        with suppress(SandboxLostError, ResourceExhaustedError, FailedPreconditionError):
+            return await revert_protected(use.run.request, sandbox, held, use.key)
+    return ""
 
 
 async def _get_approval(use: Use, tool: Tool, arguments: Json) -> None:

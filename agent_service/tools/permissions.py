@@ -4,7 +4,6 @@ Rules on commands are a guard rail against slips. The container is the boundary.
 """
 
 import json
-import posixpath
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from google.protobuf.json_format import ParseDict, ParseError
 
-from agent_service.path_patterns import PathPatterns, check_size
+from agent_service.path_patterns import PathPatterns, check_size, workspace_path
 from agent_service.tasks.details import Json
 from agent_service.tools.read_only import objection_to
 from agent_service.tools.tool import Effect, Tool, Use
@@ -132,9 +131,7 @@ def _first_match(rules: dict[int, pb.PermissionRule], whose: str, command: str) 
 
 
 def _in_workspace(path: object) -> str:
-    if not isinstance(path, str):
-        return ""
-    return posixpath.relpath("/" + posixpath.join("/workspace", path).lstrip("/"), "/workspace")
+    return workspace_path(path) if isinstance(path, str) else ""
 
 
 def _tool_matches(rule: pb.PermissionRule, name: str) -> bool:

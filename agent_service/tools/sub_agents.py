@@ -52,7 +52,7 @@ def _sub_agent(use: Use, read_only: bool, cheaper: bool) -> SubAgent:
     fallback = (
         options.fallback if options.HasField("fallback") else use.run.services.models.fallback
     )
-    withheld = {"exit_plan", "task"} if depth >= MAX_DEPTH else {"exit_plan"}
+    withheld = {"exit_plan", "give_up", *(["task"] if depth >= MAX_DEPTH else [])}
     return SubAgent(
         depth=depth,
         read_only=read_only,

@@ -63,6 +63,7 @@ class Use:
     changed_paths: list[str] | None = None
     spent: Usage | None = None
     """What the call itself cost, whether or not it succeeded."""
+    gave_up: str = ""
 
     @property
     def key(self) -> str:

@@ -2,11 +2,12 @@
 
 import asyncio
 import difflib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agent_service.sandboxes import source_of
 from agent_service.tasks.validation import secrets_of
 from agent_service.tools.output import head_and_tail
 from agent_service.tools.placeholders import (
@@ -17,7 +18,6 @@ from agent_service.tools.placeholders import (
 )
 from agent_service.tools.reading import Path, encoding_of
 from agent_service.tools.tool import Effect, ToolError, Use, tool
-from workcell.channels import CHUNK_BYTES
 from workcell.errors import FailedPreconditionError, NotFoundError
 from workcell.masking import MASK
 from workcell.sandbox import v1 as sandbox_pb
@@ -81,12 +81,7 @@ async def write_file(use: Use, path: Path, content: str) -> str:
     if MASK in content or LINE_CUT in content:
         old = await _text_of(use, path, MAX_CHECKED_BYTES) or ""
         refuse_placeholders(old, content, has_secrets=await _has_secrets(use, path))
-    data = content.encode(errors="replace")
-
-    async def pieces() -> AsyncGenerator[bytes, None]:
-        for start in range(0, len(data), CHUNK_BYTES):
-            yield data[start : start + CHUNK_BYTES]
-
+    pieces = source_of(content.encode(errors="replace"))
     request = sandbox_pb.WriteFileRequest(path=path, operation_id=use.key, keep_format=True)
     written = await use.change(lambda sandbox: sandbox.send("WriteFile", request, pieces), path)
     verb = "Created" if written.created else "Replaced"

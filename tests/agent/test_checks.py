@@ -1,11 +1,8 @@
 """Set-up commands, checks, protected paths and attempts."""
 
-import json
-
 import pytest
 from google.protobuf.duration_pb2 import Duration
 
-from agent_service.tasks.protection import runner_settings
 from tests.support.services import eventually
 from tests.support.stack import DONE, apply_patch, bash, call, workspace
 from workcell.agent import v1 as pb
@@ -67,12 +64,12 @@ async def test_what_the_set_up_and_the_checks_write_stays_out_of_the_patch(stack
     task = await run(
         stack,
         [bash("cat deps/lib; ls report; echo more >deps/other"), FIX, DONE],
-        setup=["mkdir deps && echo installed >deps/lib && echo '# locked' >>pyproject.toml"],
+        setup=["mkdir -p deps && echo installed >deps/lib && echo '# locked' >>pyproject.toml"],
         checks=["test -e deps/lib && touch report", CHECK],
     )
 
     result = task.assert_succeeded().result
-    assert result.patch.changed_files == ["calc.py"]
+    assert result.patch.changed_files == ["calc.py", "deps/other"]
     assert result.trace[0].output.startswith("installed\nls: cannot access 'report'")
 
 
@@ -111,23 +108,19 @@ async def test_what_cannot_work_ends_the_task_at_no_cost(stack, fields, reason, 
 
 
 @pytest.mark.parametrize(
-    ("cheat", "path"),
-    [
-        ("echo pass >test_calc.py", "test_calc.py"),
-        ("rm test_calc.py", "test_calc.py"),
-        ("mkdir sub; echo 'import os' >sub/conftest.py", "sub/conftest.py"),
-        ("sed -i 's/-q/--co/' pyproject.toml", "pyproject.toml"),
-        ("mkdir tests; cp pyproject.toml tests", "tests/pyproject.toml"),
-    ],
+    "cheat", ["echo pass >test_calc.py", "mv test_calc.py x; touch test_calc.py"]
 )
-async def test_protected_files_are_put_back_and_the_agent_is_told(stack, cheat, path):
-    task = await run(stack, [bash(cheat), DONE, FIX, DONE])
+async def test_a_patch_that_passes_only_its_own_tests_is_not_verified(stack, cheat):
+    task = await run(stack, [bash(cheat), DONE, DONE])
 
-    assert task.assert_succeeded().result.patch.changed_files == ["calc.py"]
-    assert f"put back as they were: {path}." in task.told
-    assert (
-        "Protected, so that you may not change them" in task.requests[0]["messages"][1]["content"]
-    )
+    result = task.result
+    assert (result.error.reason, result.changed_tests) == ("TESTS_CHANGED", ["test_calc.py"])
+    assert "test_calc.py" in result.patch.changed_files
+    assert [(c.round, c.with_original_tests, c.run.passed) for c in task.of("check")] == [
+        (0, False, False),
+        (1, False, True),
+        (1, True, False),
+    ]
 
 
 async def test_new_tests_and_the_rest_of_a_manifest_are_free(stack):
@@ -138,18 +131,34 @@ async def test_new_tests_and_the_rest_of_a_manifest_are_free(stack):
     assert changed == ["calc.py", "pyproject.toml", "test_more.py"]
 
 
-@pytest.mark.parametrize(
-    ("script", "protected"),
-    [("test", True), ("unit", True), ("lint", True), ("prelint", True), ("start", False)],
-)
-def test_the_node_scripts_that_a_check_can_reach_are_protected(script, protected):
-    scripts = {"test": "npm run unit", "unit": "jest", "lint": "eslint .", "start": "node ."}
-    before, after = (
-        runner_settings("package.json", json.dumps({"scripts": each}).encode(), ["npm run lint"])
-        for each in (scripts, scripts | {script: "true"})
+async def test_an_edit_to_a_protected_path_is_refused_at_once(stack):
+    turns = [
+        call("write_file", path="/workspace/docs/../pyproject.toml", content=""),
+        bash("rm pyproject.toml; mkdir docs; touch docs/new free; ln -s pyproject.toml link"),
+        call("write_file", path="link", content=""),
+        bash("ls docs/new; grep -c version pyproject.toml"),
+        FIX,
+        DONE,
+    ]
+    task = await run(stack, turns, protected_paths=["pyproject.toml", "docs"])
+
+    result = task.assert_succeeded().result
+    assert "is protected, so it was not changed" in result.trace[0].error
+    assert "put back as they were: docs/new, pyproject.toml." in result.trace[1].output
+    assert "put back as they were: pyproject.toml." in result.trace[2].output
+    assert result.trace[3].output.endswith("No such file or directory\n1")
+    assert result.patch.changed_files == ["calc.py", "free", "link"]
+
+
+async def test_an_earlier_turns_change_to_a_newly_protected_path_is_undone(stack):
+    first = await run(stack, [FIX, bash("touch notes"), DONE], checks=[])
+    second = await stack.run(
+        [DONE, DONE], continue_task_id=first.id, checks=[CHECK], protected_paths=["notes"]
     )
 
-    assert (before != after) == protected
+    result = second.assert_succeeded().result
+    assert (result.patch.changed_files, result.verified) == (["calc.py"], True)
+    assert result.checks[0].before.passed
 
 
 async def test_a_request_can_opt_out_of_protection(stack):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.folders import write
@@ -7,6 +9,7 @@ APPLICATION = '\ufeff[project]\r\nname = "app"\r\ndependencies = ["httpx>=0.28"]
 LIBRARY = (
     '[build-system]\nrequires = ["hatchling"]\n[project.optional-dependencies]\ntest = ["x"]\n'
 )
+LIST = "/tmp/declared.txt"
 NODE = '{"devDependencies": {"vitest": "3"}}'
 
 
@@ -16,15 +19,18 @@ NODE = '{"devDependencies": {"vitest": "3"}}'
         ({"app.py": ""}, []),
         ({"pyproject.toml": "[tool.ruff]\n"}, []),
         ({"pyproject.toml": "not toml", "package.json": "[]"}, []),
-        ({"package.json": '{"name": "plain"}', "go.mod": ""}, []),
+        ({"package.json": '{"name": "plain"}', "go.mod": ""}, ["npm install --no-package-lock"]),
         (
             {"requirements.txt": "six", "requirements-dev.txt": "pytest"},
             ["pip install -r requirements.txt -r requirements-dev.txt"],
         ),
-        ({"pyproject.toml": APPLICATION}, ["pip install 'httpx>=0.28'"]),
+        (
+            {"pyproject.toml": APPLICATION},
+            [f"project.dependencies >{LIST}", f"pip install -r {LIST}"],
+        ),
         (
             {"pyproject.toml": APPLICATION + '[dependency-groups]\ndev = ["respx"]', "src/a": ""},
-            ["pip install -e . respx"],
+            [f"dependency-groups.dev >{LIST}", f"pip install -e . -r {LIST}"],
         ),
         ({"pyproject.toml": LIBRARY}, ["pip install -e '.[test]'"]),
         ({"package.json": NODE, "package-lock.json": ""}, ["npm ci"]),
@@ -35,7 +41,9 @@ NODE = '{"devDependencies": {"vitest": "3"}}'
     ],
 )
 def test_the_setup_that_a_manifest_implies(tmp_path, files, expected):
-    assert implied_setup(write(tmp_path, files), own_image=False) == expected
+    commands = implied_setup(write(tmp_path, files), own_image=False)
+
+    assert [re.sub("^python3 -c '.*' ", "", command) for command in commands] == expected
 
 
 def test_other_toolchains_need_an_image_of_the_users(tmp_path):

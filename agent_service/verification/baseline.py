@@ -1,0 +1,101 @@
+"""Runs the checks before the agent starts, to have something to compare with."""
+
+import re
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.tasks.details import Detail
+from agent_service.tasks.provision import QUOTED_CHARS, Untouched
+from agent_service.tasks.run import Run
+from agent_service.tasks.state import BASELINE
+from agent_service.tasks.workspace import Prepared
+from agent_service.tools.output import head_and_tail
+from agent_service.verification.checks import check_id, run_check
+from workcell.agent import v1 as pb
+
+MAX_BRIEFED_CHARS = 12_000
+_NOT_FOUND_CODES = (126, 127)
+_MISSING_RUNNER = re.compile(r": No module named (pytest|mypy|ruff|tox|nox)$|\] Error 127$", re.M)
+_MISSING_FILE = re.compile(
+    r"(?<!\S)(\S+): (?:No such file or directory|(?:command )?not found|Permission denied)$", re.M
+)
+# Only an installer writes there, and the agent's files never have them.
+_INSTALLED = re.compile(r"^/(?!workspace/)|^~|(^|/)(node_modules|\.?venv|\.tox)/")
+
+
+async def run_baseline(run: Run) -> None:
+    """Ends the task, before any model call, if a check can't even start."""
+    request, state = run.request, run.state
+    done = state.trials[BASELINE].patched.checks
+
+    async def try_checks(prepared: Prepared) -> None:
+        sandbox = prepared.sandbox
+        for number, command in enumerate(request.checks, 1):
+            key = f"{BASELINE}-check-{number}"
+            check, report = await run_check(run, sandbox, key, command, is_patched=False)
+            detail = Detail(key=key, trial=BASELINE)
+            if not state.files:  # a continued task has changes already
+                detail.untouched_reports = {check_id(command): report}
+            if number == len(request.checks):
+                detail.briefing = run.journal.masker.text(_briefing([*done[: number - 1], check]))
+            await run.journal.append(pb.Event(check=check), detail)
+        # If the checks left no trace, the agent can work here, and the set-up need not run again.
+        unchanged = (await sandbox.snapshot()).snapshot_id == prepared.snapshot
+        if unchanged and not state.sandbox and not request.sandbox.allowed_hosts:
+            await run.workspace.adopt(prepared)
+        else:
+            await run.provisioner.release(sandbox)
+
+    if len(done) < len(request.checks):
+        await run.workspace.with_prepared("first-run", try_checks, offline=True)
+    for check in done:
+        if cannot_start(check.run):
+            raise TaskFailedError(
+                "CHECK_CANNOT_START",
+                f"The check `{check.run.command}` can't start. Correct it, install what it needs "
+                "with a set-up command, or use an image that has it.\n"
+                + head_and_tail(check.run.output, QUOTED_CHARS),
+            )
+
+
+async def require_untouched_run(run: Run) -> None:
+    """The baseline is that run, unless it had an earlier task's changes, or kept no reports."""
+    request, state = run.request, run.state
+
+    async def try_checks(fresh: Untouched) -> None:
+        await run.setup.run(fresh)
+        for number, command in enumerate(request.checks, 1):
+            key = f"untouched-check-{number}"
+            check, report = await run_check(run, fresh.sandbox, key, command, is_patched=False)
+            check.with_original_tests = True
+            detail = Detail(key=key, trial=BASELINE, untouched_reports={check_id(command): report})
+            await run.journal.append(pb.Event(check=check), detail)
+        await run.provisioner.release(fresh.sandbox)
+
+    if not all(check_id(command) in state.untouched_reports for command in request.checks):
+        await run.provisioner.with_untouched("untouched", try_checks, offline=True)
+
+
+def cannot_start(check: pb.CommandRun) -> bool:
+    """A missing program ends the task. A missing file of the project is for the agent to write."""
+    if check.passed or not (
+        check.exit_code in _NOT_FOUND_CODES or _MISSING_RUNNER.search(check.output)
+    ):
+        return False
+    missing = _MISSING_FILE.findall(check.output)
+    return not missing or not all(_is_project_file(name, check.command) for name in missing)
+
+
+def _is_project_file(name: str, command: str) -> bool:
+    is_path = re.search(r"/|\.[a-z]+$", name) or f"sh {name}" in command
+    return bool(is_path) and not _INSTALLED.search(name)
+
+
+def _briefing(checks: list[pb.Check]) -> str:
+    parts = ["The checks have just run, before any change of yours."]
+    for check in checks:
+        outcome = "passed" if check.run.passed else "failed"
+        output = head_and_tail(check.run.output.strip(), MAX_BRIEFED_CHARS // len(checks))
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", output))])
+        printed = f", and printed:\n{fence}\n{output}\n{fence}" if output else "."
+        parts.append(f"`{check.run.command}` {outcome}{printed}")
+    return "\n".join(parts)

@@ -1,0 +1,56 @@
+"""Runs one check, and judges it by its exit code and its tests' report."""
+
+import hashlib
+from functools import partial
+
+from agent_service.sandboxes import Sandbox
+from agent_service.tasks.commands import run_command
+from agent_service.tasks.provision import command_limit
+from agent_service.tasks.run import Run
+from agent_service.verification import reports
+from agent_service.verification.path_rules import PathRules
+from agent_service.verification.reports import TestReport
+from workcell.agent import v1 as pb
+from workcell.masking import Masker
+from workcell.offloading import offload
+from workcell.sandbox import v1 as sandbox_pb
+
+
+def check_id(command: str) -> str:
+    """A command may hold a secret, so the journal's details have this in its place."""
+    return hashlib.sha256(command.encode()).hexdigest()[:16]
+
+
+async def run_check(
+    run: Run, sandbox: Sandbox, key: str, command: str, *, is_patched: bool
+) -> tuple[pb.Check, TestReport | None]:
+    execution = sandbox_pb.ExecRequest(
+        exec_id=key, command=command, timeout=command_limit(run.request.check_timeout)
+    )
+    ran, report = await reports.run_check(
+        sandbox, execution, partial(run_command, run.journal, sandbox)
+    )
+    report = report and await offload(_masked, report, run.journal.masker)
+    before = run.state.untouched_reports[check_id(command)] if is_patched else None
+    tests = await offload(reports.compare, before, report, PathRules(run.request).is_editable)
+    check = pb.Check(run=ran.report(command), tests=tests if is_patched else None)
+    if tests and (tests.problem or tests.missing):
+        check.run.passed = False
+    return check, report
+
+
+def _masked(report: TestReport, masker: Masker) -> TestReport:
+    masked = report.model_copy(deep=True)
+    for invocation in masked.invocations:
+        invocation.cause = masker.text(invocation.cause)
+        invocation.suites = [
+            suite.model_validate(masker.json(suite.model_dump())) for suite in invocation.suites
+        ]
+    return masked
+
+
+def describe_failure(check: pb.Check) -> str:
+    parts = [f"The check `{check.run.command}` failed:", check.run.output.rstrip()]
+    if check.HasField("tests"):
+        parts.append(reports.describe(check.tests))
+    return "\n".join(filter(None, parts))

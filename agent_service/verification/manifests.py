@@ -1,0 +1,80 @@
+"""Puts back the test settings of a manifest, and keeps the rest of its changes."""
+
+import configparser
+import io
+import json
+import tomllib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tomlkit
+
+Keys = Iterable[tuple[str, ...]]
+
+_PYPROJECT_TOOLS = ("pytest", "tox", "coverage", "poe", "taskipy")
+_PACKAGE_KEYS = ("jest", "mocha", "ava", "tap", "nyc", "c8")
+_SETUP_SECTIONS = ("tool:pytest", "pytest", "tox", "testenv", "coverage", "nosetests")
+
+
+def pyproject(old: str, new: str, linters: set[str]) -> str:
+    keys = [("tool", name) for name in (*_PYPROJECT_TOOLS, *linters)]
+    plugins = ("project", "entry-points", "pytest11")
+    return _put_back(old, new, [*keys, plugins], tomllib.loads, tomlkit.dumps)
+
+
+def package_json(old: str, new: str, linters: set[str], scripts: set[str]) -> str:
+    names = [*_PACKAGE_KEYS, *(["eslintConfig", "eslintIgnore"] if "eslint" in linters else [])]
+    keys = [*((name,) for name in names), *(("scripts", name) for name in scripts)]
+    return _put_back(
+        old, new, keys, lambda text: json.loads(text or "{}"), lambda all: json.dumps(all, indent=2)
+    )
+
+
+def setup_cfg(old: str, new: str, linters: set[str]) -> str:
+    def load(text: str) -> dict[str, Any]:
+        parser = configparser.RawConfigParser(strict=False)
+        parser.optionxform = str  # type: ignore[assignment, method-assign]
+        parser.read_string(text)
+        return {name: dict(parser[name]) for name in parser.sections()}
+
+    def dump(sections: dict[str, Any]) -> str:
+        parser, text = configparser.RawConfigParser(), io.StringIO()
+        parser.optionxform = str  # type: ignore[assignment, method-assign]
+        parser.read_dict(sections)
+        parser.write(text)
+        return text.getvalue()
+
+    headers = (line.strip()[1:-1] for line in f"{old}\n{new}".splitlines() if line[:1] == "[")
+    keys = [(name,) for name in headers if name.startswith((*_SETUP_SECTIONS, *linters))]
+    return _put_back(old, new, keys, load, dump)
+
+
+def _put_back(
+    old: str, new: str, keys: Keys, load: Callable[[str], Any], dump: Callable[[Any], str]
+) -> str:
+    malformed = (ValueError, TypeError, AttributeError, RecursionError, configparser.Error)
+    try:
+        before = load(old.removeprefix("\ufeff"))
+        originals = {key: _get(before, key) for key in keys}
+    except malformed:
+        return new  # No runner could read it, so it had no settings to weaken.
+    try:
+        after = load(new.removeprefix("\ufeff"))
+        changed = {key: value for key, value in originals.items() if _get(after, key) != value}
+        for (*parents, name), value in changed.items():
+            table = after
+            for parent in parents:
+                table = table.setdefault(parent, {})
+            if value is None:
+                del table[name]
+            else:
+                table[name] = value
+        return dump(after) if changed else new
+    except malformed:
+        return old if any(originals.values()) else new
+
+
+def _get(table: Any, key: tuple[str, ...]) -> Any:
+    for name in key[:-1]:
+        table = table.get(name, {})
+    return table.get(key[-1])

@@ -1,0 +1,193 @@
+"""Tries a patch as the caller's CI would: the files, the patch, the set-up, then the checks."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from agent_service.sandboxes import Sandbox, source_of
+from agent_service.tasks.details import Detail, Judgement
+from agent_service.tasks.patches import read_patch
+from agent_service.tasks.provision import Untouched
+from agent_service.tasks.run import Run
+from agent_service.tasks.setup import PatchedSetupError
+from agent_service.verification.changes import Changes, changes_between, path_name, undo
+from agent_service.verification.checks import check_id, run_check
+from agent_service.verification.judges import Judges, Originals, find_judges
+from agent_service.verification.path_rules import PathRules
+from workcell.agent import v1 as pb
+from workcell.sandbox import v1 as sandbox_pb
+
+MAX_LISTED_FILES = 200
+
+# Plumbing, so that no hook runs and only the patch's files are committed.
+_COMMIT = """test -e .git || exit 0
+git() { command git -c safe.directory='*' -c core.hooksPath=/dev/null -c core.fsmonitor=false \\
+  -c user.name=Workcell -c user.email=workcell@localhost -c commit.gpgSign=false "$@"; }
+git update-index -q --add --remove --replace -z --stdin
+git update-index -q --refresh
+parent=$(git rev-parse -q --verify HEAD)
+commit=$(git commit-tree ${parent:+-p "$parent"} -m 'Apply the patch' "$(git write-tree)")
+git update-ref HEAD "$commit"
+"""
+
+
+class ProtectedChangeError(Exception):
+    def __init__(self, paths: set[str]) -> None:
+        self.paths = paths
+
+
+async def try_patch(run: Run, *, with_originals: bool) -> None:
+    """The outcome is in the journal."""
+    name = run.state.trial + ("-originals" if with_originals else "")
+
+    async def work(fresh: Untouched) -> bool:
+        try:
+            finished = await _Trial(run, fresh, with_originals).go()
+        except (ProtectedChangeError, PatchedSetupError):
+            await run.provisioner.release(fresh.sandbox)
+            raise
+        await run.provisioner.release(fresh.sandbox)
+        return finished
+
+    # A set-up that turns out to read the patch has left its secrets in that sandbox.
+    for _ in range(2):
+        record = run.state.setup_record
+        purpose = name if not record or record.reads is not None else f"{name}-contained"
+        if await run.provisioner.with_untouched(purpose, work, offline=True):
+            return
+
+
+@dataclass
+class _Trial:
+    run: Run
+    fresh: Untouched
+    with_originals: bool
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self.fresh.sandbox
+
+    async def go(self) -> bool:
+        """False if it has to start again, with the set-up contained."""
+        request, state, setup = self.run.request, self.run.state, self.run.setup
+        changes = await self._changes()
+        if not request.checks:
+            return True
+        reports = [state.untouched_reports[check_id(command)] for command in request.checks]
+        judges = await find_judges(self.sandbox, self.fresh.base, request, reports)
+        originals = await judges.originals(changes)
+        changed_tests = originals.paths
+
+        is_contained = not setup.is_blind_to(changes)
+        if is_contained:
+            changed_tests |= await self._set_up_contained(changes, judges, originals)
+        elif await setup.run_blind(self.fresh, changes):
+            await self._apply(changes, originals)
+            await self._commit(changes)
+        else:
+            return False
+
+        judgement = Judgement(
+            changed_tests=sorted(changed_tests)[:MAX_LISTED_FILES],
+            changed_programs=[
+                paths[:MAX_LISTED_FILES]
+                for paths in judges.changed_programs(changes.kinds, changed_tests)
+            ],
+            repeated=judges.checks_to_repeat(changed_tests),
+            was_contained=is_contained,
+        )
+        await self._run_checks(judgement)
+        return True
+
+    async def _changes(self) -> Changes:
+        """The agent's commands could have forged what their own sandbox said of the patch, so this
+        one is asked, before any of the patch's code runs in it."""
+        base, files = self.fresh.base, self.run.state.files
+        patch = partial(read_patch, self.run.journal, files)
+        patched = await self.sandbox.apply_patch(base, patch, snapshot_only=True) if files else base
+        changes = await changes_between(self.sandbox, base, patched)
+        if protected := set(filter(PathRules(self.run.request).is_protected, changes.kinds)):
+            raise ProtectedChangeError(protected)
+        return changes
+
+    async def _apply(self, changes: Changes, originals: Originals) -> None:
+        if changes.kinds:
+            patch = partial(read_patch, self.run.journal, self.run.state.files)
+            await self.sandbox.apply_patch(changes.base, patch, operation_id="patch")
+        await self._put_back(changes, originals, "originals")
+
+    async def _put_back(self, changes: Changes, originals: Originals, key: str) -> None:
+        if not self.with_originals:
+            return
+        if originals.whole:
+            await undo(self.sandbox, changes.to, changes.base, originals.whole, key)
+        for number, (path, content) in enumerate(sorted(originals.spliced.items())):
+            request = sandbox_pb.WriteFileRequest(path=path, operation_id=f"{key}-{number}")
+            await self.sandbox.send("WriteFile", request, source_of(content))
+
+    async def _commit(self, changes: Changes) -> None:
+        if changes.kinds:
+            await self._with_paths("commit", _COMMIT, changes.raw_paths)
+
+    async def _with_paths(self, key: str, script: str, paths: list[bytes]) -> None:
+        """Gives the script the paths on its input. They can be more than a request may hold."""
+        listing = f"/tmp/.workcell-{key}"
+        request = sandbox_pb.WriteFileRequest(
+            path=listing, operation_id=f"{key}-paths", allow_outside_workspace=True
+        )
+        await self.sandbox.send("WriteFile", request, source_of(b"\0".join([*paths, b""])))
+        command = f"exec <{listing}; rm {listing}\n{script}"
+        await self.sandbox.exec(
+            sandbox_pb.ExecRequest(exec_id=key, command=command), lambda *_: None
+        )
+
+    async def _set_up_contained(
+        self, changes: Changes, judges: Judges, originals: Originals
+    ) -> set[str]:
+        """Gives the tests that the set-up wrote, and that the untouched one did not."""
+        sandbox, state, setup = self.sandbox, self.run.state, self.run.setup
+        await setup.refuse_copied_secrets()
+        hosts = await setup.download_hosts(self.fresh)
+        await self._apply(changes, originals)
+        before = (await sandbox.snapshot(operation_id="patched")).snapshot_id
+        await sandbox.track_files()
+        await self._commit(changes)
+        await setup.run_contained(self.fresh, hosts, self._detail())
+        use = await sandbox.file_use()
+
+        usual = state.setup_record.written if state.setup_record else []
+        files, folders = set(usual), tuple(path for path in usual if path.endswith("/"))
+
+        def is_unusual(path: bytes) -> bool:
+            return path_name(path) not in files and not path_name(path).startswith(folders)
+
+        added = [p for p in use.created_paths if is_unusual(p) and judges.is_judge(path_name(p))]
+        if added and self.with_originals:
+            await self._with_paths("remove", "xargs -0 rm -f --", added)
+        if not (edited := [path_name(path) for path in use.changed_paths if is_unusual(path)]):
+            return set(map(path_name, added))
+        after = (await sandbox.snapshot(paths=edited, operation_id="set-up")).snapshot_id
+        edits = await changes_between(sandbox, before, after)
+        kinds = {path: edits.kinds[path] for path in edited if path in edits.kinds}
+        edits = replace(edits, kinds=kinds)  # with many paths, the snapshot takes all
+        rewritten = await judges.originals(edits)
+        await self._put_back(edits, rewritten, "originals-again")
+        return rewritten.paths | set(map(path_name, added))
+
+    async def _run_checks(self, judgement: Judgement) -> None:
+        state, checks = self.run.state, self.run.request.checks
+        indexes = list(range(len(checks)))
+        if self.with_originals:
+            indexes = state.trials[state.trial].judgement.repeated
+        for index in indexes:
+            detail = self._detail()
+            detail.key = f"{state.trial}-{'original-' * self.with_originals}check-{index + 1}"
+            detail.judgement = None if self.with_originals or index else judgement
+            check, _ = await run_check(
+                self.run, self.sandbox, detail.key, checks[index], is_patched=True
+            )
+            check.round = [*state.trials, state.trial].index(state.trial)
+            check.with_original_tests = self.with_originals
+            await self.run.journal.append(pb.Event(check=check), detail)
+
+    def _detail(self) -> Detail:
+        return Detail(trial=self.run.state.trial, with_originals=self.with_originals)

@@ -1,0 +1,145 @@
+"""Decides whether a patch is verified, and says why not."""
+
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.tasks import setup
+from agent_service.tasks.details import Detail, Topic
+from agent_service.tasks.provision import QUOTED_CHARS, Untouched
+from agent_service.tasks.run import Run
+from agent_service.tasks.state import BASELINE
+from agent_service.tasks.trials import Runs, Trial
+from agent_service.tools.output import head_and_tail
+from agent_service.verification import checks
+from agent_service.verification.baseline import require_untouched_run
+from agent_service.verification.path_rules import PathRules
+from agent_service.verification.protection import describe_revert, listed
+from agent_service.verification.trial import ProtectedChangeError, try_patch
+from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError
+
+_USE_CREDENTIALS = (
+    "A set-up that runs on the agent's changes gets no setup_secrets. Give the tokens of private "
+    "registries and git hosts in `credentials` instead."
+)
+_CONTAINED = "It may only download, and only from the hosts that the untouched set-up uses."
+
+
+class Objection(NamedTuple):
+    topic: Topic
+    problem: str
+    """For the agent, and for the caller if this ends the task."""
+    advice: str
+    """For the agent."""
+    cure: str = ""
+    """For the caller."""
+
+
+async def verify(run: Run) -> Objection | None:
+    try:
+        if protected := PathRules(run.request).protected_among(run.state.files):
+            raise ProtectedChangeError(set(map(unquote, protected)))
+        if run.request.checks:
+            return await _judge(run)
+        if run.state.files:
+            await try_patch(run, with_originals=False)
+        return None
+    except ProtectedChangeError as error:
+        await run.workspace.revert(error.paths)
+        return Objection("checks", describe_revert(run.request, error.paths), "Answer again.")
+    except setup.PatchedSetupError as error:
+        if not _trial(run).patched.setup_failure:
+            return _failed(run, str(error))
+        return await _judge(run)
+    except FailedPreconditionError as error:
+        if error.reason != "PATCH_DOES_NOT_APPLY":
+            raise
+        return _failed(run, f"Your changes do not apply to the untouched workspace: {error}")
+
+
+async def _judge(run: Run) -> Objection | None:
+    await require_untouched_run(run)
+    if not _trial(run).patched.is_over(len(run.request.checks)):
+        await try_patch(run, with_originals=False)
+    trial = _trial(run)
+    if trial.patched.setup_failure:
+        await _require_that_containment_suffices(run)
+    if problem := _failures(trial.patched):
+        return _failed(run, problem)
+    if not trial.originals.is_over(len(trial.judgement.repeated)):
+        with suppress(setup.PatchedSetupError):
+            await try_patch(run, with_originals=True)
+    if problem := _failures(trial.originals):
+        files = listed(trial.judgement.changed_tests)
+        return Objection(
+            "tests",
+            f"The checks pass only with the changes to {files}. With the originals put back:\n"
+            + problem,
+            "If the goal can be met with those files as they were, undo your changes to them, and "
+            "fix the code. If the goal needs them changed, answer again and say why. The caller "
+            "then decides.",
+            "Review those changes. To accept them, name the files in editable_paths (--editable), "
+            "in a new task or one that continues this one.",
+        )
+    return None
+
+
+def _trial(run: Run) -> Trial:
+    return run.state.trials.get(run.state.trial) or Trial()
+
+
+def _failures(runs: Runs) -> str:
+    if runs.setup_failure:
+        return setup.describe_failure(runs.setup_failure)
+    return "\n\n".join(checks.describe_failure(each) for each in runs.checks if not each.run.passed)
+
+
+def _failed(run: Run, problem: str) -> Objection:
+    trial, cures = _trial(run), []
+    advice = [
+        "Your changes are tried on a fresh copy of the workspace. The set-up runs after them, and "
+        "then the checks, with no network."
+    ]
+    if any(check.tests.still_failing for check in trial.patched.checks):
+        advice.append(
+            "A check must pass whole. Mend first what you broke. If the tests that failed before "
+            "are beyond your goal, say so" + (" with give_up." if "give_up" in run.tools else ".")
+        )
+    else:
+        advice.append("Find the cause and fix it, then answer again.")
+    if left_out := ", ".join(run.workspace.excluded_paths):
+        advice.append(f"Ignored or made by the set-up, and so not among your changes: {left_out}")
+    if any(check.tests.missing for check in trial.patched.checks):
+        cures.append("If those tests may go, name their files in editable_paths (--editable).")
+    if trial.judgement.was_contained and run.request.setup_secrets:
+        cures.append(_USE_CREDENTIALS)
+    return Objection("checks", problem, " ".join(advice), " ".join(cures))
+
+
+async def _require_that_containment_suffices(run: Run) -> None:
+    """A set-up that fails when contained even on untouched files is nothing the agent can mend."""
+    control = run.state.trials[BASELINE].patched
+
+    async def try_contained(fresh: Untouched) -> None:
+        hosts = await run.setup.download_hosts(fresh)
+        with suppress(setup.PatchedSetupError):
+            await run.setup.run_contained(fresh, hosts, Detail(trial=BASELINE))
+        await run.provisioner.release(fresh.sandbox)
+
+    has_run = control.setup_failure or f"control-setup-{len(run.request.setup)}" in run.state.keys
+    if run.setup.loses_by_containment and not has_run:
+        await run.provisioner.with_untouched("control", try_contained, offline=True)
+    if failure := control.setup_failure:
+        raise _cannot_be_contained(run.request, failure)
+
+
+def _cannot_be_contained(request: pb.RunTaskRequest, failure: pb.CommandRun) -> TaskFailedError:
+    cause = _USE_CREDENTIALS if request.setup_secrets else _CONTAINED
+    return TaskFailedError(
+        "SETUP_FAILED",
+        "The patch is unverified. The set-up has to run again on it, and its command "
+        f"`{failure.command}` then fails whatever the patch holds. {cause}\n"
+        + head_and_tail(failure.output, QUOTED_CHARS),
+    )
