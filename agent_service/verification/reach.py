@@ -27,7 +27,7 @@ _INTERPRETER = re.compile(r"python[\d.]*|coverage|node(js)?|tsx|ts-node|deno|rub
 _PACKAGE_MANAGERS = {"npm", "yarn", "pnpm", "bun"}
 _SCRIPT_RUNNERS = {"npm-run-all", "run-s", "run-p", "turbo", "lerna"}
 _WRAPPER = re.compile(
-    r"\w+=.*|-.*|[\d.]+[smh]?|env|exec|command|nohup|nice|time|timeout|sudo|xvfb-run|cross-env"
+    r"\w+=.*|-.*|\d[\d.]*[smh]?|env|exec|command|nohup|nice|time|timeout|sudo|xvfb-run|cross-env"
     r"|npx|bunx|uv|uvx|poetry|pdm|pipenv|hatch|bundle|run|c8|nyc|corepack"
 )
 _RUNNERS = {
