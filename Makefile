@@ -5,7 +5,7 @@ WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
 
-.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel bench eval release-database lint protos pins
+.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel test-verdicts bench eval release-database lint protos pins
 
 install: .venv/installed
 
@@ -104,6 +104,9 @@ test-toolchains: images
 test-recipes: images
 	{ command -v curl && command -v jq; } >/dev/null || scripts/debian-packages curl jq
 	scripts/with-tools $(PYTEST) -m slow tests/doors/test_recipes.py tests/packaging/test_recipes.py
+
+test-verdicts: images
+	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/verification
 
 test-runners: images
 	$(WITH_DOCKER) scripts/build-runners-image

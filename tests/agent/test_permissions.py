@@ -45,7 +45,7 @@ async def test_read_only_mode_reads_within_the_workspace_and_writes_nothing(stac
     ]
     assert [entry for entry in trace[4:] if not entry.error] == []
     assert task.of("started")[0].tools == [
-        *("execute", "read_file", "list_dir", "glob", "grep", "todo_write", "task")
+        *("execute", "read_file", "list_dir", "glob", "grep", "todo_write", "task", "give_up")
     ]
     assert task.result.patch.size_bytes == 0
 

@@ -88,7 +88,7 @@ class Workload:
         except (TimeoutError, grpc.aio.AioRpcError) as error:
             self.tally.lost.append(repr(error))
         else:
-            self._judge(task, asked_at)
+            self._judge(task, request, asked_at)
         self.tally.tasks += 1
 
     def _request(self, number, asked_at):
@@ -108,18 +108,30 @@ class Workload:
                 call("edit_file", path="edits", old_string="end", new_string=f"edit-{n}\nend"),
             )
         ]
+        kind = number % 4
+        if kind == 3:
+            turns += [call("run_setup"), bash("echo '# more' >>test_edits.sh; rm -f kept")]
         request = pb.RunTaskRequest(
             request_id=uuid.uuid4().hex,
             goal=self._pick().script(
                 [timed(*each) for each in enumerate([*turns, *[DONE] * ANSWERS], 1)]
             ),
-            workspace=workspace({"edits": "end\n"}),
+            workspace=workspace(
+                {"edits": "end\n", "kept": "", "test_edits.sh": "grep end edits\n"}
+            ),
         )
-        if number % 3 == 1:
+        if kind == 1:
             request.setup.append("echo set-up >>/tmp/set-up")
             request.checks.append("test $(wc -l </tmp/set-up) = 1 && grep -q edit edits")
-        elif number % 3 == 2:
+        elif kind == 2:
             request.permission_mode = pb.PERMISSION_MODE_ASK
+        elif kind == 3:  # each stage of a verification: a contained set-up, and the original tests
+            request.setup.append("cp edits /tmp/built; echo set-up >>/tmp/set-up")
+            request.checks.append(
+                "echo check >>/tmp/checks; cmp edits /tmp/built && sh test_edits.sh"
+            )
+            request.checks.append("test $(cat /tmp/set-up /tmp/checks | wc -l) = 2")
+            request.protected_paths.append("kept")
         return request
 
     async def _follow(self, task, request):
@@ -144,7 +156,7 @@ class Workload:
             task.stack = self._pick()
             await task.answer(task.events[-1].input_needed, approve=True)
 
-    def _judge(self, task, asked_at):
+    def _judge(self, task, request, asked_at):
         result, tally = task.result, self.tally
         added = [line[1:] for line in result.patch.diff.decode().split("\n") if line[:1] == "+"]
         # A call whose sandbox was lost is reported as such, and leaves no line.
@@ -152,11 +164,17 @@ class Workload:
         expected = [
             f"{'command' if entry.tool == 'bash' else 'edit'}-{(entry.step - 1) // 2}"
             for entry in done
+            if entry.step <= 2 * STEPS
         ]
         told_of_loss = any("may be missing" in told.text for told in task.of("user_message"))
         missing = not told_of_loss and not set(expected) <= set(added)
-        if result.status != pb.TASK_STATUS_SUCCEEDED or len(result.trace) != 2 * STEPS or missing:
+        calls = 2 * STEPS + 2 * bool(request.protected_paths)
+        if result.status != pb.TASK_STATUS_SUCCEEDED or len(result.trace) != calls or missing:
             tally.lost.append(f"{task.id}: {result.error.message or added}")
+        elif request.protected_paths and not any(
+            change.state == pb.SANDBOX_STATE_LOST for change in task.of("sandbox_changed")
+        ):
+            self._judge_stages(task)
         if len(added) != len(set(added)):
             tally.run_twice.append(f"{task.id}: {added}")
         if [event.sequence for event in task.events] != list(range(1, len(task.events) + 1)):
@@ -168,3 +186,13 @@ class Workload:
         tally.sandboxes_lost += sum(
             change.state == pb.SANDBOX_STATE_LOST for change in task.of("sandbox_changed")
         )
+
+    def _judge_stages(self, task):
+        result = task.result
+        checks = [(c.round, c.with_original_tests, c.run.passed) for c in task.of("check")]
+        rounds = [(0, False, True), (1, False, True), (1, True, True)]
+        if not result.verified or "put back as they were: kept" not in result.trace[-1].output:
+            self.tally.lost.append(f"{task.id}: {result.trace[-1]}")
+        # The first run's, run_setup's, the patch's and the originals'.
+        if checks != sorted(rounds * 2) or len(task.of("setup")) != 4:
+            self.tally.run_twice.append(f"{task.id}: {checks}, {len(task.of('setup'))} set-ups")
