@@ -50,7 +50,7 @@ class TenantLimits(BaseModel):
         )
 
 
-_Name = Annotated[str, StringConstraints(pattern=rf"^(\*|{TENANT_NAME})$")]
+TenantOrAll = Annotated[str, StringConstraints(pattern=rf"^(\*|{TENANT_NAME})$")]
 
 
 def _parse(text: Any) -> Any:
@@ -58,7 +58,7 @@ def _parse(text: Any) -> Any:
     if not isinstance(text, str):
         return text
     try:
-        given = TypeAdapter(dict[_Name, TenantLimits]).validate_json(text)
+        given = TypeAdapter(dict[TenantOrAll, TenantLimits]).validate_json(text)
     except ValidationError as error:
         problem = error.errors()[0]
         raise ValueError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from None

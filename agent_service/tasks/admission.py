@@ -170,7 +170,7 @@ async def _open_conversation(
 ) -> None:
     """Fixes the prompt and the tools for the task's whole life, so that prompt caching works."""
     system = await services.prompts.render(request.template or "default", request.variables)
-    offered = await services.catalog.offer(request)
+    offered = await services.catalog.for_tenant(tenant).offer(request)
     recalled = ""
     if request.memory:
         goal = await offload(masker.text, request.goal)

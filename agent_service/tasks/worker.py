@@ -134,7 +134,9 @@ async def _load(services: Services, claim: Claim) -> Run:
     provisioner = Provisioner(services, journal, request)
     setup = Setup(journal, request)
     workspace = Workspace(journal, provisioner, setup, store.holdings)
-    tools = services.catalog.named(request, [spec.name for spec in state.origin.tools])
+    tools = services.catalog.for_tenant(claim.tenant).named(
+        request, [spec.name for spec in state.origin.tools]
+    )
     return Run(services, request, journal, inbox, provisioner, setup, workspace, tools)
 
 

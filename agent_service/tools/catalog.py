@@ -1,9 +1,11 @@
 """Which tools there are, and which of them a request gets."""
 
 import asyncio
+import copy
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
+from typing import Self
 
 from agent_service.memory.tools import recall, remember
 from agent_service.tasks.validation import TOOL_NAME, require
@@ -39,6 +41,12 @@ class Catalog:
         }
         self._servers = {server.name: server for server in servers}
         self._unavailable = unavailable
+
+    def for_tenant(self, tenant: str) -> Self:
+        """To a tenant, an MCP server that does not list it is one that does not exist."""
+        own = copy.copy(self)
+        own._servers = {name: each for name, each in self._servers.items() if each.serves(tenant)}
+        return own
 
     async def offer(self, request: pb.RunTaskRequest) -> list[Tool]:
         """The tools of a new task."""

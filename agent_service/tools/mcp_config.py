@@ -9,8 +9,10 @@ from urllib.parse import parse_qsl
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from workcell.auth import OPERATOR_TENANT
 from workcell.errors import ConfigurationError
 from workcell.settings import read_environment
+from workcell.tenant_limits import EVERY_TENANT, TenantOrAll
 
 MAX_PREFIX_CHARS = 30
 
@@ -38,6 +40,7 @@ class ServerConfig(BaseModel):
     url: str = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
     headers: dict[str, str] = {}
     read_only_tools: list[str] = Field([], validation_alias="readOnlyTools")
+    tenants: list[TenantOrAll] = []
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -46,6 +49,10 @@ class ServerConfig(BaseModel):
         if self.url and not self.url.startswith(("http://", "https://")):
             raise ValueError("the url must be http or https")
         return self
+
+    def serves(self, tenant: str) -> bool:
+        """A server acts with the operator's credentials, so a tenant needs to be listed."""
+        return tenant in (OPERATOR_TENANT, *self.tenants) or EVERY_TENANT in self.tenants
 
     def environment(self) -> dict[str, str]:
         return {name: v if isinstance(v, str) else json.dumps(v) for name, v in self.env.items()}

@@ -43,6 +43,7 @@ class McpServer:
         from agent_service.tools.mcp_connection import Connection
 
         self.name = name
+        self.serves = config.serves
         self.listed: dict[str, types.Tool] | None = None
         """By the names that tasks use. None until the server has answered."""
         self._config, self._seconds = config, seconds
