@@ -9,11 +9,11 @@ import platform
 
 import uvloop
 
-from benchmarks import agent, load, memory, sandbox
+from benchmarks import agent, load, memory, sandbox, tenants
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for module in [sandbox, agent, load, memory]
+    for module in [sandbox, agent, load, memory, tenants]
     for benchmark in module.BENCHMARKS
 }
 

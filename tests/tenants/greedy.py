@@ -59,8 +59,8 @@ REFUSED = [
     Attempt("a file name of 60,000 folders", RUN_TASK, task(**_NESTED), "TOO_LARGE"),
     EMPTY_TOOLS,
     Attempt("4 MB of empty client_tools over HTTP", "/tasks", _EMPTY_TOOLS_JSON, "TOO_LARGE"),
-    Attempt("the same over MCP", "/mcp", _EMPTY_TOOLS_JSON, "TOO_LARGE"),
-    Attempt("the same over A2A", "/a2a", _EMPTY_TOOLS_JSON, "TOO_LARGE"),
+    Attempt("4 MB of empty values over MCP", "/mcp", _EMPTY_TOOLS_JSON, "TOO_LARGE"),
+    Attempt("4 MB of empty values over A2A", "/a2a", _EMPTY_TOOLS_JSON, "TOO_LARGE"),
     Attempt(
         "a schema of 2 million values",
         RUN_TASK,
