@@ -46,6 +46,7 @@ class Images:
         self._settings = settings
         self._labels = labels
         self._default_name = settings.sandbox_image
+        self._built_name = default_image_name(settings.base_image)
         self._derived: set[str] = set()
         self._building = asyncio.Lock()
         self._deriving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -57,7 +58,7 @@ class Images:
         return self._default_name
 
     def is_default(self, name: str) -> bool:
-        return name == (self._default_name or default_image_name(self._settings.base_image))
+        return name == (self._default_name or self._built_name)
 
     async def toolbox_name(self) -> str:
         return self._settings.toolbox_image or await self.default_name()

@@ -14,6 +14,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def blocking_report(tmp_path_factory):
+    from tests.support.services import ServiceProcess
+
+    ServiceProcess.blocking_report = tmp_path_factory.mktemp("blocking") / "report.txt"
+    ServiceProcess.blocking_report.touch()
+    return ServiceProcess.blocking_report
+
+
+@pytest.fixture(autouse=True)
+def no_blocking_calls(blocking_report):
+    """Fails a test during which a service blocked its event loop."""
+    yield
+    if report := blocking_report.read_text():
+        blocking_report.write_text("")
+        pytest.fail(report, pytrace=False)
+
+
 @pytest.fixture(scope="session")
 async def stack(tmp_path_factory):
     """Both services and a scripted model, shared by every test that does not stop them."""

@@ -14,6 +14,7 @@ from agent_service.tools.permissions import ALLOW, decide
 from agent_service.tools.placeholders import LINE_CUT
 from agent_service.tools.tool import Effect, Output, ToolError, Use, tool
 from workcell.masking import StreamMasker
+from workcell.offloading import offload
 from workcell.sandbox import v1 as sandbox_pb
 
 DEFAULT_LINES = 2000
@@ -156,10 +157,10 @@ async def grep(
     )
     found = await use.read(lambda sandbox: sandbox.call("Grep", request))
     # A search must not show what a rule keeps from `read_file`.
-    readable = {
-        path: decide(use, read_file, {"path": path}).action == ALLOW
-        for path in {match.path for match in found.matches}
-    }
+    paths = {match.path for match in found.matches}
+    readable = await offload(
+        lambda: {path: decide(use, read_file, {"path": path}).action == ALLOW for path in paths}
+    )
     lines = [f"{m.path}:{m.line_number}:{m.text}" for m in found.matches if readable[m.path]]
     return _listing(lines, found.truncated, "[no match]")
 

@@ -37,6 +37,9 @@ def clean_environment(**variables):
 class ServiceProcess:
     """`python -m MODULE`, on a port that it keeps across restarts."""
 
+    blocking_report = None
+    """If set, services run under the detector of blocking calls, which writes to this file."""
+
     def __init__(self, module, data_dir, *arguments, **variables):
         self.module = module
         self.data_dir = Path(data_dir)
@@ -50,9 +53,11 @@ class ServiceProcess:
         self.process = None
 
     async def start(self):
+        detector = ("tests.support.blocking", self.blocking_report) if self.blocking_report else ()
         with self.log_path.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", self.module, "--listen", self.address, *self.arguments),
+                *(sys.executable, "-m", *detector, self.module),
+                *("--listen", self.address, *self.arguments),
                 env=self.environment,
                 cwd=ROOT,
                 stdin=asyncio.subprocess.PIPE,

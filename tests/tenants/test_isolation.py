@@ -85,8 +85,8 @@ async def walk_routes(door, ids, stranger):
         for verb in getattr(route, "methods", None) or ["POST"]:
             anonymous = await door.http.request(verb, url, headers={"authorization": ""})
             assert anonymous.status_code == 401, path
-        if path in PROTOCOLS:
-            await PROTOCOLS[path](door, ids, stranger)
+        if protocol := PROTOCOLS.get(path.removesuffix("/")):
+            await protocol(door, ids, stranger)
         elif isinstance(route, WebSocketRoute):
             with pytest.raises(websockets.InvalidStatus, match="404"):
                 address = f"ws{door.url.removeprefix('http')}{url}"
