@@ -28,6 +28,8 @@ MAX_WAITING_LINES = 10_000
 # Between writes, so that a busy service opens the file once for many calls.
 PAUSE_SECONDS = 0.005
 STOP_SECONDS = 2
+# For calls with no valid token, or anyone could push the older files out. Then one line a second.
+ANONYMOUS_BURST = 1000
 
 log = structlog.get_logger()
 
@@ -38,6 +40,8 @@ class AuditLog:
     def __init__(self, path: Path, masker: Masker) -> None:
         self._path = path
         self._masker = masker
+        self._anonymous_until = 0.0
+        self._omitted = 0
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch()
@@ -57,6 +61,14 @@ class AuditLog:
         self._writer.join(STOP_SECONDS)
 
     def write(self, ids: dict[str, str], **facts: object) -> None:
+        if facts.get("token", "") is None:
+            now = time.monotonic()
+            if self._anonymous_until - now > ANONYMOUS_BURST - 1:
+                self._omitted += 1
+                return
+            self._anonymous_until = max(self._anonymous_until, now) + 1
+            if self._omitted:
+                facts["omitted"], self._omitted = self._omitted, 0
         line = json.dumps({"time": datetime.now(UTC).isoformat(), **facts, **ids})
         try:
             self._waiting.put_nowait(line)

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -15,7 +17,7 @@ from tests.support.sandboxes import MIB, resident_bytes
 from tests.support.services import AUTH
 from tests.support.stack import DONE, call, refusal, workspace
 from tests.tenants import greedy
-from workcell import request_size
+from workcell import audit, request_size
 from workcell.agent import v1 as pb
 from workcell.audit import AuditLog
 from workcell.errors import InvalidArgumentError
@@ -134,3 +136,18 @@ async def test_counting_refuses_no_message_that_protobuf_takes(value, image):
     newer = request.SerializeToString() + b"\xfd\x7f" + bytes(4)  # a field that is not known
 
     assert (await request_size.parse_message(pb.RunTaskRequest, newer)).output_schema == schema
+
+
+def test_callers_with_no_token_cannot_flood_the_audit_log(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 5000.0, sleep=time.sleep)
+    monkeypatch.setattr(audit, "time", clock)
+    log = AuditLog(path := tmp_path / "audit.jsonl", Masker())
+    for _ in range(audit.ANONYMOUS_BURST + 50):
+        log.write({}, token=None)
+    log.write({}, token="acme")
+    clock.monotonic = lambda: 5001.0
+    log.write({}, token=None)
+    log.close()
+
+    *burst, named, later = map(json.loads, path.read_text().splitlines())
+    assert (len(burst), named["token"], later["omitted"]) == (audit.ANONYMOUS_BURST, "acme", 50)
