@@ -36,6 +36,7 @@ DEFAULT_PAGE_SIZE = 50
 MAX_PAGE_SIZE = 100
 
 _STATE_NAMES = a2a.TaskState.keys()
+_VERSION = version("workcell")
 _WAITING_METHODS = ("SendMessage", "message/send", "CancelTask", "tasks/cancel")
 _ERRORS: dict[grpc.StatusCode, type[errors.A2AError]] = {
     grpc.StatusCode.NOT_FOUND: errors.InvalidParamsError,
@@ -104,7 +105,7 @@ def _card(base_url: str) -> a2a.AgentCard:
     return a2a.AgentCard(
         name="Workcell",
         description="A coding agent whose commands run in a sandbox.",
-        version=version("workcell"),
+        version=_VERSION,
         supported_interfaces=[
             a2a.AgentInterface(
                 url=base_url + RPC_PATH, protocol_binding="JSONRPC", protocol_version=v
