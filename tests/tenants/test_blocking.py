@@ -10,12 +10,13 @@ import asyncio, os, pathlib, sqlite3, time
 from workcell.sandbox.v1 import sandbox_pb2
 from workcell.serving import serving
 from workcell.settings import Settings
-from unittest.mock import Mock
+from unittest.mock import AsyncMock
 
 async def main():
     os.listdir()  # not yet serving
     service = sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"]
-    async with serving(Mock(service=service), "127.0.0.1:0", Settings(), plaintext=False):
+    gateway = AsyncMock(service=service)
+    async with serving(gateway, "127.0.0.1:0", Settings(), plaintext=False):
         await asyncio.to_thread(os.listdir)
         time.sleep(0.001)
         pathlib.Path(__file__).read_bytes()
