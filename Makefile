@@ -82,6 +82,8 @@ test-lowest: images
 	scripts/lowest-versions $(UV) .venv-lowest
 	.venv-lowest/bin/pytest -m slow tests/packaging/test_lowest.py
 	$(WITH_DOCKER) .venv-lowest/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(LOWEST_TESTS)
+	scripts/with-servers $(WITH_DOCKER) .venv-lowest/bin/pytest -m slow \
+		tests/store/test_store.py tests/cluster/test_replicas.py
 
 test-install: images
 	$(PYTEST) -m slow tests/packaging/test_install.py
