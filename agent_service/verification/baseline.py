@@ -37,12 +37,10 @@ async def run_baseline(run: Run) -> None:
                 detail.untouched_reports = {check_id(command): report}
             if number == len(request.checks):
                 detail.briefing = run.journal.masker.text(_briefing([*done[: number - 1], check]))
+                # Before the last event, or a crash in between would cost another set-up.
+                await _adopt_if_clean(run, prepared)
             await run.journal.append(pb.Event(check=check), detail)
-        # If the checks left no trace, the agent can work here, and the set-up need not run again.
-        unchanged = (await sandbox.snapshot()).snapshot_id == prepared.snapshot
-        if unchanged and not state.sandbox and not request.sandbox.allowed_hosts:
-            await run.workspace.adopt(prepared)
-        else:
+        if not state.sandbox or state.sandbox.id != sandbox.ref.id:
             await run.provisioner.release(sandbox)
 
     if len(done) < len(request.checks):
@@ -55,6 +53,14 @@ async def run_baseline(run: Run) -> None:
                 "with a set-up command, or use an image that has it.\n"
                 + head_and_tail(check.run.output, QUOTED_CHARS),
             )
+
+
+async def _adopt_if_clean(run: Run, prepared: Prepared) -> None:
+    """If the checks left no trace, the agent can work here, and the set-up need not run again."""
+    if run.state.sandbox or run.request.sandbox.allowed_hosts:
+        return
+    if (await prepared.sandbox.snapshot()).snapshot_id == prepared.snapshot:
+        await run.workspace.adopt(prepared)
 
 
 async def require_untouched_run(run: Run) -> None:
