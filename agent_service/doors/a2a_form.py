@@ -11,6 +11,7 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Value
 
+from agent_service.doors.calls import brief_check
 from agent_service.doors.json_form import Json, from_json, is_well_known, to_json
 from workcell.agent import v1 as pb
 
@@ -94,6 +95,12 @@ def a2a_task(task: pb.Task, base_url: str) -> a2a.Task:
     if task.HasField("result"):
         described.artifacts.extend(_artifacts(result, base_url))
         described.metadata.update({"verified": result.verified, "usage": _camel(result.usage)})
+        findings: Json = {
+            "unverifiedReason": result.unverified_reason,
+            "changedTests": list(result.changed_tests),
+            "checks": [_camel(brief_check(check)) for check in result.checks],
+        }
+        described.metadata.update({name: value for name, value in findings.items() if value})
     return described
 
 

@@ -111,6 +111,15 @@ class LocalCalls(Calls):
         return self.gateway.stream(method, request, self.headers)
 
 
+def brief_check(check: pb.CheckResult) -> pb.CheckResult:
+    """Without its commands' output, for a caller that is a model."""
+    brief = pb.CheckResult()
+    brief.CopyFrom(check)
+    for run in ("before", "after", "with_original_tests"):
+        brief.ClearField(run)
+    return brief
+
+
 def _describe(event: pb.Event) -> str:
     match event.WhichOneof("kind"):
         case "model_turn":

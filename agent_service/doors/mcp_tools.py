@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agent_service.doors.calls import PROGRESS_CHARS, Calls
+from agent_service.doors.calls import PROGRESS_CHARS, Calls, brief_check
 from agent_service.doors.json_form import Json, error_json, from_json, to_json
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
@@ -224,7 +224,10 @@ def _summary(task: pb.Task) -> Json:
         result = to_json(task.result)
         wanted = ("error", "output", "structured_output", "verified", "patch", "usage")
         summary |= {name: result[name] for name in wanted if name in result}
-        summary["checks"] = [{"command": c.command, "passed": c.passed} for c in task.result.checks]
+        summary |= {
+            name: result[name] for name in ("unverified_reason", "changed_tests") if result[name]
+        }
+        summary["checks"] = [to_json(brief_check(check)) for check in task.result.checks]
         if "diff_text" in summary.get("patch", ()):
             del summary["patch"]["diff"]
     return summary

@@ -17,6 +17,12 @@ STRANGER = HEADERS | {"workcell-tenant": "stranger"}
 FILES = {"calc.py": "def add(a, b):\n    return a - b  # naïve\n"}
 FIXED = {"calc.py": "def add(a, b):\n    return a + b  # naïve\n".encode()}
 FIX = [call("edit_file", path="calc.py", old_string="a - b", new_string="a + b"), DONE]
+UNITTEST = "python3 -m unittest"
+TESTS = {
+    "test_calc.py": "import unittest, calc\nclass T(unittest.TestCase):\n"
+    "    def test_add(self): self.assertEqual(calc.add(2, 3), 5)\n"
+}
+FIX_AND_TEST = [call("write_file", path="test_more.py", content=TESTS["test_calc.py"]), *FIX]
 LOOKUP = {"client_tools": [{"name": "lookup"}]}
 ASKS = [call("lookup", key=7), DONE]
 LIMITS = {

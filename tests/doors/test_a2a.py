@@ -10,7 +10,18 @@ from a2a.client import ClientConfig, create_client
 from a2a.utils import errors
 from google.protobuf.json_format import MessageToDict
 
-from tests.doors.support import ASKS, FILES, FIX, FIXED, LOOKUP, STRANGER, Held
+from tests.doors.support import (
+    ASKS,
+    FILES,
+    FIX,
+    FIX_AND_TEST,
+    FIXED,
+    LOOKUP,
+    STRANGER,
+    TESTS,
+    UNITTEST,
+    Held,
+)
 from tests.support.stack import DONE, apply_patch, bash, call
 
 STATE = a2a.TaskState
@@ -284,3 +295,15 @@ async def test_a_restart_cuts_streams_and_loses_no_waiting_task(door, blocking):
     assert (code, done.task.status.state) == (0, STATE.TASK_STATE_COMPLETED)
     assert done.task.context_id == waiting.task.context_id
     assert "seven" in json.dumps(door.stack.model.requests_for(goal)[-1])
+
+
+async def test_a_task_says_what_the_tests_did_and_why_it_is_unverified(door, blocking):
+    files = [a2a.Part(filename=name, raw=text.encode()) for name, text in (FILES | TESTS).items()]
+    fix = message(door.script(FIX_AND_TEST), *files, options={"checks": [UNITTEST]})
+    (fixed,) = await send(blocking, fix)
+    (idle,) = await send(blocking, message(door.script([DONE]), options={"checks": ["true"]}))
+
+    facts = MessageToDict(fixed.task.metadata)
+    assert (facts["verified"], facts["changedTests"]) == (True, ["test_more.py"])
+    assert len(facts["checks"][0]["tests"]["fixed"]) == 1
+    assert "Nothing changed" in idle.task.metadata["unverifiedReason"]

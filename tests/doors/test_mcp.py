@@ -10,7 +10,18 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.doors.support import FILES, FIX, FIXED, HEADERS, STRANGER, Held, examples
+from tests.doors.support import (
+    FILES,
+    FIX,
+    FIX_AND_TEST,
+    FIXED,
+    HEADERS,
+    STRANGER,
+    TESTS,
+    UNITTEST,
+    Held,
+    examples,
+)
 from tests.support import command
 from tests.support.command import WORKCELL
 from tests.support.services import TOKEN, WAIT_SECONDS, clean_environment, eventually
@@ -198,3 +209,16 @@ async def test_a_signal_stops_stdio_and_its_task_while_the_input_is_open(door):
     task = await door.task_with(f"/tasks/{task_id}", "result")
     assert task["status"] == "TASK_STATUS_CANCELLED"
     held.released.set()
+
+
+async def test_a_result_says_what_the_tests_did_and_why_it_is_unverified(door):
+    judged = {"files": FILES | TESTS, "checks": [UNITTEST]}
+    async with over_http(door) as client:
+        fixed = await use(client, "run_task", goal=door.script(FIX_AND_TEST), **judged)
+        idle = await use(client, "run_task", goal=door.script([DONE]), checks=["true"])
+
+    assert (fixed["verified"], fixed["changed_tests"]) == (True, ["test_more.py"])
+    (check,) = fixed["checks"]
+    assert check["tests"]["fixed"] == check["original_tests"]["fixed"] != []
+    assert "after" not in check
+    assert "Nothing changed" in idle["unverified_reason"]
