@@ -67,10 +67,23 @@ class Judges:
         """Whether the check had any test to weaken."""
         if any(map(names.is_test_file, reach.programs)) or reach.tools & names.LINTERS:
             return True
-        if report and report.invocations:
-            return bool(_files_with_tests(report))
+        invocations = report.invocations if report else []
+        if any(invocation.suites for invocation in invocations):
+            return True
+        # A runner that crashed, hung or could not start says nothing of the tests that it has.
+        # Node's does not start if a file is missing.
+        if invocations and all(
+            each.ending == "complete" or (each.runner == "node --test" and reach.awaits_test)
+            for each in invocations
+        ):
+            # While one of its paths is missing, a runner does not look at the others.
+            return reach.awaits_test and self._names_folder_with_tests(reach)
         has_tests = not self._tree.is_whole or any(map(names.is_test_file, self._tree.paths))
         return has_tests or any(map(self._tree.has, reach.judges))
+
+    def _names_folder_with_tests(self, reach: Reach) -> bool:
+        folders = tuple(posixpath.join(p, "") for p in filter(self._tree.has_folder, reach.named))
+        return any(p.startswith(folders) and names.is_test_file(p) for p in self._tree.paths)
 
     def checks_to_repeat(self, changed_tests: set[str]) -> list[int]:
         """The indexes of the checks that must pass with the originals too."""

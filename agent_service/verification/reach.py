@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from agent_service.shell_syntax import UNKNOWN, Command, simple_commands
@@ -24,6 +24,8 @@ MAX_COMMANDS = 20_000
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "source", "."}
 # The last is a variable, as in `$PYTHON run.py`.
 _INTERPRETER = re.compile(r"python[\d.]*|coverage|node(js)?|tsx|ts-node|deno|ruby|perl|php|lua|\0")
+# These read a file and do not run it.
+_CHECKS_SYNTAX = re.compile(r"(ba|da|z|k)?sh -n|node(js)? (-c|--check)|(ruby|perl) -w?cw?|php -l")
 _PACKAGE_MANAGERS = {"npm", "yarn", "pnpm", "bun"}
 _SCRIPT_RUNNERS = {"npm-run-all", "run-s", "run-p", "turbo", "lerna"}
 _WRAPPER = re.compile(
@@ -40,6 +42,7 @@ _STARTS_RUNNER = re.compile(
     r"pytest\.(console_)?main|unittest\.(main|TextTestRunner)|doctest\.test|node:test"
     r"""|['"](python3? -m |npx )?(pytest|unittest|jest|vitest|mocha)['" /]"""
 )
+_SOURCE_PATH = re.compile(r"(\./)?\w[\w./-]*\.(py|[cm]?[jt]sx?)")
 _CONFIGURING_OPTIONS = {"-c", "--config", "--config-file", "--rcfile", "-r", "--require"}
 _CONFIGURING_OPTIONS |= {"--import", "--file", "--setupFiles", "--test-reporter"}
 _FOLDER_OPTIONS = {"--prefix", "--cwd", "-C", "--dir", "--directory"}
@@ -65,6 +68,8 @@ class Reach:
     """The files that it names or runs, judges included."""
     tools: set[str] = field(default_factory=set)
     """The test runners and linters that it starts."""
+    awaits_test: bool = False
+    """Whether it gives a runner a test that is yet to be written."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,8 @@ class _Follower:
         if command.is_captured:
             context = replace(context, in_test_target=False)
 
+        if _CHECKS_SYNTAX.fullmatch(" ".join([program, *arguments[:1]])):
+            return False
         if program in ("make", "gmake"):
             return self._make(arguments, context)
         if program in _PACKAGE_MANAGERS or program in _SCRIPT_RUNNERS:
@@ -138,13 +145,30 @@ class _Follower:
         self.reach.tools |= tools
         split = [part for word in words for part in word.split("=", 1)]
         for previous, word in pairwise(["", *split]):
-            self.reach.named.update(self._candidates(word.partition("::")[0], context))
-            if path := self._file(word.partition("::")[0], context):
+            file, _, test = word.partition("::")
+            self.reach.named.update(self._candidates(file, context))
+            if "unittest" in tools and previous and word != "unittest":
+                self.reach.named.update(self._modules(word, context))
+            if (path := self._file(file, context)) and (not test or self._has_test(path, test)):
                 self.reach.programs.add(path)
                 is_setting = tools and previous in _CONFIGURING_OPTIONS
                 if is_setting or names.has_expectation_word(posixpath.basename(path)):
                     self.reach.judges.add(path)
+            elif tools & _RUNNERS and _SOURCE_PATH.fullmatch(file):
+                self.reach.awaits_test |= names.is_test_file(posixpath.normpath(file))
         return bool(tools & _RUNNERS or (bare & _RUNS_TESTS_BY_VERB and bare & {"test", "verify"}))
+
+    def _modules(self, name: str, context: _Context) -> Iterator[str]:
+        """The files that a name such as `tests.test_new.Case` may be in."""
+        for stem in accumulate(name.split("."), posixpath.join):
+            for path in self._candidates(stem, context):
+                if not self._files.has_folder(path):
+                    yield f"{path}.py"
+
+    def _has_test(self, path: str, test: str) -> bool:
+        """False of the `test_new` in `test_old.py::test_new`, which the agent is yet to write."""
+        words = re.findall(r"\w+", self._files.text(self._files.resolve(path)))
+        return test.partition("[")[0].rpartition("::")[2] in words
 
     def _script(self, path: str, context: _Context, *, is_shell: bool | None) -> bool:
         if not path:

@@ -53,6 +53,8 @@ class _Plugin:
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
             self._write("errors", report.nodeid)
+        elif report.skipped:
+            self._write("skipped", report.nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         key = report.nodeid, getattr(report, "node", None)
