@@ -17,7 +17,7 @@ from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 from workcell.fair_queue import FairQueue
 
 RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
-"""For a run that breaks, as on a database error. After the last, it waits for the next start."""
+"""For a run that breaks, as on a database error. The last repeats until the task ends."""
 
 log = structlog.get_logger()
 
@@ -49,6 +49,7 @@ class LocalDispatcher:
         self._running: dict[str, asyncio.Task[None]] = {}
         self._woken_while_running: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._breaks: dict[str, int] = {}  # of a task's runs, in a row
         self._admitting: Counter[str] = Counter()
         self._stopped = False
 
@@ -61,7 +62,7 @@ class LocalDispatcher:
             self._tenants[task.id] = task.tenant
             letters = await store.inboxes.read(task.id)
             if any(letter.key == CANCEL_KEY for letter in letters):
-                self._start(task.id, task.tenant)
+                self._start(task.id, task.tenant, cancelled=True)
             else:
                 self._queue.add(task.tenant, task.id)
         self._fill_places()
@@ -107,7 +108,7 @@ class LocalDispatcher:
         if task_id in self._running:
             self._woken_while_running.add(task_id)
         elif cancelled:  # ending a task takes a moment, and needs no place
-            self._start(task_id, tenant)
+            self._start(task_id, tenant, cancelled)
         else:  # one that has a timer was under way before those that are queued
             self._queue.add(tenant, task_id, first=bool(timer))
         self._fill_places()
@@ -120,17 +121,17 @@ class LocalDispatcher:
                 return
             self._start(task_id, tenant)
 
-    def _start(self, task_id: str, tenant: str) -> None:
+    def _start(self, task_id: str, tenant: str, cancelled: bool = False) -> None:
         if not self._stopped:
             self._queue.take(tenant, task_id)
-            self._running[task_id] = asyncio.create_task(self._work(task_id, tenant))
+            self._running[task_id] = asyncio.create_task(self._work(task_id, tenant, cancelled))
 
-    async def _work(self, task_id: str, tenant: str) -> None:
+    async def _work(self, task_id: str, tenant: str, cancelled: bool) -> None:
         try:
-            while (expires := await self._work_with_retries(task_id)) is not None:
+            while (expires := await self._run_once(task_id)) is not None:
                 if task_id not in self._woken_while_running:
                     self._timers[task_id] = asyncio.get_running_loop().call_later(
-                        expires - time.time(), self._wake, task_id, tenant
+                        expires - time.time(), self._wake, task_id, tenant, cancelled
                     )
                     break
         finally:
@@ -139,17 +140,20 @@ class LocalDispatcher:
             self._woken_while_running.discard(task_id)
             self._fill_places()
 
-    async def _work_with_retries(self, task_id: str) -> float | None:
-        for wait in RETRY_WAITS_SECONDS:
-            self._woken_while_running.discard(task_id)
-            try:
-                if (expires := await work_on(self._services, task_id)) is None:
-                    self._tenants.pop(task_id, None)
-                return expires
-            except Exception:
-                log.exception("run_failed", task_id=task_id, retry_in=wait)
-            await asyncio.sleep(wait)
-        return None
+    async def _run_once(self, task_id: str) -> float | None:
+        """A broken run waits as for an answer: it holds no place, and a cancellation wakes it."""
+        self._woken_while_running.discard(task_id)
+        breaks = self._breaks.pop(task_id, 0)
+        try:
+            expires = await work_on(self._services, task_id)
+        except Exception:
+            self._breaks[task_id] = breaks + 1
+            wait = RETRY_WAITS_SECONDS[min(breaks, len(RETRY_WAITS_SECONDS) - 1)]
+            log.exception("run_failed", task_id=task_id, retry_in=wait)
+            return time.time() + wait
+        if expires is None:
+            self._tenants.pop(task_id, None)
+        return expires
 
 
 def queue_full(limit: int) -> ResourceExhaustedError:
