@@ -13,7 +13,6 @@ from agent_service.tools.settings import ToolSettings
 class AgentSettings(ModelSettings, ToolSettings, MemorySettings, TelemetrySettings):
     secret_key: SecretStr | None = None
     accept_new_secret_key: bool = False
-    disk_reserve_bytes: PositiveInt | None = None
     max_running_tasks: PositiveInt = 50
     reserved_tasks: NonNegativeInt = 4
     max_queued_tasks: NonNegativeInt = 1000

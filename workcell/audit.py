@@ -1,9 +1,11 @@
 """Who asked for what: a JSON line for each call, with its ids and none of its content."""
 
 import atexit
+import errno
 import json
 import os
 import queue
+import shutil
 import threading
 import time
 from contextlib import suppress
@@ -18,11 +20,13 @@ import structlog
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from workcell.disk_reserve import default_reserve
 from workcell.errors import ConfigurationError
 from workcell.masking import Masker, mask_well_known_keys
 
 FILE_BYTES = 64 * 1024 * 1024
 OLDER_FILES = 15
+DISK_SHARE = 1 / 16  # the most that all of the files take
 MAX_ID_CHARS = 200
 MAX_WAITING_LINES = 10_000
 # Between writes, so that a busy service opens the file once for many calls.
@@ -37,7 +41,7 @@ log = structlog.get_logger()
 class AuditLog:
     """A thread of its own writes the file, so that no call waits for the disk."""
 
-    def __init__(self, path: Path, masker: Masker) -> None:
+    def __init__(self, path: Path, masker: Masker, reserve_bytes: int | None = None) -> None:
         self._path = path
         self._masker = masker
         self._anonymous_until = 0.0
@@ -45,10 +49,13 @@ class AuditLog:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch()
+            disk_bytes = shutil.disk_usage(path.parent).total
         except OSError as error:
             raise ConfigurationError(
                 f"Can't write the audit log: {error}. Set WORKCELL_AUDIT_DIR to a writable folder."
             ) from None
+        self._file_bytes = min(FILE_BYTES, int(disk_bytes * DISK_SHARE) // (OLDER_FILES + 1))
+        self._reserve_bytes = reserve_bytes or default_reserve(disk_bytes)
         self._waiting: queue.Queue[str | None] = queue.Queue(MAX_WAITING_LINES)
         self._writer = threading.Thread(target=self._keep_writing, name="audit", daemon=True)
         self._writer.start()
@@ -87,9 +94,11 @@ class AuditLog:
     def _append(self, lines: list[str]) -> None:
         try:
             while lines:
+                if shutil.disk_usage(self._path.parent).free < self._reserve_bytes:
+                    raise OSError(errno.ENOSPC, "Only the disk's reserve is free")
                 # Opened each time, so that the operator may move the file away.
                 with open(self._path, "ab") as file:
-                    room, batch = FILE_BYTES - os.fstat(file.fileno()).st_size, []
+                    room, batch = self._file_bytes - os.fstat(file.fileno()).st_size, []
                     for line in lines:
                         batch.append(f"{line}\n".encode())
                         if (room := room - len(batch[-1])) < 0:

@@ -92,7 +92,8 @@ class Gateway:
         self._throttle = Throttle(settings.limits_of)
         folder = settings.audit_dir or settings.data_dir / "audit"
         masker = Masker([operator_token, *settings.secret_values()])
-        self._audit = AuditLog(folder / f"{to_snake(service.name)}.jsonl", masker)
+        path = folder / f"{to_snake(service.name)}.jsonl"
+        self._audit = AuditLog(path, masker, settings.disk_reserve_bytes)
 
     async def identify(self, headers: Headers) -> Caller:
         """For a door that must know its caller before it reads a body, or that calls no RPC."""

@@ -97,6 +97,7 @@ class Settings(BaseSettings):
     grpc_keepalive_seconds: float = Field(10, ge=0.1, le=3600)
     tokens_path: Path | None = None
     audit_dir: Path | None = None
+    disk_reserve_bytes: int | None = Field(None, gt=0)
     tenant_limits: LimitsByTenant = Field({})
 
     @classmethod

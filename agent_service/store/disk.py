@@ -13,11 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from workcell.disk_reserve import default_reserve
+
 MIB = 1024 * 1024
 BALLAST_FILE = "ballast"
-# The default reserve is a sixteenth of the disk, within these bounds.
-MIN_RESERVE_BYTES = 4 * MIB
-MAX_RESERVE_BYTES = 256 * MIB
 MAX_LOG_BYTES = 4 * MIB
 MAX_BALLAST_BYTES = 8 * MIB
 PAGE_BYTES = 4096
@@ -53,9 +52,7 @@ class Disk:
     def __init__(self, path: Path, reserve_bytes: int | None) -> None:
         self._path = path
         self._ballast = path.with_name(BALLAST_FILE)
-        usual = min(
-            max(shutil.disk_usage(path.parent).total // 16, MIN_RESERVE_BYTES), MAX_RESERVE_BYTES
-        )
+        usual = default_reserve(shutil.disk_usage(path.parent).total)
         self.reserve_bytes = reserve_bytes or usual
         self.log_bytes = min(usual // 8, MAX_LOG_BYTES)
         # Enough to copy a whole log into the file, and then to write.
