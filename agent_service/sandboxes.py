@@ -52,9 +52,9 @@ class SidecarSilentError(SandboxLostError):
 class Link:
     """The connection to one sandbox service."""
 
-    def __init__(self, address: str, settings: AgentSettings, *, plaintext: bool) -> None:
+    def __init__(self, address: str, settings: AgentSettings, channel: grpc.aio.Channel) -> None:
         self.address = address
-        self.channel = open_channel(address, settings, plaintext=plaintext)
+        self.channel = channel
         self.stub: Any = SandboxServiceStub(self.channel)
         self.patience_seconds = settings.sandbox_patience_seconds
 
@@ -68,7 +68,7 @@ class Sandboxes:
     """As a `SandboxRef` names this process's sandbox service."""
 
     def __init__(self, address: str, settings: AgentSettings, *, plaintext: bool) -> None:
-        self._own = Link(address, settings, plaintext=plaintext)
+        self._own = Link(address, settings, open_channel(address, settings, plaintext=plaintext))
         self._token = settings.sandbox_service_token()
 
     def service(

@@ -58,14 +58,24 @@ def check_tls_files(settings: Settings) -> None:
         ) from None
 
 
-def open_channel(address: str, settings: Settings, *, plaintext: bool = False) -> grpc.aio.Channel:
+def channel_credentials(settings: Settings) -> grpc.ChannelCredentials:
+    """It reads files, so a service calls it only as it starts."""
+    check_tls_files(settings)
+    return grpc.ssl_channel_credentials(
+        read_pem(settings.tls_ca), read_pem(settings.tls_key), read_pem(settings.tls_cert)
+    )
+
+
+def open_channel(
+    address: str,
+    settings: Settings,
+    *,
+    plaintext: bool = False,
+    credentials: grpc.ChannelCredentials | None = None,
+) -> grpc.aio.Channel:
     """Uses TLS if a CA is set or the address is another machine's, unless told `plaintext`."""
     if plaintext or (is_local(address) and not settings.tls_ca):
         return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-    check_tls_files(settings)
-    credentials = grpc.ssl_channel_credentials(
-        read_pem(settings.tls_ca), read_pem(settings.tls_key), read_pem(settings.tls_cert)
-    )
     name = settings.tls_server_name
     options = [*_CHANNEL_OPTIONS, *([("grpc.ssl_target_name_override", name)] if name else [])]
-    return grpc.aio.secure_channel(address, credentials, options)
+    return grpc.aio.secure_channel(address, credentials or channel_credentials(settings), options)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,6 +15,7 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.claims import Claim
 from agent_service.store.holdings import SandboxRef
+from workcell.channels import channel_credentials, open_channel
 from workcell.errors import (
     InvalidArgumentError,
     PermissionDeniedError,
@@ -86,7 +88,10 @@ class Sidecars(Sandboxes):
         super().__init__(address, settings, plaintext=plaintext)
         self.own_address = address
         self._settings = settings
-        self._plaintext = plaintext
+        credentials = None if plaintext else channel_credentials(settings)
+        self._open = partial(
+            open_channel, settings=settings, plaintext=plaintext, credentials=credentials
+        )
         self._store = store
         self._neighbours: dict[str, Neighbour] = {}
 
@@ -154,6 +159,5 @@ class Sidecars(Sandboxes):
 
     def _neighbour(self, address: str) -> Neighbour:
         if address not in self._neighbours:
-            link = Neighbour(address, self._settings, plaintext=self._plaintext)
-            self._neighbours[address] = link
+            self._neighbours[address] = Neighbour(address, self._settings, self._open(address))
         return self._neighbours[address]

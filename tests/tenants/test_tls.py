@@ -7,6 +7,8 @@ import httpx
 import pytest
 import trustme
 
+from agent_service.cluster.sidecars import Sidecars
+from agent_service.settings import AgentSettings
 from tests.doors.support import examples, typed
 from tests.support import command
 from tests.support.services import TOKEN, clean_environment
@@ -136,3 +138,13 @@ async def test_settings_that_would_quietly_mean_less_are_refused(pems, tmp_path)
                 pass
     with pytest.raises(ConfigurationError, match="No such file"):
         open_channel("127.0.0.1:1", Settings(tls_ca=tmp_path / "missing.pem"))
+
+
+async def test_a_replica_reads_no_file_to_reach_another_sidecar(tmp_path):
+    trustme.CA().cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    settings = AgentSettings(tls_ca=ca, token=TOKEN, data_dir=tmp_path)
+    sidecars = Sidecars("127.0.0.1:1", settings, None, plaintext=False)
+    ca.unlink()
+
+    assert sidecars.service("acme", "127.0.0.1:2")
+    await sidecars.close()
