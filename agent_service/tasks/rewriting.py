@@ -22,9 +22,8 @@ M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
 MAX_REPLY_BYTES = 900 * 1024
 SHORTEST_CLIP_CHARS = 64
 
-_WRITING_TOOLS = ("write_file", "edit_file", "multi_edit")
 _HOLDS_SECRET = (
-    f"Nothing was written: your text held one of this task's secrets, where {MASK} now stands. "
+    f"Nothing was done: your call held one of this task's secrets, where {MASK} now stands. "
     "Leave that value out, or have the program read it from its environment."
 )
 
@@ -68,9 +67,9 @@ def masked(message: M, masker: Masker) -> M:
 
 
 def _masked_call(call: ToolCall, masker: Masker) -> ToolCall:
-    """A call runs as it is stored, so one that would write the mask into a file must not run."""
+    """A call runs as it is stored, so one that has a mask in place of a value must not run."""
     arguments = masker.json(call.arguments)
-    if call.name in _WRITING_TOOLS and arguments != call.arguments:
+    if arguments != call.arguments:
         return replace(call, arguments=arguments, problem=call.problem or _HOLDS_SECRET)
     return replace(call, arguments=arguments)
 

@@ -1,4 +1,4 @@
-"""Keeps the file tools from writing what the model was shown in place of a file's real text."""
+"""Keeps the tools from writing what the model was shown in place of a file's real text."""
 
 from collections import Counter
 
@@ -7,10 +7,16 @@ from workcell.masking import MASK
 
 LINE_CUT = "[the line goes on; see the rest with a command]"
 
+_THE_WORD_ITSELF = f"If you do mean that word, spell it '[''{MASK[1:]}' in a bash command."
 MASK_WRITTEN = (
     f"Nothing was written. {MASK} is how a secret is shown to you, and writing it would store that "
     "word in place of the real value. Use edit_file on the text around the value, or copy the "
-    "value with a command. If you do mean that word, write it with a command."
+    f"value with a command. {_THE_WORD_ITSELF}"
+)
+MASK_IN_COMMAND = (
+    f"Nothing was run. {MASK} is how a secret is shown to you, and the command would get that word "
+    "in place of the real value. Have it read the value from where that is, as with cp or sed. "
+    f"{_THE_WORD_ITSELF}"
 )
 _CUT_WRITTEN = (
     "Nothing was written. Your text has a line that read_file cut short, so the rest of that line "

@@ -10,10 +10,13 @@ from agent_service.interruptions import Interruption
 from agent_service.sandboxes import Sandbox
 from agent_service.tasks.commands import run_command
 from agent_service.tasks.rewriting import duration
+from agent_service.tasks.validation import secrets_of
 from agent_service.tools.permissions import only_reading
+from agent_service.tools.placeholders import MASK_IN_COMMAND
 from agent_service.tools.read_only import paths_read_by
-from agent_service.tools.tool import Effect, Use, tool
+from agent_service.tools.tool import Effect, ToolError, Use, tool
 from workcell.errors import WorkcellError
+from workcell.masking import MASK
 from workcell.sandbox import v1 as sandbox_pb
 
 DEFAULT_TIMEOUT_SECONDS = 120
@@ -70,6 +73,8 @@ async def execute(
 
 
 async def _run(use: Use, **fields: Any) -> str:
+    if MASK in await _show_command(use, **fields) and secrets_of(use.run.request):
+        raise ToolError(MASK_IN_COMMAND)
     return await use.change(lambda sandbox: _output_of(use, sandbox, **fields))
 
 

@@ -90,7 +90,7 @@ async def test_a_file_tool_writes_no_mask_over_a_value(stack, is_the_tasks):
 
 
 async def test_a_patch_with_a_mask_over_a_value_is_sent_back_and_never_succeeds(stack):
-    overwrite = bash(f"cp 'my config' /tmp/copy; cat >'my config' <<E\n{MASKED}E")
+    overwrite = bash("cp 'my config' /tmp/copy; sed -i 's/Zk3[^'\\'']*/[''secret]/' 'my config'")
     fields = {"workspace": workspace({"my config": CONFIG}), "secrets": [TOKEN]}
 
     failed = await stack.run([overwrite, DONE, DONE, DONE], checks=["true"], **fields)
@@ -98,6 +98,24 @@ async def test_a_patch_with_a_mask_over_a_value_is_sent_back_and_never_succeeds(
 
     assert failed.result.error.reason == "SECRET_OVERWRITTEN"
     assert "real value, in my config." in mended.assert_succeeded().told
+
+
+async def test_a_command_does_not_run_with_a_mask_in_place_of_a_value(stack):
+    turns = [
+        bash(f"cat >copy.py <<E\n{MASKED}E"),
+        bash(f"echo {MASK} >log", background=True),
+        call("execute", argv=["touch", MASK]),
+        bash(f"echo {TOKEN} >.env"),
+        call("execute", argv=["touch", TOKEN]),
+        call("ask", token=TOKEN),
+        bash("echo '[''secret]'"),
+    ]
+    task = await stack.run([*turns, DONE], secrets=[TOKEN], client_tools=[{"name": "ask"}])
+
+    *refusals, spelled = task.assert_succeeded().result.trace
+    assert [MASK in each.error for each in refusals] == [True] * 6
+    assert spelled.output.strip() == MASK and not task.result.patch.diff
+    assert not (await stack.run([bash(f"echo {MASK}"), DONE])).result.trace[0].error
 
 
 async def test_the_word_itself_can_be_written(stack, tmp_path):
