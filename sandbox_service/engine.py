@@ -121,6 +121,27 @@ class Engine:
         threading.Thread(target=run, daemon=True).start()
         return await _outcome(future)
 
+    async def output_of(self, image: str, seconds: float, confinement: Any, **options: Any) -> str:
+        """Runs a helper that has no rights but those in `confinement`, and removes it."""
+        api, call = self.api, self.call
+        locked = {
+            "network_mode": "none",
+            "read_only": True,
+            "cap_drop": ["ALL"],
+            "security_opt": ["no-new-privileges"],
+            "log_config": {"type": "json-file"},
+        }
+        config = api.create_host_config(**locked | confinement)
+        helper = await call(
+            api.create_container, image, use_config_proxy=False, host_config=config, **options
+        )
+        try:
+            await call(api.start, helper)
+            await self.long_call(partial(api.wait, helper, seconds))
+            return str((await call(api.logs, helper, stderr=False)).decode(errors="replace"))
+        finally:
+            await call(api.remove_container, helper, v=True, force=True)
+
     def read_credentials(self) -> None:
         """Comes before each pull or build, so that a `docker login` needs no restart. It blocks."""
         self.api._auth_configs = _Credentials()

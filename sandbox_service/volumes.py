@@ -4,7 +4,6 @@ import asyncio
 import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 
 import structlog
 from docker.errors import APIError
@@ -65,7 +64,7 @@ class Volumes:
                     await call(api.remove_volume, volume["Name"])
 
     async def measure(self, container: str, image_id: str, toolbox: Mount) -> int | None:
-        """The bytes in a container's volumes, with the folders that its own user can't read."""
+        """The bytes that a container stores, with the folders that its own user can't read."""
         async with self._measuring:
             try:
                 return await self._measure(container, image_id, toolbox)
@@ -77,33 +76,23 @@ class Volumes:
 
     async def _measure(self, container: str, image_id: str, toolbox: Mount) -> int:
         api, call = self._engine.api, self._engine.call
-        mounted = (await call(api.inspect_container, container))["Mounts"]
+        found = await call(api.inspect_container, container)
         mounts = [
             Mount(f"{_MEASURED}/{n}", name, read_only=True, no_copy=True, labels=self._labels)
-            for n, name in enumerate(each["Name"] for each in mounted if each["RW"])
+            for n, name in enumerate(each["Name"] for each in found["Mounts"] if each["RW"])
         ]
         code = "import sys; from guest.disk import total; print(total(sys.argv[1:]))"
-        helper = await call(
-            api.create_container,
+        in_volumes = await self._engine.output_of(
             image_id,
+            MEASURE_SECONDS,
+            {"mounts": [toolbox, *mounts], "cap_add": ["DAC_OVERRIDE"]},
             entrypoint=[*layout.tool("python3"), "-I", "-S", "-c", code],
             command=[mount["Target"] for mount in mounts],
             user="0:0",
             labels=self._labels,
-            use_config_proxy=False,
-            host_config=api.create_host_config(
-                mounts=[toolbox, *mounts],
-                network_mode="none",
-                read_only=True,
-                cap_drop=["ALL"],
-                cap_add=["DAC_OVERRIDE"],
-                security_opt=["no-new-privileges"],
-                log_config={"type": "json-file"},
-            ),
         )
-        try:
-            await call(api.start, helper)
-            await self._engine.long_call(partial(api.wait, helper, MEASURE_SECONDS))
-            return int(await call(api.logs, helper, tail=1))
-        finally:
-            await call(api.remove_container, helper, v=True, force=True)
+        if found["HostConfig"]["ReadonlyRootfs"]:
+            return int(in_volumes)
+        # No other container can mount a writable root, so the engine measures that.
+        [sized] = await call(api.containers, size=True, filters={"id": found["Id"]})
+        return int(in_volumes) + int(sized.get("SizeRw", 0))

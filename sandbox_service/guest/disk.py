@@ -6,7 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from .layout import WORKSPACE
 
@@ -15,6 +15,11 @@ _ENTRY_BYTES = 4096
 # A neighbour's deletions can hide this sandbox's writes from statvfs, so any change at all earns a
 # walk, within this share of the time.
 _ROUTINE_WALK_SHARE = 0.02
+# A longer path is followed in legs, each from an open folder. One more name still fits PATH_MAX.
+_LEG_BYTES = 3800
+_MAX_LEGS = 32
+TOO_DEEP_BYTES = 1 << 50
+"""The charge for a folder beyond the last leg, which may hold anything."""
 
 
 class DiskMeter:
@@ -103,8 +108,7 @@ class DiskMeter:
         for folder in self._folders:
             # Under a writable root, the image's own files are not the sandbox's doing.
             since = self._born if folder == "/" else 0
-            for info in _entries(folder, [] if folder == "/" else self._unread):
-                yield _charge(info, seen) if info.st_ctime >= since else 0
+            yield from _charges(folder, since, seen, self._unread)
         devices = {os.stat(folder).st_dev for folder in self._folders}
         for info in _open_files():
             yield _charge(info, seen) if info.st_nlink == 0 and info.st_dev in devices else 0
@@ -113,7 +117,7 @@ class DiskMeter:
 def total(folders: list[str]) -> int:
     """For the service, which runs it outside the sandbox, with the right to read every folder."""
     seen: set[tuple[int, int]] = set()
-    return sum(_charge(info, seen) for folder in folders for info in _entries(folder, []))
+    return sum(size for folder in folders for size in _charges(folder, 0, seen, []))
 
 
 def _charge(info: os.stat_result, seen: set[tuple[int, int]]) -> int:
@@ -124,22 +128,49 @@ def _charge(info: os.stat_result, seen: set[tuple[int, int]]) -> int:
     return max(info.st_blocks * 512, _ENTRY_BYTES)
 
 
-def _entries(root: str, unread: list[OSError]) -> Iterator[os.stat_result]:
-    """Stays on the root's mount. If a folder is closed to this user, `unread` says so."""
-    device, pending = os.stat(root).st_dev, [root]
-    while pending:
-        try:
-            with os.scandir(pending.pop()) as entries:
-                for entry in entries:
-                    with suppress(FileNotFoundError):
-                        info = entry.stat(follow_symlinks=False)
-                        if stat.S_ISDIR(info.st_mode) and info.st_dev == device:
-                            pending.append(entry.path)
-                        yield info
-        except PermissionError as error:
-            unread[:] = [error]
-        except OSError:
-            continue
+def _charges(
+    root: str, since: float, seen: set[tuple[int, int]], unread: list[OSError]
+) -> Iterator[int]:
+    """Of what has changed `since`, on the root's mount. `unread` tells of a closed folder there."""
+    device = os.stat(root).st_dev
+
+    def leg(start: int | None, pending: list[tuple[str, bool]], number: int) -> Iterator[int]:
+        while pending:
+            path, has_changed = pending.pop()
+            try:
+                with _opened(path, start) as folder:
+                    if len(os.fsencode(path)) <= _LEG_BYTES:
+                        yield from listing(folder, path, pending)
+                    elif number < _MAX_LEGS:
+                        yield from leg(folder, [(".", has_changed)], number + 1)
+                    else:
+                        yield TOO_DEEP_BYTES
+            except PermissionError as error:
+                if has_changed:
+                    unread[:] = [error]
+            except OSError:
+                continue
+
+    def listing(folder: int, path: str, pending: list[tuple[str, bool]]) -> Iterator[int]:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    info = entry.stat(follow_symlinks=False)
+                    has_changed = info.st_ctime >= since
+                    if stat.S_ISDIR(info.st_mode) and info.st_dev == device:
+                        pending.append((f"{path}/{entry.name}", has_changed))
+                    yield _charge(info, seen) if has_changed else 0
+
+    return leg(None, [(root, True)], 1)
+
+
+@contextmanager
+def _opened(path: str, start: int | None) -> Iterator[int]:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=start)
+    try:
+        yield folder
+    finally:
+        os.close(folder)
 
 
 def _open_files() -> Iterator[os.stat_result]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from .counters import Counters
-from .disk import DiskMeter
+from .disk import TOO_DEEP_BYTES, DiskMeter
 from .frames import TYPE_CHECKING
 from .loop import Callback, Loop
 from .processes import Processes
@@ -85,7 +85,8 @@ class Watch:
         is_current = not disk.is_walking and disk.is_current(self._idle_since)
         moved = 1 if self.disk_is_full else self._disk_limit // _MEASUREMENTS_PER_LIMIT
         return {
-            "disk_bytes": disk.used,
+            # What can't be measured fills this sandbox, and not its tenant's whole quota.
+            "disk_bytes": disk.used if disk.used < TOO_DEEP_BYTES else self._disk_limit,
             "memory_bytes": self._counters.memory_bytes(),
             "is_settled": is_current and not is_busy,
             "needs_measuring": disk.asks_for_measurement(moved),

@@ -81,6 +81,23 @@ async def test_the_disk_meter_changes_no_mode(stub):
         assert await box.output("stat -c '%a %z' closed") == before
 
 
+@pytest.mark.parametrize(("depth", "megabytes"), [(50, 4), (2000, 0)])
+async def test_nesting_hides_nothing_from_the_disk_meter(stub, depth, megabytes):
+    """What is too deep to be walked counts as a full disk."""
+    script = f"""
+import os, time
+for _ in range({depth}):
+    os.mkdir("é" * 120)
+    os.chdir("é" * 120)
+for name in "abcdef":
+    open(name, "wb").write(bytes({megabytes} << 20))
+time.sleep(5)"""
+    async with await create(stub, limits={"disk_bytes": 16 * MIB}) as box:
+        assert (await box.run(f"python3 -c '{script}'")).reason == "DISK_LIMIT"
+        await box.run("rm -rf /workspace/*")
+        assert await box.output("echo room >file; cat file") == "room\n"
+
+
 @pytest.mark.parametrize("is_installed", [False, True])
 async def test_a_credential_helper_that_is_missing_or_broken(tmp_path, engine, is_installed):
     """Without the helper the build goes ahead, here as far as a base that has no apt-get."""
