@@ -42,6 +42,18 @@ services:
     volumes: ["data-2:/data"]
     depends_on: { sandbox: *healthy } # which has then built the sandbox image for both
 
+  # The agent's image, built on the server's for its pg_dump, which must be no older than the server.
+  backup:
+    <<: *replica
+    profiles: [backup]
+    build: { args: { BASE_IMAGE: "pgvector/pgvector:pg18" } }
+    entrypoint: [workcell]
+    command: [backup, --help]
+    restart: "no"
+    ports: !reset []
+    healthcheck: { disable: true }
+    depends_on: !override { postgres: *healthy }
+
   postgres:
     image: pgvector/pgvector:pg18
     restart: unless-stopped

@@ -14,14 +14,14 @@ pytestmark = pytest.mark.slow
 SECRETS = {"WORKCELL_TOKEN": "token", "WORKCELL_SECRET_KEY": "key", "POSTGRES_PASSWORD": "password"}
 
 
-def read(**variables):
+def read(*options, **variables):
     has_plugin = not subprocess.run(
         ["docker", "compose", "version"], capture_output=True
     ).returncode
     program = ["docker", "compose"] if has_plugin else ["docker-compose"]
     files = ["--env-file", os.devnull, "-f", ROOT / "docker-compose.cluster.yml"]
     return subprocess.run(
-        [*program, *files, "config", "--format", "json"],
+        [*program, *files, *options, "config", "--format", "json"],
         env=clean_environment(**variables),
         capture_output=True,
         text=True,
@@ -49,6 +49,17 @@ def test_each_replica_has_its_own_sidecar_and_settings_that_a_cluster_accepts():
 
     assert len(folders) == 2 and len(set(ports)) == len(ports) == 4
     assert {host for host, _ in ports} == {"127.0.0.1"}
+
+
+def test_backups_are_made_with_the_servers_own_programs():
+    config = read("--profile", "backup", **SECRETS)
+    assert config.returncode == 0, config.stderr
+    services = json.loads(config.stdout)["services"]
+    backup = services["backup"]
+
+    assert backup["build"]["args"]["BASE_IMAGE"] == services["postgres"]["image"]
+    assert backup["environment"] == services["agent"]["environment"]
+    assert list(backup["depends_on"]) == ["postgres"] and not backup.get("ports")
 
 
 @pytest.mark.parametrize("missing", SECRETS)
