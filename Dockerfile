@@ -31,6 +31,7 @@ COPY --from=build /opt/workcell /opt/workcell
 ENV PATH=/opt/workcell/bin:$PATH HOME=/data WORKCELL_DATA_DIR=/data
 
 FROM service AS sandbox
+ENV WORKCELL_EGRESS_ASK_ENGINE=true
 # The socket's group differs from host to host, so root looks it up and then gives way.
 ENTRYPOINT ["sh", "-c", "exec setpriv --reuid workcell --regid workcell --groups \"$(stat -c %g /var/run/docker.sock)\" workcell sandbox \"$@\"", "workcell"]
 CMD ["--listen", "0.0.0.0:50052"]

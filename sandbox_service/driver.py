@@ -11,6 +11,7 @@ from sandbox_service.caches import Caches
 from sandbox_service.channel import Channel
 from sandbox_service.engine import Engine, engine_away, explain
 from sandbox_service.guest import layout
+from sandbox_service.host import Host
 from sandbox_service.images import USER_ID, Image, Images
 from sandbox_service.instance import INSTANCE_LABEL, LOCK_LABEL, Instance, is_abandoned
 from sandbox_service.settings import MIB, SandboxSettings
@@ -64,6 +65,7 @@ class DockerDriver:
         self._instance = instance
         self._settings = settings
         self._toolbox = Toolbox(engine, self.images, instance.labels)
+        self.host = Host(engine, self._toolbox, instance.labels)
         self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
 
     async def start(self, sandbox_id: str, image: Image, spec: pb.SandboxSpec) -> Channel:

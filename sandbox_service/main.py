@@ -68,8 +68,10 @@ async def _serve(
     instance: Instance,
 ) -> None:
     stopped = asyncio.create_task(until_stopped())
-    gate = Gate(settings, instance.key_for("the certificate authority"))
-    sandboxes = Sandboxes(DockerDriver(engine, instance, settings), instance, gate, settings)
+    driver = DockerDriver(engine, instance, settings)
+    of_host = driver.host.networks if settings.egress_ask_engine else None
+    gate = Gate(settings, instance.key_for("the certificate authority"), of_host)
+    sandboxes = Sandboxes(driver, instance, gate, settings)
     await sandboxes.start()
     try:
         gateway = Gateway(

@@ -9,7 +9,7 @@ await gate.serve(connection, access)                           # for each tunnel
 import asyncio
 import re
 import ssl
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -35,7 +35,7 @@ from sandbox_service.egress.errors import error_response, refusal, unreachable
 from sandbox_service.egress.interception import MAX_HEAD_BYTES, Interceptor, Peer
 from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.roots import client_context, read_authorities
-from sandbox_service.egress.rules import is_reachable, matches
+from sandbox_service.egress.rules import Network, is_reachable, matches
 from sandbox_service.egress.settings import EgressSettings
 from workcell.credentials import parse_credentials
 from workcell.errors import InvalidArgumentError, WorkcellError
@@ -67,7 +67,13 @@ class _Request:
 
 
 class Gate:
-    def __init__(self, settings: EgressSettings, authority_seed: bytes) -> None:
+    def __init__(
+        self,
+        settings: EgressSettings,
+        authority_seed: bytes,
+        host_networks: Callable[[], Awaitable[list[Network]]] | None = None,
+    ) -> None:
+        self._host_networks = host_networks
         self._settings = settings
         self._authority_seed = authority_seed
         self._listed = [ip_network(text) for text in settings.egress_private_addresses]
@@ -112,6 +118,8 @@ class Gate:
         if addresses is None:
             raise unreachable(host, "the name server did not answer")
         own = self._own + await asyncio.to_thread(interface_networks)
+        if self._host_networks and any(is_reachable(each) for each in addresses):
+            own += await self._host_networks()
         if reachable := [str(each) for each in addresses if is_reachable(each, self._listed, own)]:
             return reachable[:MAX_ADDRESSES]
         # The same for a name that doesn't exist, or a command could list a private network's names.

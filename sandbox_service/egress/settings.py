@@ -13,8 +13,10 @@ from workcell.settings import Settings
 class EgressSettings(Settings):
     egress_hosts: list[str] = ["*"]  # noqa: RUF012 (pydantic copies defaults)
     egress_private_addresses: list[str] = []  # noqa: RUF012
-    # Those that no interface shows: the host's to a service in a container, and those behind NAT.
+    # Those that no interface shows, as behind NAT.
     egress_own_addresses: list[str] = []  # noqa: RUF012
+    # The image sets it, since a container's interfaces are not its host's.
+    egress_ask_engine: bool = False
     sandbox_ca: Path | None = None
     # For a sandbox whose spec names no bandwidth, and the most that any gets.
     egress_bytes_per_second: PositiveInt = 50 * 1024 * 1024

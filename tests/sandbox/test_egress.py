@@ -9,15 +9,22 @@ import json
 import socket
 import ssl
 import subprocess
+from contextlib import closing
 from datetime import timedelta
+from ipaddress import ip_network
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from sandbox_service.default_image import DEFAULT_BASE_IMAGE, default_image_name
+from sandbox_service.driver import DockerDriver
 from sandbox_service.egress.gate import Gate
+from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.settings import EgressSettings
+from sandbox_service.engine import connect
+from sandbox_service.instance import Instance
+from sandbox_service.settings import SandboxSettings
 from tests.support.sandboxes import private_service
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
 from tests.support.web import PIP, THROUGH_THE_GATE, publish, publish_npm_listing, serving
@@ -312,6 +319,26 @@ async def test_the_machines_addresses_come_from_its_interfaces_and_the_operator(
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
     gate = Gate(EgressSettings(egress_own_addresses=["93.184.0.2"]), bytes(32))
     assert await gate.resolve("three.test", gate.access(["*"])) == ["93.184.0.3"]
+
+
+async def test_a_service_in_a_container_refuses_its_hosts_addresses_too(monkeypatch):
+    async def of_host():
+        return [ip_network("93.184.0.1")]
+
+    found = [(0, 0, 0, "", (f"93.184.0.{last}", 0)) for last in (1, 2)]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
+    gate = Gate(EgressSettings(), bytes(32), of_host)
+    assert await gate.resolve("two.test", gate.access(["*"])) == ["93.184.0.2"]
+
+
+async def test_the_engine_tells_its_hosts_addresses(tmp_path):
+    settings = SandboxSettings.load(data_dir=tmp_path)
+    with closing(Instance(settings, ephemeral=True)) as instance:
+        host = DockerDriver(connect(), instance, settings).host
+        found = await host.networks()
+
+        assert {*found} >= {*interface_networks()} and await host.networks() is found
+        assert all(network.num_addresses == 1 for network in found)
 
 
 async def test_a_bad_pattern_is_refused(gated, box, web):
