@@ -22,6 +22,8 @@ M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
 MAX_REPLY_BYTES = 900 * 1024
 SHORTEST_CLIP_CHARS = 64
 
+# Their text is only for a reader, to whom the mask says enough.
+_PROSE_TOOLS = ("remember", "governance_note", "todo_write", "exit_plan", "give_up", "task")
 _HOLDS_SECRET = (
     f"Nothing was done: your call held one of this task's secrets, where {MASK} now stands. "
     "Leave that value out, or have the program read it from its environment."
@@ -69,7 +71,7 @@ def masked(message: M, masker: Masker) -> M:
 def _masked_call(call: ToolCall, masker: Masker) -> ToolCall:
     """A call runs as it is stored, so one that has a mask in place of a value must not run."""
     arguments = masker.json(call.arguments)
-    if arguments != call.arguments:
+    if call.name not in _PROSE_TOOLS and arguments != call.arguments:
         return replace(call, arguments=arguments, problem=call.problem or _HOLDS_SECRET)
     return replace(call, arguments=arguments)
 

@@ -78,7 +78,11 @@ async def test_a_trace_survives_a_kill_and_holds_masked_text_if_asked(
     variables["OTEL_SERVICE_NAME"] = "renamed"
     async with another_agent(observed.stack, tmp_path, **variables) as stack:
         trace_id = traced(stack)
-        turns = [call("ask"), bash("echo hunter2-secret | tee out"), {"text": "Bye hunter2-secret"}]
+        turns = [
+            call("ask"),
+            bash("echo hun''ter2-secret | tee out"),
+            {"text": "Bye hunter2-secret"},
+        ]
         task = stack.start(turns, client_tools=[{"name": "ask"}], secrets=["hunter2-secret"])
         needed = await task.until("input_needed")
         (before,) = await collector.wait_for(trace_id, "invoke_agent")
