@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
@@ -46,8 +45,6 @@ if TYPE_CHECKING:
 
 # Long enough for a predecessor that has had its SIGTERM to let go.
 LOCK_WAIT_SECONDS = 3
-# At the default of 700, the collector takes a tenth of the time of a service with many streams.
-ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(argv: list[str]) -> int:
@@ -55,8 +52,6 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--sandbox", default=DEFAULT_SANDBOX_ADDRESS, metavar="ADDR")
     add_http_option(parser)
     options = parser.parse_args(argv)
-    gc.freeze()
-    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
         settings = AgentSettings.load()
         replica = _replica(options, settings)

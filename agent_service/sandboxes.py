@@ -23,6 +23,7 @@ from workcell.errors import UnavailableError, from_rpc_error
 from workcell.gateway import passed_on
 from workcell.sandbox import v1 as sandbox_pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
+from workcell.sandbox_client import Completed
 
 T = TypeVar("T")
 Source = Callable[[], AsyncGenerator[bytes, None]]
@@ -208,7 +209,7 @@ class Sandbox:
         return await self.service.send(method, self._addressed(first), source)
 
     async def exec(
-        self, request: sandbox_pb.ExecRequest, on_output: Callable[[bytes, bool], None]
+        self, request: sandbox_pb.ExecRequest, on_output: Callable[[bytes, bool], Awaitable[None]]
     ) -> sandbox_pb.Exit:
         """Calls `on_output(data, is_stderr)` once for each byte, however often it attaches."""
 
@@ -219,10 +220,19 @@ class Sandbox:
                     ending = reply.exit
                 elif data := reply.stdout or reply.stderr:
                     request.offset += len(data)
-                    on_output(data, bool(reply.stderr))
+                    await on_output(data, bool(reply.stderr))
             return ending
 
         return await self.read("Exec", request, consume)
+
+    async def capture(self, request: sandbox_pb.ExecRequest) -> Completed:
+        stdout, stderr = bytearray(), bytearray()
+
+        async def collect(data: bytes, is_stderr: bool) -> None:
+            (stderr if is_stderr else stdout).extend(data)
+
+        ending = await self.exec(request, collect)
+        return Completed(bytes(stdout), bytes(stderr), ending)
 
     async def snapshot(self, **fields: Any) -> sandbox_pb.SnapshotResponse:
         reply: sandbox_pb.SnapshotResponse = await self.call(

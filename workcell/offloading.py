@@ -12,6 +12,9 @@ import structlog
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
+# Masking this much takes less time than handing the work to a thread.
+INLINE_CHARS = 4096
+
 # A thread ends when its tenant has no more work for it.
 _executors: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()
 
@@ -29,3 +32,7 @@ async def offload(work: Callable[[*Arguments], T], *arguments: *Arguments, tenan
         return context.run(work, *arguments)
 
     return await asyncio.get_running_loop().run_in_executor(executor, run, executor)
+
+
+async def offload_if_long(work: Callable[[str], T], text: str) -> T:
+    return work(text) if len(text) <= INLINE_CHARS else await offload(work, text)

@@ -1,6 +1,7 @@
 """Searches text for all the forms of some secrets at once."""
 
 import re
+import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,9 @@ from workcell import secret_forms
 # Past this, fragments are taken end to end and not at every position, which bounds their number.
 MAX_FINELY_INDEXED_CHARS = 8192
 MAX_ENCODED_VALUES = 512
-AUTOMATON_CHARS = 100_000
+AUTOMATON_CHARS = 25_000
+AUTOMATA_WITHOUT_PAUSE = 4
+AUTOMATON_PAUSE_SECONDS = 0.01
 # A stream does not wait for the end of a longer form, whose lines and fragments are masked anyway.
 MAX_AWAITED_CHARS = 8192
 # How much of a value's start or end is looked for. Fragments cover what is longer.
@@ -126,11 +129,12 @@ class _Search:
             groups[size // AUTOMATON_CHARS].append(pattern)
             size += len(pattern)
         kind = MatchKind.Standard if overlapping else MatchKind.LeftmostLongest
-        # The default for few patterns is a DFA, which takes up to a kilobyte for each character.
-        self._automata = [
-            AhoCorasick(group, kind, False, Implementation.ContiguousNFA)
-            for group in groups.values()
-        ]
+        self._automata: list[AhoCorasick] = []
+        for group in groups.values():
+            if len(self._automata) >= AUTOMATA_WITHOUT_PAUSE:
+                time.sleep(AUTOMATON_PAUSE_SECONDS)  # lets other tenants' calls finish
+            # The default for few patterns is a DFA, which takes a kilobyte for each character.
+            self._automata.append(AhoCorasick(group, kind, False, Implementation.ContiguousNFA))
 
     def find(self, text: str) -> list[Span]:
         spans: list[Span] = []

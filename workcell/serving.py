@@ -2,11 +2,13 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import resource
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
@@ -33,6 +35,8 @@ OPEN_FILES = 65_536
 # A call takes the interpreter's lock back dozens of times, and beside a busy thread it waits this
 # long for it each time. The default is 5 ms.
 THREAD_SWITCH_SECONDS = 0.0005
+# At the default of 700, the collector takes a tenth of the time of a service with many streams.
+ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 _SERVER_OPTIONS = [
     # By default gRPC shares a port that is in use, and two services then split the calls.
@@ -72,6 +76,8 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
                         except grpc.aio.BaseError:  # the caller hung up
                             break
         except WorkcellError as error:
+            # Its frames are in cycles, and would keep a refused request until the next collection.
+            traceback.clear_frames(error.__traceback__)
             await context.abort_with_status(to_status(error))
         return None
 
@@ -117,6 +123,8 @@ async def serving(
     service = gateway.service
     _allow_many_connections()
     sys.setswitchinterval(THREAD_SWITCH_SECONDS)
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    gc.freeze()  # or each full collection stops all calls while it walks the imported modules
     seconds = settings.grpc_keepalive_seconds
     handlers = {method.name: _handler(method, gateway, seconds) for method in service.methods}
     server = grpc.aio.server(

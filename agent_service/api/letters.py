@@ -14,7 +14,7 @@ from workcell.agent import v1 as pb
 from workcell.auth import Caller
 from workcell.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
 from workcell.masking import Masker
-from workcell.offloading import offload
+from workcell.offloading import offload, offload_if_long
 
 MAX_TOOL_OUTPUT_BYTES = 4 * 1024 * 1024
 
@@ -29,7 +29,8 @@ class LettersApi(Api):
         masker = await self._masker(caller, request.task_id)
         key = MESSAGE_PREFIX + (request.request_id or secrets.token_hex(16))
         await self._check_unused(request.task_id, request.request_id, key)
-        if not await self._post(request.task_id, Letter(key, masker.text(request.text).encode())):
+        text = await offload_if_long(masker.text, request.text)
+        if not await self._post(request.task_id, Letter(key, text.encode())):
             raise AlreadyExistsError(
                 "REQUEST_ID_REUSED", "This request_id was used with other text. Use a new one."
             )

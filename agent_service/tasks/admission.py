@@ -7,7 +7,6 @@ import secrets
 import tarfile
 import time
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 
 from agent_service.model.protocol import AssistantMessage, Image, ToolSpec, UserMessage
@@ -38,6 +37,7 @@ _MODE_NOTES = {
         "submit the plan with exit_plan."
     ),
 }
+_BY_FILE = "files:"
 
 
 class _RepeatedRequestError(Exception):
@@ -50,7 +50,7 @@ async def admit(
     """Gives the id of the new task, or of the first one that had this request id."""
     check_id("request_id", asked.request_id)
     digest = await offload(_digest, asked)
-    if earlier := await _earlier_task(services, tenant, asked.request_id, digest):
+    if earlier := await _earlier_task(services, tenant, asked, digest):
         return earlier
     task = await _draft(services, tenant, asked, digest)
     try:
@@ -73,14 +73,35 @@ async def rehearse(services: Services, tenant: str, asked: pb.RunTaskRequest) ->
         await services.store.artifacts.discard(task.request.workspace.artifact_id)
 
 
+def _without_files(request: pb.RunTaskRequest) -> pb.RunTaskRequest:
+    """Copying or serializing all the files at once would hold the interpreter's lock for long."""
+    fields = {field.name: value for field, value in request.ListFields()}
+    if request.workspace.files:
+        del fields["workspace"]
+    return pb.RunTaskRequest(**fields)
+
+
+def _hash(request: pb.RunTaskRequest) -> str:
+    return hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()
+
+
 def _digest(asked: pb.RunTaskRequest) -> str:
-    return hashlib.sha256(asked.SerializeToString(deterministic=True)).hexdigest()
+    if not (files := asked.workspace.files):
+        return _hash(asked)
+    digest = hashlib.sha256(_hash(_without_files(asked)).encode())
+    for name in sorted(files):
+        digest.update(pb.Workspace(files={name: files[name]}).SerializeToString())
+    return _BY_FILE + digest.hexdigest()
 
 
-async def _earlier_task(services: Services, tenant: str, request_id: str, digest: str) -> str:
-    earlier = request_id and await services.store.tasks.find(tenant, request_id)
+async def _earlier_task(
+    services: Services, tenant: str, asked: pb.RunTaskRequest, digest: str
+) -> str:
+    earlier = asked.request_id and await services.store.tasks.find(tenant, asked.request_id)
     if not earlier:
         return ""
+    if digest.startswith(_BY_FILE) and not earlier.request_hash.startswith(_BY_FILE):
+        digest = await offload(_hash, asked)  # as the first stored format has it
     if earlier.request_hash != digest:
         raise AlreadyExistsError(
             "REQUEST_ID_REUSED",
@@ -104,14 +125,13 @@ async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, dige
         require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
     origin.trace = trace_headers()
     await validate(request)
-    request = await offload(copy, request)
+    files, request = request.workspace.files, await offload(_without_files, request)
     await _check_models(services, request)
     masker = await offload(services.masker.including, secrets_of(request))
     await _open_conversation(services, tenant, request, origin, masker)
 
-    if request.workspace.files:
-        archive = await offload(_pack, request.workspace.files)
-        request.workspace.ClearField("files")
+    if files:
+        archive = await offload(_pack, files)
         request.workspace.artifact_id = await store.artifacts.put(
             tenant, archive, sealed=True, draft=True
         )

@@ -20,7 +20,7 @@ from agent_service.tools.permissions import decide
 from agent_service.tools.tool import Effect, Output, Tool, ToolError, Use
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
-from workcell.offloading import offload
+from workcell.offloading import offload, offload_if_long
 
 MAX_PARALLEL_CALLS = 8
 
@@ -103,7 +103,10 @@ async def _announce(use: Use, tool: Tool | None) -> None:
 async def record_result(use: Use, output: Output, error: str, seconds: float) -> None:
     journal, call = use.run.journal, use.call
     # Masked before it is clipped, or a cut could leave half of a secret behind.
-    text, error = (journal.masker.text(valid_text(part)) for part in (output.text, error))
+    text, error = [
+        await offload_if_long(journal.masker.text, valid_text(part))
+        for part in (output.text, error)
+    ]
     long = len(text) > MAX_OUTPUT_CHARS
     artifact_id = await journal.keep(text.encode()) if long or output.keep else ""
     if long:

@@ -1,6 +1,5 @@
 """Runs one command in a sandbox, and shows its output live."""
 
-import asyncio
 import codecs
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from agent_service.tools.output import exit_line, head_and_tail
 from agent_service.tools.terminal import render
 from workcell.agent import v1 as pb
 from workcell.masking import Masker, StreamMasker
+from workcell.offloading import INLINE_CHARS, offload, offload_if_long
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_OUTPUT_BYTES = 4 * 1024 * 1024
@@ -63,14 +63,14 @@ async def run_command(
             output = pb.ToolOutput(call_id=call_id, text=piece, stderr=stderr)
             journal.show(pb.Event(tool_output=output, parent_call_id=agent))
 
-    def take(data: bytes, stderr: bool, final: bool = False) -> None:
+    async def take(data: bytes, stderr: bool, final: bool = False) -> None:
         if text := decoders[stderr].decode(data, final):
             pieces.append((stderr, text))
-            show(maskers[stderr].feed(text), stderr)
+            show(await offload_if_long(maskers[stderr].feed, text), stderr)
 
-    def on_output(data: bytes, stderr: bool) -> None:
+    async def on_output(data: bytes, stderr: bool) -> None:
         nonlocal head_room
-        take(data[:head_room], stderr)
+        await take(data[:head_room], stderr)
         if rest := data[head_room:]:
             tail.append((rest, stderr))
         head_room = max(head_room - len(data), 0)
@@ -78,16 +78,15 @@ async def run_command(
     request.max_output_bytes = MAX_OUTPUT_BYTES
     ending = await sandbox.exec(request, on_output)
     if tail and ending.dropped_bytes:
-        take(CUT_MARK.encode(), tail[0][1])
+        await take(CUT_MARK.encode(), tail[0][1])
     for data, stderr in tail:
-        take(data, stderr)
-        await asyncio.sleep(0)
+        await take(data, stderr)
     for stderr in (False, True):
-        take(b"", stderr, final=True)
+        await take(b"", stderr, final=True)
         show(maskers[stderr].flush(), stderr)
-    if HEAD_BYTES - head_room <= LIVE_PIECE_CHARS:
+    if HEAD_BYTES - head_room <= INLINE_CHARS:
         return Ran(_as_shown(pieces, journal.masker), ending)
-    return Ran(await asyncio.to_thread(_as_shown, pieces, journal.masker), ending)
+    return Ran(await offload(_as_shown, pieces, journal.masker), ending)
 
 
 def _as_shown(pieces: list[tuple[bool, str]], masker: Masker) -> str:

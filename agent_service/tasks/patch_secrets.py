@@ -20,17 +20,33 @@ def shows_secret(diff: bytes, masker: Masker) -> bool:
     return any(masker.spans(text.decode(errors="replace")) for text in texts)
 
 
-def overwritten_secrets_in(diff: bytes, masker: Masker) -> list[str]:
-    """The files that lose a secret while a mask appears: in them, or where they were moved to."""
+def adds_mask(diff: bytes) -> bool:
     if MASK.encode() not in diff and b"\nGIT binary patch\n" not in diff:
-        return []
-    changes = [_Change.of(section) for section in _SECTION.split(diff) if section]
-    if all(each.added.count(MASK) <= each.removed.count(MASK) for each in changes):
-        return []
-    removed = [_secrets_in(each.removed, masker) for each in changes]
-    added = _secrets_in("\n".join(each.added for each in changes), masker)
-    lost = sum(removed, Counter()) - added
-    return [each.path for each, secrets in zip(changes, removed, strict=True) if secrets & lost]
+        return False
+    return any(each.added.count(MASK) > each.removed.count(MASK) for each in _changes(diff))
+
+
+class LostSecrets:
+    """Reads a patch, some files at a time, for secrets that leave it and come back nowhere."""
+
+    def __init__(self, masker: Masker) -> None:
+        self._masker = masker
+        self._added: Counter[str] = Counter()
+        self._removed: dict[str, Counter[str]] = {}
+
+    def read(self, diff: bytes) -> None:
+        for change in _changes(diff):
+            self._added += _secrets_in(change.added, self._masker)
+            if removed := _secrets_in(change.removed, self._masker):
+                self._removed[change.path] = self._removed.get(change.path, Counter()) + removed
+
+    def paths(self) -> list[str]:
+        lost = sum(self._removed.values(), Counter()) - self._added
+        return [path for path, secrets in self._removed.items() if secrets & lost]
+
+
+def _changes(diff: bytes) -> list["_Change"]:
+    return [_Change.of(section) for section in _SECTION.split(diff) if section]
 
 
 def _secrets_in(text: str, masker: Masker) -> Counter[str]:

@@ -3,13 +3,14 @@
 So the patch needs no sandbox, and a step stores only the files that it changed.
 """
 
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable
 from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
 
 from agent_service.sandboxes import Sandbox
 from agent_service.tasks.details import Files, Section
 from agent_service.tasks.journal import Journal
-from agent_service.tasks.patch_secrets import overwritten_secrets_in, shows_secret
+from agent_service.tasks.patch_secrets import LostSecrets, adds_mask, shows_secret
 from agent_service.verification.path_rules import PathRules
 from workcell.agent import v1 as pb
 from workcell.offloading import offload
@@ -17,7 +18,7 @@ from workcell.sandbox import v1 as sandbox_pb
 
 MAX_STEP_BYTES = 128 * 1024 * 1024
 MAX_INLINE_BYTES = 128 * 1024
-MAX_SEARCHED_BYTES = 16 * 1024 * 1024
+SEARCH_BATCH_BYTES = 4 * 1024 * 1024
 MAX_LISTED_FILES = 1000
 MAX_LISTED_CHARS = 100_000
 
@@ -94,13 +95,23 @@ async def read_patch(journal: Journal, files: Files) -> AsyncGenerator[bytes, No
 
 
 async def overwritten_secrets(journal: Journal, files: Files) -> list[str]:
-    """The files from which a secret is gone, for a mask. A huge patch's largest aren't searched."""
-    searched, room = {}, MAX_SEARCHED_BYTES
-    for path, section in sorted(files.items(), key=lambda item: item[1].end - item[1].start):
-        if (room := room - (section.end - section.start)) >= 0:
-            searched[path] = section
-    diff = b"".join([piece async for piece in read_patch(journal, searched)])
-    return await offload(overwritten_secrets_in, diff, journal.masker) if diff else []
+    """The files that lose a secret while a mask appears: in them, or where they were moved to."""
+    if not any([await offload(adds_mask, diff) async for diff in _in_batches(journal, files)]):
+        return []
+    lost = LostSecrets(journal.masker)
+    async for diff in _in_batches(journal, files):
+        await offload(lost.read, diff)
+    return lost.paths()
+
+
+async def _in_batches(journal: Journal, files: Files) -> AsyncGenerator[bytes, None]:
+    batches: defaultdict[int, Files] = defaultdict(dict)
+    size = 0
+    for path, section in files.items():
+        size += section.end - section.start
+        batches[size // SEARCH_BATCH_BYTES][path] = section
+    for batch in batches.values():
+        yield b"".join([piece async for piece in read_patch(journal, batch)])
 
 
 async def publish(journal: Journal, files: Files) -> pb.Patch:

@@ -46,7 +46,7 @@ _URL = re.compile(r"""https?://[^\s"',|/]+""")
 
 async def configured_urls(sandbox: Sandbox, setup: Sequence[str]) -> list[str]:
     """With those in the set-up's own commands."""
-    commands, output = "\n".join(setup), bytearray()
+    commands = "\n".join(setup)
     request = sandbox_pb.ExecRequest(
         exec_id="registries",
         command=f"SETUP=$(cat)\n{_ASK}",
@@ -54,5 +54,6 @@ async def configured_urls(sandbox: Sandbox, setup: Sequence[str]) -> list[str]:
         timeout=TIMEOUT,
         max_output_bytes=MAX_OUTPUT_BYTES,
     )
-    await sandbox.exec(request, lambda data, _: output.extend(data))
+    answer = await sandbox.capture(request)
+    output = answer.stdout + b"\n" + answer.stderr
     return _URL.findall(f"{commands}\n{output.decode(errors='replace')}")

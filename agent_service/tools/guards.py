@@ -13,6 +13,7 @@ from agent_service.verification.path_rules import PathRules
 from agent_service.verification.protection import revert_protected
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
+from workcell.offloading import offload_if_long
 
 
 async def guarded(use: Use, tool: Tool | None) -> Output:
@@ -65,7 +66,7 @@ async def _get_approval(use: Use, tool: Tool, arguments: Json) -> None:
             preview = await tool.preview(use, **arguments)
         else:
             preview = json.dumps(use.call.request.arguments, indent=2, ensure_ascii=False)
-        text = use.run.journal.masker.text(valid_text(preview))
+        text = await offload_if_long(use.run.journal.masker.text, valid_text(preview))
         return pb.InputNeeded(preview=text)
 
     answer = await use.run.inbox.ask(

@@ -14,7 +14,7 @@ from agent_service.tools.permissions import ALLOW, decide
 from agent_service.tools.placeholders import LINE_CUT
 from agent_service.tools.tool import Effect, Output, ToolError, Use, tool
 from workcell.masking import StreamMasker
-from workcell.offloading import offload
+from workcell.offloading import offload, offload_if_long
 from workcell.sandbox import v1 as sandbox_pb
 
 DEFAULT_LINES = 2000
@@ -81,7 +81,8 @@ async def _lines(use: Use, piece: bytes, rest: AsyncIterator[bytes]) -> AsyncIte
     decoder = codecs.getincrementaldecoder(encoding_of(piece))("replace")
     masker, pending = StreamMasker(use.run.journal.masker, by_line=True), ""
     while piece:
-        *whole, pending = (pending + masker.feed(decoder.decode(piece))).split("\n")
+        text = await offload_if_long(masker.feed, decoder.decode(piece))
+        *whole, pending = (pending + text).split("\n")
         for line in whole:
             yield line.removesuffix("\r")
         pending, piece = pending[: MAX_LINE_CHARS + 1], await anext(rest, b"")

@@ -11,6 +11,7 @@ from agent_service.model.protocol import Image
 from agent_service.tools.images import image_type
 from agent_service.tools.output import head_and_tail
 from agent_service.tools.tool import Effect, Output, ToolError, Use, tool
+from workcell.offloading import offload_if_long
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_EXTRACTIONS = 2
@@ -37,7 +38,8 @@ async def web_fetch(use: Use, url: str) -> Output:
     except TimeoutError:
         raise ToolError(f"{page.url} could not be read within {EXTRACT_SECONDS} s.") from None
     if page.status >= 300:
-        said = head_and_tail(use.run.journal.masker.text(text or ""), QUOTED_ERROR_CHARS)
+        said = await offload_if_long(use.run.journal.masker.text, text or "")
+        said = head_and_tail(said, QUOTED_ERROR_CHARS)
         raise ToolError(f"{page.url} answered with HTTP {page.status}. {said}".strip())
     if text is None:
         raise ToolError(

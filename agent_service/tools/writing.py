@@ -20,6 +20,7 @@ from agent_service.tools.reading import Path, encoding_of
 from agent_service.tools.tool import Effect, ToolError, Use, tool
 from workcell.errors import FailedPreconditionError, NotFoundError
 from workcell.masking import MASK
+from workcell.offloading import offload_if_long
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_PREVIEWED_BYTES = 256 * 1024
@@ -123,8 +124,8 @@ async def _edit(use: Use, path: str, edits: list[Edit]) -> str:
             raise ToolError(f"{error}\n{MASK_NOT_FOUND}") from None
         raise
     places = "1 place" if edited.replacements == 1 else f"{edited.replacements} places"
-    diff = head_and_tail(use.run.journal.masker.text(edited.diff), SHOWN_DIFF_CHARS)
-    return f"Edited {path} in {places}.\n{diff}"
+    diff = await offload_if_long(use.run.journal.masker.text, edited.diff)
+    return f"Edited {path} in {places}.\n{head_and_tail(diff, SHOWN_DIFF_CHARS)}"
 
 
 def _request(path: str, edits: list[Edit], **fields: Any) -> sandbox_pb.EditFileRequest:

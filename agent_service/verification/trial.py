@@ -136,9 +136,7 @@ class _Trial:
         )
         await self.sandbox.send("WriteFile", request, source_of(b"\0".join([*paths, b""])))
         command = f"exec <{listing}; rm {listing}\n{script}"
-        await self.sandbox.exec(
-            sandbox_pb.ExecRequest(exec_id=key, command=command), lambda *_: None
-        )
+        await self.sandbox.capture(sandbox_pb.ExecRequest(exec_id=key, command=command))
 
     async def _set_up_contained(
         self, changes: Changes, judges: Judges, originals: Originals

@@ -89,7 +89,11 @@ class Project:
 
     async def run(self, request):
         output = bytearray()
-        ending = await self.sandbox.exec(request, lambda data, _: output.extend(data))
+
+        async def collect(data, _):
+            output.extend(data)
+
+        ending = await self.sandbox.exec(request, collect)
         return Ran(output.decode(errors="replace"), ending)
 
     async def shell(self, command, **fields):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agent_service.tasks.patch_secrets import overwritten_secrets_in, shows_secret
+from agent_service.tasks.patch_secrets import LostSecrets, adds_mask, shows_secret
 from agent_service.tools.mcp_config import ServerConfig
 from tests.agent.test_secrets import database_bytes
 from tests.secrets.test_masker import BODY, PEM
@@ -100,6 +100,15 @@ async def test_a_patch_with_a_mask_over_a_value_is_sent_back_and_never_succeeds(
     assert "real value, in my config." in mended.assert_succeeded().told
 
 
+async def test_a_mask_over_a_value_is_found_in_a_large_patch(stack):
+    overwrite = bash("{ echo '[''secret]'; yes $(seq 200) | head -c 17M; } >config.py")
+    fields = {"workspace": workspace({"config.py": CONFIG}), "secrets": [TOKEN]}
+
+    task = await stack.run([overwrite, DONE, DONE, DONE], **fields)
+
+    assert task.result.error.reason == "SECRET_OVERWRITTEN"
+
+
 async def test_a_command_does_not_run_with_a_mask_in_place_of_a_value(stack):
     turns = [
         bash(f"cat >copy.py <<E\n{MASKED}E"),
@@ -154,5 +163,7 @@ def test_a_patch_that_overwrites_a_secret_is_known(tmp_path, before, after, over
     diff = host_git(tmp_path, "diff", "--binary", "--no-renames", *trees)
     masker = Masker([TOKEN, PEM])
 
-    assert overwritten_secrets_in(diff, masker) == list(before) * overwrites
+    lost = LostSecrets(masker)
+    lost.read(diff)
+    assert lost.paths() * adds_mask(diff) == list(before) * overwrites
     assert shows_secret(diff, masker) and not shows_secret(diff, Masker(["another-value"]))

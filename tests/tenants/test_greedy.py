@@ -49,7 +49,11 @@ async def test_nothing_is_read_from_a_caller_with_no_token(door):
     growth = PeakGrowth(door.agent)
     attempt = greedy.EMPTY_TOOLS
 
-    assert await attempt.send(door, {}) == "BAD_TOKEN"
+    # A connection of its own, since gRPC widens the window of one that has carried large requests.
+    alone = [("grpc.use_local_subchannel_pool", 1)]
+    async with grpc.aio.insecure_channel(door.agent.address, alone) as channel:
+        stranger = SimpleNamespace(stack=SimpleNamespace(channel=channel))
+        assert await attempt.send(stranger, {}) == "BAD_TOKEN"
     assert growth.bytes < len(attempt.body)
 
 

@@ -103,12 +103,11 @@ async def _step(sandbox: Sandbox, check: sandbox_pb.ExecRequest, folder: str, na
         env=check.env,
         max_output_bytes=MAX_BYTES,
     )
-    stdout, stderr = bytearray(), bytearray()
-    ending = await sandbox.exec(request, lambda data, err: (stderr if err else stdout).extend(data))
-    if ending.code or ending.dropped_bytes:
-        said = stderr[-_QUOTED_BYTES:].decode(errors="replace").strip().rpartition("\n")[2]
-        raise _StepFailedError(clean(f"the step to {name} them failed ({said or ending.code})"))
-    return bytes(stdout)
+    step = await sandbox.capture(request)
+    if step.exit.code or step.exit.dropped_bytes:
+        said = step.stderr[-_QUOTED_BYTES:].decode(errors="replace").strip().rpartition("\n")[2]
+        raise _StepFailedError(clean(f"the step to {name} them failed ({said or step.exit.code})"))
+    return step.stdout
 
 
 def _variables(output: bytes) -> dict[str, str]:
