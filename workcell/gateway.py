@@ -180,7 +180,7 @@ class Gateway:
             if (data := await anext(unread.messages, None)) is None:
                 raise InvalidArgumentError("CUT_OFF", "The call ended before its request came.")
             call.enter_context(self.holding(caller, len(data)))
-            return await parse_message(kind, data)
+            return await self._parse(kind, data, caller)
 
     async def _read_each(
         self, kind: type[Message], unread: Unread, caller: Caller, held: ExitStack
@@ -188,7 +188,12 @@ class Gateway:
         async for data in unread.messages:
             held.close()
             held.enter_context(self.holding(caller, len(data)))
-            yield await parse_message(kind, data)
+            yield await self._parse(kind, data, caller)
+
+    async def _parse(self, kind: type[Message], data: bytes, caller: Caller) -> Message:
+        if caller.token_name:
+            await self._throttle.pace(caller.tenant, len(data))
+        return await parse_message(kind, data)
 
     async def _identify(self, call: _Call) -> Caller:
         # In two steps, so that the record of a refusal names the token.

@@ -34,7 +34,7 @@ HEADER_SECONDS = 20
 OPEN_FILES = 65_536
 # A call takes the interpreter's lock back dozens of times, and beside a busy thread it waits this
 # long for it each time. The default is 5 ms.
-THREAD_SWITCH_SECONDS = 0.0005
+THREAD_SWITCH_SECONDS = 0.0001
 # At the default of 700, the collector takes a tenth of the time of a service with many streams.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 

@@ -26,6 +26,9 @@ RATE_LIMITED = "TENANT_REQUESTS_PER_SECOND"
 BURST_SECONDS = 4
 # A request's size is known only once it has come, so only this many of a tenant's are read at once.
 RECEIVED_AT_ONCE = 4
+# gRPC copies each message on the event loop, at about ten times this speed.
+RECEIVED_BYTES_PER_SECOND = 64 * 1024**2
+PACING_SLACK_SECONDS = 0.05
 
 
 class TenantLimits(BaseModel):
@@ -81,11 +84,20 @@ class Throttle:
         self._clock = clock
         # When the calls so far would have ended, had they come evenly at the allowed rate.
         self._paid_off: dict[str, float] = {}
+        self._received_until: dict[str, float] = {}
         self._open: Counter[str] = Counter()
         self._held_bytes: Counter[str] = Counter()
         self.receiving: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(RECEIVED_AT_ONCE)
         )
+
+    async def pace(self, tenant: str, size: int) -> None:
+        """Waits for as long as the tenant's bytes so far take at the allowed rate."""
+        now = self._clock()
+        start = max(now - PACING_SLACK_SECONDS, self._received_until.get(tenant, 0))
+        until = self._received_until[tenant] = start + size / RECEIVED_BYTES_PER_SECOND
+        if until > now:
+            await asyncio.sleep(until - now)
 
     @contextmanager
     def holding(self, tenant: str, size: int) -> Iterator[None]:

@@ -111,7 +111,7 @@ class Postgres(Database):
             pool_size=connections,
             hide_parameters=True,
         )
-        self._threads = self._searchers = ThreadPoolExecutor(connections, "store")
+        self._threads = self._readers = self._searchers = ThreadPoolExecutor(connections, "store")
 
     def not_opened(self, cause: str) -> ConfigurationError:
         if self._tls and re.search("SSL|certificate", cause):

@@ -17,7 +17,18 @@ from typing import Any, TypeVar, cast
 import alembic.command
 import alembic.config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Executable, Row, Table, create_engine, event, func, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    CursorResult,
+    Executable,
+    Row,
+    Table,
+    create_engine,
+    event,
+    func,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, InterfaceError, InternalError, OperationalError
 
@@ -64,6 +75,7 @@ class Database:
         event.listen(self._engine, "connect", self._prepare)
         # SQLite has one writer at a time, so more threads would only wait for each other.
         self._threads = ThreadPoolExecutor(1, "store")
+        self._readers = ThreadPoolExecutor(1, "read")
         self._searchers = ThreadPoolExecutor(SEARCH_THREADS, "search")
 
     async def run(self, transaction: Callable[[Connection], T]) -> T:
@@ -128,10 +140,18 @@ class Database:
         )
 
     async def first(self, query: Executable) -> Row[Any] | None:
-        return await self.run(lambda connection: connection.execute(query).first())
+        return await self._fetch(query, CursorResult.first)
 
     async def all(self, query: Executable) -> Sequence[Row[Any]]:
-        return await self.run(lambda connection: connection.execute(query).all())
+        return await self._fetch(query, CursorResult.all)
+
+    async def _fetch(self, query: Executable, rows: Callable[[CursorResult[Any]], T]) -> T:
+        """A read does not wait for other tenants' writes."""
+        return await asyncio.get_running_loop().run_in_executor(
+            self._readers if query.is_select else self._threads,
+            self._commit,
+            lambda connection: rows(connection.execute(query)),
+        )
 
     async def change(self, statement: Executable) -> int:
         """Gives the number of rows changed."""
@@ -198,8 +218,8 @@ class Database:
         return ConfigurationError(f"Can't open the database {self.name}: {cause}")
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._searchers.shutdown)
-        await asyncio.to_thread(self._threads.shutdown)
+        for threads in (self._searchers, self._readers, self._threads):
+            await asyncio.to_thread(threads.shutdown)
         await asyncio.to_thread(self._engine.dispose)
 
 
