@@ -23,7 +23,7 @@ from tests.tenants.support import Operator, Tenant
 from workcell.agent import v1 as pb
 
 TARGET_SECONDS = 0.1
-SECONDS_EACH = 5
+SECONDS_EACH = 15
 Action = Callable[[], Awaitable[object]]
 
 

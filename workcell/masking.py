@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from workcell import secret_forms
+from workcell.offloading import time_sliced
 from workcell.secret_index import SecretIndex, Span
 
 MASK = "[secret]"
@@ -34,7 +35,9 @@ class Masker:
     """Finds each secret in every form of `secret_forms`, also if cut short or split by colours."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        self.secrets = {part for secret in secrets for part in secret_forms.parts(secret)}
+        self.secrets = {
+            part for secret in time_sliced(secrets) for part in secret_forms.parts(secret)
+        }
 
     def including(self, secrets: Collection[str]) -> "Masker":
         """Indexes them at once. One private key takes tens of milliseconds, so use a thread."""

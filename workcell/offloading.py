@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
@@ -14,9 +16,11 @@ Arguments = TypeVarTuple("Arguments")
 
 # Masking this much takes less time than handing the work to a thread.
 INLINE_CHARS = 4096
+TIME_SLICE_SECONDS = 0.01
 
 # A thread ends when its tenant has no more work for it.
 _executors: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()
+_this_thread = threading.local()
 
 
 async def offload(work: Callable[[*Arguments], T], *arguments: *Arguments, tenant: str = "") -> T:
@@ -29,6 +33,7 @@ async def offload(work: Callable[[*Arguments], T], *arguments: *Arguments, tenan
     context = contextvars.copy_context()
 
     def run(_kept_even_if_the_caller_hangs_up: object) -> T:
+        _this_thread.slice_ends = time.monotonic() + TIME_SLICE_SECONDS
         return context.run(work, *arguments)
 
     return await asyncio.get_running_loop().run_in_executor(executor, run, executor)
@@ -36,3 +41,15 @@ async def offload(work: Callable[[*Arguments], T], *arguments: *Arguments, tenan
 
 async def offload_if_long(work: Callable[[str], T], text: str) -> T:
     return work(text) if len(text) <= INLINE_CHARS else await offload(work, text)
+
+
+def time_sliced(items: Iterable[T]) -> Iterator[T]:
+    """For an offloaded loop over C calls that keep the interpreter's lock. It rests between slices.
+
+    Another tenant's call needs that lock dozens of times, and would wait for one of them each time.
+    """
+    for item in items:
+        if time.monotonic() > getattr(_this_thread, "slice_ends", float("inf")):
+            time.sleep(TIME_SLICE_SECONDS)
+            _this_thread.slice_ends = time.monotonic() + TIME_SLICE_SECONDS
+        yield item

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from workcell.errors import InvalidArgumentError
-from workcell.offloading import offload
+from workcell.offloading import offload, time_sliced
 
 M = TypeVar("M", bound=Message)
 
@@ -58,7 +58,7 @@ def check_json(body: bytes, most: int = MAX_VALUES) -> None:
 
 def _check_count(names: Iterator[str]) -> None:
     counts: Counter[str] = Counter()
-    for count, name in enumerate(names, INLINE_VALUES + 1):
+    for count, name in enumerate(time_sliced(names), INLINE_VALUES + 1):
         counts[name] += 1
         if count > MAX_VALUES:
             raise _too_many(MAX_VALUES, f", most of them in {counts.most_common(1)[0][0]}")

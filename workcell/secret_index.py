@@ -1,7 +1,6 @@
 """Searches text for all the forms of some secrets at once."""
 
 import re
-import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,13 +8,12 @@ from collections.abc import Iterable, Iterator
 from ahocorasick_rs import AhoCorasick, Implementation, MatchKind
 
 from workcell import secret_forms
+from workcell.offloading import time_sliced
 
 # Past this, fragments are taken end to end and not at every position, which bounds their number.
 MAX_FINELY_INDEXED_CHARS = 8192
 MAX_ENCODED_VALUES = 512
 AUTOMATON_CHARS = 25_000
-AUTOMATA_WITHOUT_PAUSE = 4
-AUTOMATON_PAUSE_SECONDS = 0.01
 # A stream does not wait for the end of a longer form, whose lines and fragments are masked anyway.
 MAX_AWAITED_CHARS = 8192
 # How much of a value's start or end is looked for. Fragments cover what is longer.
@@ -34,7 +32,7 @@ class SecretIndex:
         forms: set[str] = set()
         fragments: set[str] = set()
         size = 0
-        for number, value in enumerate(values):
+        for number, value in enumerate(time_sliced(values)):
             forms.update(*map(secret_forms.plain, [value, *secret_forms.lines(value)]))
             if number < MAX_ENCODED_VALUES:
                 forms |= secret_forms.escaped(value) | secret_forms.in_base64(value)
@@ -129,16 +127,15 @@ class _Search:
             groups[size // AUTOMATON_CHARS].append(pattern)
             size += len(pattern)
         kind = MatchKind.Standard if overlapping else MatchKind.LeftmostLongest
-        self._automata: list[AhoCorasick] = []
-        for group in groups.values():
-            if len(self._automata) >= AUTOMATA_WITHOUT_PAUSE:
-                time.sleep(AUTOMATON_PAUSE_SECONDS)  # lets other tenants' calls finish
-            # The default for few patterns is a DFA, which takes a kilobyte for each character.
-            self._automata.append(AhoCorasick(group, kind, False, Implementation.ContiguousNFA))
+        # The default for few patterns is a DFA, which takes up to a kilobyte for each character.
+        self._automata = [
+            AhoCorasick(group, kind, False, Implementation.ContiguousNFA)
+            for group in time_sliced(groups.values())
+        ]
 
     def find(self, text: str) -> list[Span]:
         spans: list[Span] = []
-        for automaton in self._automata:
+        for automaton in time_sliced(self._automata):
             spans += [m[1:] for m in automaton.find_matches_as_indexes(text, self._overlapping)]
         return sorted(spans)
 
