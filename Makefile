@@ -41,18 +41,18 @@ test-chaos: images
 # The cluster's own tests, and then one machine's, on a cluster.
 test-cluster: images
 	scripts/with-tools scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
-		-m slow tests/store tests/cluster
+		-m slow tests/integration/store tests/integration/cluster
 	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
-		-p tests.cluster.everywhere tests/agent tests/reach/test_memory.py tests/reach/test_notes.py
+		-p tests.integration.cluster.everywhere tests/integration/tasks tests/integration/tools/test_memory.py tests/integration/tools/test_notes.py
 
 release-database: images
 	$(PYTEST) tests/store/write_database.py
 
 test-compose: images
-	scripts/with-tools $(PYTEST) -m slow tests/packaging/test_compose.py
+	scripts/with-tools $(PYTEST) -m slow tests/integration/packaging/test_compose.py
 
 test-eval: images
-	$(PYTEST) -m slow tests/reach/test_eval.py
+	$(PYTEST) -m slow tests/integration/packaging/test_eval.py
 
 .tools/mcp/installed:
 	command -v npm >/dev/null || scripts/debian-packages nodejs npm
@@ -62,7 +62,7 @@ test-eval: images
 
 # MCP's reference server needs Node, and memory's embedding model is downloaded.
 test-reach: images .tools/mcp/installed
-	$(PYTEST) -m slow tests/reach/test_mcp.py tests/reach/test_memory.py
+	$(PYTEST) -m slow tests/integration/tools/test_mcp.py tests/integration/tools/test_memory.py
 
 # MCP's conformance suite needs Node 22 or newer.
 .tools/protocols/installed:
@@ -74,22 +74,22 @@ test-reach: images .tools/mcp/installed
 
 test-protocols: images .tools/protocols/installed
 	scripts/debian-packages nginx-light
-	$(PYTEST) -m slow tests/doors/test_nginx.py tests/doors/test_mcp_peers.py
+	$(PYTEST) -m slow tests/integration/frontends/test_nginx.py tests/integration/frontends/test_mcp_peers.py
 
 # The folders whose tests lean most on libraries.
-LOWEST_TESTS := $(addprefix tests/,cli client doors model reach reports secrets store telemetry)
+LOWEST_TESTS := $(addprefix tests/integration/,cli client frontends model tools test_reports secrets store telemetry)
 test-lowest: images
 	scripts/lowest-versions $(UV) .venv-lowest
-	.venv-lowest/bin/pytest -m slow tests/packaging/test_lowest.py
+	.venv-lowest/bin/pytest -m slow tests/integration/packaging/test_lowest.py
 	$(WITH_DOCKER) .venv-lowest/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(LOWEST_TESTS)
 	scripts/with-servers $(WITH_DOCKER) .venv-lowest/bin/pytest -m slow \
-		tests/store/test_store.py tests/cluster/test_replicas.py
+		tests/integration/store/test_store.py tests/integration/cluster/test_replicas.py
 
 test-install: images
-	$(PYTEST) -m slow tests/packaging/test_install.py
+	$(PYTEST) -m slow tests/integration/packaging/test_install.py
 
 test-typescript: images
-	$(PYTEST) -m slow tests/doors/test_languages.py -k typescript
+	$(PYTEST) -m slow tests/integration/frontends/test_languages.py -k typescript
 
 # Left to choose, Debian gives gRPC a protobuf 1.3, which panics on the generated messages.
 test-go: images
@@ -97,36 +97,36 @@ test-go: images
 		golang-github-golang-protobuf-1-5-dev protoc-gen-go protoc-gen-go-grpc \
 		default-jdk-headless protobuf-compiler protobuf-compiler-grpc-java-plugin \
 		libgrpc-java libprotobuf-java libgeronimo-annotation-1.3-spec-java
-	$(PYTEST) -m slow tests/doors/test_languages.py -k 'not typescript'
+	$(PYTEST) -m slow tests/integration/frontends/test_languages.py -k 'not typescript'
 
 test-toolchains: images
 	scripts/docker-engine images toolchains
-	$(PYTEST) -m slow tests/sandbox/test_toolchains.py
+	$(PYTEST) -m slow tests/integration/sandbox/test_toolchains.py
 
 test-recipes: images
 	{ command -v curl && command -v jq; } >/dev/null || scripts/debian-packages curl jq
-	scripts/with-tools $(PYTEST) -m slow tests/doors/test_recipes.py tests/packaging/test_recipes.py
+	scripts/with-tools $(PYTEST) -m slow tests/integration/frontends/test_recipes.py tests/integration/packaging/test_recipes.py
 
 test-verdicts: images
-	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/verification
+	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/verification
 
 test-runners: images
 	$(WITH_DOCKER) scripts/build-runners-image
-	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/reports
+	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/test_reports
 
 test-live: images
 	$(PYTEST) -m live
 
 test-real-model: images
 	scripts/real-model .tools/real-model $(UV)
-	$(PYTEST) -m slow tests/model/test_real_model.py
+	$(PYTEST) -m slow tests/integration/model/test_real_model.py
 
 # Vercel's SDK needs Python 3.12 or newer, so it gets an environment of its own.
 NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python) 3.12)
 test-vercel: | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(NEWER_PYTHON) .venv-vercel
 	$(UV) pip install --quiet --python .venv-vercel -r requirements.txt --editable .
-	.venv-vercel/bin/pytest -m slow tests/model/test_vercel.py
+	.venv-vercel/bin/pytest -m slow tests/integration/model/test_vercel.py
 
 # For the Python of the test image, in which the peer runs.
 .tools/peers: | $(UV)

@@ -11,37 +11,37 @@ import filelock
 import uvloop
 
 from agent_service.api.service import AgentApi
-from agent_service.doors.opening import add_http_option, open_doors
+from agent_service.dispatch.janitor import Janitor
+from agent_service.dispatch.local import LocalDispatcher
+from agent_service.frontends.options import add_http_option, open_frontends
+from agent_service.journal.hub import Hub
 from agent_service.memory.embeddings import open_embeddings
 from agent_service.memory.recall import Memory
 from agent_service.model.stack import open_models
 from agent_service.prompts import Prompts
-from agent_service.sandboxes import Sandboxes
-from agent_service.services import Services
+from agent_service.runner.services import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.database import DATABASE_FILE, Database
 from agent_service.store.secret_key import check_key, load_key
 from agent_service.store.vault import Vault
-from agent_service.tasks.dispatch import LocalDispatcher
-from agent_service.tasks.hub import Hub
-from agent_service.tasks.janitor import Janitor
 from agent_service.telemetry.metrics import keep_counting
 from agent_service.telemetry.webhook import publishing
 from agent_service.tools.optional import open_catalog
-from agent_service.tools.permissions import read_rules
+from agent_service.tools.permissions.rules import read_rules
+from agent_service.workspace.sandbox_client import SandboxClients
+from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
+from workcell._common.tracing import tracing
+from workcell._server.gateway import Gateway
+from workcell._server.health import Health
+from workcell._server.logs import configure_logging
+from workcell._server.masking import Masker
+from workcell._server.serving import service_parser, serving, until_stopped
 from workcell.agent.v1 import agent_pb2
-from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell.errors import ConfigurationError, WorkcellError
-from workcell.gateway import Gateway
-from workcell.health import Health
-from workcell.logs import configure_logging
-from workcell.masking import Masker
-from workcell.serving import service_parser, serving, until_stopped
-from workcell.tracing import tracing
 
 if TYPE_CHECKING:
-    from agent_service.cluster.replica import Replica
+    from agent_service.dispatch.cluster.replica import Replica
 
 # Long enough for a predecessor that has had its SIGTERM to let go.
 LOCK_WAIT_SECONDS = 3
@@ -71,7 +71,7 @@ def _replica(options: argparse.Namespace, settings: AgentSettings) -> "Replica |
     if options.ephemeral or not (settings.database_url or settings.temporal_address):
         return None
     try:
-        from agent_service.cluster.replica import Replica
+        from agent_service.dispatch.cluster.replica import Replica
     except ImportError as error:
         raise ConfigurationError(
             f"A cluster needs an extra: pip install 'workcell[cluster]' ({error})."
@@ -120,7 +120,7 @@ async def _serve(
             Health(services.store.database.trouble),
         )
         async with (
-            open_doors(gateway, options) as url,
+            open_frontends(gateway, options) as url,
             serving(gateway, options.listen, settings, plaintext=options.plaintext) as address,
             dispatcher.running(),
         ):
@@ -154,7 +154,7 @@ async def _open_services(
             hub, sandboxes = await stack.enter_async_context(replica.joined(store))
         else:
             hub = Hub()
-            sandboxes = Sandboxes(options.sandbox, settings, plaintext=options.plaintext)
+            sandboxes = SandboxClients(options.sandbox, settings, plaintext=options.plaintext)
         stack.callback(asyncio.create_task(keep_counting(store.tasks)).cancel)
         await stack.enter_async_context(
             publishing(store.outbox, settings, ephemeral=options.ephemeral)

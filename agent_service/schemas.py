@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from workcell._server.offloading import offload
 from workcell.errors import InvalidArgumentError, WorkcellError
-from workcell.offloading import offload
 
 MAX_SCHEMA_BYTES = 64 * 1024
 # Protobuf parses 100 levels of messages, and each level of a Struct takes three.

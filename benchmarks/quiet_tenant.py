@@ -11,9 +11,9 @@ import sys
 import uvloop
 
 from benchmarks.measure import seconds
+from workcell._common.channels import open_channel
 from workcell.agent import v1 as pb
 from workcell.agent.v1.agent_pb2_grpc import AgentServiceStub
-from workcell.channels import open_channel
 from workcell.sandbox import v1 as sandbox_pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 from workcell.settings import Settings

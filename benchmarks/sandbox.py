@@ -26,7 +26,7 @@ from tests.support.sandboxes import (
     resident_bytes,
 )
 from tests.support.services import ServiceProcess, eventually
-from workcell.channels import CHUNK_BYTES
+from workcell._common.channels import CHUNK_BYTES
 from workcell.sandbox import v1 as pb
 
 Figures = AsyncIterator[Figure]

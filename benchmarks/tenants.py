@@ -14,12 +14,12 @@ from typing import Any
 
 from benchmarks.agent import Figures, services
 from benchmarks.measure import Figure, ms
-from tests.doors.support import open_door
+from tests.integration.frontends.support import open_frontend
+from tests.integration.tenants import greedy
+from tests.integration.tenants.support import Operator, Tenant
 from tests.support.sandboxes import MIB, create
 from tests.support.services import ROOT
 from tests.support.stack import DONE, bash, call, workspace
-from tests.tenants import greedy
-from tests.tenants.support import Operator, Tenant
 from workcell.agent import v1 as pb
 
 TARGET_SECONDS = 0.1
@@ -27,9 +27,9 @@ SECONDS_EACH = 15
 Action = Callable[[], Awaitable[object]]
 
 
-async def greedy_inputs(door: Any, tenant: Tenant) -> AsyncIterator[tuple[str, Action]]:
+async def greedy_inputs(frontend: Any, tenant: Tenant) -> AsyncIterator[tuple[str, Action]]:
     async def send(attempt: greedy.Attempt) -> None:
-        assert await attempt.send(door, tenant.headers) == attempt.reason
+        assert await attempt.send(frontend, tenant.headers) == attempt.reason
 
     async def run(turns: list[Any], **fields: Any) -> None:
         (await tenant.agent.run(turns, **fields)).assert_succeeded()
@@ -89,12 +89,18 @@ async def quiet_tenant() -> Figures:
     async with services(limits) as stack:
         limits["WORKCELL_TOKENS_PATH"] = str(stack.sandbox.data_dir / "tenant-tokens.json")
         with tempfile.TemporaryDirectory() as folder:
-            async with open_door(stack, Path(folder), **limits) as door:
-                operator = Operator(door.stack)
+            async with open_frontend(stack, Path(folder), **limits) as frontend:
+                operator = Operator(frontend.stack)
                 quiet, loud = await operator.tenant(), await operator.tenant()
                 task, box = await quiet.agent.run([DONE]), await create(quiet.sandboxes)
-                given = [door.agent.address, stack.sandbox.address, quiet.token, task.id, box.id]
-                async for name, action in greedy_inputs(door, loud):
+                given = [
+                    frontend.agent.address,
+                    stack.sandbox.address,
+                    quiet.token,
+                    task.id,
+                    box.id,
+                ]
+                async for name, action in greedy_inputs(frontend, loud):
                     p99 = statistics.quantiles(await latencies(given, action), n=100)[-1]
                     measure = f"a quiet tenant's p99, beside {name}"
                     yield Figure(measure, ms(p99), "under 100 ms", p99 < TARGET_SECONDS)

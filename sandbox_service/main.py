@@ -10,22 +10,22 @@ from contextlib import closing
 
 import uvloop
 
-from sandbox_service.api import SandboxApi
-from sandbox_service.driver import DockerDriver
+from sandbox_service.api.service import SandboxApi
+from sandbox_service.drivers.docker.driver import DockerDriver
+from sandbox_service.drivers.docker.engine import Engine, connect
 from sandbox_service.egress.gate import Gate
-from sandbox_service.engine import Engine, connect
 from sandbox_service.instance import Instance
+from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.metrics import serve_metrics
-from sandbox_service.sandboxes import Sandboxes
 from sandbox_service.settings import SandboxSettings
-from workcell.channels import DEFAULT_SANDBOX_ADDRESS
+from workcell._common.channels import DEFAULT_SANDBOX_ADDRESS
+from workcell._common.tracing import tracing
+from workcell._server.gateway import Gateway
+from workcell._server.logs import configure_logging
+from workcell._server.masking import Masker
+from workcell._server.serving import serving, until_stopped
 from workcell.errors import ConfigurationError, WorkcellError
-from workcell.gateway import Gateway
-from workcell.logs import configure_logging
-from workcell.masking import Masker
 from workcell.sandbox.v1 import sandbox_pb2
-from workcell.serving import serving, until_stopped
-from workcell.tracing import tracing
 
 
 def main(argv: list[str]) -> int:
@@ -71,7 +71,7 @@ async def _serve(
     driver = DockerDriver(engine, instance, settings)
     of_host = driver.host.networks if settings.egress_ask_engine else None
     gate = Gate(settings, instance.key_for("the certificate authority"), of_host)
-    sandboxes = Sandboxes(driver, instance, gate, settings)
+    sandboxes = SandboxRegistry(driver, instance, gate, settings)
     await sandboxes.start()
     try:
         gateway = Gateway(

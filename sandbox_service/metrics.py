@@ -3,7 +3,7 @@
 import structlog
 from prometheus_client import Counter, Gauge, start_http_server
 
-from workcell.channels import is_local
+from workcell._common.channels import is_local
 from workcell.errors import ConfigurationError
 
 SANDBOXES = Gauge("workcell_sandboxes", "Sandboxes in callers' hands, or being made for them.")

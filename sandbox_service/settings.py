@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, Json, NonNegativeInt, PositiveFloat, PositiveInt
 
-from sandbox_service.default_image import DEFAULT_BASE_IMAGE
+from sandbox_service.drivers.docker.default_image import DEFAULT_BASE_IMAGE
 from sandbox_service.egress.settings import EgressSettings
 
 MIB = 1 << 20

@@ -44,12 +44,14 @@ async def stack(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-async def door(stack, tmp_path_factory):
+async def frontend(stack, tmp_path_factory):
     """An agent service with its HTTP port and tenants, on the shared sandbox service and model."""
-    from tests.doors.support import VARIABLES, open_door
+    from tests.integration.frontends.support import VARIABLES, open_frontend
 
     tokens = {"WORKCELL_TOKENS_PATH": stack.sandbox.data_dir / "tenant-tokens.json"}
-    async with open_door(stack, tmp_path_factory.mktemp("door"), **VARIABLES | tokens) as opened:
+    async with open_frontend(
+        stack, tmp_path_factory.mktemp("frontend"), **VARIABLES | tokens
+    ) as opened:
         yield opened
         assert '"level": "error"' not in opened.agent.log()
 

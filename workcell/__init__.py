@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workcell.client import Client
-    from workcell.client_tools import tool
+    from workcell._client.client import Client
+    from workcell._client.client_tools import tool
+    from workcell._client.job import Agent
+    from workcell._client.launcher import private_services
+    from workcell._client.sandbox_client import SandboxClient
     from workcell.errors import WorkcellError
-    from workcell.job import Agent
-    from workcell.launcher import private_services
-    from workcell.sandbox_client import SandboxClient
 
 __all__ = ["Agent", "Client", "SandboxClient", "WorkcellError", "private_services", "tool"]
 
 # Imported on first use, since every process of the project passes through this file.
 _MODULES = {
-    "Agent": "job",
-    "Client": "client",
-    "SandboxClient": "sandbox_client",
+    "Agent": "_client.job",
+    "Client": "_client.client",
+    "SandboxClient": "_client.sandbox_client",
     "WorkcellError": "errors",
-    "private_services": "launcher",
-    "tool": "client_tools",
+    "private_services": "_client.launcher",
+    "tool": "_client.client_tools",
 }
 
 if not TYPE_CHECKING:

@@ -12,8 +12,8 @@ from dotenv.parser import Binding, parse_stream
 from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from workcell._common.tenant_limits import EVERY_TENANT, LimitsByTenant, TenantLimits
 from workcell.errors import ConfigurationError
-from workcell.tenant_limits import EVERY_TENANT, LimitsByTenant, TenantLimits
 
 PREFIX = "WORKCELL_"
 ENV_FILE_VARIABLE = "WORKCELL_ENV_FILE"

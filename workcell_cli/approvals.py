@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from google.protobuf.json_format import MessageToDict
 
+from workcell._client.client import Client
 from workcell.agent import v1 as pb
-from workcell.client import Client
 from workcell.errors import AlreadyExistsError, FailedPreconditionError
 from workcell_cli.display import Display
 from workcell_cli.following import Stop

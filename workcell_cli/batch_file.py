@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agent_service.doors.json_form import from_json
-from agent_service.tasks.validation import validate
+from agent_service.api.validation import validate
+from agent_service.frontends.json_format import from_json
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, InvalidArgumentError, WorkcellError
 

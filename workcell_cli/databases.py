@@ -9,7 +9,7 @@ from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser
 
 if TYPE_CHECKING:
-    from agent_service.cluster.postgres import Postgres
+    from agent_service.store.postgres.database import Postgres
 
 
 def add_plaintext(parser: Parser) -> None:
@@ -23,7 +23,7 @@ def postgres_of(settings: AgentSettings, *, plaintext: bool) -> "Postgres | None
     if not settings.database_url:
         return None
     try:
-        from agent_service.cluster.postgres import Postgres
+        from agent_service.store.postgres.database import Postgres
     except ImportError:
         raise ConfigurationError("WORKCELL_DATABASE_URL needs the extra `cluster`.") from None
     url = settings.database_url.get_secret_value()
@@ -32,7 +32,7 @@ def postgres_of(settings: AgentSettings, *, plaintext: bool) -> "Postgres | None
 
 def dumper_of(settings: AgentSettings, *, plaintext: bool) -> Dumper:
     if database := postgres_of(settings, plaintext=plaintext):
-        from agent_service.cluster.postgres_dump import PostgresDumper
+        from agent_service.store.postgres.dump import PostgresDumper
 
         return PostgresDumper(database)
     return SqliteDumper(settings.data_dir, settings.disk_reserve_bytes)

@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
+from workcell._client.client import Client
 from workcell.agent import v1 as pb
-from workcell.client import Client
 from workcell.errors import WorkcellError
 from workcell_cli.arguments import COULD_NOT_START, FAILED, INTERRUPTED
 from workcell_cli.display import never_began

@@ -9,9 +9,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from workcell._client.folder import fingerprints
+from workcell._client.git import blank_repository, git, place_in_repository
 from workcell.errors import FailedPreconditionError, WorkcellError
-from workcell.folder import fingerprints
-from workcell.git import blank_repository, git, place_in_repository
 from workcell.settings import Settings
 
 

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from workcell._client.connection import build
 from workcell.agent import v1 as pb
-from workcell.connection import build
 from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser, positive, sandbox_spec
 from workcell_cli.manifests import implied_setup

@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from agent_service.api.base import Api
-from agent_service.tasks.validation import require
+from agent_service.api.validation import require
+from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
-from workcell.auth import Caller
 
 
 class ArtifactsApi(Api):

@@ -1,7 +1,7 @@
 """What each group of calls works with."""
 
-from agent_service.services import Services
-from agent_service.tasks.dispatch import Dispatcher
+from agent_service.dispatch.local import Dispatcher
+from agent_service.runner.services import Services
 
 
 class Api:

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator
 import grpc
 
 from agent_service.api.base import Api
-from agent_service.tasks.validation import require
+from agent_service.api.validation import require
+from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
-from workcell.auth import Caller
 from workcell.errors import UnavailableError, from_rpc_error
 from workcell.sandbox import v1 as sandbox_pb
 

@@ -8,10 +8,10 @@ from sqlalchemy import Row
 
 from agent_service.api.base import Api
 from agent_service.api.tasks import MAX_PAGE_BYTES
+from agent_service.api.validation import check_id, require
 from agent_service.store.memories import Space
-from agent_service.tasks.validation import check_id, require
+from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
-from workcell.auth import Caller
 from workcell.errors import NotFoundError
 
 MAX_PAGE_SIZE = 500

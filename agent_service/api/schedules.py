@@ -3,8 +3,8 @@
 import asyncio
 
 from agent_service.api.base import Api
+from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
-from workcell.auth import Caller
 
 
 class SchedulesApi(Api):

@@ -9,15 +9,15 @@ from itertools import islice
 
 from sqlalchemy import Connection
 
-from agent_service.memory.tools import MAX_ENTRY_CHARS, recall, remember
+from agent_service.journal.inbox import NO_ANSWER, answer_key
+from agent_service.journal.repetition import without_noise
+from agent_service.journal.rewriting import from_struct
+from agent_service.journal.state import BASELINE
 from agent_service.memory.wording import fingerprint, storable
+from agent_service.runner.run import Run
 from agent_service.store.memories import Entry, Space
-from agent_service.tasks.inbox import NO_ANSWER, answer_key
-from agent_service.tasks.repetition import without_noise
-from agent_service.tasks.rewriting import from_struct
-from agent_service.tasks.run import Run
-from agent_service.tasks.state import BASELINE
-from agent_service.tools.output import failure_in, head_and_tail
+from agent_service.tools.builtin.memory import MAX_ENTRY_CHARS, recall, remember
+from agent_service.workspace.output import failure_in, head_and_tail
 from workcell.agent import v1 as pb
 
 Clean = Callable[[str], str]

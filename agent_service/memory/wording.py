@@ -3,8 +3,8 @@
 import hashlib
 import re
 
-from agent_service.tasks.rewriting import valid_text
-from workcell.masking import Masker, mask_well_known_keys
+from agent_service.journal.rewriting import valid_text
+from workcell._server.masking import Masker, mask_well_known_keys
 
 MAX_QUERY_CHARS = 2000
 MAX_QUERY_WORDS = 32

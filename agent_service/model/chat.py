@@ -13,9 +13,9 @@ from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import CallError, Reason, from_response
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import request_body
-from agent_service.model.patience import Patience, StallTimer
 from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta
 from agent_service.model.sse import EventParser
+from agent_service.model.timeouts import StallTimer, Timeouts
 
 MAX_STREAM_BYTES = 64 * 1024 * 1024
 MAX_BODY_BYTES = 4 * 1024 * 1024
@@ -24,7 +24,7 @@ MAX_BODY_BYTES = 4 * 1024 * 1024
 @dataclass(frozen=True)
 class ChatModel:
     endpoint: Endpoint
-    patience: Patience
+    patience: Timeouts
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         builder = ReplyBuilder(request)

@@ -18,7 +18,7 @@ from agent_service.model.protocol import (
     Reply,
     Usage,
 )
-from workcell.masking import Masker, mask_well_known_keys
+from workcell._server.masking import Masker, mask_well_known_keys
 
 MAX_CAUSE_CHARACTERS = 500
 

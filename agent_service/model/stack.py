@@ -14,14 +14,14 @@ from agent_service.model.endpoint import Endpoint
 from agent_service.model.failover import Candidate, Failover
 from agent_service.model.images import DroppingUnusableImages
 from agent_service.model.metering import Metered
-from agent_service.model.patience import Gaps, Patience
 from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply, Retry, Usage
 from agent_service.model.retrying import DroppingStaleReasoning
 from agent_service.model.settings import ModelSettings
+from agent_service.model.timeouts import Gaps, Timeouts
 from agent_service.model.truncation import NoticingTruncation
 from agent_service.telemetry.model_calls import Observed
+from workcell._server.masking import Masker
 from workcell.errors import ConfigurationError, InvalidArgumentError
-from workcell.masking import Masker
 
 PRIMARY_STALL_SECONDS = 30
 FALLBACK_STALL_SECONDS = 20
@@ -125,7 +125,7 @@ class Models:
         # Ollama sends nothing at all while the model writes a tool call, nor llama.cpp while it
         # reads a prompt. With no other model left to ask, it is better to wait than to give up.
         may_be_silent = is_last and endpoint.dialect == "compatible"
-        model = self._client(endpoint, patience_for(settings, default_stall, may_be_silent))
+        model = self._client(endpoint, timeouts_for(settings, default_stall, may_be_silent))
         model = Metered(NoticingTruncation(model, endpoint), endpoint, self._masker)
         model = DroppingStaleReasoning(Observed(model, endpoint, breaker))
         model = Watched(DroppingUnusableImages(model), breaker)
@@ -151,19 +151,19 @@ async def open_models(settings: ModelSettings, reply_store: ReplyStore) -> Async
         yield models
 
 
-def patience_for(settings: ModelSettings, default_stall: float, may_be_silent: bool) -> Patience:
+def timeouts_for(settings: ModelSettings, default_stall: float, may_be_silent: bool) -> Timeouts:
     stall, first = settings.model_stall_seconds, settings.model_first_event_seconds
     quiet = settings.model_quiet_seconds or (stall or PRIMARY_STALL_SECONDS) * QUIET_FACTOR
     silence = stall or (quiet if may_be_silent else default_stall)
     first_silence = first or silence * FIRST_EVENT_FACTOR
-    return Patience(
+    return Timeouts(
         Gaps(first_silence, silence),
         Gaps(first or max(quiet, first_silence), quiet),
         settings.model_call_seconds,
     )
 
 
-def _client(settings: ModelSettings) -> Callable[[Endpoint, Patience], Model]:
+def _client(settings: ModelSettings) -> Callable[[Endpoint, Timeouts], Model]:
     if settings.model_client == "builtin":
         return ChatModel
     try:

@@ -14,14 +14,14 @@ from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import CallError, Reason, classify, retry_after_seconds
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import Json, request_body
-from agent_service.model.patience import Patience, StallTimer
 from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta
+from agent_service.model.timeouts import StallTimer, Timeouts
 
 
 @dataclass(frozen=True)
 class VercelModel:
     endpoint: Endpoint
-    patience: Patience
+    patience: Timeouts
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         endpoint, builder, timer = self.endpoint, ReplyBuilder(request), StallTimer(self.patience)

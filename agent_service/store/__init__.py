@@ -5,8 +5,8 @@ from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts
 from agent_service.store.database import Database
 from agent_service.store.events import Events
-from agent_service.store.holdings import Holdings
 from agent_service.store.inboxes import Inboxes
+from agent_service.store.leases import SandboxLeases
 from agent_service.store.memories import Memories
 from agent_service.store.notes import Notes
 from agent_service.store.outbox import Outbox
@@ -29,7 +29,7 @@ class Store:
         self.tasks = Tasks(database, vault, self.accounts, self.outbox, self.artifacts)
         self.events = Events(database, self.accounts, self.outbox, self.artifacts)
         self.inboxes = Inboxes(database, self.accounts)
-        self.holdings = Holdings(database)
+        self.holdings = SandboxLeases(database)
         self.replies = Replies(database)
         self.notes = Notes(database, self.accounts)
         self.memories = Memories(database, self.accounts)

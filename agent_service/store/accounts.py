@@ -13,9 +13,9 @@ from sqlalchemy import Connection, Row, case, select, update
 
 from agent_service.store.database import Database
 from agent_service.store.schema import accounts
+from workcell._common.tenant_limits import LimitsOf
+from workcell._server.auth import OPERATOR_TENANT
 from workcell.agent import v1 as pb
-from workcell.auth import OPERATOR_TENANT
-from workcell.tenant_limits import LimitsOf
 
 DAY_SECONDS = 24 * 3600
 _NOTHING = pb.Usage()

@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, exists, insert, s
 from agent_service.interruptions import DiskFullError, StoreUnavailableError
 from agent_service.store import shared_chunks
 from agent_service.store.accounts import Accounts, refund
-from agent_service.store.claims import Claim
+from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Database, Priority
 from agent_service.store.schema import artifact_chunks, artifact_uses, artifacts, schedules
 from agent_service.store.shared_chunks import lock_storage
@@ -129,7 +129,7 @@ class _Writing:
 
     id: str
     tenant: str
-    claim: Claim | None
+    claim: TaskClaim | None
     vault: Vault | None
     shared: bool
     size: int = 0
@@ -146,7 +146,7 @@ class Artifacts:
         tenant: str,
         content: bytes | AsyncIterable[bytes],
         *,
-        claim: Claim | None = None,
+        claim: TaskClaim | None = None,
         sealed: bool = False,
         draft: bool = False,
         shared: bool = False,

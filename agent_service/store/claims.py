@@ -15,7 +15,7 @@ _IF_STILL_OURS = update(tasks).where(
 
 
 @dataclass(frozen=True)
-class Claim:
+class TaskClaim:
     task_id: str
     tenant: str
     epoch: int

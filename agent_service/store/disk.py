@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from workcell.disk_reserve import default_reserve
+from workcell._server.disk_reserve import default_reserve
 
 MIB = 1024 * 1024
 BALLAST_FILE = "ballast"

@@ -11,7 +11,7 @@ from sqlalchemy.exc import IntegrityError
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts
-from agent_service.store.claims import Claim
+from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Database, Priority
 from agent_service.store.outbox import Outbox
 from agent_service.store.schema import continuations, events, inbox, sandboxes, tasks
@@ -86,7 +86,7 @@ class Events:
         self._accounts = accounts
         self._outbox = outbox
 
-    async def append(self, claim: Claim, stored: StoredEvent, ending: Ending | None) -> None:
+    async def append(self, claim: TaskClaim, stored: StoredEvent, ending: Ending | None) -> None:
         event = stored.event
         changes: dict[str, Any] = {"last_sequence": event.sequence}
         if status := _STATUS_AFTER.get(event.WhichOneof("kind") or ""):

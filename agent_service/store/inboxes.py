@@ -10,12 +10,12 @@ from agent_service.store.database import Database, Priority
 from agent_service.store.schema import inbox, tasks
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 
-MAX_LETTERS = 10_000
+MAX_MESSAGES = 10_000
 CANCEL_KEY = "cancel"
 
 
 @dataclass(frozen=True)
-class Letter:
+class InboxMessage:
     key: str
     body: bytes = b""
 
@@ -25,10 +25,10 @@ class Inboxes:
         self._database = database
         self._accounts = accounts
 
-    async def post(self, task_id: str, letter: Letter) -> Letter:
+    async def post(self, task_id: str, letter: InboxMessage) -> InboxMessage:
         """Gives the letter that holds the key: this one, or the first if it is a repeat."""
 
-        def transaction(connection: Connection) -> Letter:
+        def transaction(connection: Connection) -> InboxMessage:
             if letter.body:
                 self._database.require_room(connection, Priority.WORK_UNDER_WAY, len(letter.body))
             # The write locks the task's row, so that it can't finish before this commits.
@@ -41,15 +41,15 @@ class Inboxes:
             own = inbox.c.task_id == task_id
             first = connection.scalar(select(inbox.c.body).where(own, inbox.c.key == letter.key))
             if first is not None:
-                return Letter(letter.key, first)
+                return InboxMessage(letter.key, first)
             if not tenant:
                 raise FailedPreconditionError(
                     "TASK_FINISHED", "The task has finished. Go on from it with continue_task_id."
                 )
             position = connection.scalar(select(func.count()).where(own)) or 0
-            if position >= MAX_LETTERS and letter.key != CANCEL_KEY:
+            if position >= MAX_MESSAGES and letter.key != CANCEL_KEY:
                 raise ResourceExhaustedError(
-                    "INBOX_FULL", f"A task takes {MAX_LETTERS:,} messages and answers at most."
+                    "INBOX_FULL", f"A task takes {MAX_MESSAGES:,} messages and answers at most."
                 )
             connection.execute(
                 insert(inbox),
@@ -61,10 +61,10 @@ class Inboxes:
 
         return await (self._database.run if letter.body else self._database.wind_down)(transaction)
 
-    async def read(self, task_id: str, start: int = 0) -> list[Letter]:
+    async def read(self, task_id: str, start: int = 0) -> list[InboxMessage]:
         rows = await self._database.all(
             select(inbox.c.key, inbox.c.body)
             .where(inbox.c.task_id == task_id, inbox.c.position >= start)
             .order_by(inbox.c.position)
         )
-        return [Letter(row.key, row.body) for row in rows]
+        return [InboxMessage(row.key, row.body) for row in rows]

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from agent_service.store.accounts import Accounts, refund
-from agent_service.store.claims import Claim
+from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Database, take_turns
 from agent_service.store.memory_search import Vector
 from agent_service.store.schema import memories, passages
@@ -63,7 +63,7 @@ class Memories:
             connection.execute(insert(passages), [owner | {"text": text} for text in journal])
         self._accounts.store(connection, space.tenant, sum(map(len, stored)), refusable=False)
 
-    async def add(self, claim: Claim, space: Space, entry: Entry) -> None:
+    async def add(self, claim: TaskClaim, space: Space, entry: Entry) -> None:
         def transaction(connection: Connection) -> None:
             claim.guard(connection)
             self.write(connection, space, claim.task_id, [entry])

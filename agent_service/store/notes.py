@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, select
 
 from agent_service.store.accounts import Accounts
-from agent_service.store.claims import Claim
+from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Database, take_turns
 from agent_service.store.schema import notes
 
@@ -16,7 +16,7 @@ class Notes:
         self._database = database
         self._accounts = accounts
 
-    async def append(self, claim: Claim, key: str, proposal_id: str, text: str) -> None:
+    async def append(self, claim: TaskClaim, key: str, proposal_id: str, text: str) -> None:
         """Does nothing if a note has this key already."""
 
         def transaction(connection: Connection) -> None:

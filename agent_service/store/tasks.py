@@ -12,7 +12,7 @@ from agent_service.interruptions import FencedError
 from agent_service.store import task_lists
 from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts, complete_drafts, use_artifacts
-from agent_service.store.claims import Claim
+from agent_service.store.claims import TaskClaim
 from agent_service.store.continuations import Continuation, Continuations
 from agent_service.store.database import Database, Priority
 from agent_service.store.deletion import TaskDeletion
@@ -158,7 +158,7 @@ class Tasks:
         old = select(tasks.c.id).where(tasks.c.finished_at < moment, tasks.c.id > after)
         return [row.id for row in await self._database.all(old.order_by(tasks.c.id).limit(limit))]
 
-    async def claim(self, task_id: str, dispatched_at: float = 0) -> Claim | None:
+    async def claim(self, task_id: str, dispatched_at: float = 0) -> TaskClaim | None:
         """Fences out every earlier worker. None if the task has finished, or does not exist.
 
         A worker that froze before it could claim the task is refused by its `dispatched_at`.
@@ -166,7 +166,7 @@ class Tasks:
         unfinished = (tasks.c.id == task_id) & tasks.c.finished_at.is_(None)
         queued = tasks.c.status == pb.TASK_STATUS_QUEUED
 
-        def transaction(connection: Connection) -> Claim | None:
+        def transaction(connection: Connection) -> TaskClaim | None:
             latest = select(tasks.c.dispatched_at).where(unfinished).with_for_update(key_share=True)
             if not (found := connection.execute(latest).first()):
                 return None
@@ -184,14 +184,14 @@ class Tasks:
                 )
                 .returning(tasks.c.tenant, tasks.c.epoch, tasks.c.generation)
             ).one()
-            return Claim(task_id, row.tenant, row.epoch, row.generation)
+            return TaskClaim(task_id, row.tenant, row.epoch, row.generation)
 
         return await self._database.wind_down(transaction)
 
-    async def confirm(self, claim: Claim) -> None:
+    async def confirm(self, claim: TaskClaim) -> None:
         await self._database.run(claim.guard)
 
-    async def choose_sidecar(self, claim: Claim, own: str, *, move: bool = False) -> str:
+    async def choose_sidecar(self, claim: TaskClaim, own: str, *, move: bool = False) -> str:
         """The sidecar that the task has used so far, unless there is none or it is to `move`."""
 
         def transaction(connection: Connection) -> str:
@@ -202,7 +202,7 @@ class Tasks:
 
         return await self._database.run(transaction)
 
-    async def mark_waiting(self, claim: Claim) -> None:
+    async def mark_waiting(self, claim: TaskClaim) -> None:
         await self._database.run(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))
 
     async def delete(self, task_id: str) -> None:

@@ -15,15 +15,15 @@ from sqlalchemy import Row, func, select, update
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.database import Database
 from agent_service.store.schema import tokens
-from workcell.auth import OPERATOR_TENANT
+from workcell._common.tenant_limits import TENANT_NAME
+from workcell._server.auth import OPERATOR_TENANT
+from workcell._server.tokens import TOKEN_PREFIX, Holder, TokenList, token_hash
 from workcell.errors import (
     AlreadyExistsError,
     ConfigurationError,
     InvalidArgumentError,
     NotFoundError,
 )
-from workcell.tenant_limits import TENANT_NAME
-from workcell.tokens import TOKEN_PREFIX, Holder, TokenList, token_hash
 
 REFRESH_SECONDS = 1.0
 COPY_LIFE_SECONDS = 30.0

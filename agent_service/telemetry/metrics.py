@@ -9,8 +9,8 @@ from prometheus_client import Counter, Gauge, Histogram
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.accounts import usage_in
 from agent_service.store.tasks import Tasks
+from workcell._server.metrics import LIMIT_HITS, BoundedLabel, reason_label
 from workcell.agent import v1 as pb
-from workcell.metrics import LIMIT_HITS, BoundedLabel, reason_label
 
 COUNT_SECONDS = 2.0
 SECONDS_BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 180, 600, 1800, 3600)

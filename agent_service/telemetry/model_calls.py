@@ -24,8 +24,8 @@ from agent_service.model.protocol import (
     UserMessage,
 )
 from agent_service.telemetry.metrics import SECONDS_BUCKETS, model_label
-from workcell.masking import Masker
-from workcell.tracing import mark_failed, span
+from workcell._common.tracing import mark_failed, span
+from workcell._server.masking import Masker
 
 _SECONDS = Histogram(
     "workcell_model_call_seconds",

@@ -9,15 +9,15 @@ from typing import Any
 from prometheus_client import Histogram
 
 from agent_service.interruptions import Waiting
-from agent_service.tasks.rewriting import valid_text
-from agent_service.tasks.run import Run
+from agent_service.journal.rewriting import valid_text
+from agent_service.runner.guards import guarded
+from agent_service.runner.run import Run
 from agent_service.telemetry.metrics import SECONDS_BUCKETS
 from agent_service.telemetry.model_calls import content_masker
-from agent_service.tools.guards import guarded
-from agent_service.tools.output import MAX_OUTPUT_CHARS, head_and_tail
-from agent_service.tools.tool import Output, Tool, Use
-from workcell.metrics import OTHER, BoundedLabel
-from workcell.tracing import mark_failed, span
+from agent_service.tools.tool import Output, Tool, ToolContext
+from agent_service.workspace.output import MAX_OUTPUT_CHARS, head_and_tail
+from workcell._common.tracing import mark_failed, span
+from workcell._server.metrics import OTHER, BoundedLabel
 
 AGENT_NAME = "workcell"
 
@@ -57,7 +57,7 @@ def task_span(run: Run) -> Iterator[Any]:
                 traced.set_attribute("gen_ai.usage.output_tokens", completion)
 
 
-async def observed_call(use: Use, tool: Tool | None) -> Output:
+async def observed_call(use: ToolContext, tool: Tool | None) -> Output:
     """Runs a call through its guards, inside a span."""
     name = tool.name if tool else OTHER  # a name that the model made up may be any text
     attributes = {

@@ -7,19 +7,19 @@ from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 from typing import Self
 
-from agent_service.memory.tools import recall, remember
-from agent_service.tasks.validation import TOOL_NAME, require
+from agent_service.api.validation import TOOL_NAME, require
+from agent_service.tools.builtin.give_up import give_up
+from agent_service.tools.builtin.memory import recall, remember
+from agent_service.tools.builtin.planning import exit_plan, todo_write
+from agent_service.tools.builtin.reading import glob, grep, list_dir, read_file
+from agent_service.tools.builtin.run_setup import run_setup
+from agent_service.tools.builtin.shell import bash, execute
+from agent_service.tools.builtin.sub_agents import task
+from agent_service.tools.builtin.writing import edit_file, multi_edit, write_file
 from agent_service.tools.client import client_tool
-from agent_service.tools.giving_up import give_up
-from agent_service.tools.mcp_servers import SEPARATOR, McpServer
-from agent_service.tools.permissions import suits_reading
-from agent_service.tools.planning import exit_plan, todo_write
-from agent_service.tools.reading import glob, grep, list_dir, read_file
-from agent_service.tools.setting_up import run_setup
-from agent_service.tools.shell import bash, execute
-from agent_service.tools.sub_agents import task
+from agent_service.tools.mcp.servers import SEPARATOR, McpServer
+from agent_service.tools.permissions.rules import suits_reading
 from agent_service.tools.tool import Tool
-from agent_service.tools.writing import edit_file, multi_edit, write_file
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
 

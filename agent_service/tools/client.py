@@ -1,10 +1,10 @@
 """Tools that run in the caller's process: a call is a wait for `AnswerToolCall`."""
 
+from agent_service.journal.metadata import Json, PastResult
+from agent_service.journal.rewriting import from_struct
 from agent_service.schemas import violations
-from agent_service.tasks.details import Json, PastResult
-from agent_service.tasks.rewriting import from_struct
-from agent_service.tools.output import head_and_tail
-from agent_service.tools.tool import Effect, Output, Tool, ToolError, Use, bad_arguments
+from agent_service.tools.tool import Effect, Output, Tool, ToolContext, ToolError, bad_arguments
+from agent_service.workspace.output import head_and_tail
 from workcell.agent import v1 as pb
 
 MAX_HANDED_CHARS = 64 * 1024
@@ -21,7 +21,7 @@ def client_tool(declared: pb.ClientTool) -> Tool:
     async def parse(arguments: Json) -> Json:
         return {"arguments": arguments}
 
-    async def run(use: Use, arguments: Json) -> Output:
+    async def run(use: ToolContext, arguments: Json) -> Output:
         async def describe() -> pb.InputNeeded:
             past = use.run.state.results
             if missing := [name for name in declared.requires if name not in past]:
@@ -45,7 +45,7 @@ def client_tool(declared: pb.ClientTool) -> Tool:
     return Tool(declared.name, description.strip(), schema, effect, parse, run)
 
 
-async def _handed(use: Use, result: PastResult) -> pb.RequiredResult:
+async def _handed(use: ToolContext, result: PastResult) -> pb.RequiredResult:
     text = result.output
     if result.artifact_id:
         text = b"".join(

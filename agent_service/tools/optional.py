@@ -6,12 +6,12 @@ from importlib.util import find_spec
 
 from agent_service.model.stack import Models
 from agent_service.settings import AgentSettings
-from agent_service.tools.arithmetic import math
+from agent_service.tools.builtin.arithmetic import math
+from agent_service.tools.builtin.governance import governance_note
+from agent_service.tools.builtin.web_fetch import web_fetch
+from agent_service.tools.builtin.web_search import open_web_search
 from agent_service.tools.catalog import Catalog
-from agent_service.tools.governance import governance_note
-from agent_service.tools.mcp_servers import McpServer
-from agent_service.tools.web_fetch import web_fetch
-from agent_service.tools.web_search import open_web_search
+from agent_service.tools.mcp.servers import McpServer
 from workcell.errors import ConfigurationError
 
 

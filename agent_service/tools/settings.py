@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agent_service.model.settings import BaseUrl, Seconds
-from agent_service.tools.mcp_config import ServerConfig, read_servers
+from agent_service.tools.mcp.config import ServerConfig, read_servers
 from workcell.settings import Settings
 
 

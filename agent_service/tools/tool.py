@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from agent_service.journal.conversation import Call, Conversation
+from agent_service.journal.metadata import EventMetadata, Json
 from agent_service.model.protocol import Image, Usage
-from agent_service.sandboxes import Sandbox, SandboxLostError
-from agent_service.tasks.conversation import Call, Conversation
-from agent_service.tasks.details import Detail, Json
-from agent_service.tasks.run import Run
+from agent_service.runner.run import Run
+from agent_service.workspace.sandbox_client import SandboxHandle, SandboxLostError
 from workcell.agent import v1 as pb
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Output:
 
 
 @dataclass
-class Use:
+class ToolContext:
     """One call of a tool, and all that it may need."""
 
     run: Run
@@ -70,11 +70,11 @@ class Use:
         """Unique to this call, and the same after a crash."""
         return f"{self.run.journal.claim.task_id}-{self.call.id}"
 
-    async def append(self, event: pb.Event, detail: Detail | None = None) -> None:
+    async def append(self, event: pb.Event, detail: EventMetadata | None = None) -> None:
         event.parent_call_id = self.conversation.id
         await self.run.journal.append(event, detail)
 
-    async def read(self, operation: Callable[[Sandbox], Awaitable[T]]) -> T:
+    async def read(self, operation: Callable[[SandboxHandle], Awaitable[T]]) -> T:
         """Reads from the sandbox, or from a rebuilt one if that is gone."""
         for _ in range(MAX_READ_TRIES):
             sandbox = await self.run.workspace.ready()
@@ -84,7 +84,7 @@ class Use:
                 await self.run.workspace.lose(sandbox)
         raise ToolError("The sandbox was lost during this call. Try again.")
 
-    async def change(self, operation: Callable[[Sandbox], Awaitable[T]], path: str = "") -> T:
+    async def change(self, operation: Callable[[SandboxHandle], Awaitable[T]], path: str = "") -> T:
         """Changes the sandbox, at most once. Give `path` if that is the only file it touches."""
         if self.call.released_at < self.run.state.sandbox_lost_at:
             raise ToolError(LOST_IN_CALL)
@@ -108,7 +108,7 @@ class Tool:
     parse: Callable[[Json], Awaitable[Json]]
     """Turns the model's arguments into those of `run`, or raises `ToolError`."""
     run: Callable[..., Awaitable[str | Output]]
-    """Takes the `Use`, then the arguments by name."""
+    """Takes the `ToolContext`, then the arguments by name."""
     preview: Callable[..., Awaitable[str]] | None = None
     """Takes the same, and says what the call would do, for a person who is to approve it."""
     reads_if: str = ""
@@ -126,7 +126,7 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 def tool(effect: Effect, **options: Any) -> Callable[[Callable[..., Awaitable[Any]]], Tool]:
-    """The function's name, docstring and parameters, after the `Use`, are what the model sees."""
+    """The model sees the function's name, docstring and parameters, but for the first."""
 
     def define(function: Callable[..., Awaitable[Any]]) -> Tool:
         fields: dict[str, Any] = {

@@ -3,13 +3,13 @@
 import re
 
 from agent_service.interruptions import TaskFailedError
-from agent_service.tasks.details import Detail
-from agent_service.tasks.provision import QUOTED_CHARS, Untouched
-from agent_service.tasks.run import Run
-from agent_service.tasks.state import BASELINE
-from agent_service.tasks.workspace import Prepared
-from agent_service.tools.output import head_and_tail
+from agent_service.journal.metadata import EventMetadata
+from agent_service.journal.state import BASELINE
+from agent_service.runner.run import Run
 from agent_service.verification.checks import check_id, run_check
+from agent_service.workspace.output import head_and_tail
+from agent_service.workspace.provision import QUOTED_CHARS, Untouched
+from agent_service.workspace.workspace import Prepared
 from workcell.agent import v1 as pb
 
 MAX_BRIEFED_CHARS = 12_000
@@ -32,7 +32,7 @@ async def run_baseline(run: Run) -> None:
         for number, command in enumerate(request.checks, 1):
             key = f"{BASELINE}-check-{number}"
             check, report = await run_check(run, sandbox, key, command, is_patched=False)
-            detail = Detail(key=key, trial=BASELINE)
+            detail = EventMetadata(key=key, trial=BASELINE)
             if not state.files:  # a continued task has changes already
                 detail.untouched_reports = {check_id(command): report}
             if number == len(request.checks):
@@ -73,7 +73,9 @@ async def require_untouched_run(run: Run) -> None:
             key = f"untouched-check-{number}"
             check, report = await run_check(run, fresh.sandbox, key, command, is_patched=False)
             check.with_original_tests = True
-            detail = Detail(key=key, trial=BASELINE, untouched_reports={check_id(command): report})
+            detail = EventMetadata(
+                key=key, trial=BASELINE, untouched_reports={check_id(command): report}
+            )
             await run.journal.append(pb.Event(check=check), detail)
         await run.provisioner.release(fresh.sandbox)
 

@@ -3,16 +3,16 @@
 import hashlib
 from functools import partial
 
-from agent_service.sandboxes import Sandbox
-from agent_service.tasks.commands import run_command
-from agent_service.tasks.provision import command_limit
-from agent_service.tasks.run import Run
+from agent_service.runner.run import Run
 from agent_service.verification import reports
-from agent_service.verification.path_rules import PathRules
 from agent_service.verification.reports import TestReport
+from agent_service.workspace.commands import run_command
+from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.provision import command_limit
+from agent_service.workspace.sandbox_client import SandboxHandle
+from workcell._server.masking import Masker
+from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
-from workcell.masking import Masker
-from workcell.offloading import offload
 from workcell.sandbox import v1 as sandbox_pb
 
 
@@ -22,7 +22,7 @@ def check_id(command: str) -> str:
 
 
 async def run_check(
-    run: Run, sandbox: Sandbox, key: str, command: str, *, is_patched: bool
+    run: Run, sandbox: SandboxHandle, key: str, command: str, *, is_patched: bool
 ) -> tuple[pb.Check, TestReport | None]:
     execution = sandbox_pb.ExecRequest(
         exec_id=key, command=command, timeout=command_limit(run.request.check_timeout)

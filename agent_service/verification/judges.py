@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from agent_service.sandboxes import Sandbox
 from agent_service.verification import inline_tests, manifests, names
-from agent_service.verification.changes import Changes, Kind
-from agent_service.verification.path_rules import PathRules
 from agent_service.verification.reach import Reach, reach_of
 from agent_service.verification.reports import TestReport
 from agent_service.verification.tree import Tree, compute
+from agent_service.workspace.changes import Changes, Kind
+from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.sandbox_client import SandboxHandle
+from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
-from workcell.offloading import offload
 from workcell.sandbox import v1 as sandbox_pb
 
 Splice = Callable[[bytes, bytes], bytes]
@@ -37,7 +37,7 @@ class Originals:
 
 
 async def find_judges(
-    sandbox: Sandbox, base: str, request: pb.RunTaskRequest, reports: list[TestReport | None]
+    sandbox: SandboxHandle, base: str, request: pb.RunTaskRequest, reports: list[TestReport | None]
 ) -> "Judges":
     """`reports` has each check's report on the untouched workspace, which is `base`."""
     reaches, tree = await compute(
@@ -49,7 +49,7 @@ async def find_judges(
 class Judges:
     def __init__(
         self,
-        sandbox: Sandbox,
+        sandbox: SandboxHandle,
         tree: Tree,
         request: pb.RunTaskRequest,
         reaches: list[Reach],

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection
 
-from agent_service.sandboxes import Sandbox
-from agent_service.tasks.details import Held
-from agent_service.verification.changes import changes_between, undo
-from agent_service.verification.path_rules import PathRules
+from agent_service.journal.metadata import AttachedSandbox
+from agent_service.workspace.changes import changes_between, undo
+from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell.agent import v1 as pb
 
 MAX_NAMED_FILES = 20
 
 
 async def revert_protected(
-    request: pb.RunTaskRequest, sandbox: Sandbox, held: Held, key: str
+    request: pb.RunTaskRequest, sandbox: SandboxHandle, held: AttachedSandbox, key: str
 ) -> str:
     """Gives a note for the agent, if it had changed any. A repeat gives the same one."""
     now = (await sandbox.snapshot(operation_id=f"{key}-after")).snapshot_id

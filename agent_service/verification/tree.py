@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Callable
 from typing import TypeVar
 
-from agent_service.sandboxes import Sandbox
-from workcell.offloading import offload
+from agent_service.workspace.sandbox_client import SandboxHandle
+from workcell._server.offloading import offload
 from workcell.sandbox import v1 as sandbox_pb
 
 T = TypeVar("T")
@@ -50,7 +50,9 @@ class Tree:
         return self.entries.get(path, sandbox_pb.ReadSnapshotResponse())
 
 
-async def compute(sandbox: Sandbox, snapshot: str, function: Callable[[Tree], T]) -> tuple[T, Tree]:
+async def compute(
+    sandbox: SandboxHandle, snapshot: str, function: Callable[[Tree], T]
+) -> tuple[T, Tree]:
     """Calls the function again and again, until it has had every file that it asks for."""
     listing = await sandbox.read_snapshot(snapshot, ".")
     is_whole = len(listing.data) == listing.size_bytes

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from agent_service.sandboxes import Sandbox, source_of
-from agent_service.tasks.details import Detail, Judgement
-from agent_service.tasks.patches import read_patch
-from agent_service.tasks.provision import Untouched
-from agent_service.tasks.run import Run
-from agent_service.tasks.setup import PatchedSetupError
-from agent_service.verification.changes import Changes, changes_between, path_name, undo
+from agent_service.journal.metadata import EventMetadata, Judgement
+from agent_service.runner.run import Run
 from agent_service.verification.checks import check_id, run_check
 from agent_service.verification.judges import Judges, Originals, find_judges
-from agent_service.verification.path_rules import PathRules
+from agent_service.workspace.changes import Changes, changes_between, path_name, undo
+from agent_service.workspace.patches import read_patch
+from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.provision import Untouched
+from agent_service.workspace.sandbox_client import SandboxHandle, source_of
+from agent_service.workspace.setup import PatchedSetupError
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -63,7 +63,7 @@ class _Trial:
     with_originals: bool
 
     @property
-    def sandbox(self) -> Sandbox:
+    def sandbox(self) -> SandboxHandle:
         return self.fresh.sandbox
 
     async def go(self) -> bool:
@@ -187,5 +187,5 @@ class _Trial:
             check.with_original_tests = self.with_originals
             await self.run.journal.append(pb.Event(check=check), detail)
 
-    def _detail(self) -> Detail:
-        return Detail(trial=self.run.state.trial, with_originals=self.with_originals)
+    def _detail(self) -> EventMetadata:
+        return EventMetadata(trial=self.run.state.trial, with_originals=self.with_originals)

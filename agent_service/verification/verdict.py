@@ -5,18 +5,18 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from agent_service.interruptions import TaskFailedError
-from agent_service.tasks import setup
-from agent_service.tasks.details import Detail, Topic
-from agent_service.tasks.provision import QUOTED_CHARS, Untouched
-from agent_service.tasks.run import Run
-from agent_service.tasks.state import BASELINE
-from agent_service.tasks.trials import Runs, Trial
-from agent_service.tools.output import head_and_tail
+from agent_service.journal.metadata import EventMetadata, Topic
+from agent_service.journal.state import BASELINE
+from agent_service.journal.trials import Runs, Trial
+from agent_service.runner.run import Run
 from agent_service.verification import checks
 from agent_service.verification.baseline import require_untouched_run
-from agent_service.verification.path_rules import PathRules
 from agent_service.verification.protection import describe_revert, listed
 from agent_service.verification.trial import ProtectedChangeError, try_patch
+from agent_service.workspace import setup
+from agent_service.workspace.output import head_and_tail
+from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.provision import QUOTED_CHARS, Untouched
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
 
@@ -125,7 +125,7 @@ async def _require_that_containment_suffices(run: Run) -> None:
     async def try_contained(fresh: Untouched) -> None:
         hosts = await run.setup.download_hosts(fresh)
         with suppress(setup.PatchedSetupError):
-            await run.setup.run_contained(fresh, hosts, Detail(trial=BASELINE))
+            await run.setup.run_contained(fresh, hosts, EventMetadata(trial=BASELINE))
         await run.provisioner.release(fresh.sandbox)
 
     has_run = control.setup_failure or f"control-setup-{len(run.request.setup)}" in run.state.keys

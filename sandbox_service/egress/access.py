@@ -11,7 +11,7 @@ from aiolimiter import AsyncLimiter
 from sandbox_service.egress.contacts import ContactLog
 from sandbox_service.egress.resolver import Resolver
 from sandbox_service.egress.rules import host_patterns, matches
-from workcell.credentials import HostCredential
+from workcell._server.credentials import HostCredential
 
 # After a pause, a sandbox may move this many seconds' worth of bytes at once.
 BURST_SECONDS = 0.25

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from workcell.hosts import is_name
+from workcell._server.hosts import is_name
 
 MAX_CACHED_HOSTS = 256
 HOST_CERTIFICATE_DAYS = 30

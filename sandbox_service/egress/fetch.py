@@ -10,9 +10,9 @@ from sandbox_service.egress.access import Access
 from sandbox_service.egress.connections import CONNECT_SECONDS
 from sandbox_service.egress.errors import unreachable
 from sandbox_service.egress.gate import Gate
-from workcell.auth import Caller
+from workcell._server.auth import Caller
+from workcell._server.hosts import canonical_host
 from workcell.errors import DeadlineExceededError, InvalidArgumentError
-from workcell.hosts import canonical_host
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_BODY_BYTES = 1_000_000

@@ -37,9 +37,9 @@ from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.roots import client_context, read_authorities
 from sandbox_service.egress.rules import Network, is_reachable, matches
 from sandbox_service.egress.settings import EgressSettings
-from workcell.credentials import parse_credentials
+from workcell._server.credentials import parse_credentials
+from workcell._server.hosts import canonical_host
 from workcell.errors import InvalidArgumentError, WorkcellError
-from workcell.hosts import canonical_host
 from workcell.sandbox import v1 as pb
 
 if TYPE_CHECKING:

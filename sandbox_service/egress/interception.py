@@ -24,9 +24,9 @@ from sandbox_service.egress.connections import (
 )
 from sandbox_service.egress.errors import error_response, refusal, unreachable
 from sandbox_service.egress.redaction import Redactor, UnsafeAnswerError, body_filter
-from workcell.credentials import HostCredential
+from workcell._server.credentials import HostCredential
+from workcell._server.hosts import canonical_host
 from workcell.errors import WorkcellError
-from workcell.hosts import canonical_host
 
 MAX_HEAD_BYTES = 64 * 1024
 BODY_SECONDS = 60  # for a body that is judged, while it has one of the sandbox's few buffers

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from itertools import islice
 
+from workcell._server.hosts import MAX_HOST_LENGTH, canonical_host, is_name
 from workcell.errors import InvalidArgumentError
-from workcell.hosts import MAX_HOST_LENGTH, canonical_host, is_name
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network

@@ -78,7 +78,7 @@ def _perform(connection: socket.socket, disk_bytes: int) -> Message:
     call = frames.decode_message(next(payloads))
     source = io.BufferedReader(_Source(payloads if call["has_source"] else None))
     sink = io.BufferedWriter(_Sink(connection), frames.MAX_PAYLOAD_BYTES)
-    place = workspace.Place(
+    place = workspace.WorkspaceContext(
         layout.WORKSPACE, layout.STATE, layout.tool("git"), layout.tool("rg"), disk_bytes
     )
     try:

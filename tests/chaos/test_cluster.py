@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from agent_service.cluster.workflows import HEARTBEAT_TIMEOUT
+from agent_service.dispatch.cluster.workflows import HEARTBEAT_TIMEOUT
 from tests.chaos.workload import Workload
 from tests.support.cluster import frozen, running_cluster
 

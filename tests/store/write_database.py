@@ -12,10 +12,14 @@ from importlib.metadata import version
 
 from agent_service.store import schema
 from agent_service.telemetry.settings import STORED_KINDS
-from tests.agent.test_workspaces import PASSWORD, origin, repository  # noqa: F401
+from tests.integration.tasks.test_workspaces import (
+    PASSWORD,
+    origin,  # noqa: F401
+    repository,
+)
+from tests.integration.tenants.support import Operator
 from tests.store import releases
 from tests.support.stack import DONE, bash, call, running_stack, workspace
-from tests.tenants.support import Operator
 from workcell.agent import v1 as pb
 
 ONLY_IN_A_CLUSTER = {"schedules", "cluster"}

@@ -58,7 +58,7 @@ def main():
     _, report, *sys.argv = sys.argv
     detector = Detector(report)
     detector.install()
-    from workcell import serving
+    from workcell._server import serving
 
     serve = serving.serving
 

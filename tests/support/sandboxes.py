@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from tests.support.services import AUTH, ServiceProcess
-from workcell.auth import TENANT_HEADER
+from workcell._server.auth import TENANT_HEADER
 from workcell.errors import from_rpc_error
 from workcell.sandbox import v1 as pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
@@ -33,7 +33,7 @@ class Stub:
 
 
 @dataclass
-class Ran:
+class CommandResult:
     stdout: bytes
     stderr: bytes
     exit: pb.Exit
@@ -49,7 +49,7 @@ class Ran:
 
 async def collect(replies):
     replies = [reply async for reply in replies]
-    return Ran(
+    return CommandResult(
         b"".join(reply.stdout for reply in replies),
         b"".join(reply.stderr for reply in replies),
         replies[-1].exit,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 
-from workcell.channels import open_channel
+from workcell._common.channels import open_channel
 from workcell.settings import Settings
 
 DEBIAN_IMAGE = "workcell-test/debian"

@@ -10,9 +10,9 @@ from google.protobuf.json_format import MessageToDict
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from workcell.client import Client
+from workcell._client.client import Client
+from workcell._client.launcher import agent_client
 from workcell.errors import UnauthenticatedError, UnavailableError, WorkcellError
-from workcell.launcher import agent_client
 from workcell_cli import patches
 from workcell_cli.approvals import Approver
 from workcell_cli.arguments import FAILED, INTERRUPTED, Parser, positive

@@ -8,11 +8,11 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 
+from workcell._client.client import Client
+from workcell._client.folder import PackedFolder, pack
+from workcell._client.launcher import agent_client
 from workcell.agent import v1 as pb
-from workcell.client import Client
 from workcell.errors import WorkcellError
-from workcell.folder import PackedFolder, pack
-from workcell.launcher import agent_client
 from workcell.settings import Settings
 from workcell_cli import patches
 from workcell_cli.approvals import Approver

@@ -12,10 +12,10 @@ import httpx
 
 from agent_service.model.endpoint import Endpoint
 from agent_service.settings import AgentSettings
-from workcell.client import Client
+from workcell._client.client import Client
+from workcell._client.git import git
+from workcell._client.launcher import private_services
 from workcell.errors import ConfigurationError, WorkcellError
-from workcell.git import git
-from workcell.launcher import private_services
 from workcell_cli.arguments import FAILED, Parser
 from workcell_cli.following import run_command
 from workcell_cli.terminal import readable

@@ -16,12 +16,12 @@ from typing import TextIO
 
 import grpc
 
-from workcell.channels import CHUNK_BYTES
-from workcell.client import Client
+from workcell._client.client import Client
+from workcell._client.launcher import private_services
+from workcell._client.sandbox_client import Sandbox, SandboxClient
+from workcell._common.channels import CHUNK_BYTES
 from workcell.errors import ConfigurationError, FailedPreconditionError
-from workcell.launcher import private_services
 from workcell.sandbox import v1 as pb
-from workcell.sandbox_client import Sandbox, SandboxClient
 from workcell_cli.arguments import Parser, positive, sandbox_spec
 from workcell_cli.display import reason_name
 from workcell_cli.following import run_command

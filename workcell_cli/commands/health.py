@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from workcell.channels import DEFAULT_AGENT_ADDRESS, open_channel
-from workcell.health import CAUSE_TRAILER
+from workcell._common.channels import DEFAULT_AGENT_ADDRESS, open_channel
+from workcell._server.health import CAUSE_TRAILER
 from workcell.settings import Settings
 from workcell_cli.arguments import FAILED, Parser
 from workcell_cli.terminal import notify

@@ -9,11 +9,11 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any, cast
 
-from agent_service.doors.calls import Calls
-from agent_service.doors.extras import require_extra
+from agent_service.frontends.extras import require_extra
+from agent_service.frontends.rpc import Calls
+from workcell._client.client import Client
+from workcell._client.launcher import agent_client
 from workcell.agent import v1 as pb
-from workcell.client import Client
-from workcell.launcher import agent_client
 from workcell_cli.arguments import Parser
 from workcell_cli.following import run_command
 
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
 async def _serve(options: argparse.Namespace) -> int:
     from mcp.server.stdio import stdio_server
 
-    from agent_service.doors.mcp_server import mcp_server
+    from agent_service.frontends.mcp.server import mcp_server
 
     async with agent_client(options.server, options.plaintext) as client:
         await client.connect()

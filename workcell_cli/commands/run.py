@@ -4,11 +4,11 @@ import argparse
 import asyncio
 from pathlib import Path
 
+from workcell._client.connection import build
+from workcell._client.folder import PackedFolder, pack
+from workcell._client.launcher import agent_client
 from workcell.agent import v1 as pb
-from workcell.connection import build
 from workcell.errors import WorkcellError
-from workcell.folder import PackedFolder, pack
-from workcell.launcher import agent_client
 from workcell_cli import patches
 from workcell_cli.approvals import Approver
 from workcell_cli.arguments import FAILED, INTERRUPTED, Parser

@@ -4,10 +4,10 @@ import argparse
 import asyncio
 from contextlib import AsyncExitStack
 
-from agent_service.doors.opening import add_http_option
-from workcell.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS, is_local
+from agent_service.frontends.options import add_http_option
+from workcell._client.processes import listening_address, sandbox_environment, service_process
+from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS, is_local
 from workcell.errors import ConfigurationError
-from workcell.processes import listening_address, sandbox_environment, service_process
 from workcell.settings import read_environment
 from workcell_cli.arguments import COULD_NOT_START, FAILED, Parser
 from workcell_cli.commands.health import trouble_with

@@ -4,9 +4,9 @@ import argparse
 import sys
 from datetime import UTC
 
+from workcell._client.client import Client
+from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell.agent import v1 as pb
-from workcell.channels import DEFAULT_AGENT_ADDRESS
-from workcell.client import Client
 from workcell_cli.approvals import Approver
 from workcell_cli.arguments import Parser, positive
 from workcell_cli.display import Display, status_name, to_json

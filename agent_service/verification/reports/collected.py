@@ -2,10 +2,10 @@
 
 import zlib
 
+from agent_service.journal.test_report import Invocation, TestReport
 from agent_service.verification.reports.junit import Sources, read_junit
 from agent_service.verification.reports.probes.limits import MAX_BYTES, MAX_FILES, MAX_SOURCES
 from agent_service.verification.reports.records import read_record
-from agent_service.verification.reports.report import Invocation, TestReport
 from agent_service.verification.reports.suites import Suites, TooManyTestsError
 
 

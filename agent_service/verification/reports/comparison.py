@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from agent_service.journal.test_report import Invocation, Suite, TestReport
 from agent_service.verification.reports.junit import RUNNER as JUNIT
 from agent_service.verification.reports.names import full_name, shape, suite_shape
-from agent_service.verification.reports.report import Invocation, Suite, TestReport
 from workcell.agent import v1 as pb
 
 MAX_LISTED = 200

@@ -10,8 +10,8 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml.ElementTree import iterparse
 from junitparser import TestCase
 
+from agent_service.journal.test_report import Invocation
 from agent_service.verification.reports.names import clean, in_workspace
-from agent_service.verification.reports.report import Invocation
 from agent_service.verification.reports.suites import Suites
 
 RUNNER = "JUnit XML"

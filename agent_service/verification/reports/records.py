@@ -2,8 +2,8 @@
 
 import io
 
+from agent_service.journal.test_report import Invocation
 from agent_service.verification.reports.names import WORKSPACE, clean
-from agent_service.verification.reports.report import Invocation
 from agent_service.verification.reports.suites import OUTCOMES, Suites
 
 RUNNERS = ("pytest", "unittest", "node --test", "jest", "vitest", "mocha", "go test", "cargo test")

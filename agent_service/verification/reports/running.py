@@ -9,13 +9,13 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from agent_service.sandboxes import Sandbox
+from agent_service.journal.test_report import TestReport
 from agent_service.verification.reports.assignments import keep_python_probe
 from agent_service.verification.reports.collected import read_collected
 from agent_service.verification.reports.names import clean
 from agent_service.verification.reports.probes.limits import MAX_BYTES
 from agent_service.verification.reports.probes.toolbox import command_for
-from agent_service.verification.reports.report import TestReport
+from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell import errors
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -30,7 +30,7 @@ class Finished(Protocol):
     def exit(self) -> sandbox_pb.Exit: ...
 
 
-Ran = TypeVar("Ran", bound=Finished)
+R = TypeVar("R", bound=Finished)
 
 
 class _StepFailedError(Exception):
@@ -38,10 +38,10 @@ class _StepFailedError(Exception):
 
 
 async def run_check(
-    sandbox: Sandbox,
+    sandbox: SandboxHandle,
     request: sandbox_pb.ExecRequest,
-    run: Callable[[sandbox_pb.ExecRequest], Awaitable[Ran]],
-) -> tuple[Ran, TestReport | None]:
+    run: Callable[[sandbox_pb.ExecRequest], Awaitable[R]],
+) -> tuple[R, TestReport | None]:
     """The report is None if no known runner ran and no JUnit XML was written.
 
     Every step has an id that comes from the request's, so a second call only attaches.
@@ -65,7 +65,9 @@ async def run_check(
     return ran, await asyncio.to_thread(read_collected, packed, ran.exit.code)
 
 
-async def _upload_probes(sandbox: Sandbox, check: sandbox_pb.ExecRequest, folder: str) -> None:
+async def _upload_probes(
+    sandbox: SandboxHandle, check: sandbox_pb.ExecRequest, folder: str
+) -> None:
     async def source() -> AsyncGenerator[bytes, None]:
         yield await asyncio.to_thread(_probes)
 
@@ -95,7 +97,9 @@ def _probes() -> bytes:
     return packed.getvalue()
 
 
-async def _step(sandbox: Sandbox, check: sandbox_pb.ExecRequest, folder: str, name: str) -> bytes:
+async def _step(
+    sandbox: SandboxHandle, check: sandbox_pb.ExecRequest, folder: str, name: str
+) -> bytes:
     """Runs a module of the probes, once, and gives its output."""
     request = sandbox_pb.ExecRequest(
         exec_id=f"{check.exec_id}-{name}",

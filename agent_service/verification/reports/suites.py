@@ -1,7 +1,7 @@
 """Groups single results into the suites of a report."""
 
+from agent_service.journal.test_report import Suite
 from agent_service.verification.reports.names import WORKSPACE, clean, in_workspace
-from agent_service.verification.reports.report import Suite
 
 OUTCOMES = ("passed", "failed", "skipped", "errors")
 MAX_TESTS = 300_000

@@ -5,9 +5,9 @@ import importlib
 import os
 from typing import BinaryIO
 
-from .place import Json, Place, Refusal, shown
+from .context import Json, Refusal, WorkspaceContext, shown
 
-__all__ = ["Place", "Refusal", "perform"]
+__all__ = ["Refusal", "WorkspaceContext", "perform"]
 
 # An operation is the function of its name in this module, which is imported when first needed.
 _MODULES = {
@@ -42,7 +42,9 @@ _REFUSALS = {
 }
 
 
-def perform(name: str, request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def perform(
+    name: str, request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
+) -> Json:
     """The request and the result have the fields of the RPC's messages; unset ones may be absent.
 
     Bulk data comes from `source` and goes to `sink`. A result stays under 64 KiB as JSON.

@@ -10,7 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import IO, Any, BinaryIO
 
-from .place import Refusal
+from .context import Refusal
 
 MAX_HEADER_BYTES = 1024 * 1024  # tarfile reads a long name or a pax header whole
 MAX_LINK_BYTES = 4096

@@ -9,17 +9,17 @@ from functools import partial
 from typing import BinaryIO
 
 from .archive_formats import HARD_LINK, Member, bad_archive, reading
-from .files import copy, open_regular
-from .place import (
+from .context import (
     CHUNK_BYTES,
     DRAFT_PREFIX,
     Json,
-    Place,
     Refusal,
+    WorkspaceContext,
     draft_folder,
     open_folder,
     shown,
 )
+from .files import copy, open_regular
 
 MAX_MEMBERS = 250_000
 MAX_DEPTH = 200
@@ -27,7 +27,9 @@ MAX_DEPTH = 200
 _APPLE_DOUBLE = b"\0\5\x16\7"  # starts the `._NAME` file in which macOS keeps NAME's attributes
 
 
-def upload_archive(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def upload_archive(
+    request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
+) -> Json:
     folder = place.resolve(request)
     with tempfile.TemporaryFile(dir=place.state_dir) as spool:
         copy(source, spool, place.disk_bytes)
@@ -43,7 +45,7 @@ def upload_archive(request: Json, source: BinaryIO, sink: BinaryIO, place: Place
     return {"files": len(unpacked.sizes), "size_bytes": sum(unpacked.sizes.values())}
 
 
-def _check_size(place: Place, members: int, size: int) -> None:
+def _check_size(place: WorkspaceContext, members: int, size: int) -> None:
     if members > MAX_MEMBERS or size > place.disk_bytes:
         raise Refusal(
             "RESOURCE_EXHAUSTED",
@@ -150,7 +152,9 @@ def _moves(draft: str, folder: str) -> Iterator[tuple[str, str]]:
             yield entry.path, target
 
 
-def download_archive(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def download_archive(
+    request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
+) -> Json:
     folder = place.resolve(request)
     with (
         open_folder(folder),

@@ -5,9 +5,9 @@ import re
 from bisect import bisect_left
 from typing import BinaryIO
 
+from .context import Json, Refusal, WorkspaceContext
 from .excerpts import line_number, nearest_match, unified_diff
 from .files import MAX_TEXT_BYTES, open_regular, replacing, require_writable
-from .place import Json, Place, Refusal
 from .text_format import Text
 
 MAX_REPLACEMENTS = 100_000
@@ -17,7 +17,7 @@ NEARBY_BYTES = 4096  # how far to look for the ending of an edited line
 _LINE_BREAK = re.compile(rb"(\r\n|\n|\r)")
 
 
-def edit_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def edit_file(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     """The source is a JSON list of [old, new, replace_all]."""
     edits = json.loads(b"".join(iter(lambda: source.read(MAX_TEXT_BYTES), b"")))
     path, real = request["path"], place.resolve(request)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
-from .place import clipped, shown
+from .context import clipped, shown
 
 CONTEXT_LINES = 3
 WINDOW_LINES = 200

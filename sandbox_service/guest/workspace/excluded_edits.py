@@ -1,7 +1,7 @@
 """Keeps a set-up's edits to recorded files out of snapshots, also as those files change again."""
 
+from .context import WorkspaceContext
 from .objects import ObjectWriter
-from .place import Place
 
 MAX_MERGED_BYTES = 16 * 1024 * 1024
 _SYMLINK = b"120000"
@@ -14,7 +14,7 @@ Edits = dict[bytes, tuple[Version, Version, tuple[Version, Version]]]
 
 
 def recorded_version(
-    place: Place, objects: ObjectWriter, edits: Edits, path: bytes, on_disk: Version
+    place: WorkspaceContext, objects: ObjectWriter, edits: Edits, path: bytes, on_disk: Version
 ) -> Version:
     """The file as it would be without the excluded edit."""
     before, after, (last_on_disk, recorded) = edits[path]
@@ -25,7 +25,7 @@ def recorded_version(
 
 
 def version_for_disk(
-    place: Place, objects: ObjectWriter, edits: Edits, path: bytes, recorded: Version
+    place: WorkspaceContext, objects: ObjectWriter, edits: Edits, path: bytes, recorded: Version
 ) -> Version:
     """The file with the excluded edit made again."""
     before, after, _ = edits[path]
@@ -35,7 +35,7 @@ def version_for_disk(
 
 
 def _merge(
-    place: Place, objects: ObjectWriter, base: Version, ours: Version, theirs: Version
+    place: WorkspaceContext, objects: ObjectWriter, base: Version, ours: Version, theirs: Version
 ) -> Version:
     if theirs == base:
         return ours
@@ -51,7 +51,7 @@ def _merge(
     return mode, objects.add(b"blob", merge(*contents)) if contents else theirs[1]
 
 
-def _read_blobs(place: Place, ids: list[bytes]) -> list[bytes]:
+def _read_blobs(place: WorkspaceContext, ids: list[bytes]) -> list[bytes]:
     """Gives none if one is too large."""
     from subprocess import PIPE
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from .place import (
+from .context import (
     CHUNK_BYTES,
     MAX_LISTING_BYTES,
     Json,
-    Place,
     Refusal,
+    WorkspaceContext,
     draft_name,
     open_folder,
     shown,
@@ -27,7 +27,7 @@ MAX_TEXT_BYTES = 16 * 1024 * 1024
 _KINDS = {stat.S_IFREG: "FILE", stat.S_IFDIR: "DIRECTORY", stat.S_IFLNK: "SYMLINK"}
 
 
-def write_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def write_file(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     if request.get("path", "").endswith("/"):
         raise OSError(errno.EISDIR, "The path names a folder")
     real = place.resolve(request)
@@ -53,7 +53,7 @@ def _in_format_of(real: str, path: str, source: BinaryIO) -> tuple[BinaryIO, str
     return io.BytesIO(data), kept
 
 
-def read_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def read_file(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     with open_regular(place.resolve(request)) as file:
         # Stops at today's size, so that a growing log ends. Files in /proc claim to be empty.
         size = os.fstat(file.fileno()).st_size or place.disk_bytes
@@ -66,7 +66,9 @@ def read_file(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> 
     return {}
 
 
-def list_directory(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def list_directory(
+    request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
+) -> Json:
     try:
         after = bytes.fromhex(request.get("page_token", ""))
     except ValueError:

@@ -4,7 +4,7 @@ import re
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from .place import Place
+from .context import WorkspaceContext
 
 if TYPE_CHECKING:
     from .programs import Program
@@ -37,7 +37,7 @@ def git_refuses(name: bytes, is_symlink: bool) -> bool:
 class GitIgnores:
     """Asks git about the workspace's .gitignore files. It starts at the first question."""
 
-    def __init__(self, place: Place, stack: ExitStack) -> None:
+    def __init__(self, place: WorkspaceContext, stack: ExitStack) -> None:
         self._place = place
         self._stack = stack
         self._git: Program | None = None

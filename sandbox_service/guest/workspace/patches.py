@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from subprocess import PIPE
 from typing import BinaryIO, NamedTuple
 
+from .context import CHUNK_BYTES, Json, Refusal, WorkspaceContext, draft_folder, shown
 from .excluded_edits import version_for_disk
 from .files import copy, postdate
 from .objects import ObjectWriter
-from .place import CHUNK_BYTES, Json, Place, Refusal, draft_folder, shown
 from .programs import Program, ProgramError, git
 from .snapshots import EXECUTABLE, FILE, SYMLINK, History, record
 
@@ -41,7 +41,7 @@ class Change(NamedTuple):
     blob_id: bytes
 
 
-def diff(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def diff(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     old = request["from_snapshot_id"]
     new = request.get("to_snapshot_id") or record(place)["snapshot_id"]
     since = request.get("changed_since_snapshot_id") or old
@@ -82,7 +82,7 @@ def _pieces(program: Program, paths: list[bytes]) -> Iterator[tuple[bytes, bytea
         yield path, piece
 
 
-def read_snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def read_snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     snapshot_id, path = request["snapshot_id"], os.path.normpath(request["path"])
     if os.path.isabs(path) or path.split("/")[0] == "..":
         raise Refusal("INVALID_ARGUMENT", "BAD_PATH", "Give a path within the workspace.")
@@ -100,7 +100,7 @@ def read_snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: Place)
     return {}
 
 
-def _read_entry(place: Place, entry: list[bytes]) -> tuple[bytes, int]:
+def _read_entry(place: WorkspaceContext, entry: list[bytes]) -> tuple[bytes, int]:
     if entry[1] == b"tree":
         with git(place, "ls-tree", "-r", "-z", "--name-only", entry[2].decode()) as program:
             paths = sorted(iter(program.read_field, b""), key=lambda path: path.count(b"/"))
@@ -112,7 +112,7 @@ def _read_entry(place: Place, entry: list[bytes]) -> tuple[bytes, int]:
     return data, int(entry[3])
 
 
-def apply_patch(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def apply_patch(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     base = request["base_snapshot_id"]
     with _snapshots(place, base), tempfile.TemporaryDirectory(dir=place.state_dir) as scratch:
         with open(f"{scratch}/patch", "w+b") as patch:
@@ -130,7 +130,7 @@ def apply_patch(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -
     return {"snapshot_id": result}
 
 
-def _patched_tree(place: Place, base: str, patch: BinaryIO, index: str) -> str:
+def _patched_tree(place: WorkspaceContext, base: str, patch: BinaryIO, index: str) -> str:
     """Git patches an index, never the workspace, and refuses paths in `.git` or outside."""
     with git(place, "read-tree", base, index=index):
         pass
@@ -143,7 +143,7 @@ def _patched_tree(place: Place, base: str, patch: BinaryIO, index: str) -> str:
         raise _does_not_apply(re.sub(r"(?m)^(error|fatal): ", "", error.complaint)) from None
 
 
-def _check_out(place: Place, changes: list[Change]) -> None:
+def _check_out(place: WorkspaceContext, changes: list[Change]) -> None:
     """All that can fail comes first, and then only removals and renames are left."""
     top = os.fsencode(place.workspace)
     with place.lock(History.LOCK), draft_folder(place.workspace) as drafts:
@@ -169,7 +169,9 @@ def _check_out(place: Place, changes: list[Change]) -> None:
             os.rename(draft, target)
 
 
-def _with_excluded_edits(place: Place, history: History, changes: list[Change]) -> list[Change]:
+def _with_excluded_edits(
+    place: WorkspaceContext, history: History, changes: list[Change]
+) -> list[Change]:
     objects, merged = ObjectWriter(place.git_dir()), []
     for path, mode, blob_id in changes:
         if path in history.edits:
@@ -244,7 +246,7 @@ def _make_way(top: bytes, path: bytes) -> None:
         shutil.rmtree(obstacle)
 
 
-def changes_between(place: Place, old: str, new: str) -> list[Change]:
+def changes_between(place: WorkspaceContext, old: str, new: str) -> list[Change]:
     with _snapshots(place, old, new), git(place, *_DIFF_TREE, old, new, "--") as program:
         return _read_changes(program)
 
@@ -259,7 +261,7 @@ def _read_changes(program: Program) -> list[Change]:
 
 
 @contextmanager
-def _snapshots(place: Place, *ids: str) -> Iterator[None]:
+def _snapshots(place: WorkspaceContext, *ids: str) -> Iterator[None]:
     """Looks the ids up only if git fails, which saves a process on every step."""
     for snapshot_id in ids:
         if not re.fullmatch("[0-9a-f]{40}", snapshot_id):
@@ -272,7 +274,7 @@ def _snapshots(place: Place, *ids: str) -> Iterator[None]:
         raise
 
 
-def _require_snapshot(place: Place, snapshot_id: str) -> None:
+def _require_snapshot(place: WorkspaceContext, snapshot_id: str) -> None:
     try:
         with git(place, "cat-file", "-e", snapshot_id + "^{tree}"):
             pass

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from io import BufferedReader
 from typing import IO
 
-from .place import CHUNK_BYTES, Place, Refusal
+from .context import CHUNK_BYTES, Refusal, WorkspaceContext
 
 GIT_SECONDS = 600
 MAX_COMPLAINT_BYTES = 1200
@@ -103,7 +103,10 @@ def running(
 
 
 def git(
-    place: Place, *arguments: str, stdin: IO[bytes] | int = subprocess.DEVNULL, index: str = "index"
+    place: WorkspaceContext,
+    *arguments: str,
+    stdin: IO[bytes] | int = subprocess.DEVNULL,
+    index: str = "index",
 ) -> AbstractContextManager[Program]:
     """Runs away from the workspace, so that no .gitattributes has a say."""
     folder = place.git_dir()

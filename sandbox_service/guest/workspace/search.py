@@ -7,8 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TypeVar
 
+from .context import (
+    DRAFT_PREFIX,
+    MAX_LISTING_BYTES,
+    Json,
+    Refusal,
+    WorkspaceContext,
+    clipped,
+    shown,
+)
 from .files import open_regular
-from .place import DRAFT_PREFIX, MAX_LISTING_BYTES, Json, Place, Refusal, clipped, shown
 from .programs import Program, ProgramError, running
 
 DEFAULT_PATHS = 1000
@@ -27,7 +35,7 @@ _BINARY_NOTE = re.compile(rb"(?s).*?: (WARNING: stopped searching binary|binary 
 Item = TypeVar("Item")
 
 
-def glob(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def glob(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     folder = place.resolve(request)
     paths = sorted(_matching(place, folder, request["pattern"]))
     found = (_from_top(place, folder, path) for path in paths)
@@ -36,7 +44,7 @@ def glob(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
     return {}
 
 
-def grep(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def grep(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     folder, target = place.resolve(request), "."
     options = [
         *("--line-number", "--with-filename", "--no-heading", "--crlf", "--sort=path"),
@@ -65,7 +73,7 @@ def grep(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
     return {}
 
 
-def _matching(place: Place, folder: str, pattern: str) -> set[bytes]:
+def _matching(place: WorkspaceContext, folder: str, pattern: str) -> set[bytes]:
     """rg lets a glob bring ignored files back, so a listing without the glob has its say too."""
     listings = []
     for options in (["--files", _glob_option(folder, pattern)], ["--files"]):
@@ -82,7 +90,7 @@ def _glob_option(folder: str, pattern: str) -> str:
 
 
 @contextmanager
-def _rg(place: Place, folder: str, options: list[str], target: str) -> Iterator[Program]:
+def _rg(place: WorkspaceContext, folder: str, options: list[str], target: str) -> Iterator[Program]:
     argv = [*place.rg, *_OPTIONS, *options, "--glob=!.git", f"--glob=!{DRAFT_PREFIX}*", target]
     try:
         with running(argv, folder, SEARCH_SECONDS, good_codes=(0, 1)) as program:
@@ -104,7 +112,7 @@ def _read_matches(program: Program) -> Iterator[tuple[bytes, int, str]]:
             yield path, int(number), clipped(shown(text), MAX_LINE_BYTES)
 
 
-def _from_top(place: Place, folder: str, path: bytes) -> str:
+def _from_top(place: WorkspaceContext, folder: str, path: bytes) -> str:
     whole = os.path.normpath(os.path.join(folder, os.fsdecode(path)))
     return shown(whole.removeprefix(f"{place.workspace}/"))
 

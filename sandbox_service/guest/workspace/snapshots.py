@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, BinaryIO
 
+from .context import CHUNK_BYTES, DRAFT_PREFIX, Json, Refusal, WorkspaceContext, clipped, shown
 from .excluded_edits import Edits, Version, recorded_version
 from .ignores import CACHE_MARKERS, GitIgnores, git_refuses, is_cache
 from .objects import ObjectWriter
-from .place import CHUNK_BYTES, DRAFT_PREFIX, Json, Place, Refusal, clipped, shown
 
 MAX_EXCLUDED_PATHS = 100
 MAX_EXCLUDED_PATH_BYTES = 200
@@ -41,7 +41,7 @@ class History:
 
     LOCK = "snapshots"
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: WorkspaceContext) -> None:
         self._path = f"{place.state_dir}/history"
         self.root: Record | None = None
         self.held: set[bytes] = set()  # recorded whenever they exist, though `root` may lack them
@@ -63,11 +63,11 @@ class History:
         self.held.update(path[: end + 1] for end, byte in enumerate(path) if byte == ord("/"))
 
 
-def snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     return record(place, request.get("new_files", 0), request.get("paths", []))
 
 
-def record(place: Place, new_files: int = 0, paths: Iterable[str] = ()) -> Json:
+def record(place: WorkspaceContext, new_files: int = 0, paths: Iterable[str] = ()) -> Json:
     with place.lock(History.LOCK):
         history = History(place)
         before = (history.root, len(history.excluded), dict(history.edits))
@@ -139,7 +139,7 @@ def _with_files(objects: ObjectWriter, folder: Record, files: dict[bytes, Versio
     return FOLDER, objects.add(b"tree", _tree(records), folder[1]), (records, frozenset(), 0)
 
 
-def _focus(place: Place, paths: Iterable[str]) -> Focus:
+def _focus(place: WorkspaceContext, paths: Iterable[str]) -> Focus:
     focus: dict[bytes, Any] = {}
     for path in paths:
         parent, name = os.path.split(os.path.join(place.workspace, path))
@@ -160,7 +160,7 @@ def _focus(place: Place, paths: Iterable[str]) -> Focus:
 class _Walk:
     def __init__(
         self,
-        place: Place,
+        place: WorkspaceContext,
         history: History,
         objects: ObjectWriter,
         ignores: GitIgnores,

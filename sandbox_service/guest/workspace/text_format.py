@@ -8,7 +8,7 @@ import codecs
 import re
 from collections import Counter, defaultdict, deque
 
-from .place import Refusal, shown
+from .context import Refusal, shown
 
 # UTF-32's little-endian mark starts with UTF-16's.
 _WIDE_ENCODINGS = ("UTF-32LE", "UTF-32BE", "UTF-16LE", "UTF-16BE")

@@ -12,9 +12,9 @@ from contextlib import suppress
 from subprocess import PIPE
 from typing import BinaryIO
 
+from .context import Json, Refusal, WorkspaceContext, draft_name
 from .ignores import CACHE_MARKERS, is_cache
 from .patches import changes_between
-from .place import Json, Place, Refusal, draft_name
 from .programs import git
 from .snapshots import CLOCK_TICK_NS, EXECUTABLE, FILE
 
@@ -26,7 +26,7 @@ PLACEHOLDER_AGE_SECONDS = 2
 _GIT = b".git"
 
 
-def track_files(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def track_files(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     top = os.fsencode(place.workspace) + b"/"
     if patched := request.get("placeholder_snapshot_id"):
         _write_placeholders(place, top, request["base_snapshot_id"], patched)
@@ -46,7 +46,7 @@ def track_files(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -
     return {}
 
 
-def list_file_use(request: Json, source: BinaryIO, sink: BinaryIO, place: Place) -> Json:
+def list_file_use(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
     """The first answer is kept, so that a repeat does not see what came after."""
     kept = f"{place.state_dir}/file-use"
     with place.lock("tracking"):
@@ -59,7 +59,7 @@ def list_file_use(request: Json, source: BinaryIO, sink: BinaryIO, place: Place)
     return {}
 
 
-def _file_use(place: Place) -> Json:
+def _file_use(place: WorkspaceContext) -> Json:
     try:
         with open(f"{place.state_dir}/tracked", "rb") as file:
             stamps, reliable = marshal.load(file)
@@ -147,7 +147,7 @@ def _commands_are_running() -> bool:
     return False
 
 
-def _write_placeholders(place: Place, top: bytes, base: str, patched: str) -> None:
+def _write_placeholders(place: WorkspaceContext, top: bytes, base: str, patched: str) -> None:
     """Looking at a file's size leaves no trace, so each gets the size that it is going to have."""
     changes = changes_between(place, base, patched)
     old = time.time() - PLACEHOLDER_AGE_SECONDS

@@ -1,0 +1,113 @@
+"""Starts a task from another's messages and files, at its end or at any earlier event."""
+
+import asyncio
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from sqlalchemy import Row
+
+from agent_service.api.validation import require
+from agent_service.journal.metadata import InitialState
+from agent_service.journal.state import BASELINE, State, replay
+from agent_service.model.protocol import ToolMessage
+from agent_service.model.stored import encode
+from agent_service.store import Store
+from agent_service.workspace.patches import withheld
+from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError
+
+_NEVER_INHERITED = (
+    *("request_id", "goal", "context", "images", "labels"),
+    *("continue_task_id", "at_sequence", "secrets"),
+)
+_MERGED_BY_FIELD = ("model", "budget")
+SAVE_WAITS_SECONDS = (0.1, 0.4, 1, 2)
+
+
+def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRequest:
+    require(
+        not child.workspace.ByteSize(),
+        "A continued task starts from its parent's files. Leave workspace unset.",
+    )
+    merged = pb.RunTaskRequest()
+    merged.CopyFrom(parent)
+    given = [field.name for field, _ in child.ListFields()]
+    for name in {*_NEVER_INHERITED, *given}.difference(_MERGED_BY_FIELD, ["workspace"]):
+        merged.ClearField(name)  # type: ignore[arg-type]
+    if child.no_default_tools:
+        merged.ClearField("tools")
+    merged.MergeFrom(child)
+    # The files and messages may still hold the parent's secrets, even those that were replaced.
+    merged.secrets[:] = sorted({*child.secrets, *parent.secrets, *parent.setup_secrets.values()})
+    return merged
+
+
+async def origin_after(
+    store: Store, task: Row[Any], parent: pb.RunTaskRequest, request: pb.RunTaskRequest
+) -> InitialState:
+    rewound = request.HasField("at_sequence")
+    if not rewound and not task.finished_at:
+        raise FailedPreconditionError(
+            "TASK_NOT_FINISHED",
+            "The task has not finished. Steer it with SendMessage, or fork it with at_sequence.",
+        )
+    last = request.at_sequence if rewound else task.last_sequence
+    require(
+        1 <= last <= task.last_sequence,
+        f"at_sequence must be from 1 to {task.last_sequence}, the task's last event.",
+    )
+    state = await _state_at(store, task.id, last)
+    for wait in SAVE_WAITS_SECONDS:
+        if state.unsaved and not task.finished_at:  # its worker may be storing that step just now
+            await asyncio.sleep(wait)
+            state = await _state_at(store, task.id, last)
+    conversation = state.main
+    for call in list(conversation.calls):
+        if not call.result:
+            result = ToolMessage(call.request.id, "Error: this call was not carried out.")
+            conversation.settle(call, result, "")
+
+    same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
+    held = state.sandbox if task.finished_at and state.finished and same_sandbox else None
+    baseline = state.trials[BASELINE].patched.checks
+    if not same_sandbox or parent.checks != request.checks or len(baseline) < len(request.checks):
+        baseline = []
+    return InitialState(
+        messages=[encode(message) for message in conversation.messages],
+        workspace_artifact_id=state.workspace_artifact_id,
+        base_commit=state.base_commit,
+        files=state.files,
+        withheld=sorted(withheld(parent, state.files)),
+        sandbox=held and held.model_copy(update={"inherited": True}),
+        loss=state.news_of_loss() if state.sandbox and not held else conversation.loss,
+        baseline=[MessageToDict(check.run) for check in baseline],
+        untouched_reports=state.untouched_reports if same_sandbox else {},
+        setup_record=state.setup_record if same_sandbox else None,
+        patched_setup=state.patched_setup,
+        results=state.results,
+        output_artifact_ids=sorted(state.output_artifact_ids),
+        plan=MessageToDict(conversation.plan),
+        plan_approved=state.plan_approved,
+        system=state.origin.system,
+        tools=state.origin.tools,
+    )
+
+
+async def _state_at(store: Store, task_id: str, last: int) -> State:
+    """Its `unsaved` names the calls whose changes may be missing."""
+    state, lost = State(InitialState()), False
+    async for event, detail in replay(store.events, task_id):
+        if detail.origin:
+            state = State(detail.origin)
+        if event.sequence <= last or event.HasField("cloned"):
+            state.apply(event, detail)
+        elif event.HasField("attempt_started"):
+            break
+        elif event.HasField("files_changed") and detail.through <= last:
+            # A step's changes are stored a moment after its result, while the model thinks.
+            state.apply_files(event, detail)
+        elif event.HasField("sandbox_changed"):
+            lost = True
+        elif not lost and (detail.changed_paths is not None or event.HasField("finished")):
+            state.unsaved = {}  # a save came before this, and found no change
+    return state

@@ -1,0 +1,1 @@
+"""Decides when and where tasks run, and deletes what is due."""

@@ -1,0 +1,210 @@
+"""Decides when and where a task runs, by leaving that to Temporal."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import structlog
+from temporalio.client import Client
+from temporalio.common import Priority, WorkflowIDConflictPolicy
+from temporalio.service import RPCError
+from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+
+from agent_service.dispatch.cluster import workflows
+from agent_service.dispatch.cluster.activities import HEARTBEAT_SECONDS, TaskActivities
+from agent_service.dispatch.cluster.schedules import Schedules
+from agent_service.dispatch.cluster.sidecars import Sidecars
+from agent_service.dispatch.cluster.temporal import (
+    CALL_TIMEOUT,
+    check_namespace,
+    unavailable_on_failure,
+)
+from agent_service.dispatch.local import queue_full
+from agent_service.runner.services import Services
+from agent_service.store.postgres.backlog import Backlog
+from agent_service.store.postgres.schedule_rows import ScheduleRows
+
+WAKE_TIMEOUT = timedelta(seconds=2)
+SWEEP_SECONDS = 3.0
+TASKS_A_SWEEP = 200
+RESTORE_SECONDS = 600.0
+STOP_SECONDS = 5.0
+# A tenant's tasks beyond this many go behind others' in Temporal's queue.
+BULK_TASKS = 16
+
+log = structlog.get_logger()
+
+
+class TemporalDispatcher:
+    def __init__(
+        self,
+        services: Services,
+        client: Client,
+        queue: str,
+        backlog: Backlog,
+        rows: ScheduleRows,
+        sidecars: Sidecars,
+    ) -> None:
+        self._settings = services.settings
+        self._client = client
+        self._queue = queue
+        self._backlog = backlog
+        self._sidecars = sidecars
+        self._activities = TaskActivities(services, backlog)
+        self._schedules = Schedules(services, self, client, queue, rows)
+        self._admitting: dict[str, str] = {}
+
+    def scheduler(self) -> Schedules:
+        return self._schedules
+
+    @asynccontextmanager
+    async def admitting(self, task_id: str, tenant: str) -> AsyncIterator[None]:
+        """The queue is the cluster's, and this replica's free places count as room beside it."""
+        here = self._activities.running | self._admitting.keys()
+        own = [each for each, whose in self._admitting.items() if whose == tenant]
+        room = self._settings.max_running_tasks + self._settings.max_queued_tasks
+        self._admitting[task_id] = tenant
+        try:
+            ahead = len(own) + await self._backlog.count_active(tenant, apart_from=own)
+            if ahead and len(here) + await self._backlog.count_queued(apart_from=here) >= room:
+                raise queue_full(self._settings.max_queued_tasks)
+            with unavailable_on_failure():
+                await self._start(task_id, priority=_priority(ahead))
+            yield
+        finally:
+            del self._admitting[task_id]
+
+    async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
+        try:
+            await self._signal(task_id, cancelled)
+        except RPCError as error:  # the letter is stored, and a sweep will find it
+            log.warning("wake_postponed", task_id=task_id, error=error.message)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Stopping fails this replica's activities, and Temporal hands them on at once."""
+        worker = self._worker(
+            self._queue,
+            activities=[self._activities.end, self._schedules.fire],
+            workflows=[workflows.TaskWorkflow, workflows.FiringWorkflow],
+        )
+        # A worker that fails for good takes the process with it, for its supervisor to restart.
+        async with asyncio.TaskGroup() as group:
+            jobs = [
+                group.create_task(_run_while(worker, asyncio.Event().wait)),
+                group.create_task(self._take_tasks()),
+                group.create_task(_every(SWEEP_SECONDS, self._pass_on_news)),
+                group.create_task(_every(RESTORE_SECONDS, self._restore)),
+            ]
+            yield
+            for job in jobs:
+                job.cancel()
+
+    async def _take_tasks(self) -> None:
+        """Only while its sidecar answers, or tasks would wait here that others could run."""
+        while True:
+            await self._sidecars.until_own_answers()
+            try:
+                await check_namespace(self._client)
+            except RPCError:  # a worker that starts while Temporal is away fails for good
+                await asyncio.sleep(SWEEP_SECONDS)
+                continue
+            places = {
+                workflows.work_queue(self._queue): self._settings.max_running_tasks,
+                workflows.reserve_queue(self._queue): self._settings.reserved_tasks,
+            }
+            async with asyncio.TaskGroup() as group:
+                silent = group.create_task(self._sidecars.until_own_is_silent())
+                for queue in filter(places.get, places):
+                    worker = self._worker(
+                        queue,
+                        activities=[self._activities.work],
+                        max_concurrent_activities=places[queue],
+                    )
+                    group.create_task(_run_while(worker, partial(asyncio.shield, silent)))
+            log.error("sidecar_silent", effect="This replica runs no tasks until it answers.")
+
+    def _worker(self, queue: str, **options: Any) -> Worker:
+        return Worker(
+            self._client,
+            task_queue=queue,
+            # What Temporal gives to a frozen replica waits for a timeout, so each has one poll
+            # open, and no workflow is tied to one by a cache.
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            max_cached_workflows=0,
+            max_heartbeat_throttle_interval=timedelta(seconds=2 * HEARTBEAT_SECONDS),
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            **options,
+        )
+
+    async def _start(
+        self,
+        task_id: str,
+        signal: str | None = None,
+        timeout: timedelta = CALL_TIMEOUT,
+        priority: int | None = None,
+    ) -> None:
+        await self._client.start_workflow(
+            workflows.TaskWorkflow.run,
+            task_id,
+            id=task_id,
+            task_queue=self._queue,
+            task_timeout=workflows.WORKFLOW_TASK_TIMEOUT,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            start_signal=signal,
+            priority=Priority(priority_key=priority),
+            rpc_timeout=timeout,
+        )
+
+    async def _signal(self, task_id: str, cancelled: bool) -> None:
+        await self._start(task_id, "cancel" if cancelled else "wake", WAKE_TIMEOUT)
+
+    async def _pass_on_news(self) -> None:
+        """For a replica that died, or found Temporal away, between a commit and its signal."""
+        for task in await self._backlog.with_news(time.time() - SWEEP_SECONDS, TASKS_A_SWEEP):
+            await self._signal(task.id, task.cancelled)
+            await self._backlog.mark_told(task)
+
+    async def _restore(self) -> None:
+        """Gives back to Temporal whatever it has lost, so that only PostgreSQL needs a backup."""
+        for task_id in await self._backlog.unfinished_ids():
+            await self._start(task_id)
+        await self._schedules.restore()
+
+
+def _priority(ahead: int) -> int:
+    """For a task with so many of its tenant's ahead of it."""
+    if not ahead:
+        return workflows.ONLY
+    return workflows.USUAL if ahead < BULK_TASKS else workflows.BULK
+
+
+async def _run_while(worker: Worker, waiting: Callable[[], Awaitable[object]]) -> None:
+    """Shuts the worker down when the wait ends, or when this is cancelled."""
+    run, wait = asyncio.create_task(worker.run()), asyncio.ensure_future(waiting())
+    try:
+        await asyncio.wait([run, wait], return_when=asyncio.FIRST_COMPLETED)
+        if not run.done():
+            await worker.shutdown()
+        await run
+    finally:
+        wait.cancel()
+        with suppress(TimeoutError):  # only if Temporal is away
+            await asyncio.wait_for(worker.shutdown(), STOP_SECONDS)
+        run.cancel()
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception as error:
+            log.warning("chore_postponed", chore=chore.__name__, error=repr(error))
+            await asyncio.sleep(SWEEP_SECONDS)
+        else:
+            await asyncio.sleep(seconds)

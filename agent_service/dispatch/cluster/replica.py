@@ -1,0 +1,86 @@
+"""The parts that a replica has in place of one machine's."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from sqlalchemy import Connection, insert, select
+
+from agent_service.dispatch.cluster import temporal
+from agent_service.dispatch.cluster.dispatcher import TemporalDispatcher
+from agent_service.dispatch.cluster.hub import ClusterHub
+from agent_service.dispatch.cluster.sidecars import Sidecars
+from agent_service.journal.hub import Hub
+from agent_service.runner.services import Services
+from agent_service.settings import AgentSettings
+from agent_service.store import Store
+from agent_service.store.database import take_turns
+from agent_service.store.postgres.backlog import Backlog
+from agent_service.store.postgres.database import Postgres
+from agent_service.store.postgres.schedule_rows import ScheduleRows
+from agent_service.store.schema import cluster
+from agent_service.store.vault import Vault
+from agent_service.workspace.sandbox_client import SandboxClients
+from workcell._common.channels import is_local
+from workcell.errors import ConfigurationError, FailedPreconditionError
+
+
+class Replica:
+    def __init__(self, settings: AgentSettings, sidecar: str, *, plaintext: bool) -> None:
+        if not (settings.database_url and settings.temporal_address):
+            raise ConfigurationError(
+                "A cluster needs both WORKCELL_DATABASE_URL and WORKCELL_TEMPORAL_ADDRESS, and one "
+                "machine needs neither. Set the other one, or unset this one."
+            )
+        if not (settings.token and settings.secret_key):
+            raise ConfigurationError(
+                "Replicas must share WORKCELL_TOKEN and WORKCELL_SECRET_KEY, so none is generated. "
+                "Set both, to the same long random values on every replica."
+            )
+        if is_local(sidecar) and not is_local(settings.temporal_address):
+            raise ConfigurationError(
+                f"Other replicas can't reach this one's sandbox service at {sidecar}. Give "
+                "--sandbox an address that means the same on every machine."
+            )
+        self._settings = settings
+        self._sidecar = sidecar
+        self._plaintext = plaintext
+        self._vault = Vault(settings.secret_key.get_secret_value())
+        url = settings.database_url.get_secret_value()
+        self.database = Postgres(
+            url, settings.database_connections, ca=settings.tls_ca, plaintext=plaintext
+        )
+
+    @asynccontextmanager
+    async def joined(self, store: Store) -> AsyncIterator[tuple[Hub, SandboxClients]]:
+        """Comes before anything is written, so that a replica with the wrong key does no harm."""
+        settings, plaintext = self._settings, self._plaintext
+        self._name = await self.database.run(self._agree_on_name)
+        self._client = await temporal.connect(settings, plaintext=plaintext)
+        copying = asyncio.create_task(store.tokens.keep_published(settings.token_list_path()))
+        try:
+            async with ClusterHub(self.database.parameters).connected() as hub:
+                self._sidecars = Sidecars(self._sidecar, settings, store, plaintext=plaintext)
+                yield hub, self._sidecars
+        finally:
+            copying.cancel()
+
+    def dispatcher(self, services: Services) -> TemporalDispatcher:
+        backlog, rows = Backlog(self.database), ScheduleRows(self.database, self._vault)
+        return TemporalDispatcher(services, self._client, self._name, backlog, rows, self._sidecars)
+
+    def _agree_on_name(self, connection: Connection) -> str:
+        """It names the task queues, so that two clusters in one namespace keep their own tasks."""
+        take_turns(connection, "cluster")
+        sealed = connection.scalar(select(cluster.c.sealed_name))
+        if not sealed:
+            sealed = self._vault.seal(f"workcell-{secrets.token_hex(6)}".encode())
+            connection.execute(insert(cluster), {"sealed_name": sealed})
+        try:
+            return self._vault.unseal(sealed).decode()
+        except FailedPreconditionError:
+            raise ConfigurationError(
+                "WORKCELL_SECRET_KEY is not the one that this cluster was started with. Give every "
+                "replica that one."
+            ) from None

@@ -1,0 +1,155 @@
+"""Deletes what is due: released sandboxes, and what the operator's retention lets go."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import structlog
+from sqlalchemy import Row
+
+from agent_service.settings import AgentSettings
+from agent_service.store import Store
+from agent_service.store.accounts import DAY_SECONDS
+from agent_service.store.leases import SandboxRef
+from agent_service.workspace.sandbox_client import (
+    SandboxClients,
+    SandboxLostError,
+    SidecarSilentError,
+)
+
+SWEEP_SECONDS = 5.0
+DELETE_SECONDS = 30.0
+MAX_DELETES_AT_ONCE = 4
+# A sidecar that is silent for this long is gone for good, and its guests expire by themselves.
+FORGET_SIDECAR_SECONDS = 3600.0
+AGE_SWEEP_SECONDS = 600.0
+SHRINK_SECONDS = 30.0
+RETRY_SECONDS = 30.0
+TASKS_A_PAGE = 1000
+
+Sweep = Callable[[], Awaitable[None]]
+
+log = structlog.get_logger()
+
+
+class Janitor:
+    def __init__(self, store: Store, sandboxes: SandboxClients, settings: AgentSettings) -> None:
+        self._store = store
+        self._sandboxes = sandboxes
+        self._settings = settings
+        self._started_at = time.time()
+        self._woken = asyncio.Event()
+        self._short_of_room = False
+        self._clearing: dict[str, asyncio.Task[None]] = {}
+        self._silent_since: dict[str, float] = {}
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def make_room(self) -> None:
+        """Gives up the sandboxes that are kept for continuations, as a running task needs one."""
+        self._short_of_room = True
+        self.wake()
+
+    async def run(self) -> None:
+        """Each sweep has its own loop, so that one which fails or is slow holds up no other."""
+        store = self._store
+        async with asyncio.TaskGroup() as background:
+            for name, sweep, seconds in (
+                ("deleted_tasks", store.tasks.finish_deletions, SWEEP_SECONDS),
+                ("deleted_artifacts", store.artifacts.finish_deletions, SWEEP_SECONDS),
+                ("free_pages", store.database.shrink, SHRINK_SECONDS),
+                ("cached_replies", store.replies.delete_expired, AGE_SWEEP_SECONDS),
+                ("abandoned_uploads", self._delete_abandoned_uploads, AGE_SWEEP_SECONDS),
+                ("old_tasks", self._delete_old_tasks, AGE_SWEEP_SECONDS),
+                ("old_uploads", self._delete_old_uploads, AGE_SWEEP_SECONDS),
+            ):
+                background.create_task(_repeat(name, sweep, seconds))
+            while True:
+                self._woken.clear()
+                await _attempt("sandboxes", partial(self._delete_sandboxes, background))
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), SWEEP_SECONDS)
+
+    async def _delete_sandboxes(self, background: asyncio.TaskGroup) -> None:
+        """Other replicas' sidecars are cleared in the background, as one may be dead."""
+        own = self._sandboxes.own_address
+        most_kept = 0 if self._short_of_room else self._settings.max_kept_sandboxes
+        self._short_of_room = False
+        due: defaultdict[str, list[Row[Any]]] = defaultdict(list)
+        for row in await self._store.holdings.due(own, most_kept):
+            due[row.address].append(row)
+        self._clearing = {at: work for at, work in self._clearing.items() if not work.done()}
+        self._silent_since = {at: since for at, since in self._silent_since.items() if at in due}
+        for address in due.keys() - {own, *self._clearing}:
+            self._clearing[address] = background.create_task(self._clear(due[address]))
+        await self._clear(due[own])
+
+    async def _clear(self, rows: list[Row[Any]]) -> None:
+        left = iter(rows)
+
+        async def delete_some() -> None:
+            for row in left:
+                try:
+                    await self._delete(row.tenant, SandboxRef(row.id, row.address))
+                except Exception as error:
+                    log.warning("sandbox_not_deleted_yet", sandbox_id=row.id, error=repr(error))
+                    if isinstance(error, SidecarSilentError):
+                        return
+
+        await asyncio.gather(*(delete_some() for _ in rows[:MAX_DELETES_AT_ONCE]))
+
+    async def _delete(self, tenant: str, ref: SandboxRef) -> None:
+        try:
+            async with asyncio.timeout(DELETE_SECONDS):
+                await self._sandboxes.delete(tenant, ref)
+        except SidecarSilentError:
+            since = self._silent_since.setdefault(ref.address, time.monotonic())
+            if time.monotonic() < since + FORGET_SIDECAR_SECONDS:
+                raise
+        except SandboxLostError:
+            pass
+        else:
+            self._silent_since.pop(ref.address, None)
+        await self._store.holdings.forget(ref)
+
+    async def _delete_abandoned_uploads(self) -> None:
+        """On one machine, nobody is still writing what was begun before this process."""
+        before = time.time() - DAY_SECONDS
+        if not self._sandboxes.own_address:
+            before = max(before, self._started_at)
+        await self._store.artifacts.delete_unused(before, complete=False)
+
+    async def _delete_old_tasks(self) -> None:
+        if not (days := self._settings.retention_days):
+            return
+        cutoff, after = time.time() - days * DAY_SECONDS, ""
+        while old := await self._store.tasks.finished_before(cutoff, after, TASKS_A_PAGE):
+            for task_id in old:
+                await _attempt("old_task", partial(self._store.tasks.delete, task_id))
+            after = old[-1]
+            self.wake()
+
+    async def _delete_old_uploads(self) -> None:
+        if days := self._settings.retention_days:
+            cutoff = time.time() - days * DAY_SECONDS
+            await self._store.artifacts.delete_unused(cutoff, complete=True)
+
+
+async def _attempt(name: str, sweep: Sweep) -> bool:
+    try:
+        await sweep()
+    except Exception:
+        log.exception("sweep_failed", sweep=name)
+        return False
+    return True
+
+
+async def _repeat(name: str, sweep: Sweep, seconds: float) -> None:
+    while True:
+        succeeded = await _attempt(name, sweep)
+        await asyncio.sleep(seconds if succeeded else RETRY_SECONDS)

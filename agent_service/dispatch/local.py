@@ -1,0 +1,163 @@
+"""Decides when a task runs. On one machine, that is on this process's event loop."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Protocol
+
+import structlog
+
+from agent_service.runner.services import Services
+from agent_service.runner.worker import work_on
+from agent_service.store.inboxes import CANCEL_KEY
+from workcell._server.fair_queue import FairQueue
+from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError, ResourceExhaustedError
+
+RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
+"""For a run that breaks, as on a database error. The last repeats until the task ends."""
+
+log = structlog.get_logger()
+
+
+class Scheduler(Protocol):
+    async def create(self, tenant: str, asked: pb.CreateScheduleRequest) -> pb.Schedule: ...
+    async def page(
+        self, tenant: str, asked: pb.ListSchedulesRequest
+    ) -> pb.ListSchedulesResponse: ...
+    async def delete(self, tenant: str, schedule_id: str) -> None: ...
+
+
+class Dispatcher(Protocol):
+    def admitting(self, task_id: str, tenant: str) -> AbstractAsyncContextManager[None]:
+        """Wraps the storing of a new task, which is then sure to run. Raises if there's no room."""
+
+    async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
+        """Says that a task has an answer or a cancellation in its inbox."""
+
+    def scheduler(self) -> Scheduler: ...
+
+
+class LocalDispatcher:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._settings = services.settings
+        self._queue: FairQueue[str] = FairQueue()
+        self._tenants: dict[str, str] = {}  # of the unfinished tasks
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._woken_while_running: set[str] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._breaks: dict[str, int] = {}  # of a task's runs, in a row
+        self._admitting: Counter[str] = Counter()
+        self._stopped = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Resumes what the last process left, and leaves its own tasks likewise."""
+        store = self._services.store
+        unfinished = await store.tasks.unfinished()
+        for task in sorted(unfinished, key=lambda task: task.status == pb.TASK_STATUS_QUEUED):
+            self._tenants[task.id] = task.tenant
+            letters = await store.inboxes.read(task.id)
+            if any(letter.key == CANCEL_KEY for letter in letters):
+                self._start(task.id, task.tenant, cancelled=True)
+            else:
+                self._queue.add(task.tenant, task.id)
+        self._fill_places()
+        try:
+            yield
+        finally:
+            self._stopped = True
+            for worker in self._running.values():
+                worker.cancel()
+            await asyncio.gather(*self._running.values(), return_exceptions=True)
+
+    @asynccontextmanager
+    async def admitting(self, task_id: str, tenant: str) -> AsyncIterator[None]:
+        room = self._settings.max_running_tasks + self._settings.max_queued_tasks
+        is_first = not self._queue.knows(tenant) and not self._admitting[tenant]
+        if not is_first and len(self._running) + len(self._queue) + self._admitting.total() >= room:
+            raise queue_full(self._settings.max_queued_tasks)
+        self._admitting[tenant] += 1
+        self._tenants[task_id] = tenant
+        try:
+            yield
+        except BaseException:
+            del self._tenants[task_id]
+            raise
+        finally:
+            self._admitting -= Counter([tenant])
+        self._wake(task_id, tenant)
+
+    async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
+        if tenant := self._tenants.get(task_id):
+            self._wake(task_id, tenant, cancelled)
+
+    def scheduler(self) -> Scheduler:
+        raise FailedPreconditionError(
+            "NEEDS_CLUSTER",
+            "Schedules need a cluster: set WORKCELL_DATABASE_URL and WORKCELL_TEMPORAL_ADDRESS. "
+            "On one machine, start tasks from cron.",
+        )
+
+    def _wake(self, task_id: str, tenant: str, cancelled: bool = False) -> None:
+        if timer := self._timers.pop(task_id, None):
+            timer.cancel()
+        if task_id in self._running:
+            self._woken_while_running.add(task_id)
+        elif cancelled:  # ending a task takes a moment, and needs no place
+            self._start(task_id, tenant, cancelled)
+        else:  # one that has a timer was under way before those that are queued
+            self._queue.add(tenant, task_id, first=bool(timer))
+        self._fill_places()
+
+    def _fill_places(self) -> None:
+        while not self._stopped and (waiting := self._queue.in_turn()):
+            tenant, task_id = waiting[0]
+            reserve = 0 if self._queue.held[tenant] else self._settings.reserved_tasks
+            if len(self._running) >= self._settings.max_running_tasks + reserve:
+                return
+            self._start(task_id, tenant)
+
+    def _start(self, task_id: str, tenant: str, cancelled: bool = False) -> None:
+        if not self._stopped:
+            self._queue.take(tenant, task_id)
+            self._running[task_id] = asyncio.create_task(self._work(task_id, tenant, cancelled))
+
+    async def _work(self, task_id: str, tenant: str, cancelled: bool) -> None:
+        try:
+            while (expires := await self._run_once(task_id)) is not None:
+                if task_id not in self._woken_while_running:
+                    self._timers[task_id] = asyncio.get_running_loop().call_later(
+                        expires - time.time(), self._wake, task_id, tenant, cancelled
+                    )
+                    break
+        finally:
+            del self._running[task_id]
+            self._queue.release(tenant)
+            self._woken_while_running.discard(task_id)
+            self._fill_places()
+
+    async def _run_once(self, task_id: str) -> float | None:
+        """A broken run waits as for an answer: it holds no place, and a cancellation wakes it."""
+        self._woken_while_running.discard(task_id)
+        breaks = self._breaks.pop(task_id, 0)
+        try:
+            expires = await work_on(self._services, task_id)
+        except Exception:
+            self._breaks[task_id] = breaks + 1
+            wait = RETRY_WAITS_SECONDS[min(breaks, len(RETRY_WAITS_SECONDS) - 1)]
+            log.exception("run_failed", task_id=task_id, retry_in=wait)
+            return time.time() + wait
+        if expires is None:
+            self._tenants.pop(task_id, None)
+        return expires
+
+
+def queue_full(limit: int) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        "QUEUE_FULL",
+        f"{limit} tasks are queued already. Try again later, or raise WORKCELL_MAX_QUEUED_TASKS.",
+    )

@@ -1,0 +1,1 @@
+"""Workcell as an A2A agent."""

@@ -1,0 +1,80 @@
+"""Everything on the HTTP port, as one application."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib.metadata import version
+
+import prometheus_client
+import structlog
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from agent_service.frontends.extras import cure, has_extra
+from agent_service.frontends.http import openapi, routes, websocket
+from agent_service.frontends.http.middleware import RequestMiddleware, error_response
+from agent_service.frontends.settings import HttpSettings
+from workcell._server.gateway import Gateway
+from workcell.errors import NotFoundError, PermissionDeniedError
+
+log = structlog.get_logger()
+
+
+@asynccontextmanager
+async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[FastAPI]:
+    # FastAPI's own pages would load a third party's script, into which people then type a token.
+    app = FastAPI(title="Workcell", version=version("workcell"), docs_url=None, redoc_url=None)
+    app.state.settings = settings
+    routes.add_routes(app)
+    app.add_api_websocket_route("/tasks/{task_id}/socket", websocket.converse)
+
+    @app.get("/healthz", openapi_extra={"security": []})
+    async def health(response: Response) -> dict[str, str]:
+        """Answers 503 with the cause if the service can't store a new task."""
+        if trouble := await gateway.health.trouble():
+            response.status_code = 503
+            return {"status": "not serving", "cause": trouble}
+        return {"status": "serving"}
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics(request: Request) -> Response:
+        """Prometheus's metrics, for the operator's token."""
+        if not request.state.caller.is_operator:
+            raise PermissionDeniedError("OPERATOR_ONLY", "The metrics need the operator's token.")
+        text = await asyncio.to_thread(prometheus_client.generate_latest)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        problem = NotFoundError("NO_ROUTE", "No such method and path. See /openapi.json.")
+        response = error_response(problem, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    app.openapi_schema = openapi.complete(app.openapi())
+    app.add_middleware(RequestMiddleware, gateway=gateway, settings=settings)
+    if settings.http_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.http_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["location"],
+        )
+    async with AsyncExitStack() as stack:
+        if _is_available("mcp"):
+            from agent_service.frontends.mcp.server import mcp_routes
+
+            app.router.routes.extend(await stack.enter_async_context(mcp_routes()))
+        if _is_available("a2a"):
+            from agent_service.frontends.a2a.server import a2a_routes
+
+            app.router.routes.extend(a2a_routes(settings))
+        yield app
+
+
+def _is_available(frontend: str) -> bool:
+    if not (available := has_extra(frontend)):
+        log.info("door_absent", frontend=frontend, cure=cure(frontend))
+    return available

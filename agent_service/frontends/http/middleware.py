@@ -1,0 +1,156 @@
+"""What every HTTP request passes first: its origin, its token and its size. Also errors' form."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+import grpc
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from agent_service.frontends.http.body_limits import admitted_body
+from agent_service.frontends.http.origins import is_allowed_origin
+from agent_service.frontends.json_format import error_json
+from agent_service.frontends.rpc import LocalCalls
+from agent_service.frontends.settings import HttpSettings
+from workcell._server.gateway import PEER, Gateway
+from workcell._server.serving import MAX_REQUEST_BYTES
+from workcell.errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    WorkcellError,
+)
+
+PUBLIC_PATHS = ("/healthz", "/openapi.json", "/.well-known/agent-card.json")
+UPLOAD_PATH = "/artifacts"
+# A browser can't set a WebSocket's headers, and a token in a URL ends up in logs.
+TOKEN_PROTOCOL = "bearer."
+BODY_STALL_SECONDS = 60
+
+# As google/rpc/code.proto maps them.
+_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.FAILED_PRECONDITION: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.PERMISSION_DENIED: 403,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.ALREADY_EXISTS: 409,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+
+
+def error_response(error: WorkcellError, status: int = 0) -> Response:
+    status = status or (413 if error.reason == "BODY_TOO_LARGE" else _STATUSES.get(error.code, 500))
+    headers = {"www-authenticate": "Bearer"} if status == 401 else None
+    return JSONResponse(error_json(error), status, headers)
+
+
+async def body_pieces(request: Request) -> AsyncGenerator[bytes, None]:
+    pieces = request.stream()
+    try:
+        while piece := await asyncio.wait_for(anext(pieces), BODY_STALL_SECONDS):
+            yield piece
+    except ClientDisconnect:
+        raise InvalidArgumentError("CUT_OFF", "The body was cut off. Send it again.") from None
+    except TimeoutError:
+        raise DeadlineExceededError(
+            "BODY_STALLED", f"None of the body came for {BODY_STALL_SECONDS} s. Send it again."
+        ) from None
+
+
+@dataclass(frozen=True)
+class RequestMiddleware:
+    """Leaves `calls` and `caller` in the request's state."""
+
+    app: ASGIApp
+    gateway: Gateway
+    settings: HttpSettings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = _Reply(send)
+        try:
+            await self._admit(HTTPConnection(scope))
+            if scope["type"] == "websocket" or scope["path"] == UPLOAD_PATH:
+                await self.app(scope, receive, reply.send)
+            elif scope["path"] in PUBLIC_PATHS:
+                await self._serve(Request(scope, receive), [], reply)
+            else:
+                request = Request(scope, receive)
+                async with admitted_body(self.gateway, request, _bounded_body) as body:
+                    await self._serve(request, [body], reply)
+        except WorkcellError as error:
+            if reply.has_begun:
+                raise  # breaks the connection, so that half a reply can't pass for a whole one
+            await error_response(error)(scope, receive, send)
+
+    async def _admit(self, connection: HTTPConnection) -> None:
+        headers = dict(connection.headers) | {PEER: ":".join(map(str, connection.client or ()))}
+        # CORS only hides replies from a page, and does not cover WebSockets.
+        if "origin" in headers and not is_allowed_origin(connection, self.settings):
+            raise PermissionDeniedError(
+                "ORIGIN_NOT_ALLOWED", "This page's origin is not in WORKCELL_HTTP_ORIGINS."
+            )
+        for protocol in connection.scope.get("subprotocols", ()):
+            if protocol.startswith(TOKEN_PROTOCOL):
+                headers["authorization"] = f"Bearer {protocol.removeprefix(TOKEN_PROTOCOL)}"
+        if connection.scope["path"] not in PUBLIC_PATHS:
+            connection.state.caller = await self.gateway.identify(headers)
+            connection.state.calls = LocalCalls(self.gateway, headers)
+
+    async def _serve(self, request: Request, unread: list[bytes], reply: "_Reply") -> None:
+        """Cancels the handler if its caller hangs up, as gRPC does."""
+        hung_up = asyncio.ensure_future(_until_hangup(request.receive))
+
+        async def receive() -> Message:
+            if unread:
+                return {"type": "http.request", "body": unread.pop()}
+            return await asyncio.shield(hung_up)
+
+        handling = asyncio.ensure_future(self.app(request.scope, receive, reply.send))
+        hung_up.add_done_callback(lambda _: reply.is_whole or handling.cancel())
+        try:
+            await handling
+        except asyncio.CancelledError:
+            if not hung_up.done():
+                raise
+        finally:
+            hung_up.cancel()
+
+
+class _Reply:
+    """Notes how far a reply has come."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.has_begun = self.is_whole = False
+
+    async def send(self, message: Message) -> None:
+        self.has_begun = True
+        self.is_whole = message["type"] == "http.response.body" and not message.get("more_body")
+        await self._send(message)
+
+
+async def _until_hangup(receive: Receive) -> Message:
+    while (message := await receive())["type"] != "http.disconnect":
+        pass
+    return message
+
+
+async def _bounded_body(request: Request) -> bytes:
+    too_large = InvalidArgumentError(
+        "BODY_TOO_LARGE",
+        f"The body passes {MAX_REQUEST_BYTES:,} bytes. Send a large workspace as an archive to "
+        f"POST {UPLOAD_PATH}, and name it in workspace.artifact_id.",
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in body_pieces(request):
+        body += piece
+        if len(body) > MAX_REQUEST_BYTES:
+            raise too_large
+    return bytes(body)

@@ -1,0 +1,148 @@
+"""The OpenAPI description's schemas, derived from the protos."""
+
+import ast
+import re
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import workcell
+from agent_service.frontends.json_format import Json, element, text_twin
+from workcell.agent.v1 import agent_pb2
+
+SERVICE = agent_pb2.DESCRIPTOR.services_by_name["AgentService"]
+TEXT: Json = {"type": "string"}
+BYTES: Json = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+_WELL_KNOWN: dict[str, Json] = {
+    "google.protobuf.Duration": {"type": "string", "examples": ["90s"]},
+    "google.protobuf.Timestamp": {"type": "string", "format": "date-time"},
+    "google.protobuf.Struct": {"type": "object"},
+    "google.protobuf.Value": {},
+}
+
+
+def reference(name: str) -> Json:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def record(**properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def as_json(schema: Json) -> Json:
+    return {"application/json": {"schema": schema}}
+
+
+def operation(method: str, verb: str, path: str, replies: Json | None = None, **more: Any) -> Json:
+    """Fields that the path does not hold are in the body of a POST, and otherwise in the query."""
+    rpc = SERVICE.methods_by_name[method]
+    in_path = re.findall(r"{(\w+)", path)
+    rest = [field for field in rpc.input_type.fields if field.name not in in_path]
+    parameters = [{"name": n, "in": "path", "required": True, "schema": TEXT} for n in in_path]
+    described: Json = {"parameters": parameters + more.pop("parameters", [])}
+    if verb != "POST":
+        for field in rest:
+            style = {"style": "deepObject", "explode": True} if element(field) is not field else {}
+            parameter = {"name": field.name, "in": "query", "schema": _schema(field), **style}
+            described["parameters"].append(parameter)
+    elif rest:
+        body = BYTES if rpc.client_streaming else as_json(reference(_name(rpc.input_type)))
+        described["requestBody"] = {"required": True, "content": body}
+    replies = replies or as_json(reference(_name(rpc.output_type)))
+    described["responses"] = {
+        str(more.pop("status", 200)): {"description": "Done.", "content": replies},
+        "default": {"description": "The call was refused.", "content": as_json(reference("Error"))},
+    }
+    return described
+
+
+def complete(document: Json) -> Json:
+    """Adds what the operations refer to."""
+    schemas: Json = {}
+    for method in SERVICE.methods:
+        _collect(method.input_type, schemas)
+        _collect(method.output_type, schemas)
+    schemas["Event"]["properties"]["kind"] = TEXT
+    schemas["Error"] = record(
+        status={"const": "error"}, error=record(code=TEXT, reason=TEXT, message=TEXT)
+    )
+    step = record(
+        step={"type": "integer", "minimum": 1},
+        tool=TEXT,
+        input={"type": "object"},
+        output=record(text=TEXT),
+        error={"type": ["string", "null"]},
+    )
+    schemas["Outcome"] = record(
+        status={"enum": ["success", "error"]},
+        task_id=TEXT,
+        output=TEXT,
+        trace={"type": "array", "items": step},
+        error={"oneOf": [reference("TaskError"), {"type": "null"}]},
+    )
+    own = schemas["Outcome"]["properties"]
+    schemas["Outcome"]["properties"] = schemas["Result"]["properties"] | own
+    token = {"token": {"type": "http", "scheme": "bearer"}}
+    components = {"schemas": schemas, "securitySchemes": token}
+    return document | {"components": components, "security": [{"token": []}]}
+
+
+def _name(message_type: Any) -> str:
+    """Both packages have a `Started`."""
+    is_ours = message_type.file.package == SERVICE.file.package
+    return str(message_type.name if is_ours else f"sandbox.{message_type.name}")
+
+
+def _collect(message_type: Any, schemas: Json) -> None:
+    if message_type.full_name in _WELL_KNOWN or _name(message_type) in schemas:
+        return
+    properties: Json = {}
+    schemas[_name(message_type)] = {"type": "object", "properties": properties}
+    comments = _comments(message_type.file.name)
+    for field in message_type.fields:
+        comment = comments.get((message_type.name, field.name), "")
+        properties[field.name] = _schema(field) | {"description": comment}
+        if twin := text_twin(field):
+            properties[twin] = _schema(field, TEXT)
+        if inner := element(field).message_type:
+            _collect(inner, schemas)
+
+
+@cache
+def _comments(proto_file: str) -> dict[tuple[str, str], str]:
+    """By message and field. The type stubs keep the protos' comments; descriptors don't."""
+    stubs = Path(workcell.__file__).parents[1] / proto_file.replace(".proto", "_pb2.pyi")
+    found = {}
+    for message in ast.parse(stubs.read_bytes()).body:
+        if isinstance(message, ast.ClassDef):
+            for member, following in pairwise(message.body):
+                match member, following:
+                    case ast.FunctionDef(name=name, body=[ast.Expr(ast.Constant(text)), *_]), _:
+                        found[message.name, name] = " ".join(str(text).split())
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(text)):
+                        found[message.name, name] = " ".join(str(text).split())
+    return found
+
+
+def _schema(field: Any, each: Json | None = None) -> Json:
+    each = each or _single(element(field))
+    if element(field) is not field:
+        return {"type": "object", "additionalProperties": each}
+    return {"type": "array", "items": each} if field.is_repeated else each
+
+
+def _single(field: Any) -> Json:
+    if kind := field.message_type:
+        return _WELL_KNOWN.get(kind.full_name, reference(_name(kind)))
+    if field.enum_type:
+        return {"type": "string", "enum": list(field.enum_type.values_by_name)}
+    by_type: dict[int, Json] = {
+        field.TYPE_STRING: TEXT,
+        field.TYPE_BYTES: {"type": "string", "contentEncoding": "base64"},
+        field.TYPE_BOOL: {"type": "boolean"},
+        field.TYPE_DOUBLE: {"type": "number"},
+        field.TYPE_FLOAT: {"type": "number"},
+    }
+    return by_type.get(field.type, {"type": "integer"})

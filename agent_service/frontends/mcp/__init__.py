@@ -1,0 +1,1 @@
+"""Workcell as an MCP server."""

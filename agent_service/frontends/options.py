@@ -1,0 +1,39 @@
+"""The `--http` option. Nothing optional is imported unless it is given."""
+
+import argparse
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from agent_service.frontends.extras import require_extra
+from agent_service.frontends.settings import DEFAULT_HTTP_ADDRESS, HttpSettings
+from workcell._server.gateway import Gateway
+
+
+def add_http_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--http",
+        nargs="?",
+        const=DEFAULT_HTTP_ADDRESS,
+        metavar="ADDR",
+        help="also serve HTTP, MCP and A2A there (%(const)s)",
+    )
+
+
+@asynccontextmanager
+async def open_frontends(
+    gateway: Gateway, options: argparse.Namespace
+) -> AsyncIterator[str | None]:
+    """Gives their URL, if they were asked for."""
+    if not options.http:
+        yield None
+        return
+    require_extra("http", "--http")
+    from agent_service.frontends.app import open_app
+    from agent_service.frontends.server import serving_http
+
+    settings = HttpSettings.load()
+    async with (
+        open_app(gateway, settings) as app,
+        serving_http(app, options.http, settings, plaintext=options.plaintext) as url,
+    ):
+        yield url

@@ -1,0 +1,1 @@
+"""A task's events, and the state that they fold into."""

@@ -1,0 +1,81 @@
+"""The worker's side of what callers send: messages, answers and the cancellation."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from agent_service.interruptions import StoreUnavailableError, Waiting
+from agent_service.journal.conversation import Call
+from agent_service.journal.hub import Subscription
+from agent_service.journal.journal import Journal
+from agent_service.store.inboxes import CANCEL_KEY, Inboxes, InboxMessage
+from workcell.agent import v1 as pb
+
+MESSAGE_PREFIX = "message/"
+NO_ANSWER = "Nobody answered in time."
+
+
+def answer_key(call_id: str, kind: int) -> str:
+    return f"answer/{call_id}/{kind}"
+
+
+class Inbox:
+    def __init__(self, inboxes: Inboxes, journal: Journal, answer_seconds: float) -> None:
+        self._inboxes = inboxes
+        self._journal = journal
+        self._answer_seconds = answer_seconds
+        self.letters: dict[str, bytes] = {}
+
+    @property
+    def cancelled(self) -> bool:
+        return CANCEL_KEY in self.letters
+
+    def unread_messages(self) -> list[str]:
+        bodies = [body for key, body in self.letters.items() if key.startswith(MESSAGE_PREFIX)]
+        return [body.decode() for body in bodies[len(self._journal.state.letters) :]]
+
+    async def refresh(self) -> None:
+        for letter in await self._inboxes.read(self._journal.claim.task_id, len(self.letters)):
+            self.letters[letter.key] = letter.body
+
+    async def until_cancelled(self, subscription: Subscription) -> None:
+        while not self.cancelled:
+            await subscription.next()
+            try:
+                await self.refresh()
+            except StoreUnavailableError:
+                continue  # the next poll tries again
+
+    async def ask(
+        self,
+        agent: str,
+        call: Call,
+        kind: pb.InputKind.ValueType,
+        describe: Callable[[], Awaitable[pb.InputNeeded]],
+    ) -> pb.AnswerToolCallRequest:
+        """Gives the caller's answer, or raises `Waiting`; the run that follows asks again."""
+        if kind not in call.asked:
+            needed = await describe()
+            needed.MergeFrom(
+                pb.InputNeeded(call_id=call.id, kind=kind, name=call.request.name, input=call.input)
+            )
+            needed.expire_time.FromMilliseconds(int((time.time() + self._answer_seconds) * 1000))
+            await self._journal.append(pb.Event(input_needed=needed, parent_call_id=agent))
+        key = answer_key(call.id, kind)
+        if key not in self.letters:
+            expires = call.asked[kind].expire_time.ToMilliseconds() / 1000
+            if time.time() < expires:
+                raise Waiting(expires)
+            # Through the inbox, so that it can't cross with an answer at the last moment.
+            denial = pb.AnswerToolCallRequest(deny=NO_ANSWER)
+            task_id = self._journal.claim.task_id
+            await self._inboxes.post(task_id, InboxMessage(key, denial.SerializeToString()))
+            await self.refresh()
+        answer = pb.AnswerToolCallRequest.FromString(self.letters[key])
+        if kind not in call.answered:
+            answered = pb.InputAnswered(
+                call_id=call.id,
+                accepted=answer.approve or answer.HasField("output"),
+                message=answer.deny or answer.error,
+            )
+            await self._journal.append(pb.Event(input_answered=answered, parent_call_id=agent))
+        return answer

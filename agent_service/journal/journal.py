@@ -1,0 +1,128 @@
+"""A worker's pen: the only way in which a task's state changes."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable
+
+from google.protobuf.json_format import MessageToJson
+
+from agent_service.journal.hub import Hub
+from agent_service.journal.metadata import EventMetadata
+from agent_service.journal.rewriting import MAX_REPLY_BYTES, clip_event, mask
+from agent_service.journal.state import State, replay
+from agent_service.store import Store
+from agent_service.store.claims import TaskClaim
+from agent_service.store.events import Ending, StoredEvent
+from agent_service.telemetry.metrics import observe
+from workcell._server.masking import Masker
+from workcell.agent import v1 as pb
+
+# Less than the shortest standstill after which another replica can have taken the task over.
+TRUSTED_SECONDS = 4.0
+
+
+def stored(event: pb.Event, detail: EventMetadata) -> StoredEvent:
+    return StoredEvent(event, detail.model_dump_json(exclude_defaults=True).encode())
+
+
+async def load_state(store: Store, task_id: str) -> State:
+    events = replay(store.events, task_id)
+    first, detail = await anext(events)
+    assert detail.origin
+    state = State(detail.origin)
+    state.apply(first, detail)
+    async for event, detail in events:
+        state.apply(event, detail)
+    return state
+
+
+class Journal:
+    def __init__(
+        self,
+        store: Store,
+        hub: Hub,
+        claim: TaskClaim,
+        state: State,
+        masker: Masker,
+        *,
+        sealed: bool,
+    ) -> None:
+        self.claim = claim
+        self.state = state
+        self.masker = masker
+        self.resumed_at = state.sequence
+        """Events up to this one were written by earlier workers."""
+        self._store = store
+        self._hub = hub
+        self._sealed = sealed
+        self._clock_zero = time.monotonic() - state.elapsed
+        self._writing = asyncio.Lock()
+        self._confirmed_at = 0.0
+
+    async def append(
+        self, event: pb.Event, detail: EventMetadata | None = None, ending: Ending | None = None
+    ) -> None:
+        """Stores the event, then folds it, then shows it."""
+        # A commit can't be called back, so a cancelled caller must not leave the fold behind it.
+        await asyncio.shield(self._append(event, detail or EventMetadata(), ending))
+        if not self.state.finished:
+            await self.confirm()
+
+    async def confirm(self) -> None:
+        """Keeps a process that was frozen from acting for a task that is no longer its own."""
+        if (now := time.time()) > self._confirmed_at + TRUSTED_SECONDS:
+            await self._store.tasks.confirm(self.claim)
+            self._confirmed_at = now
+
+    async def settled(self) -> None:
+        """Waits for appends that cancelled callers left running."""
+        await asyncio.sleep(0)
+        async with self._writing:
+            pass
+
+    async def _append(self, event: pb.Event, detail: EventMetadata, ending: Ending | None) -> None:
+        async with self._writing:
+            if detail.key and detail.key in self.state.keys:
+                return
+            self._stamp(event)
+            event.sequence = self.state.sequence + 1
+            if event.HasField("model_turn"):  # numbered here, as sub-agents' turns end in any order
+                event.model_turn.step = self.state.spending.steps + 1
+            detail.elapsed = time.monotonic() - self._clock_zero
+            mask(event, self.masker)
+            if event.ByteSize() > MAX_REPLY_BYTES:
+                whole = await asyncio.to_thread(MessageToJson, event, indent=None)
+                artifact_id = await self.keep(whole.encode())
+                await asyncio.to_thread(clip_event, event)
+                event.clipped_artifact_id = artifact_id
+            now = time.time()
+            await self._store.events.append(self.claim, stored(event, detail), ending)
+            self._confirmed_at = now
+            self.state.apply(event, detail)
+            self._hub.publish(event, after=event.sequence - 1)
+            observe(event, detail.elapsed)
+
+    async def tell(self, agent: str, text: str, detail: EventMetadata) -> None:
+        """Adds a user's message to an agent's conversation."""
+        message = pb.UserMessage(text=text, from_service=detail.topic != "letter")
+        await self.append(pb.Event(user_message=message, parent_call_id=agent), detail)
+
+    def show(self, event: pb.Event) -> None:
+        """Sends a live event, which the caller has masked."""
+        self._stamp(event)
+        self._hub.publish(event, after=self.state.sequence)
+
+    async def keep(self, content: bytes | AsyncIterable[bytes]) -> str:
+        """Stores an artifact of this task."""
+        return await self._store.artifacts.put(
+            self.claim.tenant, content, claim=self.claim, sealed=self._sealed
+        )
+
+    def read(
+        self, artifact_id: str, start: int = 0, end: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        return self._store.artifacts.read(self.claim.tenant, artifact_id, start, end)
+
+    def _stamp(self, event: pb.Event) -> None:
+        event.task_id = self.claim.task_id
+        event.time.FromNanoseconds(time.time_ns())

@@ -1,0 +1,137 @@
+"""What the journal keeps beside an event: all that recovery needs, and that callers never see.
+
+This is a stored format. Fields may be added, with a default; none may change its meaning.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from agent_service.journal.test_report import TestReport
+from agent_service.model.protocol import ToolSpec
+
+Json = dict[str, Any]
+Topic = Literal[
+    "letter", "loss", "repetition", "truncation", "schema", "size", "secret", "checks", "tests"
+]
+
+
+class Section(NamedTuple):
+    """Where one file's patch against the untouched workspace is stored."""
+
+    artifact_id: str
+    """Empty if the patch was too large to store."""
+    start: int
+    end: int
+    added: bool
+
+
+Files = dict[str, Section]
+"""By percent-encoded path, since a file's name is any bytes."""
+
+
+class AttachedSandbox(BaseModel):
+    """The sandbox that the task's tools run in."""
+
+    id: str
+    address: str
+    base: str
+    """Its snapshot of the untouched workspace."""
+    snapshot: str
+    """Its snapshot that the stored changes lead to."""
+    inherited: bool = False
+    """The task that this one continues left it, and it is yet to be taken over."""
+    patched_setup: bool = False
+    """Its set-up ran on the agent's changes, and so must that of any sandbox that replaces it."""
+
+
+class SetupRecord(BaseModel):
+    """What the set-up did on the untouched workspace."""
+
+    reads: list[str] | None = None
+    """None if it may have read any file."""
+    written: list[str] = []
+    """A folder that it made stands for all in it, and ends with a slash."""
+    hosts: list[str] = []
+
+
+class Judgement(BaseModel):
+    """How a patch bears on the checks."""
+
+    changed_tests: list[str] = []
+    changed_programs: list[list[str]] = []
+    """For each check."""
+    repeated: list[int] = []
+    """The indexes of the checks that must also pass with the original tests."""
+    was_contained: bool = False
+    """Whether the set-up ran on the patch, and so without its secrets."""
+
+
+class PastResult(BaseModel):
+    output: str
+    artifact_id: str
+
+
+class InitialState(BaseModel):
+    """What a task starts from. A continuation has its own copy, so it outlives its parent."""
+
+    system: str = ""
+    tools: list[ToolSpec] = []
+    goal: str = ""
+    messages: list[Json] = []
+    workspace_artifact_id: str = ""
+    base_commit: str = ""
+    files: Files = {}
+    withheld: list[str] = []
+    """Those of `files` that the earlier task's patch left out."""
+    sandbox: AttachedSandbox | None = None
+    loss: str = ""
+    baseline: list[Json] = []
+    untouched_reports: dict[str, TestReport | None] = {}
+    setup_record: SetupRecord | None = None
+    patched_setup: bool = False
+    results: dict[str, PastResult] = {}
+    output_artifact_ids: list[str] = []
+    plan: Json = {}
+    plan_approved: bool = False
+    trace: dict[str, str] = {}
+    """The headers that name the span in which the task was asked for."""
+
+
+class SubAgent(BaseModel):
+    depth: int
+    read_only: bool
+    model: str
+    tools: list[str]
+
+
+class EventMetadata(BaseModel):
+    elapsed: float = 0
+    """The task's running time so far, in seconds."""
+    key: str = ""
+    """An event with a key is written once, however often its step is repeated."""
+    origin: InitialState | None = None
+    message: Json | None = None
+    """The model's message, or a tool's if it has images."""
+    truncated: bool = False
+    topic: Topic | None = None
+    sub_agent: SubAgent | None = None
+    changed_paths: list[str] | None = None
+    """Set if a call may have changed files. Empty if it could be any of them."""
+    sandbox: AttachedSandbox | None = None
+    sections: dict[str, Section | None] = {}
+    """None for a file that is back to its untouched state."""
+    through: int = 0
+    """The event up to which `sections` covers the changes."""
+    artifact_id: str = ""
+    pinned: str = ""
+    trial: str = ""
+    """Which run of the checks a `check` or `setup` event belongs to."""
+    with_originals: bool = False
+    judgement: Judgement | None = None
+    untouched_reports: dict[str, TestReport | None] = {}
+    """What a check's test runners reported on the untouched workspace, by the check's id."""
+    setup_record: SetupRecord | None = None
+    briefing: str = ""
+    """The end of the task's first message, which is known only once the checks have run."""
+    gave_up: str = ""

@@ -1,0 +1,157 @@
+"""Makes any value fit for an event: valid, masked, and small enough for a reply."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Struct, Value
+
+from agent_service.model.protocol import AssistantMessage, ToolCall, ToolMessage, UserMessage
+from agent_service.schemas import MAX_JSON_DEPTH
+from agent_service.workspace.output import head_and_tail
+from workcell._server.masking import MASK, Masker
+from workcell.agent import v1 as pb
+
+M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
+
+MAX_REPLY_BYTES = 900 * 1024
+SHORTEST_CLIP_CHARS = 64
+
+# Their text is only for a reader, to whom the mask says enough.
+_PROSE_TOOLS = ("remember", "governance_note", "todo_write", "exit_plan", "give_up", "task")
+_HOLDS_SECRET = (
+    f"Nothing was done: your call held one of this task's secrets, where {MASK} now stands. "
+    "Leave that value out, or have the program read it from its environment."
+)
+
+
+def rewrite_strings(message: Message, rewrite: Callable[[str], str]) -> None:
+    for field, value in message.ListFields():
+        if isinstance(value, str):
+            setattr(message, field.name, rewrite(value))
+        elif field.message_type and field.message_type.GetOptions().map_entry:
+            for key in list(value):
+                if isinstance(value[key], str):
+                    value[key] = rewrite(value[key])
+                else:
+                    rewrite_strings(value[key], rewrite)
+        elif field.message_type:
+            for item in value if field.is_repeated else [value]:
+                rewrite_strings(item, rewrite)
+        elif field.type == field.TYPE_STRING:
+            value[:] = [rewrite(item) for item in value]
+
+
+def holds_secret(data: bytes, masker: Masker) -> bool:
+    """Only as it is written, which is quick enough for a whole request."""
+    return any(secret.encode(errors="replace") in data for secret in masker.secrets)
+
+
+def mask(message: Message, masker: Masker) -> None:
+    if holds_secret(message.SerializeToString(), masker):
+        rewrite_strings(message, masker.text)
+
+
+def masked(message: M, masker: Masker) -> M:
+    """The same for a message to or from the model."""
+    changes: dict[str, Any] = {"text": masker.text(valid_text(message.text))}
+    if isinstance(message, AssistantMessage):
+        changes["calls"] = tuple(_masked_call(call, masker) for call in message.calls)
+        # Signed reasoning can't be masked, so if it holds a secret, it goes.
+        if masker.json(message.private) != message.private:
+            changes["private"] = {}
+    return replace(message, **changes)
+
+
+def _masked_call(call: ToolCall, masker: Masker) -> ToolCall:
+    """A call runs as it is stored, so one that has a mask in place of a value must not run."""
+    arguments = masker.json(call.arguments)
+    if call.name not in _PROSE_TOOLS and arguments != call.arguments:
+        return replace(call, arguments=arguments, problem=call.problem or _HOLDS_SECRET)
+    return replace(call, arguments=arguments)
+
+
+def clip(message: Message, room: int = MAX_REPLY_BYTES) -> None:
+    """Shortens the longest strings until the message fits."""
+    length = room
+    while message.ByteSize() > room and (length := length // 2) >= SHORTEST_CLIP_CHARS:
+        rewrite_strings(message, partial(head_and_tail, limit=length))
+    if message.ByteSize() > room:
+        _drop_json(message)
+
+
+def clip_event(event: pb.Event) -> None:
+    """A result gives up its trace before its answer, and a very long trace loses its middle."""
+    if not event.HasField("finished"):
+        clip(event)
+        return
+    result = event.finished.result
+    holder = pb.Result(trace=result.trace)
+    result.ClearField("trace")
+    clip(result)
+    room = MAX_REPLY_BYTES - result.ByteSize()
+    clip(holder, room)
+    while holder.trace and holder.ByteSize() > room:
+        del holder.trace[len(holder.trace) // 4 : len(holder.trace) // 2 + 1]
+    result.MergeFrom(holder)
+
+
+def _drop_json(message: Message) -> None:
+    """For JSON that is large because it has many values, and not because they are long."""
+    for field, value in message.ListFields():
+        if isinstance(value, Struct | Value):
+            message.ClearField(field.name)
+        elif isinstance(value, Message):
+            _drop_json(value)
+
+
+def duration(seconds: float) -> Duration:
+    return Duration(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))
+
+
+def valid_text(text: str) -> str:
+    """JSON can carry half a surrogate pair, and protobuf can't."""
+    return text.encode(errors="replace").decode()
+
+
+def to_value(value: Any, depth: int = 0) -> Value:
+    """What protobuf can't hold, such as NaN or very deep JSON, becomes its JSON text."""
+    match value:
+        case None:
+            return Value(null_value=NULL_VALUE)
+        case bool():
+            return Value(bool_value=value)
+        case str():
+            return Value(string_value=valid_text(value))
+        case int() | float() if abs(value) < 1e308 and math.isfinite(value):
+            return Value(number_value=value)
+        case list() if depth < MAX_JSON_DEPTH:
+            return Value(list_value=ListValue(values=[to_value(item, depth + 1) for item in value]))
+        case dict() if depth < MAX_JSON_DEPTH:
+            fields = {valid_text(key): to_value(item, depth + 1) for key, item in value.items()}
+            return Value(struct_value=Struct(fields=fields))
+    return Value(string_value=json.dumps(value))
+
+
+def from_struct(struct: Struct) -> dict[str, Any]:
+    """Whole numbers come back as ints, which Struct had made floats."""
+
+    def plain(value: Value) -> Any:
+        match value.WhichOneof("kind"):
+            case "struct_value":
+                return from_struct(value.struct_value)
+            case "list_value":
+                return [plain(item) for item in value.list_value.values]
+            case "number_value" if value.number_value.is_integer():
+                return int(value.number_value)
+            case "null_value" | None:
+                return None
+            case kind:
+                return getattr(value, kind)
+
+    return {key: plain(struct.fields[key]) for key in sorted(struct.fields)}

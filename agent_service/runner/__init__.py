@@ -1,0 +1,1 @@
+"""Runs one task: model turns, tool calls, and its completion."""

@@ -1,0 +1,50 @@
+"""The agent's loop. It reads only the folded state, so it starts and recovers in the same way."""
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.journal.conversation import Conversation
+from agent_service.journal.metadata import EventMetadata
+from agent_service.journal.repetition import STOP_AT_REPEATS
+from agent_service.runner.model_turn import take_model_turn
+from agent_service.runner.run import Run
+from agent_service.runner.tool_executor import run_calls
+from agent_service.runner.written_calls import correct_written_call
+
+RETHINK = (
+    "You are repeating yourself: the same calls or the same failure, several times over. Stop and "
+    "re-plan. Say what the results tell you, question what you assumed, and try something "
+    "different. "
+    "If the goal can't be reached, stop now and say why, with give_up if you have it."
+)
+
+
+async def converse(run: Run, conversation: Conversation) -> str:
+    """Runs one agent until it answers."""
+    while True:
+        await run_calls(run, conversation)
+        await correct_written_call(run, conversation)
+        await _pass_on_news(run, conversation)
+        if conversation.gave_up:
+            raise TaskFailedError("GAVE_UP", conversation.gave_up)
+        if conversation.answer is not None:
+            return conversation.answer
+        run.workspace.save_soon()
+        await run.services.store.accounts.check(run.journal.claim.tenant)
+        run.state.spending.check(run.request.budget, run.turns_under_way)
+        await take_model_turn(run, conversation)
+
+
+async def _pass_on_news(run: Run, conversation: Conversation) -> None:
+    tell, agent = run.journal.tell, conversation.id
+    if conversation.repetition.stuck:
+        raise TaskFailedError(
+            "STUCK",
+            f"The agent made the same calls, or met the same failure, {STOP_AT_REPEATS} times. "
+            "See the trace, and continue the task with a hint.",
+        )
+    if conversation.repetition.needs_warning:
+        await tell(agent, RETHINK, EventMetadata(topic="repetition"))
+    if not conversation.sub_agent:
+        for text in run.inbox.unread_messages():
+            await tell(agent, text, EventMetadata(topic="letter"))
+    if run.state.must_hear_of_loss(conversation):
+        await tell(agent, conversation.loss, EventMetadata(topic="loss"))

@@ -1,0 +1,174 @@
+"""One model turn: fit the history to the window, stream the reply, and journal it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from agent_service.interruptions import Interruption, TaskFailedError
+from agent_service.journal.conversation import Conversation
+from agent_service.journal.metadata import EventMetadata
+from agent_service.journal.rewriting import duration, masked, valid_text
+from agent_service.journal.spending import usage_to_proto
+from agent_service.model.compaction import compact, estimate_request
+from agent_service.model.protocol import (
+    ContextOverflowError,
+    ModelError,
+    ModelRequest,
+    Reply,
+    Retry,
+    TextDelta,
+    Usage,
+)
+from agent_service.model.stored import encode
+from agent_service.runner.run import Run
+from workcell._server.masking import StreamMasker
+from workcell.agent import v1 as pb
+
+COMPACT_AT_SHARE = 0.9
+MAX_OVERFLOWS = 3
+RECORD_CANCELLED_SECONDS = 2
+CANCELLED_CALL = "The call was stopped before its reply was whole. Its usage is an estimate."
+
+
+def model_request(request: pb.RunTaskRequest, **fields: Any) -> ModelRequest:
+    options = request.model
+    asking = ModelRequest(
+        system="",
+        messages=[],
+        model=options.primary,
+        fallback=options.fallback if options.HasField("fallback") else None,
+        temperature=options.temperature if options.HasField("temperature") else None,
+        max_tokens=options.max_tokens or None,
+        cache=options.cache,
+    )
+    return replace(asking, **fields)
+
+
+def request_for(run: Run, conversation: Conversation) -> ModelRequest:
+    origin, claim, sub_agent = run.state.origin, run.journal.claim, conversation.sub_agent
+    return model_request(
+        run.request,
+        system=origin.system,
+        messages=conversation.messages,
+        tools=[spec for spec in origin.tools if not sub_agent or spec.name in sub_agent.tools],
+        model=sub_agent.model if sub_agent else run.request.model.primary,
+        session_id=claim.task_id,
+        tenant=claim.tenant,
+        # With cached replies, a later attempt would only repeat the first.
+        cache=run.request.model.cache and run.state.attempt == 1,
+    )
+
+
+async def take_model_turn(run: Run, conversation: Conversation) -> None:
+    cancelled: list[Retry] = []
+
+    def on_cancel(model: str, usage: Usage) -> None:
+        model = model or run.services.models.primary
+        cancelled.append(Retry(model, "", CANCELLED_CALL, usage=usage))
+
+    run.turns_under_way += 1
+    try:
+        await _fit_and_ask(
+            run, conversation, lambda: replace(request_for(run, conversation), on_cancel=on_cancel)
+        )
+    except asyncio.CancelledError:
+        # The provider bills for it, so it counts towards the task's and the tenant's limits.
+        with suppress(Interruption, TimeoutError):
+            async with asyncio.timeout(RECORD_CANCELLED_SECONDS):
+                for call in cancelled:
+                    await _record_retry(run, conversation, call)
+        raise
+    except ModelError as error:
+        if error.usage != Usage():  # a failure that was paid for counts in the task's usage
+            await _record_failure(run, conversation, error, next_model="")
+        raise TaskFailedError(error.reason, error.message) from error
+    finally:
+        run.turns_under_way -= 1
+
+
+async def _fit_and_ask(
+    run: Run, conversation: Conversation, next_request: Callable[[], ModelRequest]
+) -> None:
+    request = next_request()
+    limit = await run.services.models.input_limit(request)
+    if (conversation.reported_tokens() or estimate_request(request)) > limit * COMPACT_AT_SHARE:
+        await _compact(run, conversation, request, limit)
+    for tries_left in reversed(range(MAX_OVERFLOWS + 1)):
+        request = next_request()
+        try:
+            return await _ask(run, conversation, request)
+        except ContextOverflowError as error:
+            limit = min(await run.services.models.input_limit(request), error.window or limit)
+            if not tries_left or len(conversation.messages) < 2:
+                raise
+            await _record_failure(run, conversation, error, next_model=error.model)
+            await _compact(run, conversation, request, limit)
+    return None
+
+
+async def _compact(run: Run, conversation: Conversation, request: ModelRequest, limit: int) -> None:
+    on_retry = partial(_record_retry, run, conversation)
+    done = await compact(run.services.models, request, limit, on_retry)
+    if not done:
+        return
+    compacted = pb.Compacted(
+        summary=valid_text(done.summary),
+        messages_replaced=done.replaced,
+        usage=usage_to_proto(done.usage),
+    )
+    event = pb.Event(compacted=compacted, parent_call_id=conversation.id)
+    await run.journal.append(event, EventMetadata(pinned=conversation.pinned()))
+
+
+async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> None:
+    journal, live = run.journal, StreamMasker(run.journal.masker)
+    first = True
+
+    def show(text: str) -> None:
+        nonlocal first
+        if text:
+            delta, first = pb.TextDelta(text=valid_text(text), first=first), False
+            journal.show(pb.Event(text_delta=delta, parent_call_id=conversation.id))
+
+    async with aclosing(run.services.models.stream(request)) as events:
+        async for event in events:
+            match event:
+                case TextDelta():
+                    show(live.feed(event.text))
+                case Retry():
+                    live.flush()
+                    first = True
+                    await _record_retry(run, conversation, event)
+                case Reply():
+                    show(live.flush())
+                    await _record_turn(run, conversation, event)
+
+
+async def _record_turn(run: Run, conversation: Conversation, reply: Reply) -> None:
+    message = masked(reply.message, run.journal.masker)
+    turn = pb.ModelTurn(model=message.model, text=message.text, usage=usage_to_proto(reply.usage))
+    await run.journal.append(
+        pb.Event(model_turn=turn, parent_call_id=conversation.id),
+        EventMetadata(message=encode(message), truncated=reply.truncated),
+    )
+
+
+async def _record_retry(run: Run, conversation: Conversation, retry: Retry) -> None:
+    event = pb.ModelRetry(
+        model=retry.model,
+        next_model=retry.next_model,
+        reason=valid_text(retry.reason),
+        wait=duration(retry.wait_seconds),
+        usage=usage_to_proto(retry.usage),
+    )
+    await run.journal.append(pb.Event(model_retry=event, parent_call_id=conversation.id))
+
+
+async def _record_failure(
+    run: Run, conversation: Conversation, error: ModelError, next_model: str
+) -> None:
+    retry = Retry(error.model, next_model, error.message, usage=error.usage)
+    await _record_retry(run, conversation, retry)

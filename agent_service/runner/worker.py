@@ -1,0 +1,228 @@
+"""Claims a task and takes it as far as it will go: to its end, or to a wait for an answer."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+
+from agent_service.api.validation import secrets_of
+from agent_service.interruptions import (
+    DiskFullError,
+    FencedError,
+    Interruption,
+    StoreUnavailableError,
+    TaskFailedError,
+    Waiting,
+)
+from agent_service.journal.hub import Subscription, inbox_topic
+from agent_service.journal.inbox import Inbox
+from agent_service.journal.journal import Journal, load_state
+from agent_service.journal.spending import max_seconds, over_budget
+from agent_service.runner import completion as ending
+from agent_service.runner.abort import abort, cause_of
+from agent_service.runner.loop import converse
+from agent_service.runner.model_turn import model_request
+from agent_service.runner.review import accepts
+from agent_service.runner.run import Run
+from agent_service.runner.services import Services
+from agent_service.store.claims import TaskClaim
+from agent_service.store.database import Priority
+from agent_service.store.events import UnreadInboxError
+from agent_service.store.inboxes import CANCEL_KEY
+from agent_service.telemetry.spans import task_span
+from agent_service.verification.baseline import run_baseline
+from agent_service.workspace.cloning import clone
+from agent_service.workspace.provision import Provisioner
+from agent_service.workspace.sandbox_client import SandboxLostError
+from agent_service.workspace.setup import Setup
+from agent_service.workspace.workspace import Workspace
+from workcell._common.tracing import mark_failed
+from workcell._server.offloading import offload
+from workcell.agent import v1 as pb
+from workcell.errors import InvalidArgumentError, WorkcellError
+
+KEEP_ALIVE_MARGIN_SECONDS = 600
+ROOM_POLL_SECONDS = 1.0
+_WORTH_ANOTHER_ATTEMPT = (
+    *("CHECKS_FAILED", "TESTS_CHANGED", "GAVE_UP"),
+    *("STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE"),
+)
+
+log = structlog.get_logger()
+
+
+async def work_on(services: Services, task_id: str, dispatched_at: float = 0) -> float | None:
+    """Gives the time by which to call again if the task waits, and None once it has finished.
+
+    Cancelling this, or an exception from it, leaves the task for the next call to resume.
+    """
+    while True:
+        await _until_room(services, task_id)
+        try:
+            return await _claim_and_work(services, task_id, dispatched_at)
+        except DiskFullError:
+            # A pause uses up no retry. But one write that never fits must not be tried endlessly.
+            if await services.store.database.has_room(Priority.WORK_UNDER_WAY):
+                raise
+            log.warning("task_paused", task_id=task_id, cause="the data disk is full")
+            await asyncio.sleep(ROOM_POLL_SECONDS)
+
+
+async def _claim_and_work(services: Services, task_id: str, dispatched_at: float) -> float | None:
+    if not (claim := await services.store.tasks.claim(task_id, dispatched_at)):
+        return None
+    with (
+        structlog.contextvars.bound_contextvars(task_id=task_id, tenant=claim.tenant),
+        services.hub.subscribe(inbox_topic(task_id)) as letters,
+    ):
+        try:
+            run = await _load(services, claim)
+        except (FencedError, StoreUnavailableError):
+            raise
+        except Exception as error:
+            log.exception("task_not_loaded")
+            message = f"The task can't be loaded. {cause_of(error)}"
+            await abort(services, claim, "TASK_UNREADABLE", message)
+            return None
+        with task_span(run) as traced:
+            try:
+                await _within_limits(run, letters)
+            except Waiting as wait:
+                await services.store.tasks.mark_waiting(claim)
+                return wait.expires
+            except TaskFailedError as error:
+                mark_failed(traced, error)
+                await _fail(run, error)
+            finally:
+                run.provisioner.stop()
+                await run.workspace.stop_saving()
+    return None
+
+
+async def _until_room(services: Services, task_id: str) -> None:
+    """On a full disk, a task would pay for turns that it can't store. Only its cancellation can."""
+    store = services.store
+    while not await store.database.has_room(Priority.WORK_UNDER_WAY):
+        if any(letter.key == CANCEL_KEY for letter in await store.inboxes.read(task_id)):
+            return
+        await asyncio.sleep(ROOM_POLL_SECONDS)
+
+
+async def _fail(run: Run, error: TaskFailedError) -> None:
+    try:
+        await ending.fail(run, error)
+    except Exception as obstacle:
+        may_pass = isinstance(obstacle, FencedError | StoreUnavailableError)
+        if may_pass and not (isinstance(obstacle, DiskFullError) and run.inbox.cancelled):
+            raise
+        log.exception("result_not_made")
+        await run.journal.settled()
+        message = f"{error.message} Its result has no trace or patch. {cause_of(obstacle)}"
+        await abort(run.services, run.journal.claim, error.reason, run.journal.masker.text(message))
+
+
+async def _load(services: Services, claim: TaskClaim) -> Run:
+    store = services.store
+    request = await store.tasks.request(claim.task_id)
+    secrets = secrets_of(request)
+    state = await load_state(store, claim.task_id)
+    masker = await offload(services.masker.including, secrets)
+    journal = Journal(store, services.hub, claim, state, masker, sealed=bool(secrets))
+    inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
+    await inbox.refresh()
+    provisioner = Provisioner(services, journal, request)
+    setup = Setup(journal, request)
+    workspace = Workspace(journal, provisioner, setup, store.holdings)
+    tools = services.catalog.for_tenant(claim.tenant).named(
+        request, [spec.name for spec in state.origin.tools]
+    )
+    return Run(services, request, journal, inbox, provisioner, setup, workspace, tools)
+
+
+async def _within_limits(run: Run, letters: Subscription) -> None:
+    """Stops the work at a cancellation or at the end of its time, wherever it is."""
+    seconds = max_seconds(run.request.budget)
+    work = asyncio.create_task(_pursue(run))
+    cancellation = asyncio.create_task(run.inbox.until_cancelled(letters))
+    try:
+        await asyncio.wait(
+            [work, cancellation],
+            timeout=seconds - run.state.elapsed,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+    finally:
+        work.cancel()
+        cancellation.cancel()
+        await asyncio.wait([work, cancellation])
+        await run.journal.settled()
+    if run.state.finished:
+        return
+    if run.inbox.cancelled:
+        raise TaskFailedError(ending.CANCELLED, "The task was cancelled.")
+    if work.cancelled():
+        raise over_budget("max_duration", f"{seconds:g} s")
+    try:
+        work.result()
+    except Interruption:
+        raise
+    except WorkcellError as error:
+        raise TaskFailedError(error.reason, error.message) from error
+    except Exception as error:
+        log.exception("task_crashed")
+        raise TaskFailedError("SERVICE_FAULT", "The service failed; see its log.") from error
+
+
+async def _pursue(run: Run) -> None:
+    if run.inbox.cancelled:
+        return
+    await _prepare(run)
+    while not run.state.finished:
+        try:
+            answer = await converse(run, run.state.main)
+            if await accepts(run, answer) and not run.inbox.unread_messages():
+                if run.inbox.cancelled:
+                    return
+                with suppress(SandboxLostError):  # the next round's save finds that out
+                    await ending.succeed(run, answer)
+        except UnreadInboxError:
+            await run.inbox.refresh()
+        except Waiting as wait:
+            await run.workspace.save_if_possible()
+            await run.workspace.keep_alive(wait.expires - time.time() + KEEP_ALIVE_MARGIN_SECONDS)
+            raise
+        except TaskFailedError as error:
+            last = run.state.attempt >= run.request.attempts
+            if last or error.reason not in _WORTH_ANOTHER_ATTEMPT:
+                raise
+            await _start_over(run, error)
+
+
+async def _prepare(run: Run) -> None:
+    """Whatever can be wrong with the workspace, image, set-up or checks shows here, at no cost."""
+    request, state = run.request, run.state
+    if request.model.primary or request.model.fallback:
+        with suppress(InvalidArgumentError):  # another replica may know a newer list of models
+            await run.services.models.check(model_request(request))
+    await run.workspace.attach(request.continue_task_id)
+    if state.spending.steps:
+        return
+    if request.workspace.HasField("git") and not state.base_commit:
+        await clone(run.journal, run.provisioner, request)
+    await run_baseline(run)
+    tried = bool(request.checks)
+    if not tried and (request.setup or request.sandbox.ByteSize() or state.workspace_artifact_id):
+        await run.workspace.ready()
+
+
+async def _start_over(run: Run, error: TaskFailedError) -> None:
+    await run.workspace.stop_saving()
+    await run.journal.settled()
+    sandbox = run.workspace.current()
+    started = pb.AttemptStarted(
+        attempt=run.state.attempt + 1,
+        previous_error=pb.TaskError(reason=error.reason, message=error.message),
+    )
+    await run.journal.append(pb.Event(attempt_started=started))
+    if sandbox:
+        await run.provisioner.release(sandbox)

@@ -1,0 +1,82 @@
+"""Which task holds which sandbox, so that no crash leaves one behind."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, delete, select, update
+
+from agent_service.store.claims import TaskClaim
+from agent_service.store.database import Database
+from agent_service.store.schema import sandboxes
+
+_DUE = sandboxes.c.keep_until == 0
+
+
+@dataclass(frozen=True)
+class SandboxRef:
+    id: str
+    address: str = ""
+    """Its sandbox service; empty on one machine, where there is only one."""
+
+
+def _is(sandbox: SandboxRef) -> ColumnElement[bool]:
+    return (sandboxes.c.id == sandbox.id) & (sandboxes.c.address == sandbox.address)
+
+
+class SandboxLeases:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def hold(self, claim: TaskClaim, sandbox: SandboxRef) -> None:
+        holder = {"tenant": claim.tenant, "task_id": claim.task_id, "keep_until": None}
+        await self._change(
+            claim,
+            self._database.upsert(sandboxes)
+            .values(id=sandbox.id, address=sandbox.address, **holder)
+            .on_conflict_do_update(index_elements=["id", "address"], set_=holder),
+        )
+
+    async def release(self, claim: TaskClaim, sandbox: SandboxRef) -> None:
+        """Leaves the sandbox for the janitor to delete."""
+        ours = _is(sandbox) & (sandboxes.c.task_id == claim.task_id)
+        await self._change(claim, update(sandboxes).where(ours).values(keep_until=0))
+
+    async def drop(self, claim: TaskClaim, sandbox: SandboxRef) -> None:
+        """For a holding that stands for nothing to delete."""
+        await self._change(claim, delete(sandboxes).where(_is(sandbox)))
+
+    async def take(self, claim: TaskClaim, sandbox: SandboxRef, from_task_id: str) -> bool:
+        """Only one of a task's continuations gets its sandbox."""
+        kept = (sandboxes.c.task_id == from_task_id) & (sandboxes.c.keep_until > 0)
+        ours = (sandboxes.c.task_id == claim.task_id) & sandboxes.c.keep_until.is_(None)
+        return await self._change(
+            claim,
+            update(sandboxes)
+            .where(_is(sandbox), kept | ours)
+            .values(task_id=claim.task_id, keep_until=None),
+        )
+
+    async def due(self, address: str, most_kept: int) -> Sequence[Row[Any]]:
+        """The sandboxes to delete now, with `most_kept` left at the address. None can be taken."""
+
+        def transaction(connection: Connection) -> Sequence[Row[Any]]:
+            until, here = sandboxes.c.keep_until, sandboxes.c.address == address
+            newest = select(until).where(here, until > 0).order_by(until.desc())
+            cutoff = connection.scalar(newest.offset(most_kept).limit(1)) or 0
+            over = (until <= time.time()) | (here & (until <= cutoff))
+            connection.execute(update(sandboxes).where(until > 0, over).values(keep_until=0))
+            return connection.execute(select(sandboxes).where(_DUE)).all()
+
+        return await self._database.free(transaction)
+
+    async def forget(self, sandbox: SandboxRef) -> None:
+        await self._database.delete(delete(sandboxes).where(_is(sandbox), _DUE))
+
+    async def _change(self, claim: TaskClaim, statement: Any) -> bool:
+        def transaction(connection: Connection) -> bool:
+            claim.guard(connection)
+            return bool(connection.execute(statement).rowcount)
+
+        return await self._database.run(transaction)

@@ -1,0 +1,65 @@
+"""Backs up and restores a cluster's database, with PostgreSQL's own programs."""
+
+import asyncio
+import os
+import subprocess
+from pathlib import Path
+
+import psycopg
+from psycopg.conninfo import make_conninfo
+
+from agent_service.store.backup import prepare_restored
+from agent_service.store.postgres.database import Postgres
+from workcell.errors import ConfigurationError
+
+_SECRET_PARAMETERS = ("password", "sslpassword")
+
+
+class PostgresDumper:
+    file_name = "workcell.dump"
+
+    def __init__(self, database: Postgres) -> None:
+        self._database = database
+
+    def dump(self, path: Path) -> None:
+        if not self._has_tasks_table():
+            raise ConfigurationError(
+                f"The database {self._database.name} is empty. Check WORKCELL_DATABASE_URL."
+            )
+        self._run("pg_dump", "--format=custom", "--exclude-table-data=ballast", f"--file={path}")
+
+    def require_empty(self) -> None:
+        if self._has_tasks_table():
+            raise ConfigurationError(
+                f"The database {self._database.name} is in use, and a restore replaces nothing. "
+                "Create a new one, and name that in WORKCELL_DATABASE_URL."
+            )
+
+    def load(self, path: Path) -> None:
+        # Another user may own the new database, and need not own the extension in it.
+        portable = ("--no-owner", "--no-privileges", "--no-comments")
+        self._run("pg_restore", "--single-transaction", *portable, str(path.absolute()))
+        asyncio.run(prepare_restored(self._database))
+
+    def _has_tasks_table(self) -> bool:
+        try:
+            with psycopg.connect(**self._database.parameters) as connection:
+                return connection.execute("SELECT to_regclass('tasks')").fetchall() != [(None,)]
+        except psycopg.OperationalError as error:
+            raise self._database.not_opened(" ".join(str(error).split())) from None
+
+    def _run(self, program: str, *arguments: str) -> None:
+        parameters = self._database.parameters
+        # Other users of the machine can read a command line.
+        public = {key: parameters[key] for key in parameters if key not in _SECRET_PARAMETERS}
+        password = {"PGPASSWORD": parameters["password"]} if "password" in parameters else {}
+        command = [program, "--no-password", f"--dbname={make_conninfo(**public)}", *arguments]
+        try:
+            subprocess.run(command, env=os.environ | password, stderr=subprocess.PIPE, check=True)
+        except FileNotFoundError:
+            raise ConfigurationError(
+                f"Install PostgreSQL's {program}, of the server's version or a later one."
+            ) from None
+        except subprocess.CalledProcessError as error:
+            said = error.stderr.decode(errors="replace").strip()
+            raise ConfigurationError(f"{program} failed. {said}") from None

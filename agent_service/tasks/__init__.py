@@ -1,1 +1,0 @@
-"""Tasks: their journal, their loop, and who runs them."""

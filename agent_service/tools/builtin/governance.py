@@ -1,0 +1,23 @@
+"""The tool for notes on governance proposals."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from agent_service.api.validation import check_id, require
+from agent_service.tools.tool import Effect, ToolContext, tool
+
+MAX_NOTE_CHARS = 20_000
+
+
+@tool(Effect.CHANGES_STORE)
+async def governance_note(
+    use: ToolContext,
+    proposal_id: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)],
+    note: Annotated[str, Field(max_length=MAX_NOTE_CHARS)],
+) -> str:
+    """Append a note to a governance proposal. It is kept for good, and can't be changed."""
+    check_id("proposal_id", proposal_id)
+    require(note.strip() and "\0" not in note, "The note is empty, or holds a NUL character.")
+    await use.run.services.store.notes.append(use.run.journal.claim, use.key, proposal_id, note)
+    return f"The note is added to proposal {proposal_id}."

@@ -1,0 +1,1 @@
+"""Decides which tool calls may run."""

@@ -1,0 +1,1 @@
+"""A task's sandboxes, their set-up, and the patch."""

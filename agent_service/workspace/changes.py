@@ -1,0 +1,64 @@
+"""What differs between two snapshots of one sandbox, and how to undo some of it."""
+
+import re
+from collections.abc import AsyncIterator, Container
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from agent_service.workspace.sandbox_client import SandboxHandle, source_of
+from workcell.sandbox import v1 as sandbox_pb
+
+
+class Kind(Enum):
+    EDITED = auto()
+    """A regular file has other content, and nothing else about it differs."""
+    ADDED = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Changes:
+    base: str
+    to: str
+    kinds: dict[str, Kind]
+    """By `path_name`."""
+    raw_paths: list[bytes]
+
+
+def path_name(path: bytes) -> str:
+    return path.decode(errors="replace")
+
+
+async def changes_between(sandbox: SandboxHandle, base: str, to: str) -> Changes:
+    async def consume(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> Changes:
+        kinds: dict[bytes, Kind] = {}
+        async for reply in replies:
+            if reply.path not in kinds:
+                kinds[reply.path] = _kind(reply.data.partition(b"\n")[2])
+        return Changes(
+            base, to, {path_name(path): kind for path, kind in kinds.items()}, list(kinds)
+        )
+
+    if base == to:
+        return Changes(base, to, {}, [])
+    request = sandbox_pb.DiffRequest(from_snapshot_id=base, to_snapshot_id=to)
+    return await sandbox.read("Diff", request, consume)
+
+
+def _kind(header: bytes) -> Kind:
+    if header.startswith(b"new file mode"):
+        return Kind.ADDED
+    return Kind.EDITED if re.match(rb"index \S+ 100\d\d\d\n", header) else Kind.OTHER
+
+
+async def undo(
+    sandbox: SandboxHandle, now: str, earlier: str, paths: Container[str], operation_id: str = ""
+) -> None:
+    """Puts these files back as the earlier snapshot has them."""
+
+    async def keep(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> list[bytes]:
+        return [reply.data async for reply in replies if path_name(reply.path) in paths]
+
+    backwards = sandbox_pb.DiffRequest(from_snapshot_id=now, to_snapshot_id=earlier)
+    pieces = await sandbox.read("Diff", backwards, keep)
+    await sandbox.apply_patch(now, source_of(b"".join(pieces)), operation_id=operation_id)

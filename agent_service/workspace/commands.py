@@ -1,0 +1,98 @@
+"""Runs one command in a sandbox, and shows its output live."""
+
+import codecs
+from dataclasses import dataclass
+
+from agent_service.journal.journal import Journal
+from agent_service.workspace.output import exit_line, head_and_tail
+from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.terminal import render
+from workcell._server.masking import Masker, StreamMasker
+from workcell._server.offloading import INLINE_CHARS, offload, offload_if_long
+from workcell.agent import v1 as pb
+from workcell.sandbox import v1 as sandbox_pb
+
+MAX_OUTPUT_BYTES = 4 * 1024 * 1024
+# Where the sandbox cuts a longer output. The mark parts two half lines, and shows half a secret up.
+HEAD_BYTES = 3 * 1024 * 1024
+CUT_MARK = "…\n…"
+REPORTED_CHARS = 6000
+LIVE_PIECE_CHARS = 64 * 1024
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    output: str
+    """Both streams, in the order written, as a terminal would show them, and masked."""
+    exit: sandbox_pb.Exit
+
+    @property
+    def passed(self) -> bool:
+        return self.exit.code == 0 and self.exit.reason == sandbox_pb.EXIT_REASON_EXITED
+
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.output.removesuffix("\n"), exit_line(self.exit)]))
+
+    def report(self, command: str) -> pb.CommandRun:
+        return pb.CommandRun(
+            command=command,
+            passed=self.passed,
+            exit_code=self.exit.code,
+            reason=self.exit.reason,
+            output=head_and_tail(self.output if self.passed else self.text(), REPORTED_CHARS),
+            duration=self.exit.duration,
+        )
+
+
+async def run_command(
+    journal: Journal,
+    sandbox: SandboxHandle,
+    request: sandbox_pb.ExecRequest,
+    call_id: str = "",
+    agent: str = "",
+) -> CommandResult:
+    decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
+    maskers = [StreamMasker(journal.masker) for _ in range(2)]
+    pieces: list[tuple[bool, str]] = []
+    tail: list[tuple[bytes, bool]] = []
+    head_room = HEAD_BYTES
+
+    def show(text: str, stderr: bool) -> None:
+        for start in range(0, len(text), LIVE_PIECE_CHARS):
+            piece = text[start : start + LIVE_PIECE_CHARS]
+            output = pb.ToolOutput(call_id=call_id, text=piece, stderr=stderr)
+            journal.show(pb.Event(tool_output=output, parent_call_id=agent))
+
+    async def take(data: bytes, stderr: bool, final: bool = False) -> None:
+        if text := decoders[stderr].decode(data, final):
+            pieces.append((stderr, text))
+            show(await offload_if_long(maskers[stderr].feed, text), stderr)
+
+    async def on_output(data: bytes, stderr: bool) -> None:
+        nonlocal head_room
+        await take(data[:head_room], stderr)
+        if rest := data[head_room:]:
+            tail.append((rest, stderr))
+        head_room = max(head_room - len(data), 0)
+
+    request.max_output_bytes = MAX_OUTPUT_BYTES
+    ending = await sandbox.exec(request, on_output)
+    if tail and ending.dropped_bytes:
+        await take(CUT_MARK.encode(), tail[0][1])
+    for data, stderr in tail:
+        await take(data, stderr)
+    for stderr in (False, True):
+        await take(b"", stderr, final=True)
+        show(maskers[stderr].flush(), stderr)
+    if HEAD_BYTES - head_room <= INLINE_CHARS:
+        return CommandResult(_as_shown(pieces, journal.masker), ending)
+    return CommandResult(await offload(_as_shown, pieces, journal.masker), ending)
+
+
+def _as_shown(pieces: list[tuple[bool, str]], masker: Masker) -> str:
+    """Masked twice: a redrawn line can cover half of a secret, or put one together."""
+    streams = [
+        iter(masker.pieces([text for stderr, text in pieces if stderr == wanted]))
+        for wanted in (False, True)
+    ]
+    return masker.text(render("".join(next(streams[stderr]) for stderr, _ in pieces)))

@@ -1,0 +1,135 @@
+"""A task's patch: each changed file's latest stored section, joined.
+
+So the patch needs no sandbox, and a step stores only the files that it changed.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable
+from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
+
+from agent_service.journal.journal import Journal
+from agent_service.journal.metadata import Files, Section
+from agent_service.workspace.patch_secrets import LostSecrets, adds_mask, shows_secret
+from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.sandbox_client import SandboxHandle
+from workcell._server.offloading import offload
+from workcell.agent import v1 as pb
+from workcell.sandbox import v1 as sandbox_pb
+
+MAX_STEP_BYTES = 128 * 1024 * 1024
+MAX_INLINE_BYTES = 128 * 1024
+SEARCH_BATCH_BYTES = 4 * 1024 * 1024
+MAX_LISTED_FILES = 1000
+MAX_LISTED_CHARS = 100_000
+
+
+def names(files: Iterable[str], limit: int) -> list[str]:
+    listed, room = [], MAX_LISTED_CHARS
+    for path in sorted(files)[:limit]:
+        if (room := room - len(path)) < 0:
+            break
+        listed.append(unquote(path))
+    return listed
+
+
+def adds_file(section: bytes | bytearray) -> bool:
+    return section.partition(b"\n")[2].startswith(b"new file mode")
+
+
+def too_large(files: Files) -> set[str]:
+    return {path for path, section in files.items() if not section.artifact_id}
+
+
+def withheld(request: pb.RunTaskRequest, files: Files) -> set[str]:
+    """What a task that ends now leaves out of its patch."""
+    return PathRules(request).protected_among(files) | too_large(files)
+
+
+def without(files: Files, paths: Container[str]) -> Files:
+    return {path: section for path, section in files.items() if path not in paths}
+
+
+async def store_diff(
+    journal: Journal,
+    sandbox: SandboxHandle,
+    request: sandbox_pb.DiffRequest,
+    only: Container[str] = (),
+) -> dict[str, Section | None]:
+    async def consume(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> dict[str, Section | None]:
+        spans: dict[str, Section] = {}
+        unstored: set[str] = set()
+
+        async def pieces() -> AsyncGenerator[bytes, None]:
+            size = 0
+            async for reply in replies:
+                path = quote_from_bytes(reply.path)
+                if only and path not in only:
+                    continue
+                span = spans.setdefault(path, Section("", size, size, adds_file(reply.data)))
+                if path in unstored or size + len(reply.data) > MAX_STEP_BYTES:
+                    unstored.add(path)
+                else:
+                    size += len(reply.data)
+                    spans[path] = span._replace(end=size)
+                    yield reply.data
+
+        artifact_id = await journal.keep(pieces())
+        return {
+            path: span
+            if path in unstored
+            else (span._replace(artifact_id=artifact_id) if span.end > span.start else None)
+            for path, span in spans.items()
+        }
+
+    return await sandbox.read("Diff", request, consume)
+
+
+async def read_patch(journal: Journal, files: Files) -> AsyncGenerator[bytes, None]:
+    runs: list[Section] = []
+    for path in sorted(files, key=unquote_to_bytes):
+        section = files[path]
+        if runs and (runs[-1].artifact_id, runs[-1].end) == (section.artifact_id, section.start):
+            runs[-1] = runs[-1]._replace(end=section.end)
+        elif section.artifact_id:
+            runs.append(section)
+    for run in runs:
+        async for piece in journal.read(run.artifact_id, run.start, run.end):
+            yield piece
+
+
+async def overwritten_secrets(journal: Journal, files: Files) -> list[str]:
+    """The files that lose a secret while a mask appears: in them, or where they were moved to."""
+    if not any([await offload(adds_mask, diff) async for diff in _in_batches(journal, files)]):
+        return []
+    lost = LostSecrets(journal.masker)
+    async for diff in _in_batches(journal, files):
+        await offload(lost.read, diff)
+    return lost.paths()
+
+
+async def _in_batches(journal: Journal, files: Files) -> AsyncGenerator[bytes, None]:
+    batches: defaultdict[int, Files] = defaultdict(dict)
+    size = 0
+    for path, section in files.items():
+        size += section.end - section.start
+        batches[size // SEARCH_BATCH_BYTES][path] = section
+    for batch in batches.values():
+        yield b"".join([piece async for piece in read_patch(journal, batch)])
+
+
+async def publish(journal: Journal, files: Files) -> pb.Patch:
+    patch = pb.Patch(
+        size_bytes=sum(section.end - section.start for section in files.values()),
+        changed_files=names(files, MAX_LISTED_FILES),
+        base_commit=journal.state.base_commit,
+    )
+    if patch.size_bytes > MAX_INLINE_BYTES:
+        patch.artifact_id = await journal.keep(read_patch(journal, files))
+        return patch
+    diff = b"".join([piece async for piece in read_patch(journal, files)])
+    if diff:
+        patch.artifact_id = await journal.keep(diff)
+    # Masking would break the patch, so one that holds a secret is only in its artifact.
+    if not await offload(shows_secret, diff, journal.masker):
+        patch.diff = diff
+    return patch

@@ -1,0 +1,128 @@
+"""Makes fresh sandboxes: empty, or with the untouched workspace.
+
+Every call here has a fixed id, so after a crash the same steps attach to what is already done.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from google.protobuf.duration_pb2 import Duration
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.journal.journal import Journal
+from agent_service.runner.services import Services
+from agent_service.store.leases import SandboxRef
+from agent_service.workspace.sandbox_client import SandboxHandle, SandboxLostError
+from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError, ResourceExhaustedError
+from workcell.sandbox import v1 as sandbox_pb
+
+T = TypeVar("T")
+
+DEFAULT_COMMAND_LIMIT = Duration(seconds=15 * 60)
+MAX_TRIES = 3
+FULL_RETRY_SECONDS = 1.0
+QUOTED_CHARS = 1500
+
+
+def command_limit(asked: Duration) -> Duration:
+    return asked if asked.ByteSize() else DEFAULT_COMMAND_LIMIT
+
+
+@dataclass(frozen=True)
+class Untouched:
+    sandbox: SandboxHandle
+    purpose: str
+    """Unique within the task, and the same after a crash."""
+    base: str
+    """The snapshot of the untouched workspace."""
+
+
+class Provisioner:
+    def __init__(self, services: Services, journal: Journal, request: pb.RunTaskRequest) -> None:
+        self._services = services
+        self._journal = journal
+        self._request = request
+        self._creating: asyncio.Task[SandboxHandle] | None = None
+
+    async def settled(self) -> None:
+        """Waits for a sandbox that a cancelled caller had asked for."""
+        if self._creating:
+            await asyncio.gather(self._creating, return_exceptions=True)
+
+    def stop(self) -> None:
+        if self._creating:
+            self._creating.cancel()
+
+    def sandbox(self, ref: SandboxRef) -> SandboxHandle:
+        journal, sandboxes = self._journal, self._services.sandboxes
+        return sandboxes.sandbox(journal.claim.tenant, ref, journal.claim.epoch, journal.confirm)
+
+    async def release(self, sandbox: SandboxHandle) -> None:
+        await self._services.store.holdings.release(self._journal.claim, sandbox.ref)
+        self._services.janitor.wake()
+
+    async def with_empty(
+        self,
+        purpose: str,
+        spec: sandbox_pb.SandboxSpec,
+        work: Callable[[SandboxHandle], Awaitable[T]],
+    ) -> T:
+        """Does the work in a new sandbox, and starts over in another if that one is lost."""
+        for tries_left in reversed(range(MAX_TRIES)):
+            try:
+                return await work(await self._create(purpose, spec))
+            except SandboxLostError:
+                continue
+            except FailedPreconditionError as error:
+                if error.reason != "SANDBOX_FAILED" or not tries_left:  # lost as it started
+                    raise
+        raise TaskFailedError(
+            "SANDBOX_LOST",
+            f"{MAX_TRIES} new sandboxes in a row were lost. See the sandbox service's log.",
+        )
+
+    async def with_untouched(
+        self, purpose: str, work: Callable[[Untouched], Awaitable[T]], *, offline: bool = False
+    ) -> T:
+        spec = sandbox_pb.SandboxSpec()
+        spec.CopyFrom(self._request.sandbox)
+        if offline:
+            spec.ClearField("allowed_hosts")
+
+        async def upload_and_work(sandbox: SandboxHandle) -> T:
+            if artifact_id := self._journal.state.workspace_artifact_id:
+                upload = sandbox_pb.UploadArchiveRequest(unwrap=True, operation_id="workspace")
+                archive = partial(self._journal.read, artifact_id)
+                await sandbox.send("UploadArchive", upload, archive)
+            base = (await sandbox.snapshot(operation_id="untouched")).snapshot_id
+            return await work(Untouched(sandbox, purpose, base))
+
+        return await self.with_empty(purpose, spec, upload_and_work)
+
+    async def _create(self, purpose: str, spec: sandbox_pb.SandboxSpec) -> SandboxHandle:
+        claim = self._journal.claim
+        request = sandbox_pb.CreateSandboxRequest(
+            request_id=f"{claim.task_id}{claim.generation}-{purpose}", spec=spec
+        )
+        loop = asyncio.get_running_loop()
+        give_up = loop.time() + self._services.settings.sandbox_patience_seconds
+        while True:
+            try:
+                # Cancelled halfway, it would leave a sandbox that the janitor doesn't know of.
+                self._creating = asyncio.create_task(self._create_and_hold(request))
+                return await asyncio.shield(self._creating)
+            except ResourceExhaustedError:
+                if loop.time() > give_up:
+                    raise
+                self._services.janitor.make_room()
+                await asyncio.sleep(FULL_RETRY_SECONDS)
+
+    async def _create_and_hold(self, request: sandbox_pb.CreateSandboxRequest) -> SandboxHandle:
+        claim = self._journal.claim
+        ref = await self._services.sandboxes.create(claim, request, self._journal.confirm)
+        await self._services.store.holdings.hold(claim, ref)
+        return self.sandbox(ref)

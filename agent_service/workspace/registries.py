@@ -1,0 +1,59 @@
+"""Asks a sandbox's package managers where they download from."""
+
+import re
+from collections.abc import Sequence
+
+from google.protobuf.duration_pb2 import Duration
+
+from agent_service.workspace.sandbox_client import SandboxHandle
+from workcell.sandbox import v1 as sandbox_pb
+
+TIMEOUT = Duration(seconds=60)
+MAX_OUTPUT_BYTES = 256 * 1024
+
+# A manager is asked if the set-up names it, or if the project has its manifest. Python's default
+# index keeps its files on a second host, which only pip's own code names.
+_ASK = r"""
+uses() {
+  printf %s "$SETUP" | grep -qwE "$1" && return
+  shift
+  for name; do [ -e "$name" ] && return; done
+  return 1
+}
+exec 2>/dev/null
+if uses 'pip3?|uv|poetry|pdm|pipenv|tox' pyproject.toml setup.py requirements*.txt; then
+  "$(command -v python3 || command -v python)" -c '
+from pip._internal.commands import create_command
+from pip._internal.models.index import PyPI
+options, _ = create_command("install").parse_args([])
+print(options.index_url, *options.extra_index_urls, *options.find_links)
+if options.index_url == PyPI.simple_url:
+    print("https://" + PyPI.file_storage_domain)'
+  grep -hE '^ *(-i|-f|--(extra-)?index-url|--find-links)' requirements*.txt
+  env | grep -E '^UV_(DEFAULT_|EXTRA_)?INDEX(_URL)?='
+fi
+if uses 'npm|npx|yarn|pnpm' package.json; then
+  npm config list --json | grep -E '^ *"(@.*:)?registry"'
+  [ -e yarn.lock ] && { yarn config get registry; yarn config get npmRegistryServer; }
+fi
+if uses go go.mod; then
+  go env GOPROXY
+  go env GOSUMDB | sed 's,^,https://,; s,+.*,,'
+fi
+"""
+_URL = re.compile(r"""https?://[^\s"',|/]+""")
+
+
+async def configured_urls(sandbox: SandboxHandle, setup: Sequence[str]) -> list[str]:
+    """With those in the set-up's own commands."""
+    commands = "\n".join(setup)
+    request = sandbox_pb.ExecRequest(
+        exec_id="registries",
+        command=f"SETUP=$(cat)\n{_ASK}",
+        stdin=commands.encode(),
+        timeout=TIMEOUT,
+        max_output_bytes=MAX_OUTPUT_BYTES,
+    )
+    answer = await sandbox.capture(request)
+    output = answer.stdout + b"\n" + answer.stderr
+    return _URL.findall(f"{commands}\n{output.decode(errors='replace')}")

@@ -1,0 +1,208 @@
+"""Runs the caller's set-up: as it was given on untouched files, and contained on the agent's."""
+
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from agent_service.interruptions import TaskFailedError
+from agent_service.journal.journal import Journal
+from agent_service.journal.metadata import EventMetadata, SetupRecord
+from agent_service.workspace.changes import Changes, Kind, path_name
+from agent_service.workspace.commands import CommandResult, run_command
+from agent_service.workspace.output import head_and_tail
+from agent_service.workspace.patches import read_patch
+from agent_service.workspace.provision import QUOTED_CHARS, Untouched, command_limit
+from agent_service.workspace.registries import configured_urls
+from workcell._server.credentials import parse_credentials
+from workcell._server.hosts import canonical_host
+from workcell._server.masking import Masker
+from workcell._server.offloading import offload
+from workcell.agent import v1 as pb
+from workcell.sandbox import v1 as sandbox_pb
+
+MAX_HOSTS = 200
+OVERLAP_BYTES = 64 * 1024
+
+
+class PatchedSetupError(Exception):
+    """The set-up fails with the agent's changes. The message is for the agent."""
+
+
+def describe_failure(run: pb.CommandRun) -> str:
+    return f"With your changes, the set-up command `{run.command}` failed:\n{run.output}"
+
+
+class Setup:
+    def __init__(self, journal: Journal, request: pb.RunTaskRequest) -> None:
+        self._journal = journal
+        self._state = journal.state
+        self._request = request
+        self._hosts = [*request.sandbox.allowed_hosts, *request.setup_allowed_hosts]
+
+    @property
+    def loses_by_containment(self) -> bool:
+        return bool(self._request.setup_secrets or self._hosts)
+
+    async def run(self, fresh: Untouched) -> str:
+        """Gives the snapshot after it, which has none of its changes."""
+        if not self._request.setup:
+            return fresh.base
+        is_first = not self._state.setup_record
+        if is_first:
+            await fresh.sandbox.track_files()
+        last, ran, hosts = await self._run_as_given(fresh)
+        if not ran.passed:
+            await self._report(fresh, last, ran, EventMetadata())
+            raise self._failure(last, ran)
+        use = await fresh.sandbox.file_use() if is_first else None
+        after = await fresh.sandbox.snapshot(
+            new_files=sandbox_pb.NEW_FILES_EXCLUDE_CHANGES, operation_id="prepared"
+        )
+        record = _record(use, after.excluded_paths, hosts) if use else None
+        await self._report(fresh, last, ran, EventMetadata(setup_record=record))
+        return after.snapshot_id
+
+    def is_blind_to(self, changes: Changes) -> bool:
+        """Whether the first set-up read nothing that differs. It may have looked for any name."""
+        if not self._request.setup or not changes.kinds:
+            return True
+        record = self._state.setup_record
+        return (
+            record is not None
+            and record.reads is not None
+            and all(kind is Kind.EDITED for kind in changes.kinds.values())
+            and not {".git", *changes.kinds}.intersection(record.reads)
+        )
+
+    async def run_blind(self, fresh: Untouched, changes: Changes) -> bool:
+        """Runs it as given, with zeros in place of the changed files, and says if none was read.
+
+        Its result is then the one that the patched files would give, and it ran none of their code.
+        """
+        if not self._request.setup:
+            return True
+        await fresh.sandbox.track_files(
+            base_snapshot_id=fresh.base, placeholder_snapshot_id=changes.to
+        )
+        last, ran, _ = await self._run_as_given(fresh)
+        use = await fresh.sandbox.file_use()
+        was_blind = not changes.kinds or (
+            use.reads_complete and not {b".git", *changes.raw_paths}.intersection(use.read_paths)
+        )
+        record = self._state.setup_record
+        doubted = record.model_copy(update={"reads": None}) if record and not was_blind else None
+        await self._report(fresh, last, ran, EventMetadata(setup_record=doubted))
+        if was_blind and not ran.passed:
+            raise self._failure(last, ran)
+        return was_blind
+
+    async def download_hosts(self, fresh: Untouched) -> list[str]:
+        """The hosts for `run_contained`. Call it before the patch can change any configuration."""
+        if "*" not in self._hosts:
+            return self._hosts
+        request, record = self._request, self._state.setup_record
+        credentials = [*request.credentials, *request.sandbox.credentials]
+        found = [
+            *(parse_credentials([each])[0].host for each in credentials),
+            *(record.hosts if record else ()),
+            *map(_host_of, await configured_urls(fresh.sandbox, request.setup)),
+        ]
+        named = [host for host in self._hosts if host != "*"]
+        return list(dict.fromkeys(filter(None, [*named, *found])))[: max(MAX_HOSTS, len(named))]
+
+    async def refuse_copied_secrets(self) -> None:
+        """The agent can read what the first set-up wrote, and a download's URL could carry it."""
+        if not (self._request.setup_secrets and self._hosts):
+            return
+        masker, rest = Masker(self._request.setup_secrets.values()), b""
+        async for piece in read_patch(self._journal, self._state.files):
+            text = rest + piece
+            added = b"\n".join(line[1:] for line in text.split(b"\n") if line.startswith(b"+"))
+            if await offload(masker.spans, added.decode(errors="replace")):
+                raise PatchedSetupError(
+                    "Your changes hold the value of one of the set-up's secrets, so the set-up "
+                    "can't run on them. Remove it."
+                )
+            rest = text[-OVERLAP_BYTES:]
+
+    async def run_contained(
+        self,
+        fresh: Untouched,
+        hosts: list[str],
+        detail: EventMetadata,
+        commands: Sequence[str] = (),
+    ) -> None:
+        """With no secrets, and only downloads. `commands` stand in for the set-up's own."""
+        stage = "locks" if commands else "setup"
+        for number, command in enumerate(commands or self._request.setup, 1):
+            execution = self._execution(f"{fresh.purpose}-{stage}-{number}", command)
+            execution.allowed_hosts.extend(hosts)
+            execution.downloads_only = True
+            ran = await run_command(self._journal, fresh.sandbox, execution)
+            report = ran.report(command)
+            keyed = detail.model_copy(update={"key": execution.exec_id})
+            await self._journal.append(pb.Event(setup=report), keyed)
+            if not ran.passed:
+                raise PatchedSetupError(describe_failure(report))
+
+    async def _run_as_given(self, fresh: Untouched) -> tuple[int, CommandResult, list[str]]:
+        """Gives the last command that ran, which is yet to be reported, and the hosts reached."""
+        commands, hosts = self._request.setup, list[str]()
+        for index, command in enumerate(commands):
+            execution = self._execution(f"{fresh.purpose}-setup-{index + 1}", command)
+            execution.env.update(self._request.setup_secrets)
+            execution.allowed_hosts.extend(self._hosts)
+            ran = await run_command(self._journal, fresh.sandbox, execution)
+            hosts += ran.exit.reached_hosts
+            if not ran.passed or index + 1 == len(commands):
+                break
+            await self._report(fresh, index, ran, EventMetadata())
+        return index, ran, list(dict.fromkeys(hosts))[:MAX_HOSTS]
+
+    def _execution(self, key: str, command: str) -> sandbox_pb.ExecRequest:
+        return sandbox_pb.ExecRequest(
+            exec_id=key,
+            command=command,
+            credentials=self._request.credentials,
+            # A process that outlived the set-up would keep its secrets readable in /proc.
+            kill_descendants=bool(self._request.setup_secrets),
+            timeout=command_limit(self._request.setup_timeout),
+        )
+
+    async def _report(
+        self, fresh: Untouched, index: int, ran: CommandResult, detail: EventMetadata
+    ) -> None:
+        detail.key = f"{fresh.purpose}-setup-{index + 1}"
+        await self._journal.append(pb.Event(setup=ran.report(self._request.setup[index])), detail)
+
+    def _failure(self, index: int, ran: CommandResult) -> TaskFailedError:
+        cure = "Correct the command, or use an image that has what it needs."
+        if ran.exit.reason == sandbox_pb.EXIT_REASON_TIMEOUT:
+            cure = "Raise setup_timeout."
+        elif ran.exit.reason != sandbox_pb.EXIT_REASON_EXITED:
+            cure = "Raise the sandbox's limits."
+        elif ran.exit.refused_hosts or not self._hosts:
+            cure += " If it needs the network, name its hosts in setup_allowed_hosts."
+        return TaskFailedError(
+            "SETUP_FAILED",
+            f"The set-up command `{self._request.setup[index]}` failed. {cure}\n"
+            + head_and_tail(ran.text(), QUOTED_CHARS),
+        )
+
+
+def _record(
+    use: sandbox_pb.ListFileUseResponse, left_out: Sequence[str], hosts: list[str]
+) -> SetupRecord:
+    folders = tuple(path for path in left_out if path.endswith("/"))
+    written = map(path_name, [*use.changed_paths, *use.created_paths])
+    return SetupRecord(
+        reads=list(map(path_name, use.read_paths)) if use.reads_complete else None,
+        written=[*folders, *(path for path in written if not path.startswith(folders))],
+        hosts=hosts,
+    )
+
+
+def _host_of(url: str) -> str | None:
+    try:
+        return canonical_host(urlsplit(url).hostname or "")
+    except ValueError:
+        return None

@@ -1,0 +1,253 @@
+"""The sandbox that a task's tools run in, and the stored changes that it can be rebuilt from."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+
+from agent_service.interruptions import Interruption
+from agent_service.journal.journal import Journal
+from agent_service.journal.metadata import AttachedSandbox, EventMetadata, Files
+from agent_service.journal.rewriting import duration
+from agent_service.store.leases import SandboxLeases, SandboxRef
+from agent_service.workspace.changes import undo
+from agent_service.workspace.patches import names, read_patch, store_diff, too_large
+from agent_service.workspace.provision import Provisioner, Untouched
+from agent_service.workspace.sandbox_client import SandboxHandle, SandboxLostError
+from agent_service.workspace.setup import PatchedSetupError, Setup
+from workcell.agent import v1 as pb
+from workcell.errors import WorkcellError
+from workcell.sandbox import v1 as sandbox_pb
+
+MAX_PATHS_IN_EVENT = 100
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A fresh sandbox that has the stored changes, and has run the set-up."""
+
+    sandbox: SandboxHandle
+    base: str
+    snapshot: str
+    patched_setup: bool = False
+
+
+class Workspace:
+    def __init__(
+        self, journal: Journal, provisioner: Provisioner, setup: Setup, holdings: SandboxLeases
+    ) -> None:
+        self.excluded_paths: list[str] = []
+        self._journal = journal
+        self._state = journal.state
+        self._provisioner = provisioner
+        self._setup = setup
+        self._holdings = holdings
+        self._building = asyncio.Lock()
+        self._saving = asyncio.Lock()
+        self._saver: asyncio.Task[None] | None = None
+
+    def current(self) -> SandboxHandle | None:
+        held = self._state.sandbox
+        if not held or held.inherited:
+            return None
+        return self._provisioner.sandbox(SandboxRef(held.id, held.address))
+
+    async def attach(self, parent_task_id: str) -> None:
+        """Fences earlier workers out of the journal's sandbox, or finds that it is gone."""
+        if not (held := self._state.sandbox):
+            return
+        sandbox = self._provisioner.sandbox(SandboxRef(held.id, held.address))
+        try:
+            if not await self._holdings.take(self._journal.claim, sandbox.ref, parent_task_id):
+                await self.lose(sandbox)  # to another continuation, or by a restore from a backup
+            elif not held.inherited:
+                await sandbox.call("GetSandbox", sandbox_pb.GetSandboxRequest())
+            elif (await sandbox.snapshot()).snapshot_id == held.snapshot:
+                await self._announce(held.model_copy(update={"inherited": False}))
+            else:
+                await self.lose(sandbox)
+        except SandboxLostError:
+            await self.lose(sandbox)
+
+    async def ready(self) -> SandboxHandle:
+        """The task's sandbox, which is built when it is first needed."""
+        async with self._building:
+            while not (sandbox := self.current()):
+                purpose = f"workspace-{self._state.sandbox_changed_at}"
+                await self.with_prepared(purpose, self.adopt)
+            return sandbox
+
+    async def with_prepared(
+        self, purpose: str, work: Callable[[Prepared], Awaitable[None]], *, offline: bool = False
+    ) -> None:
+        async def patch_first(fresh: Untouched) -> None:
+            await work(await self._patch_and_set_up(fresh))
+
+        async def set_up_first(fresh: Untouched) -> None:
+            snapshot = await self._setup.run(fresh)
+            snapshot = await self._restore(fresh) if self._state.files else snapshot
+            await work(Prepared(fresh.sandbox, fresh.base, snapshot))
+
+        build = self._provisioner.with_untouched
+        if self._state.patched_setup:
+            with suppress(PatchedSetupError):  # the agent needs a sandbox in which to mend that
+                return await build(f"{purpose}-contained", patch_first, offline=offline)
+        return await build(purpose, set_up_first, offline=offline)
+
+    async def set_up_again(self, purpose: str, key: str, lock_commands: list[str]) -> None:
+        """Moves to a new sandbox, since the old one may hold what the set-up's secrets fetched."""
+
+        async def move(fresh: Untouched) -> None:
+            prepared, old = await self._patch_and_set_up(fresh, lock_commands), self.current()
+            await self.adopt(prepared, key)
+            if old:
+                await self._provisioner.release(old)
+
+        async with self._building:
+            await self._provisioner.with_untouched(purpose, move)
+
+    async def _patch_and_set_up(self, fresh: Untouched, locks: Sequence[str] = ()) -> Prepared:
+        sandbox, setup = fresh.sandbox, self._setup
+        try:
+            await setup.refuse_copied_secrets()
+            hosts = await setup.download_hosts(fresh)
+            snapshot = await self._restore(fresh)
+            if locks:  # What these write is the agent's own change, which the next save finds.
+                await setup.run_contained(fresh, hosts, EventMetadata(), locks)
+                await sandbox.snapshot(operation_id="locked")
+            await setup.run_contained(fresh, hosts, EventMetadata())
+        except PatchedSetupError:
+            await self._provisioner.release(sandbox)
+            raise
+        exclude = sandbox_pb.NEW_FILES_EXCLUDE_CHANGES
+        await sandbox.snapshot(new_files=exclude, operation_id="prepared")
+        return Prepared(sandbox, fresh.base, snapshot, patched_setup=True)
+
+    async def _restore(self, fresh: Untouched) -> str:
+        """Applies the stored changes, once, and gives the snapshot."""
+        patch = partial(read_patch, self._journal, self._state.files)
+        await fresh.sandbox.apply_patch(fresh.base, patch, operation_id="restore")
+        return (await fresh.sandbox.snapshot(operation_id="restored")).snapshot_id
+
+    async def adopt(self, prepared: Prepared, key: str = "") -> None:
+        held = AttachedSandbox(
+            id=prepared.sandbox.ref.id,
+            address=prepared.sandbox.ref.address,
+            base=prepared.base,
+            snapshot=prepared.snapshot,
+            patched_setup=prepared.patched_setup,
+        )
+        await self._announce(held, key)
+
+    async def _announce(self, held: AttachedSandbox, key: str = "") -> None:
+        change = pb.SandboxChanged(sandbox_id=held.id, state=pb.SANDBOX_STATE_READY)
+        await self._journal.append(
+            pb.Event(sandbox_changed=change), EventMetadata(sandbox=held, key=key)
+        )
+
+    async def lose(self, sandbox: SandboxHandle) -> None:
+        async with self._building:
+            if self._state.sandbox and self._state.sandbox.id == sandbox.ref.id:
+                change = pb.SandboxChanged(sandbox_id=sandbox.ref.id, state=pb.SANDBOX_STATE_LOST)
+                await self._journal.append(pb.Event(sandbox_changed=change))
+                await self._provisioner.release(sandbox)
+
+    async def keep_alive(self, seconds: float) -> None:
+        if sandbox := self.current():
+            request = sandbox_pb.GetSandboxRequest(keep_alive=duration(seconds))
+            with suppress(SandboxLostError):  # the next run finds that out
+                await sandbox.call("GetSandbox", request)
+
+    def save_soon(self) -> None:
+        """Stores the last step's changes while the model thinks."""
+
+        async def save_quietly() -> None:
+            with suppress(Interruption):  # the next save meets it again
+                await self.save_if_possible()
+
+        if self._state.unsaved and not (self._saver and not self._saver.done()):
+            self._saver = asyncio.create_task(save_quietly())
+
+    async def stop_saving(self) -> None:
+        if self._saver:
+            self._saver.cancel()
+            await asyncio.wait([self._saver])
+
+    async def save_if_possible(self, *, everything: bool = False) -> None:
+        """A snapshot that fails, as on a full disk, must not keep the agent from mending that."""
+        try:
+            await self.save(everything=everything)
+        except Interruption:
+            raise
+        except WorkcellError as error:
+            log.warning("snapshot_failed", reason=error.reason, message=error.message)
+
+    async def save(self, *, everything: bool = False) -> None:
+        """`everything` also finds what background processes changed."""
+        async with self._saving:
+            if (sandbox := self.current()) and (everything or self._state.unsaved):
+                try:
+                    await self._store_changes(sandbox, everything)
+                except SandboxLostError:
+                    await self.lose(sandbox)
+
+    async def _store_changes(self, sandbox: SandboxHandle, everything: bool) -> None:
+        state, held = self._state, self._state.sandbox
+        assert held
+        named = state.unsaved.values()
+        paths = [] if everything or not all(named) else [path for some in named for path in some]
+        through = state.unsaved_through if state.unsaved else state.sequence
+        snapshot = await sandbox.snapshot(paths=paths)
+        if not paths:
+            self.excluded_paths = list(snapshot.excluded_paths)
+        if snapshot.snapshot_id == held.snapshot:
+            state.unsaved = {}  # not worth an event: after a crash, it only means looking again
+            return
+        diff = sandbox_pb.DiffRequest(
+            from_snapshot_id=held.base,
+            to_snapshot_id=snapshot.snapshot_id,
+            changed_since_snapshot_id=held.snapshot,
+        )
+        sections = await store_diff(self._journal, sandbox, diff)
+        crowded_out = too_large(state.files) - sections.keys()
+        if crowded_out and too_large(state.files) & sections.keys():  # they may fit now
+            diff.ClearField("changed_since_snapshot_id")
+            sections |= await store_diff(self._journal, sandbox, diff, only=crowded_out)
+        held = held.model_copy(update={"snapshot": snapshot.snapshot_id})
+        await self._journal.append(
+            pb.Event(files_changed=pb.FilesChanged(paths=names(sections, MAX_PATHS_IN_EVENT))),
+            EventMetadata(sections=sections, sandbox=held, through=through),
+        )
+
+    async def revert(self, paths: Collection[str]) -> None:
+        """Puts these files back as they were in the untouched workspace."""
+        sandbox, held = await self.ready(), self._state.sandbox
+        assert held
+        try:
+            await undo(sandbox, held.snapshot, held.base, paths)
+        except SandboxLostError:
+            await self.lose(sandbox)
+        await self.save(everything=True)
+
+    async def between(self, before: Files, after: Files) -> Files:
+        """The change from one stored state to another."""
+        if not before or before == after:
+            return {} if before else after
+        sandbox, held = await self.ready(), self._state.sandbox
+        assert held
+        start, end = [
+            await sandbox.apply_patch(
+                held.base, partial(read_patch, self._journal, files), snapshot_only=True
+            )
+            for files in (before, after)
+        ]
+        diff = sandbox_pb.DiffRequest(from_snapshot_id=start, to_snapshot_id=end)
+        sections = await store_diff(self._journal, sandbox, diff)
+        return {
+            path: section for path, section in sections.items() if section and section.artifact_id
+        }

@@ -1,0 +1,227 @@
+"""Sandboxes as locked-down Docker containers."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import APIError, NotFound
+from docker.types import Mount
+
+from sandbox_service.drivers.docker.caches import Caches
+from sandbox_service.drivers.docker.engine import Engine, engine_away, explain
+from sandbox_service.drivers.docker.host import Host
+from sandbox_service.drivers.docker.images import USER_ID, Image, Images
+from sandbox_service.drivers.docker.toolbox import Toolbox
+from sandbox_service.drivers.docker.volumes import Volumes, anonymous_volumes
+from sandbox_service.guest import layout
+from sandbox_service.instance import INSTANCE_LABEL, LOCK_LABEL, Instance, is_abandoned
+from sandbox_service.settings import MIB, SandboxSettings
+from sandbox_service.transport.channel import Channel
+from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from workcell.sandbox import v1 as pb
+
+NAME_PREFIX = "workcell-"
+REMOVAL_SECONDS = 60
+REMOVAL_POLL_SECONDS = 0.02
+# /dev/shm counts as memory, and no kill frees it, so it must leave the guest room.
+_MAX_SHARED_MEMORY_BYTES, _SHARED_MEMORY_SHARE = 256 * MIB, 8
+_GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
+_GUEST += ["-c", "from guest.main import main; main()"]
+_HOSTNAME = "sandbox"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def kernel_parameters(engine: dict[str, Any]) -> dict[str, str]:
+    """Frees System V memory with its last user. Before Linux 6.9 only the host's root may ask."""
+    return {} if _has_user_namespace(engine) else {"kernel.shm_rmid_forced": "1"}
+
+
+def can_skip_networking(engine: dict[str, Any], runtime: str | None) -> bool:
+    """Before version 28 the engine runs a copy of itself to set up even the network `none`.
+
+    That is a third of a start. Without it, runc still makes the namespace and its loopback, but
+    /etc/hosts must be mounted from the engine's own disk.
+    """
+    major = engine["ServerVersion"].partition(".")[0]
+    return (
+        major in map(str, range(20, 28))
+        and (runtime or engine["DefaultRuntime"]) == "runc"
+        and engine["OperatingSystem"] != "Docker Desktop"
+        and not _has_user_namespace(engine)
+    )
+
+
+def _has_user_namespace(engine: dict[str, Any]) -> bool:
+    return bool({"name=rootless", "name=userns"} & {*(engine.get("SecurityOptions") or [])})
+
+
+class DockerDriver:
+    def __init__(self, engine: Engine, instance: Instance, settings: SandboxSettings) -> None:
+        self.images = Images(engine, settings, instance.labels)
+        self.volumes = Volumes(engine, instance.labels)
+        self.caches = Caches(engine, settings.data_dir)
+        self.engine_memory_bytes: int = engine.info["MemTotal"]
+        self._engine = engine
+        self._instance = instance
+        self._settings = settings
+        self._toolbox = Toolbox(engine, self.images, instance.labels)
+        self.host = Host(engine, self._toolbox, instance.labels)
+        self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
+
+    async def start(self, sandbox_id: str, image: Image, spec: pb.SandboxSpec) -> Channel:
+        try:
+            return await self._start(sandbox_id, image, spec, verify=False)
+        except APIError:  # The toolbox or the derived image may have been pruned, or not be ready.
+            await self.remove(sandbox_id)
+        try:
+            return await self._start(sandbox_id, image, spec, verify=True)
+        except APIError as error:
+            is_callers = error.status_code == 400
+            raise (InvalidArgumentError if is_callers else FailedPreconditionError)(
+                "SANDBOX_REFUSED",
+                f"Docker can't start a sandbox from {image.name}: {explain(error)}.",
+            ) from None
+
+    def guest_settings(self, image: Image, spec: pb.SandboxSpec) -> dict[str, Any]:
+        """The guest's `prepare` request."""
+        quiet = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
+        return {
+            "env": {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8"}
+            | image.env
+            | quiet
+            | {"HOME": layout.HOME},
+            "folders": sorted({*layout.WRITABLE, *image.volumes, *["/"] * spec.writable_root}),
+            "disk_bytes": spec.limits.disk_bytes,
+            "processes": spec.limits.processes,
+            "host_reserve_bytes": self._settings.host_reserve_bytes,
+        }
+
+    async def attach(self, sandbox_id: str, *, is_new: bool = False) -> Channel:
+        channel = Channel(is_new=is_new)
+        await self._engine.attach(NAME_PREFIX + sandbox_id, channel)
+        return channel
+
+    async def is_running(self, sandbox_id: str) -> bool:
+        inspect = self._engine.api.inspect_container
+        try:
+            found = await self._engine.call(inspect, NAME_PREFIX + sandbox_id)
+        except NotFound:
+            return False
+        except APIError:
+            raise engine_away() from None
+        return bool(found["State"]["Running"])
+
+    async def measure_disk(self, sandbox_id: str) -> int | None:
+        toolbox = await self._toolbox.volume()
+        name = NAME_PREFIX + sandbox_id
+        return await self.volumes.measure(name, toolbox.image_id, toolbox.mount())
+
+    async def remove(self, sandbox_id: str) -> None:
+        await self._remove(NAME_PREFIX + sandbox_id)
+
+    async def survey(self) -> tuple[list[str], list[str]]:
+        """This instance's running sandboxes, and its other containers."""
+        running, others = [], []
+        for container in await self._list(f"{INSTANCE_LABEL}={self._instance.id}"):
+            name = "".join(container["Names"][:1]).removeprefix("/")
+            if name.startswith(NAME_PREFIX) and container["State"] in ("running", "paused"):
+                running.append(name.removeprefix(NAME_PREFIX))
+            else:
+                others.append(container["Id"])
+        return running, others
+
+    async def remove_containers(self, containers: list[str]) -> None:
+        await asyncio.gather(*map(self._remove, containers))
+
+    async def remove_all_but(self, kept: set[str]) -> None:
+        await self._engine.finish_calls()
+        running, others = await self.survey()
+        await self.remove_containers([NAME_PREFIX + each for each in {*running} - kept] + others)
+        await self.volumes.sweep()
+
+    async def remove_abandoned(self) -> None:
+        found = await self._list(LOCK_LABEL)
+        dead = [each for each in found if await asyncio.to_thread(is_abandoned, each["Labels"])]
+        await self.remove_containers([each["Id"] for each in dead])
+
+    async def _start(
+        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, *, verify: bool
+    ) -> Channel:
+        api, name = self._engine.api, NAME_PREFIX + sandbox_id
+        user_id = 0 if spec.run_as_root else USER_ID
+        toolbox = await self._toolbox.volume(verify=verify)
+        derived = await self.images.derived(image, user_id, verify=verify)
+        await self.caches.note_use(toolbox.name, derived)
+        writable = {*layout.WRITABLE, *image.volumes}
+        mounts = [toolbox.mount(), *anonymous_volumes(writable, self._instance.labels)]
+        if skips_networking := self._can_skip_networking and not spec.writable_root:
+            mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
+        await self._engine.call(
+            api.create_container,
+            derived,
+            name=name,
+            hostname=_HOSTNAME,
+            network_disabled=skips_networking,
+            entrypoint=_GUEST[:1],
+            command=_GUEST[1:],
+            user=f"{user_id}:{user_id}",
+            working_dir="/",
+            # Commands get the image's values back.
+            environment={variable: "" for variable in image.env if variable.startswith("LD_")},
+            use_config_proxy=False,
+            healthcheck={"test": ["NONE"]},
+            stop_signal="SIGKILL",
+            stdin_open=True,
+            detach=True,  # Else the first hang-up closes the guest's input.
+            labels=self._instance.labels,
+            host_config=self._confinement(spec, mounts),
+        )
+        channel = await self.attach(sandbox_id, is_new=True)
+        try:
+            await self._engine.call(api.start, name)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+    def _confinement(self, spec: pb.SandboxSpec, mounts: list[Mount]) -> Any:
+        limits = spec.limits
+        return self._engine.api.create_host_config(
+            runtime=self._settings.runtime,
+            network_mode="none",
+            extra_hosts={_HOSTNAME: "127.0.0.1"},
+            ipc_mode="private",
+            cgroupns="private",  # So that the guest finds its own counters under cgroup v2.
+            cap_drop=["ALL"],
+            security_opt=["no-new-privileges"],
+            read_only=not spec.writable_root,
+            mounts=mounts,
+            mem_limit=limits.memory_bytes,
+            memswap_limit=limits.memory_bytes,
+            shm_size=min(limits.memory_bytes // _SHARED_MEMORY_SHARE, _MAX_SHARED_MEMORY_BYTES),
+            sysctls=kernel_parameters(self._engine.info),
+            nano_cpus=int(limits.cpus * 1e9),
+            pids_limit=limits.processes,
+            log_config={"type": "none"},  # Else the engine writes every frame to its disk.
+            auto_remove=True,
+        ) | {"Init": False}  # The guest must be PID 1, whatever the engine's default.
+
+    async def _list(self, label: str) -> list[dict[str, Any]]:
+        containers = self._engine.api.containers
+        return list(await self._engine.call(containers, all=True, filters={"label": label}))
+
+    async def _remove(self, container: str) -> None:
+        """The engine refuses while it is itself removing a container whose guest has exited."""
+        remove = self._engine.api.remove_container
+        with suppress(TimeoutError):
+            async with asyncio.timeout(REMOVAL_SECONDS):
+                while True:
+                    try:
+                        with suppress(NotFound):
+                            await self._engine.call(remove, container, v=True, force=True)
+                    except APIError:
+                        await asyncio.sleep(REMOVAL_POLL_SECONDS)
+                    else:
+                        self.volumes.sweep_soon()
+                        return
+        raise UnavailableError("REMOVAL_FAILED", "Docker has not removed the sandbox. Try again.")

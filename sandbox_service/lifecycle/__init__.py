@@ -1,0 +1,1 @@
+"""Which sandboxes exist, whose they are, and when they end."""

@@ -1,0 +1,140 @@
+"""Adds up the disk and memory that each tenant's sandboxes use, and holds tenants to their share.
+
+A guest stops its own writers, which is quicker than the service could, and is told what its
+tenant stores elsewhere. For memory the service chooses a sandbox.
+"""
+
+import asyncio
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from sandbox_service import limits
+from sandbox_service.drivers.docker.driver import DockerDriver
+from sandbox_service.guest.frames import ProtocolError
+from sandbox_service.lifecycle.sandbox import LiveSandbox
+from sandbox_service.settings import MIB, SandboxSettings
+from sandbox_service.transport.channel import Message
+from workcell._server.auth import OPERATOR_TENANT
+from workcell.errors import WorkcellError
+
+POLL_SECONDS = 0.5
+# An idle guest is told again once its tenant's other sandboxes have changed by this much.
+NOTABLE_BYTES = MIB
+DEFAULT_MEMORY_SHARE = 0.8
+
+
+@dataclass
+class _Usage:
+    tenant: str
+    disk: int = 0
+    memory: int = 0
+    told_elsewhere: int = 0
+    is_settled: bool = False
+    poll: asyncio.Task[None] | None = None
+    measurement: asyncio.Task[None] | None = None
+    needs_measuring: bool = False
+
+
+class Quotas:
+    def __init__(self, driver: DockerDriver, settings: SandboxSettings) -> None:
+        self._driver = driver
+        self._settings = settings
+        self._total_memory = settings.total_memory_bytes or (
+            DEFAULT_MEMORY_SHARE * driver.engine_memory_bytes
+        )
+        self._usage: dict[LiveSandbox, _Usage] = {}
+
+    def check_room(self, tenant: str) -> None:
+        allowed = self._settings.limits_of(tenant)
+        if tenant != OPERATOR_TENANT and self._disk()[tenant] >= allowed.sandbox_disk_bytes:
+            raise allowed.exceeded("sandbox_disk_bytes", "Delete a sandbox or its files")
+
+    def disk_share(self, tenant: str, elsewhere: int | None = None) -> Message | None:
+        """What a guest needs to know of its tenant. By default, for a new sandbox."""
+        if tenant == OPERATOR_TENANT:
+            return None
+        return {
+            "quota": self._settings.limits_of(tenant).sandbox_disk_bytes,
+            "elsewhere": self._disk()[tenant] if elsewhere is None else elsewhere,
+        }
+
+    def watch(self, sandbox: LiveSandbox, tenant: str) -> None:
+        if not sandbox.has_ended:
+            self._usage[sandbox] = _Usage(tenant)
+            sandbox.on_end.append(partial(self._usage.pop, sandbox))
+
+    async def keep_watching(self) -> None:
+        """An idle sandbox's use can't change, so it is left alone."""
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            disk = self._disk()
+            for sandbox, usage in self._usage.items():
+                elsewhere = (
+                    0 if usage.tenant == OPERATOR_TENANT else disk[usage.tenant] - usage.disk
+                )
+                has_news = abs(elsewhere - usage.told_elsewhere) >= NOTABLE_BYTES
+                if _is_over(usage.poll) and (has_news or sandbox.was_used or not usage.is_settled):
+                    sandbox.was_used = False
+                    usage.poll = sandbox.spawn(self._poll(sandbox, usage, elsewhere))
+                if _is_over(usage.measurement) and usage.needs_measuring:
+                    usage.needs_measuring = False
+                    usage.measurement = sandbox.spawn(self._measure(sandbox, usage))
+
+    def _disk(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for usage in self._usage.values():
+            totals[usage.tenant] += usage.disk
+        return totals
+
+    async def _poll(self, sandbox: LiveSandbox, usage: _Usage, elsewhere: int) -> None:
+        usage.is_settled = False
+        share = self.disk_share(usage.tenant, elsewhere)
+        # Not an operation of its own, which a guest of an earlier release would not survive.
+        if report := await _ask(sandbox, {"op": "describe", "disk_share": share}):
+            usage.told_elsewhere = elsewhere
+            usage.disk, usage.memory = _size(report, "disk_bytes"), _size(report, "memory_bytes")
+            usage.is_settled = bool(report.get("is_settled", True))
+            usage.needs_measuring |= bool(report.get("needs_measuring"))
+            await self._free_memory(usage.tenant)
+
+    async def _measure(self, sandbox: LiveSandbox, usage: _Usage) -> None:
+        if (size := await self._driver.measure_disk(sandbox.id)) is not None:
+            await _ask(sandbox, {"op": "measured", "disk_bytes": size})
+            usage.is_settled = False
+
+    async def _free_memory(self, tenant: str) -> None:
+        """Kills the commands of one sandbox: the largest, of the tenant that has too much."""
+        totals: Counter[str] = Counter()
+        for usage in self._usage.values():
+            totals[usage.tenant] += usage.memory
+        quota = self._settings.limits_of(tenant).sandbox_memory_bytes
+        if tenant != OPERATOR_TENANT and totals[tenant] > quota:
+            limit = "TENANT_SANDBOX_MEMORY_BYTES"
+        elif len(totals) > 1 and totals.total() > self._total_memory:
+            limit, tenant = "HOST_MEMORY_LOW", totals.most_common(1)[0][0]
+        else:
+            return
+        own = (sandbox for sandbox, usage in self._usage.items() if usage.tenant == tenant)
+        largest = max(own, key=lambda sandbox: self._usage[sandbox].memory)
+        usage = self._usage[largest]
+        usage.memory, usage.is_settled = 0, False
+        limits.note_hit(largest.id, limit)
+        await _ask(largest, {"op": "free_memory"})
+
+
+def _is_over(task: asyncio.Task[None] | None) -> bool:
+    return task is None or task.done()
+
+
+def _size(report: Message, name: str) -> int:
+    size = report.get(name)
+    return size if isinstance(size, int) and 0 <= size < 1 << 63 else 0
+
+
+async def _ask(sandbox: LiveSandbox, request: Message) -> Message | None:
+    """None if the guest is away or broken, which its sandbox deals with."""
+    with suppress(WorkcellError, ProtocolError), closing(sandbox.open(request)) as stream:
+        return await stream.finish()
+    return None

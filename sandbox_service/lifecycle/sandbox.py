@@ -1,0 +1,269 @@
+"""One sandbox: its link to the guest, its expiry and its end."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import structlog
+
+from sandbox_service import limits
+from sandbox_service.background import BackgroundTasks
+from sandbox_service.drivers.docker.driver import DockerDriver
+from sandbox_service.drivers.docker.images import Image
+from sandbox_service.guest import frames
+from sandbox_service.guest.frames import ProtocolError
+from sandbox_service.transport.channel import Channel, Message, Stream, interrupted
+from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
+from workcell.sandbox import v1 as pb
+
+# A guest that takes longer than this to answer the service is given up.
+ANSWER_SECONDS = 60
+MAX_PING_SECONDS = 20
+RECONNECT_SECONDS = 0.1
+GREETING_POLL_SECONDS = 1
+# The guest ends itself on time. One that doesn't is removed this much later.
+EXPIRY_GRACE_SECONDS = 5
+# After a call longer than this, the guest's idle timer is restarted too.
+LONG_CALL_SECONDS = 0.5
+
+log = structlog.get_logger()
+
+
+class Lost(Exception):
+    """The sandbox is no more. The argument ends the sentence "The sandbox ..."."""
+
+
+def not_found(sandbox_id: str, fate: str = "is unknown, expired or deleted") -> NotFoundError:
+    message = f"The sandbox {sandbox_id[:64]!r} {fate}. Create a new one."
+    return NotFoundError("SANDBOX_NOT_FOUND", message)
+
+
+class LiveSandbox:
+    def __init__(self, sandbox_id: str, driver: DockerDriver, tasks: BackgroundTasks) -> None:
+        self.id = sandbox_id
+        self.image_id = ""
+        self.has_ended = False
+        self.was_used = False  # Since its use of disk and memory was last asked for.
+        self.on_end: list[Callable[[], object]] = []
+        self.on_reconnect: list[Callable[[], object]] = []
+        self.on_removed: list[Callable[[], object]] = []
+        self.expire_time = 0.0
+        self._driver = driver
+        self._tasks = tasks
+        self._channel = Channel(is_new=True)
+        self._ttl: float | None = None  # None while it waits in a pool.
+        self._busy_until = 0.0
+        self._calls = 0
+        self._supervisor: asyncio.Task[None] | None = None
+        self._removal: asyncio.Task[None] | None = None
+
+    async def start(self, image: Image, spec: pb.SandboxSpec) -> None:
+        self.image_id = image.id
+        try:
+            self._channel = await self._driver.start(self.id, image, spec)
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._await_greeting(self._channel)
+            if self._channel.closed.is_set():
+                last_words = self._channel.stderr.decode(errors="replace").strip().splitlines()
+                await self._driver.is_running(self.id)  # Raises if it is the engine that went.
+                raise Lost(f"stopped as it started ({''.join(last_words[-1:]) or 'silently'})")
+            self._supervise()
+            await self.ask({"op": "prepare", **self._driver.guest_settings(image, spec)})
+        except (Lost, TimeoutError, NotFoundError) as error:
+            self.end()
+            fate = error if isinstance(error, Lost) else "did not start"
+            raise FailedPreconditionError(
+                "SANDBOX_FAILED",
+                f"A sandbox from {image.name} {fate}. Try again, or raise its limits.",
+            ) from None
+        except BaseException:
+            self.end()
+            raise
+
+    async def adopt(self) -> Message:
+        """Attaches to the guest of an earlier service, and gives its account of itself."""
+        while True:
+            await self._reconnect()
+            with closing(self.open({"op": "describe"})) as stream:
+                if (account := await self._answer(stream, self._channel)) is not None:
+                    return account
+
+    def set_expiry(self, ttl: float, seconds_left: float) -> None:
+        self._ttl, self.expire_time = ttl, time.time() + seconds_left
+        self._supervise()
+
+    def keep_alive(self, seconds: float = 0) -> None:
+        """Only the service's record: the guest keeps its own, from the same requests."""
+        self.expire_time = max(self.expire_time, time.time() + max(seconds, self._ttl or 0))
+
+    def expect_busy(self, seconds: float) -> None:
+        """The idle timer waits for a command that no call is attached to."""
+        self._busy_until = max(self._busy_until, time.time() + seconds)
+
+    def open(self, request: Message) -> Stream:
+        """A stream of the service's own, which doesn't count as use."""
+        return self._channel.open(request)
+
+    @contextmanager
+    def call(self, request: Message) -> Iterator[Stream]:
+        stream, started = self.open(request), time.monotonic()
+        self._calls += 1
+        self.was_used = True
+        self.keep_alive()
+        try:
+            yield stream
+        except ProtocolError as violation:
+            self._channel.condemn(violation)
+            raise not_found(self.id, "broke the protocol and was removed") from None
+        finally:
+            stream.close()
+            self._calls -= 1
+            self.was_used = True
+            self.keep_alive()
+            if time.monotonic() - started > LONG_CALL_SECONDS:
+                with suppress(WorkcellError):
+                    self.open({"op": "touch"}).close()
+
+    async def ask(self, request: Message) -> Message:
+        with self.call(request) as stream:
+            return await stream.finish()
+
+    async def perform(
+        self, name: str, request: Message, source: AsyncIterable[bytes] | None = None
+    ) -> AsyncGenerator[bytes | Message, None]:
+        """Runs an operation of `guest.workspace`. Gives what it writes, then its result."""
+        call = {"op": "perform", "name": name, "request": request, "has_source": bool(source)}
+        call["epoch"] = request.get("epoch", 0)
+        with self.call(call) as stream, stream.feeding(source):
+            try:
+                while (frame := await stream.read())[0] != frames.END:
+                    yield frame[1]
+            except WorkcellError as error:
+                limits.note_hit(self.id, error.reason)
+                raise
+            result = (stream.result or {}).get("result")
+            if not isinstance(result, dict):
+                raise ProtocolError("an operation has no result")
+            yield result
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return self._tasks.spawn(work)
+
+    def interrupt(self) -> None:
+        """Ends the calls under way, and leaves the sandbox to the next service."""
+        self._channel.fail(interrupted())
+
+    def end(self, fate: str = "was deleted") -> asyncio.Task[None]:
+        """At once for callers. The task ends when the container and its volumes have gone."""
+        if not self._removal:
+            self.has_ended = True
+            self._channel.fail(not_found(self.id, fate))
+            self._channel.close()
+            if self._supervisor:
+                self._supervisor.cancel()
+            for callback in self.on_end:
+                callback()
+            self._removal = self._tasks.spawn(self._remove())
+        return self._removal
+
+    async def _remove(self) -> None:
+        while True:
+            try:
+                await self._driver.remove(self.id)
+                break
+            except UnavailableError:
+                await asyncio.sleep(GREETING_POLL_SECONDS)
+        for callback in self.on_removed:
+            callback()
+
+    def _supervise(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+        if not self.has_ended:
+            self._supervisor = self._tasks.spawn(self._keep_in_touch())
+
+    async def _keep_in_touch(self) -> None:
+        try:
+            while True:
+                await self._attend(self._channel)
+                await self._reconnect()
+        except Lost as lost:
+            said = self._channel.stderr.decode(errors="replace")
+            log.info("sandbox_ended", sandbox_id=self.id, fate=str(lost), guest_stderr=said)
+            self.end(str(lost))
+
+    async def _attend(self, channel: Channel) -> None:
+        """Returns when the connection has ended."""
+        while True:
+            with suppress(TimeoutError):
+                interval = min(self._ttl / 3 if self._ttl else MAX_PING_SECONDS, MAX_PING_SECONDS)
+                async with asyncio.timeout(interval):
+                    await channel.closed.wait()
+                if channel.violation:
+                    raise Lost(f"broke the protocol ({channel.violation}) and was removed")
+                return
+            if self._calls or self._ttl is None:
+                with suppress(WorkcellError), closing(channel.open({"op": "touch"})) as stream:
+                    await self._answer(stream, channel)
+            else:
+                self._check_expiry()
+
+    async def _answer(self, stream: Stream, channel: Channel) -> Message | None:
+        """None if the connection ends first."""
+        answer = asyncio.create_task(stream.finish())
+        ended = asyncio.create_task(channel.closed.wait())
+        try:
+            done, _ = await asyncio.wait(
+                [answer, ended], timeout=ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            answer.cancel()
+            ended.cancel()
+        if not done or channel.violation:
+            raise Lost("stopped answering and was removed")
+        return answer.result() if answer in done else None
+
+    def _check_expiry(self) -> None:
+        last_moment = max(self.expire_time, self._busy_until + (self._ttl or 0))
+        if time.time() > last_moment + EXPIRY_GRACE_SECONDS:
+            raise Lost("has expired")
+
+    async def _reconnect(self) -> None:
+        """The end of a connection doesn't say whether the guest died or the engine went away."""
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                if not await self._driver.is_running(self.id):
+                    raise Lost("has expired, or its container has stopped")
+                channel = await self._driver.attach(self.id)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(ANSWER_SECONDS):
+                        await self._await_greeting(channel)
+                if channel.violation:
+                    raise Lost(f"broke the protocol ({channel.violation}) and was removed")
+                if not channel.closed.is_set():
+                    self._channel.fail(interrupted())
+                    self._channel = channel
+                    for callback in self.on_reconnect:
+                        callback()
+                    return
+            except UnavailableError as error:
+                self._channel.fail(error)
+                deadline = time.monotonic() + ANSWER_SECONDS
+            await asyncio.sleep(RECONNECT_SECONDS)
+        raise Lost("stopped answering and was removed")
+
+    async def _await_greeting(self, channel: Channel) -> None:
+        """An attachment to a container that has just stopped would wait for it to start again."""
+        try:
+            while not channel.settled.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(GREETING_POLL_SECONDS):
+                        await channel.settled.wait()
+                if not channel.settled.is_set() and not await self._driver.is_running(self.id):
+                    channel.close()
+        except BaseException:
+            channel.close()
+            raise

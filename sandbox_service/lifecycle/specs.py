@@ -1,0 +1,113 @@
+"""Fills in a spec's defaults, and holds it to the operator's ceilings and image policy."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from google.protobuf.duration_pb2 import Duration
+
+from sandbox_service.egress.rules import host_patterns
+from sandbox_service.settings import GIB, MIB, SandboxSettings
+from workcell._server.auth import Caller
+from workcell._server.credentials import parse_credentials
+from workcell._server.masking import MASK, mask_well_known_keys
+from workcell.errors import InvalidArgumentError, PermissionDeniedError
+from workcell.sandbox import v1 as pb
+
+DEFAULT_TTL_SECONDS = 30 * 60
+MIN_TTL_SECONDS = 1
+# Linux refuses a longer variable or argument.
+MAX_STRING_BYTES = 128 * 1024 - 1
+MAX_ENV_BYTES = 256 * 1024
+# Each limit's default, the least that a guest can work with, and the setting that caps it.
+_LIMITS: dict[str, tuple[float, float, str]] = {
+    "memory_bytes": (2 * GIB, 32 * MIB, "max_memory_bytes"),
+    "cpus": (1, 0.05, "max_cpus"),
+    "processes": (256, 8, "max_processes"),
+    "disk_bytes": (4 * GIB, MIB, "max_disk_bytes"),
+}
+_SECRET_NAME = re.compile(
+    r"key|token|secret|pass|.pwd|auth(?!or(?!iz))|credential|cookie|private|(^|_)pat($|_)",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(r"PRIVATE KEY|(password|pwd|secret|token|key)\"? ?[=:]", re.IGNORECASE)
+
+
+def complete(asked: pb.SandboxSpec, settings: SandboxSettings) -> pb.SandboxSpec:
+    """Leaves the image empty if it is: the default one may have to be built."""
+    spec = pb.SandboxSpec()
+    spec.CopyFrom(asked)
+    spec.DiscardUnknownFields()
+    check_env(spec.env)
+    host_patterns(spec.allowed_hosts)
+    parse_credentials(spec.credentials)
+    for name, (default, least, ceiling) in _LIMITS.items():
+        value = bounded(f"limits.{name}", getattr(spec.limits, name), default, settings, ceiling)
+        if value < least:
+            raise InvalidArgumentError("BAD_LIMIT", f"limits.{name} must be at least {least}.")
+        setattr(spec.limits, name, value)
+    most = settings.egress_bytes_per_second
+    spec.limits.network_bytes_per_second = min(spec.limits.network_bytes_per_second or most, most)
+    ttl = bounded("ttl", seconds(spec.ttl), DEFAULT_TTL_SECONDS, settings, "max_ttl_seconds")
+    spec.ttl.FromNanoseconds(round(max(ttl, MIN_TTL_SECONDS) * 1e9))
+    for field, setting in (("run_as_root", "allow_root"), ("writable_root", "allow_writable_root")):
+        if getattr(spec, field) and not getattr(settings, setting):
+            raise PermissionDeniedError(
+                "NOT_ALLOWED", f"{field} needs the operator to set {settings.variable(setting)}=1."
+            )
+    return spec
+
+
+def mask_secrets(spec: pb.SandboxSpec) -> None:
+    """For a copy that a caller is shown."""
+    for credential in spec.credentials:
+        credential.value = MASK
+    for name, value in list(spec.env.items()):
+        is_secret = value and (_SECRET_NAME.search(name) or _SECRET_TEXT.search(value))
+        spec.env[name] = MASK if is_secret else mask_well_known_keys(value)
+
+
+def check_image(image: str, caller: Caller, settings: SandboxSettings) -> None:
+    """For any image but the default one, which everyone may use."""
+    setting = "operator_images" if caller.is_operator else "tenant_images"
+    if not any(fnmatchcase(image, pattern) for pattern in getattr(settings, setting)):
+        raise PermissionDeniedError(
+            "IMAGE_NOT_ALLOWED",
+            f"The image {image[:200]!r} is not allowed. Leave the image unset for the default "
+            f"one, or have the operator add it to {settings.variable(setting)}.",
+        )
+
+
+def bounded(
+    field: str, value: float, default: float, settings: SandboxSettings, ceiling: str
+) -> float:
+    """A default gives way to a lower ceiling, but a value that was asked for is never cut."""
+    most: float = getattr(settings, ceiling)
+    if not value >= 0:  # NaN too
+        raise InvalidArgumentError("BAD_LIMIT", f"{field} must be a positive number.")
+    if value > most:
+        raise InvalidArgumentError(
+            "ABOVE_CEILING",
+            f"{field} is above the ceiling of {most:.15g}. Ask for less, or have the operator "
+            f"raise {settings.variable(ceiling)}.",
+        )
+    return value or min(default, most)
+
+
+def seconds(duration: Duration) -> float:
+    return duration.seconds + duration.nanos / 1e9
+
+
+def check_env(env: Mapping[str, str]) -> None:
+    total = 0
+    for name, value in env.items():
+        entry = f"{name}={value}".encode()
+        total += len(entry)
+        if not name or "=" in name or b"\0" in entry:
+            raise InvalidArgumentError(
+                "BAD_ENV", f"The variable {name[:100]!r} needs a name without `=`, and no NUL."
+            )
+        if len(entry) > MAX_STRING_BYTES or total > MAX_ENV_BYTES:
+            raise InvalidArgumentError(
+                "BAD_ENV", "env takes 128 KiB a variable and 256 KiB in all. Put more in a file."
+            )

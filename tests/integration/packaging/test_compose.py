@@ -1,0 +1,218 @@
+"""`make test-compose`: the compose stack, built and brought up for real."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import uuid
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import docker
+import httpx
+import pytest
+from google.protobuf.json_format import ParseDict
+
+import workcell
+from tests.integration.frontends.support import examples, typed
+from tests.support import command
+from tests.support.services import ROOT, clean_environment
+from tests.support.stack import DONE, bash
+from workcell.agent import v1 as pb
+
+BUILD_SECONDS = 1800
+KEY = "a-model-key-for-the-scripted-model"
+FIX = json.loads((ROOT / "examples/demo/script.json").read_text())
+SCRIPT = {
+    "turns": [bash("echo hello > greeting; id -un"), DONE],
+    "scripts": [{"match": "Fix the failing tests", "turns": FIX}],
+}
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(BUILD_SECONDS)]
+
+
+class Compose:
+    def __init__(self, folder):
+        self.engine = docker.from_env()
+        self.name = f"workcell-test-{uuid.uuid4().hex[:8]}"
+        override = folder / "model.json"
+        override.write_text(json.dumps(self._with_model()))
+        plugin = subprocess.run(["docker", "compose", "version"], capture_output=True)
+        self.program = [shutil.which("docker-compose")] if plugin.returncode else plugin.args[:2]
+        self.program += ["-p", self.name, "--env-file", os.devnull]
+        self.program += ["-f", ROOT / "docker-compose.yml", "-f", override]
+        has_bridge = self.engine.networks.list(names=["bridge"])
+        local_authorities = sorted(Path("/usr/local/share/ca-certificates").glob("*.crt"))
+        socket = os.environ.get("DOCKER_HOST", "").removeprefix("unix://")
+        self.environment = clean_environment(
+            OPENROUTER_API_KEY=KEY,
+            WORKCELL_MODEL_BASE_URL="http://model:8000/api/v1",
+            WORKCELL_DATA_DIR=folder / "data",
+            WORKCELL_PORT=0,
+            WORKCELL_HTTP_PORT=0,
+            WORKCELL_SANDBOX_PORT=0,
+            WORKCELL_DOCKER_SOCKET=socket,
+            WORKCELL_BUILD_NETWORK="default" if has_bridge else "host",
+            WORKCELL_BUILD_CA="\n".join(path.read_text() for path in local_authorities),
+        )
+        for name in ("WORKCELL_SANDBOX_IMAGE", "WORKCELL_TOOLBOX_IMAGE"):
+            del self.environment[name]
+
+    def _with_model(self):
+        start = "printenv SCRIPT >/tmp/s; exec workcell scripted-model /tmp/s --listen 0.0.0.0:8000"
+        model = {
+            "image": f"{self.name}-agent",
+            "pull_policy": "never",
+            "entrypoint": ["sh", "-c", start],
+            "environment": {"SCRIPT": json.dumps(SCRIPT)},
+        }
+        return {"services": {"model": model}}
+
+    async def __call__(self, *arguments):
+        ended = await command.run(
+            *self.program, *arguments, env=self.environment, seconds=BUILD_SECONDS
+        )
+        assert ended.code == 0, ended.out[-3000:] + ended.err[-3000:]
+        return ended.out.strip()
+
+    async def follow(self, number, service, port, **options):
+        """Runs one of deploy.md's examples, on this stack and its port."""
+        script = examples("deploy.md", "sh")[number].replace("…", KEY)
+        script = script.replace(f"127.0.0.1:{port}", f"$(docker compose port {service} {port})")
+        script = script.replace("docker compose", shlex.join(map(str, self.program)))
+        ended = await command.run(
+            *typed(script), env=self.environment, seconds=BUILD_SECONDS, **options
+        )
+        assert ended.code == 0, ended
+        return ended.out
+
+    def containers(self):
+        found = self.engine.containers.list(
+            filters={"label": f"com.docker.compose.project={self.name}"}
+        )
+        return {each.labels["com.docker.compose.service"]: each for each in found}
+
+    @asynccontextmanager
+    async def up(self, *services):
+        instances = []
+        try:
+            await self("build", *services)
+            await self("up", "--wait", *services)
+            files = await self(
+                "exec", "-T", "-u", "workcell", *services or ["agent"], "ls", "/data"
+            )
+            instances = re.findall(r"sandbox-(\w+)\.lock", files)
+            assert instances
+            yield self
+        finally:
+            await self("--profile", "sandbox-only", "down", "--volumes", "--timeout", "20")
+            # A task's sandbox is kept for a continuation, and outlives the stack.
+            for instance in instances:
+                ours = {"label": f"workcell.instance={instance}"}
+                for container in self.engine.containers.list(all=True, filters=ours):
+                    container.remove(force=True, v=True)
+            for image in self.engine.images.list(f"{self.name}-*"):
+                for tag in (tag for tag in image.tags if tag.startswith(self.name)):
+                    self.engine.images.remove(tag, noprune=True)
+
+
+@pytest.fixture(scope="module")
+async def compose(tmp_path_factory):
+    async with Compose(tmp_path_factory.mktemp("compose")).up() as running:
+        yield running
+
+
+async def grpcurl(compose, method, request):
+    token = await compose("exec", "-T", "agent", "cat", "/data/token")
+    ended = await command.run(
+        *("grpcurl", "-plaintext", "-H", f"authorization: Bearer {token}"),
+        *("-d", json.dumps(request)),
+        await compose("port", "agent", "50051"),
+        f"workcell.agent.v1.AgentService/{method}",
+    )
+    assert ended.code == 0, ended.err
+    replies = json.loads("[" + ended.out.replace("}\n{", "},{") + "]")
+    return [ParseDict(reply, getattr(pb, f"{method}Response")()) for reply in replies]
+
+
+async def test_grpcurl_runs_a_task_by_reflection_alone_and_it_outlives_a_restart(compose):
+    request = {"goal": "Write a greeting", "checks": ["grep hello greeting"]}
+    last = (await grpcurl(compose, "RunTask", request))[-1].event
+    result = last.finished.result
+    assert result.verified and result.patch.changed_files == ["greeting"]
+    assert result.trace[0].output.strip() == "sandbox"
+
+    await compose("up", "--wait", "--force-recreate", "agent", "sandbox")
+    [reply] = await grpcurl(compose, "GetTask", {"task_id": last.task_id})
+    assert reply.task.result == result
+
+
+async def test_the_pages_example(compose, tmp_path):
+    project = shutil.copytree(ROOT / "examples/demo/project", tmp_path / "project")
+    assert "Succeeded, verified" in await compose.follow(2, "agent", "50051", cwd=project)
+
+
+async def test_the_agent_offers_http_mcp_and_a2a(compose):
+    token = await compose("exec", "-T", "agent", "cat", "/data/token")
+    url = f"http://{await compose('port', 'agent', '8080')}"
+    headers = {"authorization": f"Bearer {token}"}
+    async with httpx.AsyncClient(
+        base_url=url, headers=headers, timeout=90, trust_env=False
+    ) as http:
+        outcome = (await http.post("/run-task", json={"goal": "Write a greeting"})).json()
+        assert "+hello" in outcome["patch"]["diff_text"]
+        assert (await http.get("/mcp")).status_code == 405
+        assert (await http.get("/.well-known/agent-card.json")).json()["name"] == "Workcell"
+
+
+RUN_IN_A_SANDBOX = """
+import asyncio, sys, workcell
+async def main():
+    async with workcell.SandboxClient("sandbox:50052", token=sys.argv[1], plaintext=True) as client:
+        try:
+            print((await client.run("echo served")).stdout.decode())
+        except workcell.errors.UnauthenticatedError:
+            print("refused")
+asyncio.run(main())
+"""
+
+
+async def test_a_named_token_works_on_both_services_until_it_is_revoked(compose):
+    in_agent = ("exec", "-T", "agent")
+    token = await compose(*in_agent, "workcell", "token", "create", "acme")
+    url = f"http://{await compose('port', 'agent', '8080')}/run-command"
+    headers = {"authorization": f"Bearer {token}"}
+
+    async def use():
+        async with httpx.AsyncClient(headers=headers, timeout=90, trust_env=False) as http:
+            reply = await http.post(url, json={"command": "true"})
+        return reply.status_code, await compose(*in_agent, "python", "-c", RUN_IN_A_SANDBOX, token)
+
+    assert await use() == (200, "served")
+    await compose(*in_agent, "workcell", "token", "revoke", "acme")
+    assert await use() == (401, "refused")
+
+
+def test_each_service_has_only_what_it_needs(compose):
+    agent, sandbox = (compose.containers()[name] for name in ("agent", "sandbox"))
+    assert KEY in json.dumps(agent.attrs) and KEY not in json.dumps(sandbox.attrs)
+    assert "docker.sock" in json.dumps(sandbox.attrs) and "docker.sock" not in str(agent.attrs)
+    assert {each["HostIp"] for bound in agent.ports.values() for each in bound} == {"127.0.0.1"}
+    assert not any(sandbox.ports.values())
+    for container in (agent, sandbox):
+        status = container.exec_run("cat /proc/1/status").output.decode()
+        assert "Uid:\t10001\t10001" in status and "CapEff:\t0000000000000000" in status
+        assert "CERTIFICATE" not in json.dumps(container.image.history())
+
+
+async def test_the_sandbox_service_runs_alone(tmp_path):
+    async with Compose(tmp_path).up("sandbox-only") as compose:
+        assert list(compose.containers()) == ["sandbox-only"]
+        assert (await compose.follow(3, "sandbox-only", "50052")).splitlines()[-1] == "42"
+        inside = ("exec", "-T", "-u", "workcell", "sandbox-only")
+        token = await compose(*inside, "workcell", "token", "create", "acme")
+        address = await compose("port", "sandbox-only", "50052")
+        async with workcell.SandboxClient(address, token=token) as client:
+            assert (await client.run("echo $((6 * 7))")).stdout == b"42\n"

@@ -1,0 +1,36 @@
+"""What the model reads of a file, it can write back with no damage, or is told why not."""
+
+from agent_service.tools.builtin.placeholders import LINE_CUT
+from tests.support.stack import DONE, apply_patch, call, workspace
+
+FILES = {
+    "windows.txt": b"\xef\xbb\xbfone\r\ntwo\r\n",
+    "wide.ini": "\ufeffname=café\r\n".encode("utf-16-le"),
+    "latin.txt": "café\nclose\n".encode("latin-1"),
+    "long.js": b"x" * 3000 + b"\nend\n",
+}
+
+
+async def test_the_file_tools_keep_each_format(stack, tmp_path):
+    turns = [
+        *(call("read_file", path=path) for path in ("windows.txt", "wide.ini", "latin.txt")),
+        call("grep", pattern="café"),
+        call("write_file", path="windows.txt", content="one\n2\n"),
+        call("edit_file", path="wide.ini", old_string="café", new_string="thé\nsize=2"),
+        call("edit_file", path="latin.txt", old_string="caf\ufffd", new_string="tea"),
+        call("edit_file", path="latin.txt", old_string="close", new_string="Schließen"),
+        call("write_file", path="latin.txt", content="caf\ufffd\nshut\n"),
+        call("write_file", path="long.js", content=f"{'x' * 2000} {LINE_CUT}\nEND\n"),
+    ]
+    task = await stack.run([*turns, DONE], workspace=workspace(FILES))
+
+    windows, wide, latin, found, written, _, *refusals = task.assert_succeeded().result.trace
+    assert (windows.output, wide.output) == ("1\tone\n2\ttwo", "1\tname=café")
+    assert "not UTF-8" in latin.output and found.output == "wide.ini:1:name=café"
+    assert "keeps its byte-order mark, CRLF line ends" in written.output
+    assert ["is not UTF-8" in each.error for each in refusals] == [True, True, True, False]
+    assert "cut short" in refusals[-1].error
+    assert await apply_patch(task.result.patch.diff, FILES, tmp_path / "copy") == FILES | {
+        "windows.txt": b"\xef\xbb\xbfone\r\n2\r\n",
+        "wide.ini": "\ufeffname=thé\r\nsize=2\r\n".encode("utf-16-le"),
+    }

@@ -1,0 +1,154 @@
+"""No RPC or route shows or changes another tenant's things. A new one fails until it is known."""
+
+import re
+
+import pytest
+import websockets
+from a2a import types as a2a
+from a2a.utils.errors import TaskNotFoundError
+from starlette.routing import WebSocketRoute
+
+from agent_service.frontends.app import open_app
+from agent_service.frontends.settings import HttpSettings
+from tests.integration.frontends.test_a2a import connect, message
+from tests.integration.frontends.test_mcp import over_http
+from tests.integration.tenants.walk import (
+    AGENT,
+    OWNED,
+    PLAIN,
+    PRIVATE,
+    SANDBOX,
+    assert_found_by_owner,
+    belongings,
+    walk_rpcs,
+)
+from tests.support.sandboxes import Box, create
+from tests.support.stack import DONE, call, together
+
+NEEDS_A_CLUSTER = dict.fromkeys(
+    ("CreateSchedule", "ListSchedules", "DeleteSchedule"), "FAILED_PRECONDITION"
+)
+PUBLIC_ROUTES = {"/healthz", "/openapi.json", "/.well-known/agent-card.json"}
+ROUTES_WITHOUT_IDS = {
+    "GET /tasks": 200,
+    "GET /memory/{memory}": 200,
+    "GET /governance-notes/{proposal_id}": 200,
+    "DELETE /cache": 200,
+    "POST /artifacts": 200,
+    "POST /run-command": 200,
+    "GET /metrics": 403,
+}
+BODIES = {
+    "/run-task": ["goal", "continue_task_id"],
+    "/tasks": ["goal", "continue_task_id"],
+    "/tasks/{task_id}/steer": ["text"],
+    "/tasks/{task_id}/answer": ["call_id", "output"],
+    "/run-command": ["command"],
+}
+
+
+@pytest.fixture
+async def owner(operator):
+    return await operator.tenant()
+
+
+@pytest.fixture
+async def stranger(operator):
+    return await operator.tenant()
+
+
+async def test_every_rpc_and_every_route_keeps_tenants_apart(frontend, owner, stranger):
+    task, ids = await belongings(owner)
+    channels = {AGENT: frontend.stack.channel, SANDBOX: owner.sandboxes.channel}
+
+    named = {
+        channel: await walk_rpcs(channel, service, ids, owner, stranger, NEEDS_A_CLUSTER)
+        for service, channel in channels.items()
+    }
+    await walk_routes(frontend, ids, stranger)
+
+    described = (await owner.agent.rpc("GetTask", task_id=task.id)).task
+    assert (described.last_sequence, len(described.pending_inputs)) == (task.sequence, 1)
+    assert await Box(owner.sandboxes, ids["sandbox_id"]).output("cat *") == f"{PRIVATE}\n"
+    for channel, calls in named.items():
+        await assert_found_by_owner(channel, calls, owner)
+
+
+async def walk_routes(frontend, ids, stranger):
+    async with open_app(None, HttpSettings()) as app:
+        routes = list(app.routes)
+    for route in routes:
+        path = route.path.replace(":path", "")
+        if path in PUBLIC_ROUTES:
+            continue
+        url = path.format(**ids)
+        for verb in getattr(route, "methods", None) or ["POST"]:
+            anonymous = await frontend.http.request(verb, url, headers={"authorization": ""})
+            assert anonymous.status_code == 401, path
+        if protocol := PROTOCOLS.get(path.removesuffix("/")):
+            await protocol(frontend, ids, stranger)
+        elif isinstance(route, WebSocketRoute):
+            with pytest.raises(websockets.InvalidStatus, match="404"):
+                address = f"ws{frontend.url.removeprefix('http')}{url}"
+                await websockets.connect(address, additional_headers=stranger.headers, proxy=None)
+        else:
+            (verb,) = route.methods
+            body = {name: (ids | PLAIN)[name] for name in BODIES.get(path, ()) if verb == "POST"}
+            reply = await frontend.http.request(
+                verb, url, json=body or None, headers=stranger.headers
+            )
+            takes_id = OWNED & {*re.findall(r"{(\w+)}", path), *body}
+            expected = 404 if takes_id else ROUTES_WITHOUT_IDS.get(f"{verb} {path}", "unknown")
+            assert reply.status_code == expected, (verb, path, reply.text)
+            assert PRIVATE not in reply.text and "NO_ROUTE" not in reply.text, path
+
+
+async def walk_mcp(frontend, ids, stranger):
+    async with over_http(frontend, stranger.headers) as client:
+        for tool in (await client.list_tools()).tools:
+            fields = tool.input_schema["properties"].keys()
+            assert OWNED & fields or tool.name == "run_command", tool.name
+            if OWNED & fields:
+                given = {k: v for k, v in (ids | PLAIN).items() if k in fields}
+                reply = await client.call_tool(tool.name, given)
+                assert "TASK_NOT_FOUND" in str(reply.structured_content), tool.name
+
+
+async def walk_a2a(frontend, ids, stranger):
+    task_id = ids["task_id"]
+    async with type(frontend.http)(headers=stranger.headers, trust_env=False) as http:
+        client = await connect(frontend, http)
+        for asking in (
+            lambda: client.get_task(a2a.GetTaskRequest(id=task_id)),
+            lambda: client.cancel_task(a2a.CancelTaskRequest(id=task_id)),
+            lambda: anext(client.subscribe(a2a.SubscribeToTaskRequest(id=task_id))),
+            lambda: anext(client.send_message(message("Hello.", task_id=task_id))),
+        ):
+            with pytest.raises(TaskNotFoundError):
+                await asking()
+        assert task_id not in str(await client.list_tasks(a2a.ListTasksRequest()))
+
+
+PROTOCOLS = {"/mcp": walk_mcp, "/a2a": walk_a2a}
+
+
+async def test_a_task_cannot_read_another_tenants_artifact_or_memory(owner, stranger):
+    artifact_id = await owner.agent.upload(PRIVATE.encode())
+    await owner.agent.run([call("remember", text=PRIVATE), DONE], memory="space")
+    prying = [together(call("read_file", path=artifact_id), call("recall", query="words")), DONE]
+
+    own = await owner.agent.run(prying, memory="space")
+    other = await stranger.agent.run(prying, memory="space")
+
+    assert PRIVATE in own.of("tool_result")[-1].output + own.of("tool_result")[0].output
+    assert PRIVATE not in other.told
+
+
+async def test_request_ids_are_each_tenants_own(owner, stranger):
+    tasks = [await each.agent.run([DONE], request_id="same") for each in (owner, stranger)]
+    async with (
+        await create(owner.sandboxes, "same") as first,
+        await create(stranger.sandboxes, "same") as second,
+    ):
+        assert first.id != second.id
+    assert tasks[0].id != tasks[1].id

@@ -1,9 +1,0 @@
-import pytest
-
-from tests.reach.support import Site
-
-
-@pytest.fixture(scope="session")
-async def site():
-    async with Site() as running:
-        yield running

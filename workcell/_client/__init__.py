@@ -1,0 +1,1 @@
+"""The clients. `workcell` exports their public names."""

@@ -1,0 +1,126 @@
+"""A local folder as a workspace: which files go, and as what. Everything here blocks."""
+
+import hashlib
+import os
+import stat
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from io import BytesIO
+from pathlib import Path
+from typing import IO, Self
+
+from pathspec import GitIgnoreSpec
+
+from workcell._client.git import blank_repository, git, place_in_repository
+from workcell.errors import FailedPreconditionError, InvalidArgumentError
+
+MAX_FOLDER_BYTES = 1024**3
+
+# Left out unless git tracks them, even where no rule ignores them.
+_LEFT_OUT = GitIgnoreSpec.from_lines(
+    [".env", ".env.*", "!.env.example", "!.env.sample", "!.env.template", "__pycache__/", ".venv/"]
+)
+
+
+@dataclass(frozen=True)
+class PackedFolder:
+    archive: IO[bytes]
+    fingerprints: dict[str, str]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.archive.close()
+
+
+def pack(folder: Path) -> PackedFolder:
+    """A tar of what git would track or add, as it is on disk now."""
+    packed = PackedFolder(tempfile.TemporaryFile(), {})  # noqa: SIM115
+    with tarfile.open(fileobj=packed.archive, mode="w") as tar:
+        # This member tells the service not to unwrap a lone top folder.
+        top = tarfile.TarInfo(".")
+        top.type, top.mode = tarfile.DIRTYPE, 0o755
+        tar.addfile(top)
+        for member, content in _members(folder):
+            tar.addfile(member, BytesIO(content))
+            packed.fingerprints[member.name] = _fingerprint(member, content)
+    return packed
+
+
+def fingerprints(folder: Path) -> dict[str, str]:
+    return {member.name: _fingerprint(member, content) for member, content in _members(folder)}
+
+
+def _fingerprint(member: tarfile.TarInfo, content: bytes) -> str:
+    return f"{member.mode:o} {hashlib.sha256(content).hexdigest()} {member.linkname}"
+
+
+def _members(folder: Path) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
+    if not folder.is_dir():
+        raise InvalidArgumentError("BAD_FOLDER", f"{folder} is not a folder. Check its path.")
+    try:
+        files = dict(_files(folder.resolve()))
+        if sum(status.st_size for status in files.values()) > MAX_FOLDER_BYTES:
+            raise InvalidArgumentError(
+                "FOLDER_TOO_LARGE",
+                f"{folder} has over {MAX_FOLDER_BYTES // 1024**2} MiB of files. Choose the "
+                "project's own folder, or list the large files in its .gitignore.",
+            )
+        for name, status in sorted(files.items()):
+            member, content = tarfile.TarInfo(name), b""
+            member.mtime = int(status.st_mtime)
+            if stat.S_ISLNK(status.st_mode):
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(folder / name)
+            else:
+                content = (folder / name).read_bytes()
+                member.size = len(content)
+                member.mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+            yield member, content
+    except OSError as error:
+        raise FailedPreconditionError(
+            "UNREADABLE_FILE", f"Can't read the folder: {error}. Fix that, or have git ignore it."
+        ) from None
+
+
+def _files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+    # Git's index may list files under a folder that has since become a link to somewhere else.
+    is_real = cache(lambda parent: parent.resolve() == parent)
+    for name in _names(folder):
+        path = folder / name
+        if not is_real(path.parent) or not os.path.lexists(path):
+            continue
+        status = path.lstat()
+        if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            yield name, status
+        elif (path / ".git").exists():  # a submodule, or a repository inside this one
+            yield from ((f"{name}/{inner}", found) for inner, found in _files(path))
+
+
+def _names(folder: Path) -> set[str]:
+    def listed(*options: str) -> set[str]:
+        names = {os.fsdecode(name).rstrip("/") for name in git(folder, *options).split(b"\0")}
+        return {name for name in names if name not in ("", ".") and ".." not in name.split("/")}
+
+    def addable(*repository: str) -> set[str]:
+        names = listed(*repository, "ls-files", "-z", "--others", "--exclude-standard")
+        return {name for name in names if not _LEFT_OUT.match_file(name)}
+
+    if place_in_repository(folder) is not None:
+        names = listed("ls-files", "-z", "--cached") | addable()
+        if names or not _is_ignored(folder):
+            return names
+    with blank_repository() as repository:
+        return addable(*repository)
+
+
+def _is_ignored(folder: Path) -> bool:
+    """A project that lies in an ignored folder of some repository is no part of that repository."""
+    try:
+        git(folder, "check-ignore", "--quiet", f"../{folder.name}")
+    except FailedPreconditionError:
+        return False
+    return True

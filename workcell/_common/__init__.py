@@ -1,0 +1,1 @@
+"""What both the clients and the services need."""

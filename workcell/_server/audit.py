@@ -1,0 +1,144 @@
+"""Who asked for what: a JSON line for each call, with its ids and none of its content."""
+
+import atexit
+import errno
+import json
+import os
+import queue
+import shutil
+import threading
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache
+from itertools import pairwise
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import structlog
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from workcell._server.disk_reserve import default_reserve
+from workcell._server.masking import Masker, mask_well_known_keys
+from workcell.errors import ConfigurationError
+
+FILE_BYTES = 64 * 1024 * 1024
+OLDER_FILES = 15
+DISK_SHARE = 1 / 16  # the most that all of the files take
+MAX_ID_CHARS = 200
+MAX_WAITING_LINES = 10_000
+# Between writes, so that a busy service opens the file once for many calls.
+PAUSE_SECONDS = 0.005
+STOP_SECONDS = 2
+# For calls with no valid token, or anyone could push the older files out. Then one line a second.
+ANONYMOUS_BURST = 1000
+
+log = structlog.get_logger()
+
+
+class AuditLog:
+    """A thread of its own writes the file, so that no call waits for the disk."""
+
+    def __init__(self, path: Path, masker: Masker, reserve_bytes: int | None = None) -> None:
+        self._path = path
+        self._masker = masker
+        self._anonymous_until = 0.0
+        self._omitted = 0
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.touch()
+            disk_bytes = shutil.disk_usage(path.parent).total
+        except OSError as error:
+            raise ConfigurationError(
+                f"Can't write the audit log: {error}. Set WORKCELL_AUDIT_DIR to a writable folder."
+            ) from None
+        self._file_bytes = min(FILE_BYTES, int(disk_bytes * DISK_SHARE) // (OLDER_FILES + 1))
+        self._reserve_bytes = reserve_bytes or default_reserve(disk_bytes)
+        self._waiting: queue.Queue[str | None] = queue.Queue(MAX_WAITING_LINES)
+        self._writer = threading.Thread(target=self._keep_writing, name="audit", daemon=True)
+        self._writer.start()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """Returns when the lines so far are written."""
+        with suppress(queue.Full):
+            self._waiting.put(None, timeout=STOP_SECONDS)
+        self._writer.join(STOP_SECONDS)
+
+    def write(self, ids: dict[str, str], **facts: object) -> None:
+        if facts.get("token", "") is None:
+            now = time.monotonic()
+            if self._anonymous_until - now > ANONYMOUS_BURST - 1:
+                self._omitted += 1
+                return
+            self._anonymous_until = max(self._anonymous_until, now) + 1
+            if self._omitted:
+                facts["omitted"], self._omitted = self._omitted, 0
+        line = json.dumps({"time": datetime.now(UTC).isoformat(), **facts, **ids})
+        try:
+            self._waiting.put_nowait(line)
+        except queue.Full:
+            log.error("audit_not_written", cause="the disk can't keep up", record=line)
+
+    def _keep_writing(self) -> None:
+        while True:
+            lines = [self._waiting.get()]
+            lines += [self._waiting.get() for _ in range(self._waiting.qsize())]
+            self._append(list(filter(None, lines)))
+            if None in lines:
+                return
+            time.sleep(PAUSE_SECONDS)
+
+    def _append(self, lines: list[str]) -> None:
+        try:
+            while lines:
+                if shutil.disk_usage(self._path.parent).free < self._reserve_bytes:
+                    raise OSError(errno.ENOSPC, "Only the disk's reserve is free")
+                # Opened each time, so that the operator may move the file away.
+                with open(self._path, "ab") as file:
+                    room, batch = self._file_bytes - os.fstat(file.fileno()).st_size, []
+                    for line in lines:
+                        batch.append(f"{line}\n".encode())
+                        if (room := room - len(batch[-1])) < 0:
+                            break
+                    file.write(b"".join(batch))
+                lines = lines[len(batch) :]
+                if room < 0:
+                    self._rotate()
+        except OSError as error:
+            for line in lines:
+                log.error("audit_not_written", cause=error, record=line)
+
+    def _rotate(self) -> None:
+        names = [str(self._path), *(f"{self._path}.{age + 1}" for age in range(OLDER_FILES))]
+        for older, newer in pairwise(reversed(names)):
+            with suppress(FileNotFoundError):
+                os.replace(newer, older)
+
+    def shown(self, value: str) -> str:
+        """Callers choose some ids, and may paste anything for the others."""
+        return mask_well_known_keys(self._masker.text(value[: 4 * MAX_ID_CHARS]))[:MAX_ID_CHARS]
+
+    def ids_in(self, message: Message) -> dict[str, str]:
+        found = ((name, read(message)) for name, read in _id_fields(message.DESCRIPTOR))
+        return {name: self.shown(value) for name, value in found if value}
+
+
+@cache
+def _id_fields(kind: Any) -> list[tuple[str, "attrgetter[str]"]]:
+    """Its own fields that end in `_id`, and the id of a resource that it holds."""
+    found = []
+    for field in _single(kind):
+        if field.type == field.TYPE_STRING and field.name.endswith("_id"):
+            found.append((field.name, attrgetter(field.name)))
+        for inner in _single(field.message_type) if field.message_type else ():
+            if inner.name in ("id", "task_id", "artifact_id"):
+                name = f"{field.name}_id" if inner.name == "id" else inner.name
+                found.append((name, attrgetter(f"{field.name}.{inner.name}")))
+    return found
+
+
+def _single(kind: Any) -> list[FieldDescriptor]:
+    return [field for field in kind.fields if not field.is_repeated]

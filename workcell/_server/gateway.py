@@ -1,0 +1,269 @@
+"""The one way in. gRPC and every other door reach a service's RPCs through its `Gateway`.
+
+The API object has one method an RPC, named in snake case, that takes `(request, caller)`. A
+streamed request is an async iterator, and a streamed reply an async generator. It raises
+`WorkcellError`s.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import structlog
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+from pydantic.alias_generators import to_snake
+
+from workcell._common.tenant_limits import Throttle
+from workcell._common.tracing import mark_failed, span, trace_headers
+from workcell._server.audit import AuditLog
+from workcell._server.auth import (
+    OPERATOR_TENANT,
+    TASK_HEADER,
+    Authenticator,
+    Caller,
+    Revocable,
+    acting,
+)
+from workcell._server.health import Health
+from workcell._server.masking import Masker
+from workcell._server.metrics import CALLS, LIMIT_HITS, reason_label
+from workcell._server.request_size import parse_message
+from workcell._server.tokens import TokenFile
+from workcell.errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    WorkcellError,
+)
+from workcell.settings import Settings
+
+Headers = Mapping[str, str]
+"""gRPC's metadata or HTTP's headers, with names in lower case."""
+
+PEER = ":peer"
+"""A door puts the caller's address under this name, which no header can have."""
+
+# For one request to come whole, with the wait behind its tenant's others.
+RECEIVE_SECONDS = 600
+
+# The codes that OpenTelemetry counts as a server's own failures.
+_OUR_FAULTS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A call's messages in binary form. They are read only once the caller has been admitted."""
+
+    messages: AsyncIterator[bytes]
+
+
+@dataclass
+class _Call:
+    method: str
+    headers: Headers
+    caller: Caller | None = None
+    ids: dict[str, str] = field(default_factory=dict)
+    token: Revocable = field(default_factory=Revocable)
+    started: float = field(default_factory=time.monotonic)
+
+
+class Gateway:
+    def __init__(
+        self,
+        service: ServiceDescriptor,
+        api: object,
+        operator_token: str,
+        settings: Settings,
+        health: Health | None = None,
+    ) -> None:
+        self.service = service
+        self.health = health or Health()
+        self._methods = {m.name: getattr(api, to_snake(m.name)) for m in service.methods}
+        self._authenticator = Authenticator(operator_token, TokenFile(settings.token_list_path()))
+        self._throttle = Throttle(settings.limits_of)
+        folder = settings.audit_dir or settings.data_dir / "audit"
+        masker = Masker([operator_token, *settings.secret_values()])
+        path = folder / f"{to_snake(service.name)}.jsonl"
+        self._audit = AuditLog(path, masker, settings.disk_reserve_bytes)
+
+    async def identify(self, headers: Headers) -> Caller:
+        """For a door that must know its caller before it reads a body, or that calls no RPC."""
+        call = _Call("", headers)
+        try:
+            return await self._identify(call)
+        except WorkcellError as error:
+            self._ended(call, error.code.name, error.reason)
+            raise
+
+    @asynccontextmanager
+    async def receiving(self, caller: Caller) -> AsyncIterator[None]:
+        """Surrounds the reading and checking of a request."""
+        turn = self._throttle.receiving[caller.tenant] if caller.token_name else nullcontext()
+        try:
+            async with asyncio.timeout(RECEIVE_SECONDS), turn:
+                yield
+        except TimeoutError:
+            raise DeadlineExceededError(
+                "BODY_STALLED",
+                f"The request had not come after {RECEIVE_SECONDS} s. Send it again.",
+            ) from None
+
+    def holding(self, caller: Caller, size: int) -> AbstractContextManager[None]:
+        """Surrounds the time for which a request is in memory."""
+        return self._throttle.holding(caller.tenant, size) if caller.token_name else nullcontext()
+
+    async def call(self, method: str, request: Any, headers: Headers) -> Any:
+        """Of a streamed reply it gives the first message, for a door that only starts a task."""
+        async with self._admitted(method, request, headers) as (call, start):
+            is_stream = self.service.methods_by_name[method].server_streaming
+            reply = await call.token.step(partial(_first, start) if is_stream else start)
+            call.ids |= self._audit.ids_in(reply)
+            return reply
+
+    async def stream(
+        self, method: str, request: Any, headers: Headers
+    ) -> AsyncGenerator[Any, None]:
+        """Read it in one task, and close it there."""
+        async with (
+            self._admitted(method, request, headers) as (call, start),
+            aclosing(start()) as replies,
+        ):
+            next_reply, is_first = partial(anext, replies, None), True
+            while (reply := await call.token.step(next_reply)) is not None:
+                if is_first:  # a stream may outlive the process, and so never be seen to end
+                    call.ids |= self._audit.ids_in(reply)
+                    self._record(call, code="OPEN")
+                    is_first = False
+                yield reply
+
+    @asynccontextmanager
+    async def _admitted(
+        self, method: str, request: Any, headers: Headers
+    ) -> AsyncIterator[tuple[_Call, Any]]:
+        """Surrounds every call. Gives it, and the function that starts its work."""
+        call = _Call(method, headers)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._accounted_for(call))
+            caller = await self._identify(call)
+            stack.enter_context(structlog.contextvars.bound_contextvars(tenant=caller.tenant))
+            if caller.token_name:
+                stack.enter_context(self._throttle.call(caller.tenant))
+                recheck = partial(self._authenticator.identify, headers)
+                await stack.enter_async_context(call.token.checking(recheck))
+            if isinstance(request, Unread):
+                request = await call.token.step(partial(self._read, method, request, caller, stack))
+            if isinstance(request, Message):
+                call.ids |= self._audit.ids_in(request)
+            else:
+                request = self._noting_ids(request, call)
+            if not caller.token_name and (task_id := headers.get(TASK_HEADER)):
+                call.ids["task_id"] = self._audit.shown(task_id)
+            if task_id := call.ids.get("task_id"):
+                stack.enter_context(structlog.contextvars.bound_contextvars(task_id=task_id))
+            yield call, partial(self._methods[method], request, caller)
+
+    async def _read(self, method: str, unread: Unread, caller: Caller, call: AsyncExitStack) -> Any:
+        described = self.service.methods_by_name[method]
+        kind = GetMessageClass(described.input_type)
+        if described.client_streaming:
+            return self._read_each(kind, unread, caller, call.enter_context(ExitStack()))
+        async with self.receiving(caller):
+            if (data := await anext(unread.messages, None)) is None:
+                raise InvalidArgumentError("CUT_OFF", "The call ended before its request came.")
+            call.enter_context(self.holding(caller, len(data)))
+            return await self._parse(kind, data, caller)
+
+    async def _read_each(
+        self, kind: type[Message], unread: Unread, caller: Caller, held: ExitStack
+    ) -> AsyncIterator[Message]:
+        async for data in unread.messages:
+            held.close()
+            held.enter_context(self.holding(caller, len(data)))
+            yield await self._parse(kind, data, caller)
+
+    async def _parse(self, kind: type[Message], data: bytes, caller: Caller) -> Message:
+        if caller.token_name:
+            await self._throttle.pace(caller.tenant, len(data))
+        return await parse_message(kind, data)
+
+    async def _identify(self, call: _Call) -> Caller:
+        # In two steps, so that the record of a refusal names the token.
+        call.caller = await self._authenticator.identify(call.headers)
+        call.caller = acting(call.caller, call.headers)
+        return call.caller
+
+    async def _noting_ids(self, requests: Any, call: _Call) -> AsyncIterator[Message]:
+        async for request in requests:
+            call.ids = self._audit.ids_in(request) | call.ids
+            yield request
+
+    @contextmanager
+    def _accounted_for(self, call: _Call) -> Iterator[None]:
+        """It also logs a fault of ours, and keeps the details from the caller."""
+        name = f"{self.service.full_name}/{call.method}"
+        attributes = {"rpc.system.name": "grpc", "rpc.method": name}
+        code, reason = "CANCELLED", ""
+        with span(name, attributes, "SERVER", parent=call.headers) as traced:
+            try:
+                yield
+                code = "OK"
+            except WorkcellError as error:
+                code, reason = error.code.name, error.reason
+                if isinstance(error, ResourceExhaustedError) or reason.endswith("TOO_LARGE"):
+                    LIMIT_HITS.labels(reason_label(reason)).inc()
+                raise
+            except Exception as error:
+                log.exception("call_failed", method=call.method, **call.ids)
+                code, reason = "INTERNAL", "SERVICE_FAULT"
+                raise WorkcellError(reason, "The service failed; its log has the cause.") from error
+            finally:
+                self._ended(call, code, reason)
+                if traced:
+                    about = call.ids | ({"tenant": call.caller.tenant} if call.caller else {})
+                    traced.set_attributes({f"workcell.{k}": v for k, v in about.items()})
+                    traced.set_attribute("rpc.status_code", code)
+                    if code in _OUR_FAULTS:
+                        mark_failed(traced, reason)
+
+    def _ended(self, call: _Call, code: str, reason: str) -> None:
+        CALLS.labels(call.method, code).inc()
+        seconds = round(time.monotonic() - call.started, 4)
+        self._record(call, code=code, reason=reason, seconds=seconds)
+
+    def _record(self, call: _Call, **outcome: object) -> None:
+        caller = call.caller
+        self._audit.write(
+            call.ids,
+            token=caller and (caller.token_name or OPERATOR_TENANT),
+            tenant=caller and caller.tenant,
+            peer=call.headers.get(PEER),
+            method=call.method,
+            **outcome,
+        )
+
+
+async def _first(start: Callable[[], AsyncGenerator[Any, None]]) -> Any:
+    async with aclosing(start()) as replies:
+        return await anext(replies)
+
+
+def passed_on() -> list[tuple[str, str]]:
+    """The headers that let the next service's logs and spans name the present task and trace."""
+    task_id = structlog.contextvars.get_contextvars().get("task_id")
+    return [*trace_headers().items(), *([(TASK_HEADER, task_id)] if task_id else [])]

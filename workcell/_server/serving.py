@@ -1,0 +1,181 @@
+"""Serves a `Gateway` over gRPC, with health, reflection and TLS."""
+
+import argparse
+import asyncio
+import gc
+import os
+import resource
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from workcell._common.channels import KEEPALIVE_MS, check_tls_files, is_local, read_pem
+from workcell._common.keepalive import HEARTBEATS_HEADER, Sender, ping_options
+from workcell._server.gateway import PEER, Gateway, Unread
+from workcell._server.health import HealthServicer
+from workcell.errors import ConfigurationError, WorkcellError, to_status
+from workcell.settings import Settings
+
+MAX_REQUEST_BYTES = 32 * 1024 * 1024
+STOP_GRACE_SECONDS = 0.2
+# For a new connection to say what it wants. Until then it has shown no token.
+HEADER_SECONDS = 20
+OPEN_FILES = 65_536
+# A call takes the interpreter's lock back dozens of times, and beside a busy thread it waits this
+# long for it each time. The default is 5 ms.
+THREAD_SWITCH_SECONDS = 0.0001
+# At the default of 700, the collector takes a tenth of the time of a service with many streams.
+ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
+
+_SERVER_OPTIONS = [
+    # By default gRPC shares a port that is in use, and two services then split the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+    ("grpc.server_handshake_timeout_ms", HEADER_SECONDS * 1000),
+]
+
+
+async def _whole(requests: AsyncIterator[Any], sender: Sender) -> AsyncIterator[Any]:
+    async for request in requests:
+        yield request
+    await sender.confirm_caller()
+
+
+def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: float) -> Any:
+    """On the wire a lone request is a stream of one, which gRPC doesn't read until it is asked."""
+    reply_type = GetMessageClass(method.output_type)
+    is_upload = method.client_streaming and not method.server_streaming
+
+    async def respond(messages: AsyncIterator[bytes], context: Any) -> Any:
+        headers = dict(context.invocation_metadata()) | {PEER: unquote(context.peer())}
+        beats = method.server_streaming and headers.get(HEARTBEATS_HEADER) == "true"
+        heartbeat = reply_type() if beats else None
+        try:
+            async with Sender(context, keepalive_seconds, heartbeat) as sender:
+                request = Unread(_whole(messages, sender) if is_upload else messages)
+                if not is_upload:  # whose headers must wait for its end
+                    sender.keep_alive()
+                if not method.server_streaming:
+                    return await gateway.call(method.name, request, headers)
+                async with aclosing(gateway.stream(method.name, request, headers)) as replies:
+                    async for reply in replies:
+                        try:
+                            await sender.write(reply)
+                        except grpc.aio.BaseError:  # the caller hung up
+                            break
+        except WorkcellError as error:
+            # Its frames are in cycles, and would keep a refused request until the next collection.
+            traceback.clear_frames(error.__traceback__)
+            await context.abort_with_status(to_status(error))
+        return None
+
+    replies = "stream" if method.server_streaming else "unary"
+    return getattr(grpc, f"stream_{replies}_rpc_method_handler")(
+        respond, response_serializer=reply_type.SerializeToString
+    )
+
+
+def _bind(server: grpc.aio.Server, address: str, settings: Settings, plaintext: bool) -> int:
+    check_tls_files(settings)
+    if settings.tls_client_ca and not settings.tls_cert:
+        raise ConfigurationError(
+            "Callers' certificates can be checked only over TLS. Set WORKCELL_TLS_CERT and "
+            "WORKCELL_TLS_KEY too."
+        )
+    certificate, key = read_pem(settings.tls_cert), read_pem(settings.tls_key)
+    try:
+        if certificate and key:
+            client_ca = read_pem(settings.tls_client_ca)
+            credentials = grpc.ssl_server_credentials(
+                [(key, certificate)], client_ca, require_client_auth=client_ca is not None
+            )
+            return server.add_secure_port(address, credentials)
+        if plaintext or is_local(address):
+            return server.add_insecure_port(address)
+    except RuntimeError:
+        raise ConfigurationError(
+            f"Can't listen on {address}: the port is in use, or the address is not this machine's "
+            "HOST:PORT. Choose another with --listen."
+        ) from None
+    raise ConfigurationError(
+        f"{address} is not a loopback address, so it needs TLS. Set WORKCELL_TLS_CERT and "
+        "WORKCELL_TLS_KEY, or pass --plaintext on a network that you trust."
+    )
+
+
+@asynccontextmanager
+async def serving(
+    gateway: Gateway, address: str, settings: Settings, *, plaintext: bool = False
+) -> AsyncIterator[str]:
+    """Serves for the length of the block, and gives the address with its real port."""
+    service = gateway.service
+    _allow_many_connections()
+    sys.setswitchinterval(THREAD_SWITCH_SECONDS)
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    gc.freeze()  # or each full collection stops all calls while it walks the imported modules
+    seconds = settings.grpc_keepalive_seconds
+    handlers = {method.name: _handler(method, gateway, seconds) for method in service.methods}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],
+        options=[*_SERVER_OPTIONS, *ping_options(seconds)],
+    )
+    status = HealthServicer(service.full_name, gateway.health)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    reflection.enable_server_reflection(
+        [service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    port = _bind(server, address, settings, plaintext)
+    await status.refresh()
+    await server.start()
+    refreshing = asyncio.create_task(status.keep_fresh())
+    try:
+        yield address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+    finally:
+        refreshing.cancel()
+        await status.enter_graceful_shutdown()
+        await server.stop(STOP_GRACE_SECONDS)
+
+
+def service_parser(name: str, default_address: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"workcell {name}", description=f"Runs the {name} service.")
+    parser.add_argument("--listen", default=default_address, metavar="ADDR")
+    parser.add_argument("--plaintext", action="store_true", help="no TLS, even off loopback")
+    parser.add_argument(
+        "--ephemeral", action="store_true", help="stop when stdin closes, and leave nothing behind"
+    )
+    return parser
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is a few busy sandboxes' or tasks' worth."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses more than its own ceiling
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
+
+
+async def until_stopped(*, with_stdin: bool = False) -> None:
+    """Returns on SIGTERM or SIGINT, and `with_stdin` also once the parent has closed that."""
+    stopped = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    if with_stdin:
+        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+    await stopped.wait()
+
+
+def _stop_when_stdin_closes() -> None:
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
