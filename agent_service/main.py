@@ -13,6 +13,7 @@ import uvloop
 from agent_service.api.service import AgentApi
 from agent_service.dispatch.janitor import Janitor
 from agent_service.dispatch.local import LocalDispatcher
+from agent_service.dispatch.webhook import publishing
 from agent_service.frontends.options import add_http_option, open_frontends
 from agent_service.journal.hub import Hub
 from agent_service.memory.embeddings import open_embeddings
@@ -26,10 +27,9 @@ from agent_service.store.database import DATABASE_FILE, Database
 from agent_service.store.secret_key import check_key, load_key
 from agent_service.store.vault import Vault
 from agent_service.telemetry.metrics import keep_counting
-from agent_service.telemetry.webhook import publishing
 from agent_service.tools.optional import open_catalog
 from agent_service.tools.permissions.rules import read_rules
-from agent_service.workspace.sandbox_client import SandboxClients
+from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell._common.tracing import tracing
 from workcell._server.gateway import Gateway

@@ -15,12 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from agent_service.proto_values import MAX_JSON_DEPTH
 from workcell._server.offloading import offload
 from workcell.errors import InvalidArgumentError, WorkcellError
 
 MAX_SCHEMA_BYTES = 64 * 1024
-# Protobuf parses 100 levels of messages, and each level of a Struct takes three.
-MAX_JSON_DEPTH = 24
 MAX_WORKERS = 4
 TOO_COSTLY = "Checking against the schema took too long. Simplify its patterns and combinators."
 

@@ -10,14 +10,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from agent_service.api.continuation import inherit, origin_after
-from agent_service.api.validation import check_id, require, secrets_of, validate
+from agent_service.api.validation import validate
 from agent_service.dispatch.local import Dispatcher
 from agent_service.journal.journal import stored
 from agent_service.journal.metadata import EventMetadata, InitialState
-from agent_service.journal.rewriting import from_struct, holds_secret, masked
-from agent_service.model.image_types import image_type
+from agent_service.journal.sanitizing import holds_secret, masked
+from agent_service.model.image_headers import image_type
 from agent_service.model.protocol import AssistantMessage, Image, ToolSpec, UserMessage
 from agent_service.model.stored import decode, encode
+from agent_service.proto_values import from_struct
+from agent_service.request_rules import check_id, require, secrets_of
 from agent_service.runner.model_turn import model_request
 from agent_service.runner.services import Services
 from agent_service.store.continuations import Continuation

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from agent_service.api.base import Api
-from agent_service.api.validation import require
+from agent_service.request_rules import require
 from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 import grpc
 
 from agent_service.api.base import Api
-from agent_service.api.validation import require
+from agent_service.request_rules import require
 from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
 from workcell.errors import UnavailableError, from_rpc_error
@@ -20,7 +20,8 @@ class CommandsApi(Api):
         fields = {field.name: value for field, value in request.ListFields()}
         command = sandbox_pb.ExecRequest(spec=fields.pop("sandbox", {}), **fields)
         # Never repeated: a throwaway sandbox can't say whether the command has run.
-        call = self.services.sandboxes.service(caller.tenant).start("Exec", command)
+        service = self.services.sandboxes.service(caller.tenant)
+        call = service.link.stub.Exec(command, metadata=service.metadata)
         try:
             async for piece in call:
                 yield pb.RunCommandResponse(piece=piece)

@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from sqlalchemy import Row
 
-from agent_service.api.validation import require
 from agent_service.journal.metadata import InitialState
 from agent_service.journal.state import BASELINE, State, replay
 from agent_service.model.protocol import ToolMessage
 from agent_service.model.stored import encode
+from agent_service.request_rules import require
 from agent_service.store import Store
 from agent_service.workspace.patches import withheld
 from workcell.agent import v1 as pb

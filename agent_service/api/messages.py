@@ -5,10 +5,11 @@ import secrets
 from contextlib import suppress
 
 from agent_service.api.base import Api
-from agent_service.api.validation import MAX_TEXT_BYTES, at_most, check_id, require, secrets_of
+from agent_service.api.validation import MAX_TEXT_BYTES
 from agent_service.journal.hub import inbox_topic
 from agent_service.journal.inbox import MESSAGE_PREFIX, answer_key
-from agent_service.journal.rewriting import mask
+from agent_service.journal.sanitizing import mask
+from agent_service.request_rules import at_most, check_id, require, secrets_of
 from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
 from workcell._server.auth import Caller
 from workcell._server.masking import Masker

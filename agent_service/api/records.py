@@ -8,7 +8,7 @@ from sqlalchemy import Row
 
 from agent_service.api.base import Api
 from agent_service.api.tasks import MAX_PAGE_BYTES
-from agent_service.api.validation import check_id, require
+from agent_service.request_rules import check_id, require
 from agent_service.store.memories import Space
 from workcell._server.auth import Caller
 from workcell.agent import v1 as pb

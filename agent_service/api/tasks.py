@@ -9,12 +9,13 @@ from sqlalchemy import Row
 
 from agent_service.api.admission import admit
 from agent_service.api.base import Api
-from agent_service.api.validation import check_id, check_labels, require
+from agent_service.api.validation import check_labels
 from agent_service.journal.inbox import answer_key
-from agent_service.journal.rewriting import clip
+from agent_service.journal.sanitizing import clip
 from agent_service.journal.watch import watch
+from agent_service.request_rules import check_id, require
 from agent_service.store.task_lists import page_token_after
-from agent_service.workspace.output import head_and_tail
+from agent_service.text import head_and_tail
 from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
 

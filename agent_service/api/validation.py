@@ -1,27 +1,33 @@
 """What a request may hold. The limits are far above real use, and docs/limits.md lists them."""
 
-import base64
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from operator import attrgetter
 from urllib.parse import urlsplit
 
-from agent_service.journal.rewriting import from_struct
-from agent_service.model.image_types import MAX_IMAGE_BYTES, image_type
+from agent_service.model.image_headers import image_type
+from agent_service.model.images import MAX_IMAGE_BYTES
 from agent_service.path_patterns import PathPatterns, check_size
+from agent_service.proto_values import from_struct
+from agent_service.request_rules import (
+    MIN_SECRET_CHARS,
+    TOOL_NAME,
+    at_most,
+    check_id,
+    require,
+    secrets_of,
+)
 from agent_service.schemas import check_schema
 from agent_service.tools.permissions.rules import check_rules
 from workcell._server.credentials import parse_credentials
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
-from workcell.errors import InvalidArgumentError
 
 MAX_TEXT_BYTES = 512 * 1024
 MAX_COMMAND_BYTES = 16 * 1024
-MAX_ID_CHARS = 200
 MAX_LABELS = 16
 MAX_COMMANDS = 32
 MAX_LIST = 256
@@ -30,48 +36,10 @@ MAX_PATH_DEPTH = 200
 MAX_IMAGES = 20
 MAX_TRIES = 100
 MAX_DURATION_SECONDS = 30 * 24 * 3600
-MIN_SECRET_CHARS = 6
-TOOL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _LISTS = """tools client_tools protected_paths editable_paths permission_rules secrets setup_secrets
     credentials variables fetch_allowed_hosts setup_allowed_hosts sandbox.allowed_hosts
     sandbox.credentials""".split()
 _HOST_PATTERN = re.compile(r"\*|(\*\.)?[\w.-]{1,253}|\[?[0-9a-fA-F:.]{2,45}\]?")
-
-
-def require(condition: object, message: str, reason: str = "BAD_REQUEST") -> None:
-    if not condition:
-        raise InvalidArgumentError(reason, message)
-
-
-def at_most(name: str, value: Sized, limit: int, unit: str = "entries") -> None:
-    require(
-        len(value) <= limit,
-        f"{name} has {len(value):,} {unit}, and the limit is {limit:,}.",
-        "TOO_LARGE",
-    )
-
-
-def check_id(name: str, value: str) -> None:
-    at_most(name, value, MAX_ID_CHARS, "characters")
-    require(value.isprintable(), f"{name} holds a control character. Remove it.")
-
-
-def basic_credential(credential: str) -> str:
-    """A lone token is the password; hosts then accept any user's name."""
-    pair = credential if ":" in credential else f"x-access-token:{credential}"
-    return base64.b64encode(pair.encode()).decode()
-
-
-def secrets_of(request: pb.RunTaskRequest) -> list[str]:
-    secrets = [*request.secrets, *request.setup_secrets.values()]
-    if credential := request.workspace.git.credential:
-        password = credential.partition(":")[2]
-        secrets += [credential, basic_credential(credential)]
-        secrets += [password] if len(password) >= MIN_SECRET_CHARS else []
-    for each in (*request.credentials, *request.sandbox.credentials):
-        value, token = each.value.strip(), each.value.strip().partition(" ")[2]
-        secrets += [value, token] if len(token) >= MIN_SECRET_CHARS else [value]
-    return secrets
 
 
 async def validate(request: pb.RunTaskRequest) -> None:

@@ -15,11 +15,8 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.accounts import DAY_SECONDS
 from agent_service.store.leases import SandboxRef
-from agent_service.workspace.sandbox_client import (
-    SandboxClients,
-    SandboxLostError,
-    SidecarSilentError,
-)
+from agent_service.workspace.sandbox_connection import SandboxLostError, SidecarSilentError
+from agent_service.workspace.sandbox_services import SandboxClients
 
 SWEEP_SECONDS = 5.0
 DELETE_SECONDS = 30.0
@@ -81,7 +78,7 @@ class Janitor:
         most_kept = 0 if self._short_of_room else self._settings.max_kept_sandboxes
         self._short_of_room = False
         due: defaultdict[str, list[Row[Any]]] = defaultdict(list)
-        for row in await self._store.holdings.due(own, most_kept):
+        for row in await self._store.leases.due(own, most_kept):
             due[row.address].append(row)
         self._clearing = {at: work for at, work in self._clearing.items() if not work.done()}
         self._silent_since = {at: since for at, since in self._silent_since.items() if at in due}
@@ -115,7 +112,7 @@ class Janitor:
             pass
         else:
             self._silent_since.pop(ref.address, None)
-        await self._store.holdings.forget(ref)
+        await self._store.leases.forget(ref)
 
     async def _delete_abandoned_uploads(self) -> None:
         """On one machine, nobody is still writing what was begun before this process."""

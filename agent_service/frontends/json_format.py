@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct, Value
 from pydantic.alias_generators import to_snake
 
-from agent_service.journal.rewriting import from_struct
+from agent_service.proto_values import from_struct
 from workcell._server.request_size import check_json
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError

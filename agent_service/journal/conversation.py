@@ -6,7 +6,6 @@ from google.protobuf.struct_pb2 import Struct
 
 from agent_service.journal.metadata import SubAgent
 from agent_service.journal.repetition import Repetition
-from agent_service.journal.rewriting import to_value
 from agent_service.model.compaction import apply_compaction, estimate_tokens
 from agent_service.model.protocol import (
     AssistantMessage,
@@ -16,6 +15,7 @@ from agent_service.model.protocol import (
     Usage,
     UserMessage,
 )
+from agent_service.proto_values import to_value
 from workcell.agent import v1 as pb
 
 _STEP_STATES = {

@@ -8,7 +8,7 @@ from google.protobuf.json_format import MessageToJson
 
 from agent_service.journal.hub import Hub
 from agent_service.journal.metadata import EventMetadata
-from agent_service.journal.rewriting import MAX_REPLY_BYTES, clip_event, mask
+from agent_service.journal.sanitizing import MAX_REPLY_BYTES, clip_event, mask
 from agent_service.journal.state import State, replay
 from agent_service.store import Store
 from agent_service.store.claims import TaskClaim

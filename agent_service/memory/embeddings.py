@@ -13,10 +13,10 @@ from typing import Any
 
 import platformdirs
 
-from agent_service.memory.settings import MemorySettings
 from agent_service.model.connections import Connections
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import from_response
+from agent_service.settings.memory import MemorySettings
 from agent_service.store.memory_search import Vector
 from workcell.errors import ConfigurationError
 

@@ -12,8 +12,8 @@ from sqlalchemy import Row
 
 from agent_service.interruptions import Interruption
 from agent_service.memory.embeddings import Embed
-from agent_service.memory.settings import MemorySettings
 from agent_service.memory.wording import MAX_QUERY_CHARS, search_words
+from agent_service.settings.memory import MemorySettings
 from agent_service.store.accounts import DAY_SECONDS
 from agent_service.store.memories import Memories, Space
 from agent_service.store.memory_search import Vector

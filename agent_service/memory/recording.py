@@ -11,13 +11,14 @@ from sqlalchemy import Connection
 
 from agent_service.journal.inbox import NO_ANSWER, answer_key
 from agent_service.journal.repetition import without_noise
-from agent_service.journal.rewriting import from_struct
 from agent_service.journal.state import BASELINE
 from agent_service.memory.wording import fingerprint, storable
+from agent_service.proto_values import from_struct
 from agent_service.runner.run import Run
 from agent_service.store.memories import Entry, Space
+from agent_service.text import head_and_tail
 from agent_service.tools.builtin.memory import MAX_ENTRY_CHARS, recall, remember
-from agent_service.workspace.output import failure_in, head_and_tail
+from agent_service.workspace.output import failure_in
 from workcell.agent import v1 as pb
 
 Clean = Callable[[str], str]

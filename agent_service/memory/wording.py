@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from agent_service.journal.rewriting import valid_text
+from agent_service.text import valid_text
 from workcell._server.masking import Masker, mask_well_known_keys
 
 MAX_QUERY_CHARS = 2000

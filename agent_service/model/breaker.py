@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from agent_service.model.failures import OUTAGES, CallError
 from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply
-from agent_service.model.settings import ModelSettings
+from agent_service.settings.model import ModelSettings
 
 
 class Breaker:

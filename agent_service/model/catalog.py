@@ -12,7 +12,7 @@ import structlog
 
 from agent_service.model.connections import Connections
 from agent_service.model.protocol import Usage
-from agent_service.model.settings import ModelSettings
+from agent_service.settings.model import ModelSettings
 
 ASSUMED_WINDOW = 128_000
 WAIT_SECONDS = 3

@@ -9,7 +9,7 @@ from aiolimiter import AsyncLimiter
 
 from agent_service.model.catalog import Catalog
 from agent_service.model.connections import LOOPBACK_HOSTS, Connections
-from agent_service.model.settings import ModelSettings
+from agent_service.settings.model import ModelSettings
 from workcell.errors import ConfigurationError
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"

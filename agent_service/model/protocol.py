@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
-from agent_service.model.image_size import image_size
+from agent_service.model.image_headers import image_size
 from workcell.errors import WorkcellError
 
 

@@ -14,12 +14,12 @@ from agent_service.model.endpoint import Endpoint
 from agent_service.model.failover import Candidate, Failover
 from agent_service.model.images import DroppingUnusableImages
 from agent_service.model.metering import Metered
+from agent_service.model.observed import Observed
 from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply, Retry, Usage
 from agent_service.model.retrying import DroppingStaleReasoning
-from agent_service.model.settings import ModelSettings
 from agent_service.model.timeouts import Gaps, Timeouts
 from agent_service.model.truncation import NoticingTruncation
-from agent_service.telemetry.model_calls import Observed
+from agent_service.settings.model import ModelSettings
 from workcell._server.masking import Masker
 from workcell.errors import ConfigurationError, InvalidArgumentError
 

@@ -7,7 +7,6 @@ from pydantic import ValidationError
 
 from agent_service.journal.journal import stored
 from agent_service.journal.metadata import EventMetadata
-from agent_service.journal.rewriting import valid_text
 from agent_service.journal.spending import Spending, usage_from_proto, usage_to_proto
 from agent_service.runner.completion import CANCELLED
 from agent_service.runner.services import Services
@@ -16,6 +15,7 @@ from agent_service.store.claims import TaskClaim
 from agent_service.store.events import Ending
 from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.telemetry.metrics import observe
+from agent_service.text import valid_text
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 

@@ -4,18 +4,19 @@ import asyncio
 import time
 from contextlib import suppress
 
-from agent_service.journal.rewriting import to_value, valid_text
 from agent_service.journal.spending import usage_to_proto
 from agent_service.journal.state import BASELINE
 from agent_service.journal.trials import Trial
 from agent_service.memory.recording import recording
+from agent_service.proto_values import to_value
 from agent_service.runner.run import Run
 from agent_service.runner.tool_executor import record_result
 from agent_service.schemas import parse_json_answer
 from agent_service.store.events import Ending
+from agent_service.text import valid_text
 from agent_service.tools.tool import Output, ToolContext
 from agent_service.workspace.patches import publish, withheld, without
-from agent_service.workspace.sandbox_client import SandboxLostError
+from agent_service.workspace.sandbox_connection import SandboxLostError
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from agent_service.journal.metadata import Json
-from agent_service.journal.rewriting import valid_text
 from agent_service.path_patterns import workspace_path
+from agent_service.text import valid_text
 from agent_service.tools.tool import Effect, Output, Tool, ToolContext, ToolError
 from agent_service.verification.protection import revert_protected
 from agent_service.workspace.path_rules import PathRules
-from agent_service.workspace.sandbox_client import SandboxLostError
+from agent_service.workspace.sandbox_connection import SandboxLostError
 from workcell._server.offloading import offload_if_long
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError

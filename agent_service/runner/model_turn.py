@@ -10,7 +10,7 @@ from typing import Any
 from agent_service.interruptions import Interruption, TaskFailedError
 from agent_service.journal.conversation import Conversation
 from agent_service.journal.metadata import EventMetadata
-from agent_service.journal.rewriting import duration, masked, valid_text
+from agent_service.journal.sanitizing import masked
 from agent_service.journal.spending import usage_to_proto
 from agent_service.model.compaction import compact, estimate_request
 from agent_service.model.protocol import (
@@ -23,7 +23,9 @@ from agent_service.model.protocol import (
     Usage,
 )
 from agent_service.model.stored import encode
+from agent_service.proto_values import duration
 from agent_service.runner.run import Run
+from agent_service.text import valid_text
 from workcell._server.masking import StreamMasker
 from workcell.agent import v1 as pb
 

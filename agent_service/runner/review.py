@@ -2,14 +2,13 @@
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata, Topic
-from agent_service.journal.rewriting import from_struct
+from agent_service.proto_values import from_struct
 from agent_service.runner.run import Run
 from agent_service.schemas import parse_json_answer, violations
+from agent_service.text import MAX_OUTPUT_CHARS, QUOTED_CHARS, head_and_tail
 from agent_service.verification.protection import MAX_NAMED_FILES
 from agent_service.verification.verdict import verify
-from agent_service.workspace.output import MAX_OUTPUT_CHARS, head_and_tail
 from agent_service.workspace.patches import MAX_STEP_BYTES, names, overwritten_secrets, too_large
-from agent_service.workspace.provision import QUOTED_CHARS
 from workcell._server.masking import MASK
 
 DEFAULT_CHECK_ROUNDS = 3

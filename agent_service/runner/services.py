@@ -10,7 +10,7 @@ from agent_service.model.stack import Models
 from agent_service.prompts import Prompts
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
-from agent_service.workspace.sandbox_client import SandboxClients
+from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._server.masking import Masker
 from workcell.agent import v1 as pb
 

@@ -9,15 +9,15 @@ import structlog
 from agent_service.interruptions import Interruption, Waiting
 from agent_service.journal.conversation import Call, Conversation
 from agent_service.journal.metadata import EventMetadata
-from agent_service.journal.rewriting import duration, valid_text
 from agent_service.journal.spending import usage_to_proto
 from agent_service.model.protocol import ToolMessage
 from agent_service.model.stored import encode
+from agent_service.proto_values import duration
 from agent_service.runner.run import Run
 from agent_service.telemetry.spans import observed_call
+from agent_service.text import MAX_OUTPUT_CHARS, head_and_tail, valid_text
 from agent_service.tools.permissions.rules import decide
 from agent_service.tools.tool import Effect, Output, Tool, ToolContext, ToolError
-from agent_service.workspace.output import MAX_OUTPUT_CHARS, head_and_tail
 from workcell._server.offloading import offload, offload_if_long
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 import structlog
 
-from agent_service.api.validation import secrets_of
 from agent_service.interruptions import (
     DiskFullError,
     FencedError,
@@ -19,6 +18,7 @@ from agent_service.journal.hub import Subscription, inbox_topic
 from agent_service.journal.inbox import Inbox
 from agent_service.journal.journal import Journal, load_state
 from agent_service.journal.spending import max_seconds, over_budget
+from agent_service.request_rules import secrets_of
 from agent_service.runner import completion as ending
 from agent_service.runner.abort import abort, cause_of
 from agent_service.runner.loop import converse
@@ -34,7 +34,7 @@ from agent_service.telemetry.spans import task_span
 from agent_service.verification.baseline import run_baseline
 from agent_service.workspace.cloning import clone
 from agent_service.workspace.provision import Provisioner
-from agent_service.workspace.sandbox_client import SandboxLostError
+from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.setup import Setup
 from agent_service.workspace.workspace import Workspace
 from workcell._common.tracing import mark_failed
@@ -133,7 +133,7 @@ async def _load(services: Services, claim: TaskClaim) -> Run:
     await inbox.refresh()
     provisioner = Provisioner(services, journal, request)
     setup = Setup(journal, request)
-    workspace = Workspace(journal, provisioner, setup, store.holdings)
+    workspace = Workspace(journal, provisioner, setup, store.leases)
     tools = services.catalog.for_tenant(claim.tenant).named(
         request, [spec.name for spec in state.origin.tools]
     )

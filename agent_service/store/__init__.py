@@ -29,7 +29,7 @@ class Store:
         self.tasks = Tasks(database, vault, self.accounts, self.outbox, self.artifacts)
         self.events = Events(database, self.accounts, self.outbox, self.artifacts)
         self.inboxes = Inboxes(database, self.accounts)
-        self.holdings = SandboxLeases(database)
+        self.leases = SandboxLeases(database)
         self.replies = Replies(database)
         self.notes = Notes(database, self.accounts)
         self.memories = Memories(database, self.accounts)

@@ -9,13 +9,12 @@ from typing import Any
 from prometheus_client import Histogram
 
 from agent_service.interruptions import Waiting
-from agent_service.journal.rewriting import valid_text
+from agent_service.model.observed import content_masker
 from agent_service.runner.guards import guarded
 from agent_service.runner.run import Run
 from agent_service.telemetry.metrics import SECONDS_BUCKETS
-from agent_service.telemetry.model_calls import content_masker
+from agent_service.text import MAX_OUTPUT_CHARS, head_and_tail, valid_text
 from agent_service.tools.tool import Output, Tool, ToolContext
-from agent_service.workspace.output import MAX_OUTPUT_CHARS, head_and_tail
 from workcell._common.tracing import mark_failed, span
 from workcell._server.metrics import OTHER, BoundedLabel
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 from typing import Self
 
-from agent_service.api.validation import TOOL_NAME, require
+from agent_service.request_rules import TOOL_NAME, require
 from agent_service.tools.builtin.give_up import give_up
 from agent_service.tools.builtin.memory import recall, remember
 from agent_service.tools.builtin.planning import exit_plan, todo_write

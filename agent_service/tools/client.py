@@ -1,10 +1,10 @@
 """Tools that run in the caller's process: a call is a wait for `AnswerToolCall`."""
 
 from agent_service.journal.metadata import Json, PastResult
-from agent_service.journal.rewriting import from_struct
+from agent_service.proto_values import from_struct
 from agent_service.schemas import violations
+from agent_service.text import head_and_tail
 from agent_service.tools.tool import Effect, Output, Tool, ToolContext, ToolError, bad_arguments
-from agent_service.workspace.output import head_and_tail
 from workcell.agent import v1 as pb
 
 MAX_HANDED_CHARS = 64 * 1024

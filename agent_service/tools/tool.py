@@ -13,7 +13,8 @@ from agent_service.journal.conversation import Call, Conversation
 from agent_service.journal.metadata import EventMetadata, Json
 from agent_service.model.protocol import Image, Usage
 from agent_service.runner.run import Run
-from agent_service.workspace.sandbox_client import SandboxHandle, SandboxLostError
+from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.sandbox_connection import SandboxLostError
 from workcell.agent import v1 as pb
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.state import BASELINE
 from agent_service.runner.run import Run
+from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.verification.checks import check_id, run_check
-from agent_service.workspace.output import head_and_tail
-from agent_service.workspace.provision import QUOTED_CHARS, Untouched
+from agent_service.workspace.provision import Untouched
 from agent_service.workspace.workspace import Prepared
 from workcell.agent import v1 as pb
 

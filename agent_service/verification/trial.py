@@ -11,7 +11,8 @@ from agent_service.workspace.changes import Changes, changes_between, path_name,
 from agent_service.workspace.patches import read_patch
 from agent_service.workspace.path_rules import PathRules
 from agent_service.workspace.provision import Untouched
-from agent_service.workspace.sandbox_client import SandboxHandle, source_of
+from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.sandbox_connection import source_of
 from agent_service.workspace.setup import PatchedSetupError
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
@@ -122,7 +123,7 @@ class _Trial:
             await undo(self.sandbox, changes.to, changes.base, originals.whole, key)
         for number, (path, content) in enumerate(sorted(originals.spliced.items())):
             request = sandbox_pb.WriteFileRequest(path=path, operation_id=f"{key}-{number}")
-            await self.sandbox.send("WriteFile", request, source_of(content))
+            await self.sandbox.write_file(request, source_of(content))
 
     async def _commit(self, changes: Changes) -> None:
         if changes.kinds:
@@ -134,7 +135,7 @@ class _Trial:
         request = sandbox_pb.WriteFileRequest(
             path=listing, operation_id=f"{key}-paths", allow_outside_workspace=True
         )
-        await self.sandbox.send("WriteFile", request, source_of(b"\0".join([*paths, b""])))
+        await self.sandbox.write_file(request, source_of(b"\0".join([*paths, b""])))
         command = f"exec <{listing}; rm {listing}\n{script}"
         await self.sandbox.capture(sandbox_pb.ExecRequest(exec_id=key, command=command))
 

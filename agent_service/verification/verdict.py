@@ -9,14 +9,14 @@ from agent_service.journal.metadata import EventMetadata, Topic
 from agent_service.journal.state import BASELINE
 from agent_service.journal.trials import Runs, Trial
 from agent_service.runner.run import Run
+from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.verification import checks
 from agent_service.verification.baseline import require_untouched_run
 from agent_service.verification.protection import describe_revert, listed
 from agent_service.verification.trial import ProtectedChangeError, try_patch
 from agent_service.workspace import setup
-from agent_service.workspace.output import head_and_tail
 from agent_service.workspace.path_rules import PathRules
-from agent_service.workspace.provision import QUOTED_CHARS, Untouched
+from agent_service.workspace.provision import Untouched
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
 

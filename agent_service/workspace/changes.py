@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Container
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from agent_service.workspace.sandbox_client import SandboxHandle, source_of
+from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.sandbox_connection import source_of
 from workcell.sandbox import v1 as sandbox_pb
 
 
@@ -42,7 +43,7 @@ async def changes_between(sandbox: SandboxHandle, base: str, to: str) -> Changes
     if base == to:
         return Changes(base, to, {}, [])
     request = sandbox_pb.DiffRequest(from_snapshot_id=base, to_snapshot_id=to)
-    return await sandbox.read("Diff", request, consume)
+    return await sandbox.diff(request, consume)
 
 
 def _kind(header: bytes) -> Kind:
@@ -60,5 +61,5 @@ async def undo(
         return [reply.data async for reply in replies if path_name(reply.path) in paths]
 
     backwards = sandbox_pb.DiffRequest(from_snapshot_id=now, to_snapshot_id=earlier)
-    pieces = await sandbox.read("Diff", backwards, keep)
+    pieces = await sandbox.diff(backwards, keep)
     await sandbox.apply_patch(now, source_of(b"".join(pieces)), operation_id=operation_id)

@@ -4,13 +4,13 @@ import re
 from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
-from agent_service.api.validation import basic_credential
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import EventMetadata
+from agent_service.request_rules import basic_credential
+from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.workspace.commands import run_command
-from agent_service.workspace.output import head_and_tail
-from agent_service.workspace.provision import DEFAULT_COMMAND_LIMIT, QUOTED_CHARS, Provisioner
+from agent_service.workspace.provision import DEFAULT_COMMAND_LIMIT, Provisioner
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
@@ -55,7 +55,7 @@ async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskR
                 f"Can't fetch {environment['REF']} from {source.url}. Check the URL, the ref and "
                 f"the credential.\n{head_and_tail(ran.text(), QUOTED_CHARS)}",
             )
-        archive = await sandbox.read("DownloadArchive", sandbox_pb.DownloadArchiveRequest(), keep)
+        archive = await sandbox.download_archive(keep)
         cloned = pb.Event(cloned=pb.Cloned(commit=commit[0]))
         await journal.append(cloned, EventMetadata(artifact_id=archive))
         await provisioner.release(sandbox)

@@ -4,7 +4,8 @@ import codecs
 from dataclasses import dataclass
 
 from agent_service.journal.journal import Journal
-from agent_service.workspace.output import exit_line, head_and_tail
+from agent_service.text import head_and_tail
+from agent_service.workspace.output import exit_line
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.terminal import render
 from workcell._server.masking import Masker, StreamMasker

@@ -4,8 +4,6 @@ import re
 
 from workcell.sandbox import v1 as sandbox_pb
 
-MAX_OUTPUT_CHARS = 30_000
-
 _ENDINGS = {
     sandbox_pb.EXIT_REASON_TIMEOUT: "it ran past its timeout, and was killed",
     sandbox_pb.EXIT_REASON_KILLED: "a signal ended it",
@@ -16,14 +14,6 @@ _ENDINGS = {
 }
 _FAILED = re.compile(r"\n\[exit code [^\n]*\]\Z")
 _LAST_LINE_CHARS = 300
-
-
-def head_and_tail(text: str, limit: int, hint: str = "") -> str:
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    note = f"{len(text) - 2 * half:,} characters left out" + (f"; {hint}" if hint else "")
-    return f"{text[:half]}\n[... {note} ...]\n{text[-half:]}"
 
 
 def exit_line(ending: sandbox_pb.Exit) -> str:

@@ -81,7 +81,7 @@ async def store_diff(
             for path, span in spans.items()
         }
 
-    return await sandbox.read("Diff", request, consume)
+    return await sandbox.diff(request, consume)
 
 
 async def read_patch(journal: Journal, files: Files) -> AsyncGenerator[bytes, None]:

@@ -15,7 +15,8 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
 from agent_service.runner.services import Services
 from agent_service.store.leases import SandboxRef
-from agent_service.workspace.sandbox_client import SandboxHandle, SandboxLostError
+from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.sandbox_connection import SandboxLostError
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 from workcell.sandbox import v1 as sandbox_pb
@@ -25,7 +26,6 @@ T = TypeVar("T")
 DEFAULT_COMMAND_LIMIT = Duration(seconds=15 * 60)
 MAX_TRIES = 3
 FULL_RETRY_SECONDS = 1.0
-QUOTED_CHARS = 1500
 
 
 def command_limit(asked: Duration) -> Duration:
@@ -62,7 +62,7 @@ class Provisioner:
         return sandboxes.sandbox(journal.claim.tenant, ref, journal.claim.epoch, journal.confirm)
 
     async def release(self, sandbox: SandboxHandle) -> None:
-        await self._services.store.holdings.release(self._journal.claim, sandbox.ref)
+        await self._services.store.leases.release(self._journal.claim, sandbox.ref)
         self._services.janitor.wake()
 
     async def with_empty(
@@ -97,7 +97,7 @@ class Provisioner:
             if artifact_id := self._journal.state.workspace_artifact_id:
                 upload = sandbox_pb.UploadArchiveRequest(unwrap=True, operation_id="workspace")
                 archive = partial(self._journal.read, artifact_id)
-                await sandbox.send("UploadArchive", upload, archive)
+                await sandbox.upload_archive(upload, archive)
             base = (await sandbox.snapshot(operation_id="untouched")).snapshot_id
             return await work(Untouched(sandbox, purpose, base))
 
@@ -124,5 +124,5 @@ class Provisioner:
     async def _create_and_hold(self, request: sandbox_pb.CreateSandboxRequest) -> SandboxHandle:
         claim = self._journal.claim
         ref = await self._services.sandboxes.create(claim, request, self._journal.confirm)
-        await self._services.store.holdings.hold(claim, ref)
+        await self._services.store.leases.hold(claim, ref)
         return self.sandbox(ref)

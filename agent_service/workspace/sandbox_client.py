@@ -1,224 +1,51 @@
-"""The agent service's client of the sandbox service.
+"""The typed client of one sandbox."""
 
-Calls outlast a restart of that service. Every changing call has an id, so repeating it is safe.
-"""
+from __future__ import annotations
 
-import asyncio
 import signal
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.duration_pb2 import Duration
 
-from agent_service.interruptions import FencedError, TaskFailedError
-from agent_service.settings import AgentSettings
-from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxRef
+from agent_service.workspace.sandbox_connection import (
+    Consumer,
+    Reply,
+    Request,
+    SandboxService,
+    Source,
+)
 from workcell._client.sandbox_client import Completed
-from workcell._common.channels import CHUNK_BYTES, open_channel
-from workcell._server.auth import TENANT_HEADER
-from workcell._server.gateway import passed_on
-from workcell.errors import UnavailableError, from_rpc_error
-from workcell.sandbox import v1 as sandbox_pb
-from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
+from workcell.sandbox import v1 as pb
 
 T = TypeVar("T")
-Source = Callable[[], AsyncGenerator[bytes, None]]
-"""Gives the same bytes from their start each time, so that an upload can be repeated."""
-Confirm = Callable[[], Awaitable[None]]
-"""Raises if the worker has lost its task."""
-
-RETRY_SECONDS = 0.2
 
 
-def source_of(data: bytes) -> Source:
-    async def pieces() -> AsyncGenerator[bytes, None]:
-        for start in range(0, len(data), CHUNK_BYTES):
-            yield data[start : start + CHUNK_BYTES]
-
-    return pieces
-
-
-class SandboxLostError(Exception):
-    """The container is gone, and with it the outcome of whatever ran there."""
-
-
-class SidecarSilentError(SandboxLostError):
-    """Another replica's sandbox service does not answer. Its containers may still be there."""
-
-
-class Link:
-    """The connection to one sandbox service."""
-
-    def __init__(self, address: str, settings: AgentSettings, channel: grpc.aio.Channel) -> None:
-        self.address = address
-        self.channel = channel
-        self.stub: Any = SandboxServiceStub(self.channel)
-        self.patience_seconds = settings.sandbox_patience_seconds
-
-    def watched(self) -> AbstractAsyncContextManager[None]:
-        """Surrounds each call with its retries. A cluster gives up here on a silent sidecar."""
-        return nullcontext()
-
-
-class SandboxClients:
-    own_address = ""
-    """As a `SandboxRef` names this process's sandbox service."""
-
-    def __init__(self, address: str, settings: AgentSettings, *, plaintext: bool) -> None:
-        self._own = Link(address, settings, open_channel(address, settings, plaintext=plaintext))
-        self._token = settings.sandbox_service_token()
-
-    def service(
-        self, tenant: str, address: str = "", confirm: Confirm | None = None
-    ) -> "SandboxService":
-        metadata = (("authorization", f"Bearer {self._token}"), (TENANT_HEADER, tenant))
-        return SandboxService(self._link(address), metadata, confirm)
-
-    def sandbox(
-        self, tenant: str, ref: SandboxRef, epoch: int = 0, confirm: Confirm | None = None
-    ) -> "SandboxHandle":
-        return SandboxHandle(self.service(tenant, ref.address, confirm), ref, epoch)
-
-    async def create(
-        self, claim: TaskClaim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm
-    ) -> SandboxRef:
-        return await self._create_at(self.own_address, claim, request, confirm)
-
-    async def delete(self, tenant: str, ref: SandboxRef) -> None:
-        await self.sandbox(tenant, ref).call("DeleteSandbox", sandbox_pb.DeleteSandboxRequest())
-
-    async def close(self) -> None:
-        await self._own.channel.close()
-
-    def _link(self, address: str) -> Link:
-        return self._own
-
-    async def _create_at(
-        self,
-        address: str,
-        claim: TaskClaim,
-        request: sandbox_pb.CreateSandboxRequest,
-        confirm: Confirm,
-    ) -> SandboxRef:
-        created = await self.service(claim.tenant, address, confirm).call("CreateSandbox", request)
-        return SandboxRef(created.sandbox.id, address)
-
-
-@dataclass(frozen=True)
-class SandboxService:
-    """One sandbox service, as one tenant sees it."""
-
-    link: Link
-    metadata: tuple[tuple[str, str], ...]
-    confirm: Confirm | None
-
-    async def call(self, method: str, request: Message) -> Any:
-        return await self.patiently(lambda: self.start(method, request))
-
-    async def read(
-        self, method: str, request: Message, consume: Callable[[AsyncIterator[Any]], Awaitable[T]]
-    ) -> T:
-        """`consume` may stop early, and is called afresh if the stream breaks."""
-
-        async def attempt() -> T:
-            call = self.start(method, request)
-            try:
-                return await consume(aiter(call))
-            finally:
-                call.cancel()
-
-        return await self.patiently(attempt)
-
-    async def send(self, method: str, first: Any, source: Source) -> Any:
-        async def attempt() -> Any:
-            call = self.start(method)
-            try:
-                async with aclosing(source()) as pieces:
-                    await call.write(first)
-                    async for piece in pieces:
-                        await call.write(type(first)(data=piece))
-                await call.done_writing()
-                return await call
-            except asyncio.InvalidStateError:  # the service has answered already
-                return await call
-            finally:
-                call.cancel()
-
-        return await self.patiently(attempt)
-
-    def start(self, method: str, *request: Message) -> Any:
-        return getattr(self.link.stub, method)(*request, metadata=(*self.metadata, *passed_on()))
-
-    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        async with self.link.watched():
-            return await self._retry(attempt)
-
-    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        patience = self.link.patience_seconds
-        while True:
-            if self.confirm:
-                await self.confirm()
-            try:
-                return await attempt()
-            except grpc.aio.AioRpcError as failure:
-                error = from_rpc_error(failure)
-            if error.reason == "SANDBOX_NOT_FOUND":
-                raise SandboxLostError
-            if error.reason == "STALE_EPOCH":
-                raise FencedError
-            # gRPC says INTERNAL, with no reason of ours, when a peer dies under a write.
-            if not isinstance(error, UnavailableError) and error.reason != "INTERNAL":
-                raise error
-            patience -= await self._pause(patience)
-            if patience <= 0:
-                raise TaskFailedError(
-                    "SANDBOX_UNAVAILABLE",
-                    f"The sandbox service at {self.link.address} did not answer for "
-                    f"{self.link.patience_seconds:g} s ({error}). Start it, and continue the task.",
-                )
-
-    async def _pause(self, longest: float) -> float:
-        """Waits for the connection, and gives the time that took."""
-        loop = asyncio.get_running_loop()
-        started = loop.time()
-        await asyncio.sleep(RETRY_SECONDS)
-        try:
-            await asyncio.wait_for(self.link.channel.channel_ready(), longest)
-        except TimeoutError:
-            return longest
-        return loop.time() - started
-
-
-@dataclass(frozen=True)
 class SandboxHandle:
     """One sandbox, as one worker sees it. It fills in each request's sandbox id and epoch."""
 
-    service: SandboxService
-    ref: SandboxRef
-    epoch: int
+    def __init__(self, service: SandboxService, ref: SandboxRef, epoch: int) -> None:
+        self.ref = ref
+        self._service = service
+        self._stub = service.link.stub
+        self._epoch = epoch
 
-    async def call(self, method: str, request: Message) -> Any:
-        return await self.service.call(method, self._addressed(request))
+    async def touch(self, keep_alive: Duration | None = None) -> None:
+        """Raises `SandboxLostError` if it is gone, and shuts out workers with an older epoch."""
+        await self._call(self._stub.GetSandbox, pb.GetSandboxRequest(keep_alive=keep_alive))
 
-    async def read(
-        self, method: str, request: Message, consume: Callable[[AsyncIterator[Any]], Awaitable[T]]
-    ) -> T:
-        return await self.service.read(method, self._addressed(request), consume)
-
-    async def send(self, method: str, first: Message, source: Source) -> Any:
-        return await self.service.send(method, self._addressed(first), source)
+    async def delete(self) -> None:
+        await self._call(self._stub.DeleteSandbox, pb.DeleteSandboxRequest())
 
     async def exec(
-        self, request: sandbox_pb.ExecRequest, on_output: Callable[[bytes, bool], Awaitable[None]]
-    ) -> sandbox_pb.Exit:
+        self, request: pb.ExecRequest, on_output: Callable[[bytes, bool], Awaitable[None]]
+    ) -> pb.Exit:
         """Calls `on_output(data, is_stderr)` once for each byte, however often it attaches."""
 
-        async def consume(replies: AsyncIterator[sandbox_pb.ExecResponse]) -> sandbox_pb.Exit:
-            ending = sandbox_pb.Exit()
+        async def consume(replies: AsyncIterator[pb.ExecResponse]) -> pb.Exit:
+            ending = pb.Exit()
             async for reply in replies:
                 if reply.HasField("exit"):
                     ending = reply.exit
@@ -227,9 +54,9 @@ class SandboxHandle:
                     await on_output(data, bool(reply.stderr))
             return ending
 
-        return await self.read("Exec", request, consume)
+        return await self._service.read(self._stub.Exec, self._addressed(request), consume)
 
-    async def capture(self, request: sandbox_pb.ExecRequest) -> Completed:
+    async def capture(self, request: pb.ExecRequest) -> Completed:
         stdout, stderr = bytearray(), bytearray()
 
         async def collect(data: bytes, is_stderr: bool) -> None:
@@ -238,35 +65,81 @@ class SandboxHandle:
         ending = await self.exec(request, collect)
         return Completed(bytes(stdout), bytes(stderr), ending)
 
-    async def snapshot(self, **fields: Any) -> sandbox_pb.SnapshotResponse:
-        reply: sandbox_pb.SnapshotResponse = await self.call(
-            "Snapshot", sandbox_pb.SnapshotRequest(**fields)
-        )
-        return reply
-
-    async def apply_patch(self, base: str, patch: Source, **fields: Any) -> str:
-        request = sandbox_pb.ApplyPatchRequest(base_snapshot_id=base, **fields)
-        return str((await self.send("ApplyPatch", request, patch)).snapshot_id)
-
-    async def read_snapshot(self, snapshot: str, path: str) -> sandbox_pb.ReadSnapshotResponse:
-        request = sandbox_pb.ReadSnapshotRequest(snapshot_id=snapshot, path=path)
-        reply: sandbox_pb.ReadSnapshotResponse = await self.call("ReadSnapshot", request)
-        return reply
-
-    async def track_files(self, **fields: Any) -> None:
-        """Once for each sandbox."""
-        await self.call("TrackFiles", sandbox_pb.TrackFilesRequest(operation_id="track", **fields))
-
-    async def file_use(self) -> sandbox_pb.ListFileUseResponse:
-        request = sandbox_pb.ListFileUseRequest()
-        reply: sandbox_pb.ListFileUseResponse = await self.call("ListFileUse", request)
-        return reply
-
     async def kill_commands(self) -> None:
-        await self.call("Signal", sandbox_pb.SignalRequest(signal=signal.SIGKILL))
+        await self._call(self._stub.Signal, pb.SignalRequest(signal=signal.SIGKILL))
 
-    def _addressed(self, request: Any) -> Any:
-        request.sandbox_id = self.ref.id
-        if "epoch" in request.DESCRIPTOR.fields_by_name:
-            request.epoch = self.epoch
+    async def read_file(
+        self, request: pb.ReadFileRequest, consume: Consumer[pb.ReadFileResponse, T]
+    ) -> T:
+        return await self._service.read(self._stub.ReadFile, self._addressed(request), consume)
+
+    async def write_file(
+        self, request: pb.WriteFileRequest, content: Source
+    ) -> pb.WriteFileResponse:
+        return await self._service.send(self._stub.WriteFile, self._addressed(request), content)
+
+    async def edit_file(self, request: pb.EditFileRequest) -> pb.EditFileResponse:
+        return await self._call(self._stub.EditFile, request)
+
+    async def list_directory(self, request: pb.ListDirectoryRequest) -> pb.ListDirectoryResponse:
+        return await self._call(self._stub.ListDirectory, request)
+
+    async def glob(self, request: pb.GlobRequest) -> pb.GlobResponse:
+        return await self._call(self._stub.Glob, request)
+
+    async def grep(self, request: pb.GrepRequest) -> pb.GrepResponse:
+        return await self._call(self._stub.Grep, request)
+
+    async def upload_archive(self, request: pb.UploadArchiveRequest, archive: Source) -> None:
+        await self._service.send(self._stub.UploadArchive, self._addressed(request), archive)
+
+    async def download_archive(self, consume: Consumer[pb.DownloadArchiveResponse, T]) -> T:
+        request = self._addressed(pb.DownloadArchiveRequest())
+        return await self._service.read(self._stub.DownloadArchive, request, consume)
+
+    async def snapshot(
+        self,
+        *,
+        operation_id: str = "",
+        paths: Sequence[str] = (),
+        new_files: pb.NewFiles.ValueType = pb.NEW_FILES_UNSPECIFIED,
+    ) -> pb.SnapshotResponse:
+        request = pb.SnapshotRequest(operation_id=operation_id, paths=paths, new_files=new_files)
+        return await self._call(self._stub.Snapshot, request)
+
+    async def diff(self, request: pb.DiffRequest, consume: Consumer[pb.DiffResponse, T]) -> T:
+        return await self._service.read(self._stub.Diff, self._addressed(request), consume)
+
+    async def apply_patch(
+        self, base: str, patch: Source, *, operation_id: str = "", snapshot_only: bool = False
+    ) -> str:
+        request = pb.ApplyPatchRequest(
+            base_snapshot_id=base, operation_id=operation_id, snapshot_only=snapshot_only
+        )
+        applied = await self._service.send(self._stub.ApplyPatch, self._addressed(request), patch)
+        return applied.snapshot_id
+
+    async def read_snapshot(self, snapshot: str, path: str) -> pb.ReadSnapshotResponse:
+        request = pb.ReadSnapshotRequest(snapshot_id=snapshot, path=path)
+        return await self._call(self._stub.ReadSnapshot, request)
+
+    async def track_files(self, base: str = "", placeholders: str = "") -> None:
+        """Once for each sandbox. Files that differ between the two snapshots get placeholders."""
+        request = pb.TrackFilesRequest(
+            operation_id="track", base_snapshot_id=base, placeholder_snapshot_id=placeholders
+        )
+        await self._call(self._stub.TrackFiles, request)
+
+    async def file_use(self) -> pb.ListFileUseResponse:
+        return await self._call(self._stub.ListFileUse, pb.ListFileUseRequest())
+
+    async def _call(
+        self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Reply], request: Request
+    ) -> Reply:
+        return await self._service.call(method, self._addressed(request))
+
+    def _addressed(self, request: Request) -> Request:
+        for name, value in (("sandbox_id", self.ref.id), ("epoch", self._epoch)):
+            if name in request.DESCRIPTOR.fields_by_name:
+                setattr(request, name, value)
         return request

@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import EventMetadata, SetupRecord
+from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.workspace.changes import Changes, Kind, path_name
 from agent_service.workspace.commands import CommandResult, run_command
-from agent_service.workspace.output import head_and_tail
 from agent_service.workspace.patches import read_patch
-from agent_service.workspace.provision import QUOTED_CHARS, Untouched, command_limit
+from agent_service.workspace.provision import Untouched, command_limit
 from agent_service.workspace.registries import configured_urls
 from workcell._server.credentials import parse_credentials
 from workcell._server.hosts import canonical_host
@@ -80,9 +80,7 @@ class Setup:
         """
         if not self._request.setup:
             return True
-        await fresh.sandbox.track_files(
-            base_snapshot_id=fresh.base, placeholder_snapshot_id=changes.to
-        )
+        await fresh.sandbox.track_files(fresh.base, changes.to)
         last, ran, _ = await self._run_as_given(fresh)
         use = await fresh.sandbox.file_use()
         was_blind = not changes.kinds or (

@@ -11,12 +11,13 @@ import structlog
 from agent_service.interruptions import Interruption
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import AttachedSandbox, EventMetadata, Files
-from agent_service.journal.rewriting import duration
+from agent_service.proto_values import duration
 from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.changes import undo
 from agent_service.workspace.patches import names, read_patch, store_diff, too_large
 from agent_service.workspace.provision import Provisioner, Untouched
-from agent_service.workspace.sandbox_client import SandboxHandle, SandboxLostError
+from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.setup import PatchedSetupError, Setup
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
@@ -39,14 +40,14 @@ class Prepared:
 
 class Workspace:
     def __init__(
-        self, journal: Journal, provisioner: Provisioner, setup: Setup, holdings: SandboxLeases
+        self, journal: Journal, provisioner: Provisioner, setup: Setup, leases: SandboxLeases
     ) -> None:
         self.excluded_paths: list[str] = []
         self._journal = journal
         self._state = journal.state
         self._provisioner = provisioner
         self._setup = setup
-        self._holdings = holdings
+        self._leases = leases
         self._building = asyncio.Lock()
         self._saving = asyncio.Lock()
         self._saver: asyncio.Task[None] | None = None
@@ -63,10 +64,10 @@ class Workspace:
             return
         sandbox = self._provisioner.sandbox(SandboxRef(held.id, held.address))
         try:
-            if not await self._holdings.take(self._journal.claim, sandbox.ref, parent_task_id):
+            if not await self._leases.take(self._journal.claim, sandbox.ref, parent_task_id):
                 await self.lose(sandbox)  # to another continuation, or by a restore from a backup
             elif not held.inherited:
-                await sandbox.call("GetSandbox", sandbox_pb.GetSandboxRequest())
+                await sandbox.touch()
             elif (await sandbox.snapshot()).snapshot_id == held.snapshot:
                 await self._announce(held.model_copy(update={"inherited": False}))
             else:
@@ -159,9 +160,8 @@ class Workspace:
 
     async def keep_alive(self, seconds: float) -> None:
         if sandbox := self.current():
-            request = sandbox_pb.GetSandboxRequest(keep_alive=duration(seconds))
             with suppress(SandboxLostError):  # the next run finds that out
-                await sandbox.call("GetSandbox", request)
+                await sandbox.touch(duration(seconds))
 
     def save_soon(self) -> None:
         """Stores the last step's changes while the model thinks."""

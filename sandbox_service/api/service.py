@@ -5,8 +5,8 @@ import signal
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import aclosing
 
+from sandbox_service.api import commands as execs
 from sandbox_service.api.files import WorkspaceApi
-from sandbox_service.api.service import commands as execs
 from sandbox_service.drivers.docker.engine import engine_away
 from sandbox_service.egress.fetch import FetchApi
 from sandbox_service.egress.gate import Gate

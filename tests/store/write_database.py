@@ -10,8 +10,8 @@ import sqlite3
 from contextlib import closing
 from importlib.metadata import version
 
+from agent_service.settings.telemetry import STORED_KINDS
 from agent_service.store import schema
-from agent_service.telemetry.settings import STORED_KINDS
 from tests.integration.tasks.test_workspaces import (
     PASSWORD,
     origin,  # noqa: F401

@@ -21,7 +21,7 @@ from agent_service.store.postgres.database import Postgres
 from agent_service.store.postgres.schedule_rows import ScheduleRows
 from agent_service.store.schema import cluster
 from agent_service.store.vault import Vault
-from agent_service.workspace.sandbox_client import SandboxClients
+from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import is_local
 from workcell.errors import ConfigurationError, FailedPreconditionError
 

@@ -15,10 +15,10 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from agent_service.api.admission import admit, dry_run
-from agent_service.api.validation import at_most, check_id, require, secrets_of
 from agent_service.dispatch.cluster.temporal import CALL_TIMEOUT, unavailable_on_failure
 from agent_service.dispatch.cluster.workflows import WORKFLOW_TASK_TIMEOUT, FiringWorkflow
 from agent_service.dispatch.local import Dispatcher
+from agent_service.request_rules import at_most, check_id, require, secrets_of
 from agent_service.runner.services import Services
 from agent_service.store.postgres.schedule_rows import MAX_SCHEDULES, ScheduleRows
 from agent_service.store.tasks import GOAL_PREVIEW_CHARS

@@ -14,7 +14,8 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxRef
-from agent_service.workspace.sandbox_client import Confirm, Link, SandboxClients, SidecarSilentError
+from agent_service.workspace.sandbox_connection import Confirm, Link, SidecarSilentError
+from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import channel_credentials, open_channel
 from workcell.errors import (
     InvalidArgumentError,
@@ -30,7 +31,7 @@ MAX_MISSED_PROBES = 3
 SHUN_SECONDS = 30.0
 """For this long after a silence, a sidecar is not asked for new sandboxes."""
 UNANSWERED = "request/"
-"""With a request's id, stands in the holdings for a sandbox that a sidecar may have made."""
+"""With a request's id, stands in the leases for a sandbox that a sidecar may have made."""
 MAX_LOOKS = 5
 
 
@@ -122,15 +123,15 @@ class Sidecars(SandboxClients):
         confirm: Confirm,
     ) -> SandboxRef:
         """Notes the request first: if this worker dies, its successor may never repeat it."""
-        holdings, asked = self._store.holdings, SandboxRef(UNANSWERED + request.request_id, address)
-        await holdings.hold(claim, asked)
+        leases, asked = self._store.leases, SandboxRef(UNANSWERED + request.request_id, address)
+        await leases.hold(claim, asked)
         try:
             made = await super()._create_at(address, claim, request, confirm)
         except (InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError):
-            await holdings.drop(claim, asked)
+            await leases.drop(claim, asked)
             raise
-        await holdings.hold(claim, made)
-        await holdings.drop(claim, asked)
+        await leases.hold(claim, made)
+        await leases.drop(claim, asked)
         return made
 
     async def delete(self, tenant: str, ref: SandboxRef) -> None:
@@ -146,7 +147,7 @@ class Sidecars(SandboxClients):
         service = self.service(tenant, unanswered.address)
         request = sandbox_pb.ListSandboxesRequest()
         while True:
-            page = await service.call("ListSandboxes", request)
+            page = await service.call(service.link.stub.ListSandboxes, request)
             for sandbox in page.sandboxes:
                 if UNANSWERED + sandbox.request_id == unanswered.id:
                     return str(sandbox.id)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from agent_service.api.validation import check_id, require
+from agent_service.request_rules import check_id, require
 from agent_service.tools.tool import Effect, ToolContext, tool
 
 MAX_NOTE_CHARS = 20_000

@@ -6,13 +6,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from agent_service.model.image_types import MAX_IMAGE_BYTES, image_type
+from agent_service.model.image_headers import image_type
+from agent_service.model.images import MAX_IMAGE_BYTES
 from agent_service.model.protocol import Image
 from agent_service.runner.model_turn import request_for
+from agent_service.text import MAX_OUTPUT_CHARS
 from agent_service.tools.builtin.placeholders import LINE_CUT
 from agent_service.tools.permissions.rules import ALLOW, decide
 from agent_service.tools.tool import Effect, Output, ToolContext, ToolError, tool
-from agent_service.workspace.output import MAX_OUTPUT_CHARS
 from workcell._server.masking import StreamMasker
 from workcell._server.offloading import offload, offload_if_long
 from workcell.sandbox import v1 as sandbox_pb
@@ -52,8 +53,8 @@ async def read_file(
         return Output(await _page(_folded_lines(use.run.journal.read(path)), offset, limit))
     request = sandbox_pb.ReadFileRequest(path=path)
     return await use.read(
-        lambda sandbox: sandbox.read(
-            "ReadFile", request, lambda replies: show(reply.data async for reply in replies)
+        lambda sandbox: sandbox.read_file(
+            request, lambda replies: show(reply.data async for reply in replies)
         )
     )
 
@@ -118,7 +119,7 @@ async def list_dir(use: ToolContext, path: Path = ".") -> str:
     """List one folder, hidden entries included. Folders end in a slash, files show their size in
     bytes, and links their target."""
     request = sandbox_pb.ListDirectoryRequest(path=path, page_size=MAX_LISTED)
-    listing = await use.read(lambda sandbox: sandbox.call("ListDirectory", request))
+    listing = await use.read(lambda sandbox: sandbox.list_directory(request))
     lines = [
         {
             sandbox_pb.FILE_KIND_DIRECTORY: f"{entry.name}/",
@@ -139,7 +140,7 @@ async def glob(
     """Find files by name. A pattern with no slash matches at any depth. Skips .git and what
     .gitignore names."""
     request = sandbox_pb.GlobRequest(pattern=pattern, path=path, max_results=MAX_LISTED)
-    found = await use.read(lambda sandbox: sandbox.call("Glob", request))
+    found = await use.read(lambda sandbox: sandbox.glob(request))
     return _listing(list(found.paths), found.truncated, "[no file matches]")
 
 
@@ -156,7 +157,7 @@ async def grep(
     request = sandbox_pb.GrepRequest(
         pattern=pattern, path=path, glob=glob, ignore_case=ignore_case, max_results=MAX_MATCHES
     )
-    found = await use.read(lambda sandbox: sandbox.call("Grep", request))
+    found = await use.read(lambda sandbox: sandbox.grep(request))
     # A search must not show what a rule keeps from `read_file`.
     paths = {match.path for match in found.matches}
     readable = await offload(

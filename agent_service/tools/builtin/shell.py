@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from agent_service.api.validation import secrets_of
 from agent_service.interruptions import Interruption
-from agent_service.journal.rewriting import duration
+from agent_service.proto_values import duration
+from agent_service.request_rules import secrets_of
 from agent_service.tools.builtin.placeholders import MASK_IN_COMMAND
 from agent_service.tools.permissions.read_only import paths_read_by
 from agent_service.tools.permissions.rules import only_reading
@@ -91,7 +91,7 @@ async def _refuse_if_outside(sandbox: SandboxHandle, path: str) -> None:
         await anext(replies, None)
 
     try:
-        await sandbox.read("ReadFile", sandbox_pb.ReadFileRequest(path=path, max_bytes=1), drain)
+        await sandbox.read_file(sandbox_pb.ReadFileRequest(path=path, max_bytes=1), drain)
     except WorkcellError as error:
         if error.reason == "OUTSIDE_WORKSPACE" or isinstance(error, Interruption):
             raise

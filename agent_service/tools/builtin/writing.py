@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agent_service.api.validation import secrets_of
+from agent_service.request_rules import secrets_of
+from agent_service.text import head_and_tail
 from agent_service.tools.builtin.placeholders import (
     LINE_CUT,
     MASK_NOT_FOUND,
@@ -16,8 +17,7 @@ from agent_service.tools.builtin.placeholders import (
 )
 from agent_service.tools.builtin.reading import Path, encoding_of
 from agent_service.tools.tool import Effect, ToolContext, ToolError, tool
-from agent_service.workspace.output import head_and_tail
-from agent_service.workspace.sandbox_client import source_of
+from agent_service.workspace.sandbox_connection import source_of
 from workcell._server.masking import MASK
 from workcell._server.offloading import offload_if_long
 from workcell.errors import FailedPreconditionError, NotFoundError
@@ -48,7 +48,7 @@ async def _text_of(use: ToolContext, path: str, max_bytes: int) -> str | None:
 
     request = sandbox_pb.ReadFileRequest(path=path, max_bytes=max_bytes)
     try:
-        return await use.read(lambda sandbox: sandbox.read("ReadFile", request, text))
+        return await use.read(lambda sandbox: sandbox.read_file(request, text))
     except NotFoundError:
         return None
 
@@ -74,7 +74,7 @@ async def _show_edits(
     use: ToolContext, path: str, edits: list[Edit] | None = None, **edit: Any
 ) -> str:
     request = _request(path, edits or [Edit(**edit)], dry_run=True)
-    return str((await use.read(lambda sandbox: sandbox.call("EditFile", request))).diff)
+    return str((await use.read(lambda sandbox: sandbox.edit_file(request))).diff)
 
 
 @tool(Effect.CHANGES_SANDBOX, preview=_show_write)
@@ -86,7 +86,7 @@ async def write_file(use: ToolContext, path: Path, content: str) -> str:
         refuse_placeholders(old, content, has_secrets=await _has_secrets(use, path))
     pieces = source_of(content.encode(errors="replace"))
     request = sandbox_pb.WriteFileRequest(path=path, operation_id=use.key, keep_format=True)
-    written = await use.change(lambda sandbox: sandbox.send("WriteFile", request, pieces), path)
+    written = await use.change(lambda sandbox: sandbox.write_file(request, pieces), path)
     verb = "Created" if written.created else "Replaced"
     kept = f" It keeps its {written.kept_format}." if written.kept_format else ""
     return f"{verb} {path} ({written.size_bytes} bytes).{kept}"
@@ -123,7 +123,7 @@ async def _edit(use: ToolContext, path: str, edits: list[Edit]) -> str:
         raise ToolError(MASK_WRITTEN)
     request = _request(path, edits, operation_id=use.key)
     try:
-        edited = await use.change(lambda sandbox: sandbox.call("EditFile", request), path)
+        edited = await use.change(lambda sandbox: sandbox.edit_file(request), path)
     except FailedPreconditionError as error:
         seeks_mask = error.reason == "NO_MATCH" and any(MASK in edit.old_string for edit in edits)
         if seeks_mask and await _has_secrets(use, path):

@@ -13,7 +13,7 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from agent_service.tools.mcp.config import ServerConfig
+from agent_service.settings.mcp_servers import ServerConfig
 
 CONNECT_SECONDS = 10
 LOG_CHUNK_BYTES = 64 * 1024

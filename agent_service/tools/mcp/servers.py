@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 import structlog
 
 from agent_service.journal.metadata import Json
-from agent_service.model.image_types import MAX_IMAGE_BYTES, image_type
+from agent_service.model.image_headers import image_type
+from agent_service.model.images import MAX_IMAGE_BYTES
 from agent_service.model.protocol import Image
-from agent_service.tools.mcp.config import ServerConfig
+from agent_service.settings.mcp_servers import ServerConfig
 from agent_service.tools.tool import Effect, Output, Tool, ToolContext, ToolError
 
 if TYPE_CHECKING:

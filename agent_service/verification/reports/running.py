@@ -75,7 +75,7 @@ async def _upload_probes(
         path=folder, operation_id=f"{check.exec_id}-probes", allow_outside_workspace=True
     )
     try:
-        await sandbox.send("UploadArchive", upload, source)
+        await sandbox.upload_archive(upload, source)
     except (
         errors.ResourceExhaustedError,
         errors.PermissionDeniedError,

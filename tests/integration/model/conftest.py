@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from agent_service.model.settings import ModelSettings
 from agent_service.model.stack import open_models
+from agent_service.settings.model import ModelSettings
 from tests.integration.model.support import MemoryStore
 from workcell.testing import ScriptedModel
 

@@ -9,7 +9,7 @@ import structlog
 from agent_service.model.breaker import Breaker
 from agent_service.model.failures import CallError, Reason, retry_after_seconds
 from agent_service.model.protocol import ModelError, Retry
-from agent_service.model.settings import ModelSettings
+from agent_service.settings.model import ModelSettings
 from tests.integration.model.support import (
     FALLBACK,
     OK,

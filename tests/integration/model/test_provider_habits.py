@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_service.model.image_size import image_size
+from agent_service.model.image_headers import image_size
 from agent_service.model.markup import InlineReasoning, is_written_call
 from agent_service.model.protocol import (
     AssistantMessage,
@@ -21,9 +21,9 @@ from agent_service.model.protocol import (
     ToolSpec,
     UserMessage,
 )
-from agent_service.model.settings import ModelSettings
 from agent_service.model.stack import timeouts_for
 from agent_service.model.tool_schemas import coerced, portable_tool
+from agent_service.settings.model import ModelSettings
 from tests.integration.model.support import (
     FALLBACK,
     OK,

@@ -17,7 +17,7 @@ from agent_service.model.protocol import (
     Usage,
     UserMessage,
 )
-from agent_service.model.settings import ModelSettings
+from agent_service.settings.model import ModelSettings
 from tests.integration.model.support import (
     FALLBACK,
     OK,

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from agent_service.model.settings import ModelSettings
+from agent_service.settings.model import ModelSettings
 from tests.support.services import ROOT
 from workcell.settings import Settings
 

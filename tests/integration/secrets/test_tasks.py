@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agent_service.tools.mcp.config import ServerConfig
+from agent_service.settings.mcp_servers import ServerConfig
 from agent_service.workspace.patch_secrets import LostSecrets, adds_mask, shows_secret
 from tests.integration.secrets.test_masker import BODY, PEM
 from tests.integration.tasks.test_secrets import database_bytes

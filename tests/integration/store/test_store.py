@@ -63,9 +63,9 @@ async def test_an_earlier_claim_can_write_nothing(store, database):
     outcomes = await race(
         store.events.append(old, said, None),
         store.artifacts.put(TENANT, b"data", claim=old),
-        store.holdings.hold(old, sandbox),
-        store.holdings.release(old, sandbox),
-        store.holdings.take(old, sandbox, "task_other"),
+        store.leases.hold(old, sandbox),
+        store.leases.release(old, sandbox),
+        store.leases.take(old, sandbox, "task_other"),
         store.tasks.mark_waiting(old),
         store.tasks.confirm(old),
         store.tasks.choose_sidecar(old, "here"),
@@ -185,15 +185,15 @@ async def test_one_continuation_gets_a_kept_sandbox_and_each_sidecar_keeps_its_o
     kept = {}
     for name, address in [("old", "a"), ("new", "a"), ("far", "b")]:
         claim = kept[name] = await claimed(store)
-        await store.holdings.hold(claim, SandboxRef(name, address))
+        await store.leases.hold(claim, SandboxRef(name, address))
         await finish(store, claim, kept=name, keep_until=time.time() + 600 + len(kept))
 
-    assert [row.id for row in await store.holdings.due("a", most_kept=1)] == ["old"]
+    assert [row.id for row in await store.leases.due("a", most_kept=1)] == ["old"]
     heirs = [await claimed(store) for _ in range(4)]
     sandbox, parent = SandboxRef("new", "a"), kept["new"].task_id
-    taken = await asyncio.gather(*(store.holdings.take(heir, sandbox, parent) for heir in heirs))
+    taken = await asyncio.gather(*(store.leases.take(heir, sandbox, parent) for heir in heirs))
     assert taken.count(True) == 1
-    assert not await store.holdings.take(heirs[0], SandboxRef("old", "a"), kept["old"].task_id)
+    assert not await store.leases.take(heirs[0], SandboxRef("old", "a"), kept["old"].task_id)
 
 
 async def test_notes_keep_their_order_and_cached_replies_their_bound(store, database):

@@ -4,9 +4,9 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
-from agent_service.tasks import dispatch
 from structlog.testing import capture_logs
 
+from agent_service.dispatch import local as dispatch
 from agent_service.settings import AgentSettings
 
 

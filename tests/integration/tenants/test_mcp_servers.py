@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from agent_service.tools.mcp.config import read_servers
+from agent_service.settings.mcp_servers import read_servers
 from tests.integration.cluster.support import as_tenant
 from tests.support.services import ROOT
 from tests.support.stack import DONE, another_agent, call, refusal

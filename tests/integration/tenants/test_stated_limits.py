@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from agent_service import path_patterns, schemas
+from agent_service import path_patterns, request_rules, schemas
 from agent_service.api import validation
 from agent_service.api.messages import MAX_TOOL_OUTPUT_BYTES
 from agent_service.frontends.http.body_limits import MAX_VALUES_ON_THE_LOOP
@@ -32,7 +32,7 @@ IN_THE_CODE = {
     "Values in one": MAX_VALUES,
     "JSON values": MAX_VALUES_ON_THE_LOOP,
     "`goal`": validation.MAX_TEXT_BYTES,
-    "`request_id`": validation.MAX_ID_CHARS,
+    "`request_id`": request_rules.MAX_ID_CHARS,
     "`labels`": validation.MAX_LABELS,
     "`tools`": validation.MAX_LIST,
     "all the patterns": path_patterns.MAX_CHARS,

@@ -154,7 +154,7 @@ async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(fronten
 
 
 def test_the_audit_log_keeps_its_newest_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("workcell.audit.FILE_BYTES", 1)
+    monkeypatch.setattr("workcell._server.audit.FILE_BYTES", 1)
     written = AuditLog(path := tmp_path / "audit.jsonl", Masker())
     for number in range(2 * OLDER_FILES):
         written.write({}, number=number)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from agent_service.settings import AgentSettings
 from agent_service.store.leases import SandboxRef
 from agent_service.verification.reports import TestReport, compare, run_check
-from agent_service.workspace.sandbox_client import SandboxClients
+from agent_service.workspace.sandbox_services import SandboxClients
 from tests.support.sandboxes import CLEAN_UP
 from tests.support.services import TOKEN
 from workcell._server.auth import OPERATOR_TENANT
@@ -85,7 +85,7 @@ class Project:
         async def source():
             yield packed.getvalue()
 
-        await self.sandbox.send("UploadArchive", sandbox_pb.UploadArchiveRequest(), source)
+        await self.sandbox.upload_archive(sandbox_pb.UploadArchiveRequest(), source)
 
     async def run(self, request):
         output = bytearray()

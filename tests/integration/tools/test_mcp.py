@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_service.tools.mcp.config import read_servers
+from agent_service.settings.mcp_servers import read_servers
 from tests.integration.tools.support import results
 from tests.support.services import ROOT, TOKEN, eventually
 from tests.support.stack import DONE, MODEL_KEY, another_agent, call, refusal, together

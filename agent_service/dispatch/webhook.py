@@ -16,8 +16,8 @@ from prometheus_client import Counter, Gauge
 from sqlalchemy import Row
 
 from agent_service.model.connections import LOOPBACK_HOSTS
+from agent_service.settings.telemetry import TelemetrySettings, signing_key
 from agent_service.store.outbox import Outbox
-from agent_service.telemetry.settings import TelemetrySettings, signing_key
 from workcell.agent import v1 as pb
 
 AT_ONCE = 16

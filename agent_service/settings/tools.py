@@ -3,8 +3,8 @@
 from functools import cached_property
 from pathlib import Path
 
-from agent_service.model.settings import BaseUrl, Seconds
-from agent_service.tools.mcp.config import ServerConfig, read_servers
+from agent_service.settings.mcp_servers import ServerConfig, read_servers
+from agent_service.settings.model import BaseUrl, Seconds
 from workcell.settings import Settings
 
 

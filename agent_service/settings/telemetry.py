@@ -7,7 +7,7 @@ from typing import Self
 import httpx
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
-from agent_service.model.settings import Seconds
+from agent_service.settings.model import Seconds
 from workcell.agent import v1 as pb
 from workcell.settings import Settings
 

@@ -1,13 +1,25 @@
-"""An image's width and height, from its header.
+"""An image's type, width and height, from its header.
 
 The bytes are a tenant's, so the work is bounded, which it is not in the libraries that do this.
 """
 
+import re
 import struct
 
 MAX_JPEG_SEGMENTS = 500
 UNKNOWN = (0, 0)
 _JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF[\x00-\xff]{4}WEBP",
+}
+
+
+def image_type(data: bytes) -> str:
+    """Empty if the bytes are no image."""
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data)), "")
 
 
 def image_size(data: bytes) -> tuple[int, int]:

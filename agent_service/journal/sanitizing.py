@@ -1,19 +1,15 @@
 """Makes any value fit for an event: valid, masked, and small enough for a reply."""
 
-import json
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
-from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Struct, Value
+from google.protobuf.struct_pb2 import Struct, Value
 
 from agent_service.model.protocol import AssistantMessage, ToolCall, ToolMessage, UserMessage
-from agent_service.schemas import MAX_JSON_DEPTH
-from agent_service.workspace.output import head_and_tail
+from agent_service.text import head_and_tail, valid_text
 from workcell._server.masking import MASK, Masker
 from workcell.agent import v1 as pb
 
@@ -108,50 +104,3 @@ def _drop_json(message: Message) -> None:
             message.ClearField(field.name)
         elif isinstance(value, Message):
             _drop_json(value)
-
-
-def duration(seconds: float) -> Duration:
-    return Duration(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))
-
-
-def valid_text(text: str) -> str:
-    """JSON can carry half a surrogate pair, and protobuf can't."""
-    return text.encode(errors="replace").decode()
-
-
-def to_value(value: Any, depth: int = 0) -> Value:
-    """What protobuf can't hold, such as NaN or very deep JSON, becomes its JSON text."""
-    match value:
-        case None:
-            return Value(null_value=NULL_VALUE)
-        case bool():
-            return Value(bool_value=value)
-        case str():
-            return Value(string_value=valid_text(value))
-        case int() | float() if abs(value) < 1e308 and math.isfinite(value):
-            return Value(number_value=value)
-        case list() if depth < MAX_JSON_DEPTH:
-            return Value(list_value=ListValue(values=[to_value(item, depth + 1) for item in value]))
-        case dict() if depth < MAX_JSON_DEPTH:
-            fields = {valid_text(key): to_value(item, depth + 1) for key, item in value.items()}
-            return Value(struct_value=Struct(fields=fields))
-    return Value(string_value=json.dumps(value))
-
-
-def from_struct(struct: Struct) -> dict[str, Any]:
-    """Whole numbers come back as ints, which Struct had made floats."""
-
-    def plain(value: Value) -> Any:
-        match value.WhichOneof("kind"):
-            case "struct_value":
-                return from_struct(value.struct_value)
-            case "list_value":
-                return [plain(item) for item in value.list_value.values]
-            case "number_value" if value.number_value.is_integer():
-                return int(value.number_value)
-            case "null_value" | None:
-                return None
-            case kind:
-                return getattr(value, kind)
-
-    return {key: plain(struct.fields[key]) for key in sorted(struct.fields)}

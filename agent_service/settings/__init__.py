@@ -4,10 +4,10 @@ from pathlib import Path
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 
-from agent_service.memory.settings import MemorySettings
-from agent_service.model.settings import ModelSettings
-from agent_service.telemetry.settings import TelemetrySettings
-from agent_service.tools.settings import ToolSettings
+from agent_service.settings.memory import MemorySettings
+from agent_service.settings.model import ModelSettings
+from agent_service.settings.telemetry import TelemetrySettings
+from agent_service.settings.tools import ToolSettings
 
 
 class AgentSettings(ModelSettings, ToolSettings, MemorySettings, TelemetrySettings):

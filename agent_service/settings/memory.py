@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveFloat
 
-from agent_service.model.settings import ApiKey, BaseUrl
+from agent_service.settings.model import ApiKey, BaseUrl
 from workcell.settings import Settings
 
 
