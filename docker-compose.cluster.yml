@@ -1,6 +1,6 @@
 # Two replicas with their sidecars, PostgreSQL and Temporal, on one machine:
 #   docker compose -f docker-compose.cluster.yml up --build --wait
-# docs/cluster.md names the variables that it needs.
+# docs/operate/cluster.md names the variables that it needs.
 name: workcell-cluster
 
 x-replica: &replica

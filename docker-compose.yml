@@ -1,6 +1,6 @@
 # Both services:              OPENROUTER_API_KEY=... docker compose up --build --wait
 # The sandbox service alone:  docker compose up --build --wait sandbox-only
-# docs/deploy.md has the rest.
+# docs/operate/deploy.md has the rest.
 
 x-build: &build
   context: .

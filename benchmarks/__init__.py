@@ -1,1 +1,1 @@
-"""Measurements, beside peers and in one run. docs/performance.md has the figures."""
+"""Measurements, beside peers and in one run. docs/reference/performance.md has the figures."""

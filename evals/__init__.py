@@ -1,1 +1,1 @@
-"""Small repository tasks with hidden checks, for comparing models. See docs/eval.md."""
+"""Small repository tasks with hidden checks, for comparing models. See docs/operate/eval.md."""

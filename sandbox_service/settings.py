@@ -1,4 +1,4 @@
-"""The operator's settings for the sandbox service. docs/settings.md describes them."""
+"""The operator's settings for the sandbox service. docs/reference/settings.md describes them."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a request may hold. The limits are far above real use, and docs/limits.md lists them."""
+"""What a request may hold. docs/reference/limits.md lists the limits, far above real use."""
 
 import math
 import posixpath

@@ -1,4 +1,4 @@
-"""The HTTP port's settings; docs/settings.md describes them."""
+"""The HTTP port's settings; docs/reference/settings.md describes them."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The agent service's settings; docs/settings.md describes them."""
+"""The agent service's settings; docs/reference/settings.md describes them."""
 
 from pathlib import Path
 

@@ -41,7 +41,7 @@ class _RefusedError(Exception):
 
 
 class ScriptedModel:
-    """Speaks OpenRouter's wire format over HTTP, and answers from scripts. See docs/testing.md."""
+    """Answers from scripts, in OpenRouter's wire format. See docs/guides/testing.md."""
 
     def __init__(
         self,

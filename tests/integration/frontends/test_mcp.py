@@ -161,7 +161,7 @@ async def test_half_a_character_is_the_callers_fault(frontend, path, version):
 async def test_stdio_starts_the_services_and_works_on_a_folder(stack, tmp_path):
     (tmp_path / "calc.py").write_text(FILES["calc.py"])
     progress = []
-    (shown,) = examples("mcp-and-a2a.md", "json")
+    (shown,) = examples("guides/mcp-and-a2a.md", "json")
     entry = json.loads(shown.replace("/path/to/project", str(tmp_path)))["mcpServers"]["workcell"]
     async with over_stdio(**entry, WORKCELL_MODEL_BASE_URL=stack.model.base_url) as client:
         task = await use(client, "run_task", progress, goal=stack.script(FIX))

@@ -66,7 +66,7 @@ SHELL = ("sh", "bash", "-euo", "pipefail", "-c")
 
 
 async def test_curl(follow):
-    printed, calc = await follow("http.md", *SHELL)
+    printed, calc = await follow("guides/http.md", *SHELL)
 
     assert '"status": "error"' not in printed and '"status":"error"' not in printed
     for expected in ("+    return a + b", "event: finished", "+hello", '"stdout_text": "42\\n"'):
@@ -75,20 +75,20 @@ async def test_curl(follow):
 
 
 async def test_a_browsers_websocket(follow):
-    printed, _ = await follow("http.md", "js", "node", "--experimental-websocket", "-e")
+    printed, _ = await follow("guides/http.md", "js", "node", "--experimental-websocket", "-e")
 
     assert printed.split()[0] == "started" and printed.split()[-1] == "finished"
 
 
 async def test_grpcurl(follow):
-    printed, calc = await follow("other-languages.md", *SHELL)
+    printed, calc = await follow("guides/other-languages.md", *SHELL)
 
     assert "rpc RunTask" in printed and '"finished"' in printed and "SERVING" in printed
     assert "a + b" in calc
 
 
 async def test_grpcurl_on_the_sandbox_alone(tmp_path):
-    serving, calling, *_ = examples("sandbox.md", "sh")
+    serving, calling, *_ = examples("guides/sandbox.md", "sh")
     data_dir = tmp_path / ".local/share/workcell"
     environment = clean_environment(WORKCELL_DATA_DIR=data_dir, no_proxy="127.0.0.1")
     script = f"exec {serving.replace(':50052', ':0')}"
@@ -107,13 +107,13 @@ async def test_grpcurl_on_the_sandbox_alone(tmp_path):
 
 
 async def test_the_mcp_and_a2a_clients(follow):
-    printed, _ = await follow("mcp-and-a2a.md", "python", sys.executable, "-c")
+    printed, _ = await follow("guides/mcp-and-a2a.md", "python", sys.executable, "-c")
 
     assert printed.split()[:3] == ["42", "answer", "patch"]
 
 
 async def test_traces_and_the_webhook(tmp_path):
-    page, secret = "observability.md", tmp_path / "secret"
+    page, secret = "operate/observability.md", tmp_path / "secret"
     async with (
         ScriptedModel() as model,
         Collector().running() as collector,

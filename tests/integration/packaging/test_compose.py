@@ -79,7 +79,7 @@ class Compose:
 
     async def follow(self, number, service, port, **options):
         """Runs one of deploy.md's examples, on this stack and its port."""
-        script = examples("deploy.md", "sh")[number].replace("…", KEY)
+        script = examples("operate/deploy.md", "sh")[number].replace("…", KEY)
         script = script.replace(f"127.0.0.1:{port}", f"$(docker compose port {service} {port})")
         script = script.replace("docker compose", shlex.join(map(str, self.program)))
         ended = await command.run(

@@ -48,7 +48,9 @@ async def test_the_job_ad_waits_for_its_profile(environment):
 
 
 async def test_the_python_pages_examples_run(environment):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text(), re.DOTALL
+    )
     expected = ["True diff --git", "['bill.py']", "Wanted: backend engineer", r"b'a\nb\n'"]
     serve = await command.start(
         *(command.WORKCELL, "serve", "--listen", "127.0.0.1:0"),

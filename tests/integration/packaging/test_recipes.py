@@ -35,8 +35,9 @@ pytestmark = pytest.mark.slow
 
 def test_no_example_is_added_unnoticed():
     """Those of python.md are run by test_examples.py, and those with Compose by test_compose.py."""
-    run = {README: 5, "cli.md": 3, "python.md": 4, "deploy.md": 5, "testing.md": 4, "tools.md": 2}
-    run |= {"prompts.md": 3, "models.md": 5, "permissions.md": 1, "tasks.md": 0, "memory.md": 0}
+    run = {README: 5, "reference/cli.md": 3, "operate/deploy.md": 5}
+    guides = {"python": 4, "testing": 4, "tools": 2, "prompts": 3, "models": 5, "permissions": 1}
+    run |= {f"guides/{name}.md": count for name, count in guides.items()}
     assert {page: (ROOT / "docs" / page).read_text().count("```") / 2 for page in run} == run
 
 
@@ -104,7 +105,7 @@ async def test_the_readmes_first_screen(environment, tmp_path):
     demo = make.replace("make test", "make --dry-run test")
     assert re.search("verified.*pytest", await printed_by(demo, cwd=ROOT, env=environment), re.S)
 
-    serve = examples("deploy.md", "sh")[0].replace("…", MODEL_KEY)
+    serve = examples("operate/deploy.md", "sh")[0].replace("…", MODEL_KEY)
     serve = serve.replace("workcell serve", "workcell serve --listen 127.0.0.1:0")
     async with in_background(serve, env=environment) as address:
         at_home = environment | {"HOME": str(tmp_path)}
@@ -113,7 +114,7 @@ async def test_the_readmes_first_screen(environment, tmp_path):
 
 
 async def test_the_command_line(environment, tmp_path):
-    run, execute = examples("cli.md", "sh")
+    run, execute = examples("reference/cli.md", "sh")
     project = shutil.copytree(DEMO / "project", tmp_path / "project")
     write(project, {"Makefile": "all:\n\t@echo built\ncheck:\n\t@pytest -q\n"})
     printed = await printed_by(run + execute, cwd=project, env=environment)
@@ -121,14 +122,14 @@ async def test_the_command_line(environment, tmp_path):
 
     for name in ("billing", "search"):
         shutil.copytree(DEMO / "project", tmp_path / name)
-    write(tmp_path, {"tasks.jsonl": "".join(examples("cli.md", "json"))})
-    [batch] = re.findall("`(workcell batch .*?)`", (ROOT / "docs/cli.md").read_text())
+    write(tmp_path, {"tasks.jsonl": "".join(examples("reference/cli.md", "json"))})
+    [batch] = re.findall("`(workcell batch .*?)`", (ROOT / "docs/reference/cli.md").read_text())
     assert "2 succeeded" in await printed_by(batch, cwd=tmp_path, env=environment)
 
 
 async def test_the_services_started_apart(environment):
     environment |= {"WORKCELL_TOKEN": TOKEN}
-    sandbox, agent = examples("deploy.md", "sh")[1].replace(":50051", ":0").splitlines()
+    sandbox, agent = examples("operate/deploy.md", "sh")[1].replace(":50051", ":0").splitlines()
     async with (
         in_background(sandbox.replace(":50052", ":0"), env=environment) as first,
         in_background(agent.replace("127.0.0.1:50052", first), env=environment) as second,
@@ -138,15 +139,15 @@ async def test_the_services_started_apart(environment):
 
 
 async def test_the_engine_script_uses_an_engine_that_answers_and_never_stops_it(tmp_path):
-    script = examples("deploy.md", "sh")[-1] + "docker version"
+    script = examples("operate/deploy.md", "sh")[-1] + "docker version"
     environment = clean_environment(ENGINE_DIR=tmp_path / "engine")
     assert "Server" in await printed_by(script, cwd=ROOT, env=environment)
     assert not (tmp_path / "engine").exists()
 
 
 async def test_the_scripted_model_from_any_language(environment, tmp_path):
-    simple, many = examples("testing.md", "json")
-    [shown] = examples("testing.md", "sh")
+    simple, many = examples("guides/testing.md", "json")
+    [shown] = examples("guides/testing.md", "sh")
     for script, goal, expected in ((simple, "Write hello.txt", "+hello"), (many, "outage", "Back")):
         typing = shown.replace("127.0.0.1:8900", free_address()).replace("Write hello.txt", goal)
         folder = write(tmp_path / goal, {"script.json": script})
@@ -159,15 +160,18 @@ async def test_the_scripted_model_from_python(stack, tmp_path):
         async with another_agent(stack, tmp_path, WORKCELL_MODEL_BASE_URL=model.base_url) as agent:
             await agent.submit(pb.RunTaskRequest(goal="fix the parser")).finish()
 
-    [shown] = examples("testing.md", "python")
+    [shown] = examples("guides/testing.md", "python")
     names = {"run_the_task": run_the_task}
     exec(shown.replace("...  #", "await run_the_task(model)  #"), names)
     await names["test_my_backend"]()
 
 
 async def test_prompts_and_permission_rules(stack, tmp_path):
-    review, default = examples("prompts.md", "jinja")
-    [request], [rules] = examples("prompts.md", "json"), examples("permissions.md", "json")
+    review, default = examples("guides/prompts.md", "jinja")
+    [request], [rules] = (
+        examples("guides/prompts.md", "json"),
+        examples("guides/permissions.md", "json"),
+    )
     write(tmp_path, {"prompts/review.md": review, "prompts/default.md": default, "rules": rules})
     request = ParseDict(json.loads(request), pb.RunTaskRequest())
     stack.model.script(request.goal, [call("read_file", path=".env"), bash("git push"), DONE])
@@ -186,7 +190,7 @@ async def test_prompts_and_permission_rules(stack, tmp_path):
     assert "git push" in asked.preview
 
 
-@pytest.mark.parametrize("shown", examples("models.md", "sh"), ids=range(5))
+@pytest.mark.parametrize("shown", examples("guides/models.md", "sh"), ids=range(5))
 async def test_a_providers_settings(stack, tmp_path, shown):
     async with ScriptedModel(api_key="..." if "API_KEY" in shown else "") as provider:
         write(tmp_path, {"env": re.sub(r"http\S+", provider.base_url, shown)})
@@ -204,7 +208,7 @@ async def test_the_list_of_mcp_servers(stack, frontend, tmp_path):
     program = (
         f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/integration/tools/ledger_server.py"\n'
     )
-    [shown] = examples("tools.md", "json")
+    [shown] = examples("guides/tools.md", "json")
     shown = shown.replace("/opt/tickets", str(tmp_path))
     shown = shown.replace("https://wiki.example.com", frontend.url)
     (write(tmp_path, {"server": program, "mcp.json": shown}) / "server").chmod(0o755)

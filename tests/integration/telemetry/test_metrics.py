@@ -99,7 +99,7 @@ async def test_the_docs_list_every_metric(observed):
     served = {
         each.name for each in families if re.fullmatch(r"workcell_\w+(?<!_created)", each.name)
     }
-    page = (ROOT / "docs/observability.md").read_text()
+    page = (ROOT / "docs/operate/observability.md").read_text()
 
     assert served == set(re.findall(r"^\| `(workcell_\w+?)(?:_total)?`", page, re.M))
 

@@ -199,7 +199,7 @@ def load_limits(monkeypatch, text):
 
 def test_a_tenants_entry_builds_on_the_shared_one(monkeypatch):
     (example,) = re.findall(
-        r"WORKCELL_TENANT_LIMITS='(.*)'", (ROOT / "docs/tenants.md").read_text()
+        r"WORKCELL_TENANT_LIMITS='(.*)'", (ROOT / "docs/operate/tenants.md").read_text()
     )
     settings = load_limits(monkeypatch, example)
 

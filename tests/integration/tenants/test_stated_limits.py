@@ -1,4 +1,4 @@
-"""docs/limits.md states what the code enforces, and each refusal is as it says."""
+"""docs/reference/limits.md states what the code enforces, and each refusal is as it says."""
 
 import re
 import struct
@@ -66,14 +66,14 @@ def table(page):
 
 
 def stated(word):
-    (row,) = [row for row in table("limits.md") if word in row[0]]
+    (row,) = [row for row in table("reference/limits.md") if word in row[0]]
     return row[1], row[2].strip("`")
 
 
 def test_the_pages_state_the_codes_limits():
-    assert len(table("limits.md")) == len(IN_THE_CODE)
+    assert len(table("reference/limits.md")) == len(IN_THE_CODE)
     assert {word: stated(word)[0] for word in IN_THE_CODE} == IN_THE_CODE
-    defaults = {what.strip("`"): number for what, number, _ in table("tenants.md")}
+    defaults = {what.strip("`"): number for what, number, _ in table("operate/tenants.md")}
     assert defaults == TenantLimits().model_dump()
 
 

@@ -26,7 +26,7 @@ LISTING = sandbox_pb.ListSandboxesRequest()
 
 async def test_the_pages_commands_serve_a_sandbox_service_that_is_alone(stack, tmp_path):
     async with private_service(tmp_path) as (service, operator):
-        script = typed(examples("tenants.md", "sh")[0])
+        script = typed(examples("operate/tenants.md", "sh")[0])
         secret, revoked, _, *rows = (
             await command.run(*script, env=service.environment)
         ).out.splitlines()
@@ -140,7 +140,10 @@ async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(fronten
         ("RunTask", "OK", started.json()["task_id"]),
         ("RunTask", "OPEN", task.id),
     ]
-    (shown,), (missed,) = examples("tenants.md", "json"), [r for r in records if r.get("reason")]
+    (shown,), (missed,) = (
+        examples("operate/tenants.md", "json"),
+        [r for r in records if r.get("reason")],
+    )
     assert list(json.loads(shown)) == list(missed)
     assert all("127.0.0.1:" in each["peer"] for each in records)
     await eventually(lambda: audit(frontend.agent, token=None, method="", reason="BAD_TOKEN"))

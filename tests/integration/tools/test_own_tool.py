@@ -43,6 +43,8 @@ async def test_one_typed_function_is_a_tool(stack, site):
 
 
 def test_the_page_shows_that_example():
-    [shown] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL)
+    [shown] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/tools.md").read_text(), re.DOTALL
+    )
 
     assert shown in EXAMPLE.read_text()
