@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING
 import filelock
 import uvloop
 
-from agent_service.api.service import AgentApi
+from agent_service.api.admission import Admission
+from agent_service.api.commands import CommandsApi
+from agent_service.api.storage import StorageApi
+from agent_service.api.tasks import TasksApi
 from agent_service.dispatch.janitor import Janitor
 from agent_service.dispatch.local import LocalDispatcher
 from agent_service.dispatch.webhook import publishing
@@ -111,10 +114,17 @@ async def _serve(
 ) -> None:
     stopped = asyncio.create_task(until_stopped(with_stdin=options.ephemeral))
     async with _open_services(options, settings, vault, masker, replica) as services:
-        dispatcher = replica.dispatcher(services) if replica else LocalDispatcher(services)
+        admission = Admission(services)
+        dispatcher = (
+            replica.dispatcher(services, admission) if replica else LocalDispatcher(services)
+        )
         gateway = Gateway(
             agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
-            AgentApi(services, dispatcher),
+            [
+                TasksApi(services, admission, dispatcher),
+                StorageApi(services.store, settings.max_upload_bytes),
+                CommandsApi(services.sandboxes),
+            ],
             settings.operator_token(),
             settings,
             Health(services.store.database.trouble),
@@ -154,7 +164,9 @@ async def _open_services(
             hub, sandboxes = await stack.enter_async_context(replica.joined(store))
         else:
             hub = Hub()
-            sandboxes = SandboxClients(options.sandbox, settings, plaintext=options.plaintext)
+            sandboxes = SandboxClients(
+                options.sandbox, settings, store.leases, plaintext=options.plaintext
+            )
         stack.callback(asyncio.create_task(keep_counting(store.tasks)).cancel)
         await stack.enter_async_context(
             publishing(store.outbox, settings, ephemeral=options.ephemeral)

@@ -76,7 +76,7 @@ async def _serve(
     try:
         gateway = Gateway(
             sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
-            SandboxApi(sandboxes, gate, settings),
+            [SandboxApi(sandboxes, gate, settings)],
             token,
             settings,
         )

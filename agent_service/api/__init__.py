@@ -1,1 +1,1 @@
-"""The doors to the agent service."""
+"""AgentService's RPCs, and the checks that a request must pass."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from agent_service.api.continuation import inherit, origin_after
 from agent_service.api.validation import validate
-from agent_service.dispatch.local import Dispatcher
+from agent_service.dispatch.protocol import Dispatcher
 from agent_service.journal.journal import stored
 from agent_service.journal.metadata import EventMetadata, InitialState
 from agent_service.journal.sanitizing import holds_secret, masked
@@ -22,6 +22,7 @@ from agent_service.proto_values import from_struct
 from agent_service.request_rules import check_id, require, secrets_of
 from agent_service.runner.model_turn import model_request
 from agent_service.runner.services import Services
+from agent_service.store import Store
 from agent_service.store.continuations import Continuation
 from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask
@@ -46,33 +47,36 @@ class _RepeatedRequestError(Exception):
     pass
 
 
-async def admit(
-    services: Services, dispatcher: Dispatcher, tenant: str, asked: pb.RunTaskRequest
-) -> str:
-    """Gives the id of the new task, or of the first one that had this request id."""
-    check_id("request_id", asked.request_id)
-    digest = await offload(_digest, asked)
-    if earlier := await _earlier_task(services, tenant, asked, digest):
-        return earlier
-    task = await _draft(services, tenant, asked, digest)
-    try:
-        async with dispatcher.admitting(task.id, tenant):
-            if not await services.store.tasks.create(task):
-                raise _RepeatedRequestError
-    except BaseException as error:
-        if asked.workspace.files:
-            await services.store.artifacts.discard(task.request.workspace.artifact_id)
-        if not isinstance(error, _RepeatedRequestError):
-            raise
-        return await admit(services, dispatcher, tenant, asked)
-    return task.id
+class Admission:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._store = services.store
 
+    async def admit(self, dispatcher: Dispatcher, tenant: str, asked: pb.RunTaskRequest) -> str:
+        """Gives the id of the new task, or of the first one that had this request id."""
+        check_id("request_id", asked.request_id)
+        digest = await offload(_digest, asked)
+        if earlier := await _earlier_task(self._store, tenant, asked, digest):
+            return earlier
+        task = await _draft(self._services, tenant, asked, digest)
+        try:
+            async with dispatcher.admitting(task.id, tenant):
+                if not await self._store.tasks.create(task):
+                    raise _RepeatedRequestError
+        except BaseException as error:
+            await self._discard(task)
+            if not isinstance(error, _RepeatedRequestError):
+                raise
+            return await self.admit(dispatcher, tenant, asked)
+        return task.id
 
-async def dry_run(services: Services, tenant: str, asked: pb.RunTaskRequest) -> None:
-    """Refuses a request as `admit` would for its content, and keeps nothing."""
-    task = await _draft(services, tenant, asked, "")
-    if asked.workspace.files:
-        await services.store.artifacts.discard(task.request.workspace.artifact_id)
+    async def dry_run(self, tenant: str, asked: pb.RunTaskRequest) -> None:
+        """Refuses a request as `admit` would for its content, and keeps nothing."""
+        await self._discard(await _draft(self._services, tenant, asked, ""))
+
+    async def _discard(self, task: NewTask) -> None:
+        for artifact_id in task.draft_ids:
+            await self._store.artifacts.discard(artifact_id)
 
 
 def _without_files(request: pb.RunTaskRequest) -> pb.RunTaskRequest:
@@ -96,10 +100,8 @@ def _digest(asked: pb.RunTaskRequest) -> str:
     return _BY_FILE + digest.hexdigest()
 
 
-async def _earlier_task(
-    services: Services, tenant: str, asked: pb.RunTaskRequest, digest: str
-) -> str:
-    earlier = asked.request_id and await services.store.tasks.find(tenant, asked.request_id)
+async def _earlier_task(store: Store, tenant: str, asked: pb.RunTaskRequest, digest: str) -> str:
+    earlier = asked.request_id and await store.tasks.find(tenant, asked.request_id)
     if not earlier:
         return ""
     if digest.startswith(_BY_FILE) and not earlier.request_hash.startswith(_BY_FILE):

@@ -1,18 +1,21 @@
-"""The call that runs one command, for callers who can't reach the sandbox service."""
+"""The RPC that runs one command, for callers who can't reach the sandbox service."""
 
 from collections.abc import AsyncGenerator
 
 import grpc
 
-from agent_service.api.base import Api
 from agent_service.request_rules import require
+from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._server.auth import Caller
 from workcell.agent import v1 as pb
 from workcell.errors import UnavailableError, from_rpc_error
 from workcell.sandbox import v1 as sandbox_pb
 
 
-class CommandsApi(Api):
+class CommandsApi:
+    def __init__(self, sandboxes: SandboxClients) -> None:
+        self._sandboxes = sandboxes
+
     async def run_command(
         self, request: pb.RunCommandRequest, caller: Caller
     ) -> AsyncGenerator[pb.RunCommandResponse, None]:
@@ -20,7 +23,7 @@ class CommandsApi(Api):
         fields = {field.name: value for field, value in request.ListFields()}
         command = sandbox_pb.ExecRequest(spec=fields.pop("sandbox", {}), **fields)
         # Never repeated: a throwaway sandbox can't say whether the command has run.
-        service = self.services.sandboxes.service(caller.tenant)
+        service = self._sandboxes.service(caller.tenant)
         call = service.link.stub.Exec(command, metadata=service.metadata)
         try:
             async for piece in call:

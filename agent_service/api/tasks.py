@@ -1,60 +1,66 @@
-"""The calls that start, follow, describe and delete tasks."""
+"""The RPCs for tasks: starting, following, steering, listing and scheduling them."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from sqlalchemy import Row
 
-from agent_service.api.admission import admit
-from agent_service.api.base import Api
-from agent_service.api.validation import check_labels
-from agent_service.journal.inbox import answer_key
-from agent_service.journal.sanitizing import clip
+from agent_service.api.admission import Admission
+from agent_service.api.validation import MAX_TEXT_BYTES, check_labels
+from agent_service.dispatch.protocol import Dispatcher
+from agent_service.journal.hub import inbox_topic
+from agent_service.journal.inbox import MESSAGE_PREFIX, answer_key
+from agent_service.journal.sanitizing import clip, mask
 from agent_service.journal.watch import watch
-from agent_service.request_rules import check_id, require
+from agent_service.request_rules import at_most, check_id, require, secrets_of
+from agent_service.runner.services import Services
+from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
 from agent_service.store.task_lists import page_token_after
 from agent_service.text import head_and_tail
 from workcell._server.auth import Caller
+from workcell._server.masking import Masker
+from workcell._server.offloading import offload, offload_if_long
+from workcell._server.paging import Page
 from workcell.agent import v1 as pb
+from workcell.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
 
 DEFAULT_PAGE_SIZE = 50
 MAX_PAGE_SIZE = 100
-MAX_PAGE_BYTES = 800 * 1024
 LISTED_TEXT_CHARS = 500
+MAX_TOOL_OUTPUT_BYTES = 4 * 1024 * 1024
 
 
-class TasksApi(Api):
+class TasksApi:
+    def __init__(self, services: Services, admission: Admission, dispatcher: Dispatcher) -> None:
+        self._services = services
+        self._admission = admission
+        self._dispatcher = dispatcher
+        self._store = services.store
+        self._hub = services.hub
+
     async def run_task(
         self, request: pb.RunTaskRequest, caller: Caller
     ) -> AsyncGenerator[pb.RunTaskResponse, None]:
-        task_id = await self.start_task(request, caller)
-        async with aclosing(watch(self.store, self.hub, caller.tenant, task_id, 0)) as events:
+        task_id = await self._start(request, caller)
+        async with aclosing(watch(self._store, self._hub, caller.tenant, task_id, 0)) as events:
             async for event in events:
                 yield pb.RunTaskResponse(event=event)
-
-    async def start_task(self, request: pb.RunTaskRequest, caller: Caller) -> str:
-        # A caller who hangs up between the storing and the dispatch must not strand the task.
-        work = asyncio.create_task(admit(self.services, self.dispatcher, caller.tenant, request))
-        try:
-            return await asyncio.shield(work)
-        except asyncio.CancelledError:
-            await asyncio.wait([work])  # and until then the call counts against its tenant
-            raise
 
     async def watch_task(
         self, request: pb.WatchTaskRequest, caller: Caller
     ) -> AsyncGenerator[pb.WatchTaskResponse, None]:
         watching = watch(
-            self.store, self.hub, caller.tenant, request.task_id, request.after_sequence
+            self._store, self._hub, caller.tenant, request.task_id, request.after_sequence
         )
         async with aclosing(watching) as events:
             async for event in events:
                 yield pb.WatchTaskResponse(event=event)
 
     async def get_task(self, request: pb.GetTaskRequest, caller: Caller) -> pb.GetTaskResponse:
-        row = await self.store.tasks.get(caller.tenant, request.task_id)
+        row = await self._store.tasks.get(caller.tenant, request.task_id)
         task = await self._describe(row)
         if not row.finished_at:
             for event in await self._unanswered(row.id):
@@ -66,58 +72,151 @@ class TasksApi(Api):
     async def list_tasks(
         self, request: pb.ListTasksRequest, caller: Caller
     ) -> pb.ListTasksResponse:
-        require(request.page_size >= 0, "page_size can't be negative.")
+        page: Page[pb.Task] = Page(request, DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
         check_id("page_token", request.page_token)
         check_labels(request.labels)
-        size = min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
-        rows = await self.store.tasks.page(caller.tenant, request, size + 1)
-        page = pb.ListTasksResponse()
-        if request.count:
-            page.total_size = await self.store.tasks.count(caller.tenant, request)
-        for row in rows:
-            if len(page.tasks) == size or page.ByteSize() > MAX_PAGE_BYTES:
-                page.next_page_token = page_token_after(rows[len(page.tasks) - 1], request)
+        for row in await self._store.tasks.page(caller.tenant, request, page.limit):
+            if not page.add(_in_brief(await self._describe(row)), page_token_after(row, request)):
                 break
-            page.tasks.append(_in_brief(await self._describe(row)))
-        return page
+        reply = pb.ListTasksResponse(tasks=page.items, next_page_token=page.next_token)
+        if request.count:
+            reply.total_size = await self._store.tasks.count(caller.tenant, request)
+        return reply
 
     async def delete_task(
         self, request: pb.DeleteTaskRequest, caller: Caller
     ) -> pb.DeleteTaskResponse:
-        await self.store.tasks.get(caller.tenant, request.task_id)
-        await self.store.tasks.delete(request.task_id)
-        self.services.janitor.wake()
+        await self._store.tasks.get(caller.tenant, request.task_id)
+        await self._store.tasks.delete(request.task_id)
+        self._services.janitor.wake()
         return pb.DeleteTaskResponse()
 
-    async def clear_cache(
-        self, request: pb.ClearCacheRequest, caller: Caller
-    ) -> pb.ClearCacheResponse:
-        return pb.ClearCacheResponse(removed=await self.store.replies.clear(caller.tenant))
+    async def send_message(
+        self, request: pb.SendMessageRequest, caller: Caller
+    ) -> pb.SendMessageResponse:
+        require(request.text.strip(), "The text is empty. Say what the agent should know.")
+        at_most("text", request.text.encode(), MAX_TEXT_BYTES, "bytes")
+        check_id("request_id", request.request_id)
+        masker = await self._masker(caller, request.task_id)
+        key = MESSAGE_PREFIX + (request.request_id or secrets.token_hex(16))
+        await self._check_unused(request.task_id, request.request_id, key)
+        text = await offload_if_long(masker.text, request.text)
+        if not await self._post(request.task_id, InboxMessage(key, text.encode())):
+            raise AlreadyExistsError(
+                "REQUEST_ID_REUSED",
+                "This request_id was used with other text. Use a new one.",
+            )
+        return pb.SendMessageResponse()
+
+    async def answer_tool_call(
+        self, request: pb.AnswerToolCallRequest, caller: Caller
+    ) -> pb.AnswerToolCallResponse:
+        masker = await self._masker(caller, request.task_id)
+        check_id("request_id", request.request_id)
+        given = request.WhichOneof("answer")
+        require(given, "Give one of approve, deny, output and error.")
+        at_most("The answer", request.SerializeToString(), MAX_TOOL_OUTPUT_BYTES, "bytes")
+        kind = pb.INPUT_KIND_APPROVAL if given in ("approve", "deny") else pb.INPUT_KIND_CLIENT_TOOL
+        asked = await self._store.events.of_kinds(request.task_id, ["input_needed"])
+        kinds = {e.input_needed.kind for e in asked if e.input_needed.call_id == request.call_id}
+        if not kinds:
+            raise NotFoundError(
+                "CALL_NOT_FOUND", "No `input_needed` event of this task has that call_id."
+            )
+        require(kind in kinds, "Approvals take approve or deny; client tools take output or error.")
+        mask(request, masker)
+        message = InboxMessage(answer_key(request.call_id, kind), request.SerializeToString())
+        await self._check_unused(request.task_id, request.request_id, message.key)
+        if not await self._post(request.task_id, message):
+            raise AlreadyExistsError(
+                "ALREADY_ANSWERED", "This call has another answer already, or its wait expired."
+            )
+        return pb.AnswerToolCallResponse()
+
+    async def cancel_task(
+        self, request: pb.CancelTaskRequest, caller: Caller
+    ) -> pb.CancelTaskResponse:
+        await self._store.tasks.get(caller.tenant, request.task_id)
+        with suppress(FailedPreconditionError):  # it has finished, and stays as it is
+            await self._post(request.task_id, InboxMessage(CANCEL_KEY))
+        return pb.CancelTaskResponse()
+
+    async def create_schedule(
+        self, request: pb.CreateScheduleRequest, caller: Caller
+    ) -> pb.CreateScheduleResponse:
+        creating = self._dispatcher.scheduler().create(caller.tenant, request)
+        return pb.CreateScheduleResponse(schedule=await asyncio.shield(creating))
+
+    async def list_schedules(
+        self, request: pb.ListSchedulesRequest, caller: Caller
+    ) -> pb.ListSchedulesResponse:
+        return await self._dispatcher.scheduler().page(caller.tenant, request)
+
+    async def delete_schedule(
+        self, request: pb.DeleteScheduleRequest, caller: Caller
+    ) -> pb.DeleteScheduleResponse:
+        await self._dispatcher.scheduler().delete(caller.tenant, request.schedule_id)
+        return pb.DeleteScheduleResponse()
+
+    async def _start(self, request: pb.RunTaskRequest, caller: Caller) -> str:
+        # A caller who hangs up between the storing and the dispatch must not strand the task.
+        work = asyncio.create_task(self._admission.admit(self._dispatcher, caller.tenant, request))
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            await asyncio.wait([work])  # and until then the call counts against its tenant
+            raise
 
     async def _describe(self, row: Row[Any]) -> pb.Task:
         task = pb.Task(
             id=row.id,
             status=row.status,
             goal=row.goal,
-            labels=await self.store.tasks.labels(row.id),
+            labels=await self._store.tasks.labels(row.id),
             last_sequence=row.last_sequence,
         )
         task.create_time.FromMicroseconds(int(row.created_at * 1e6))
         task.status_time.FromMicroseconds(int(row.status_at * 1e6))
         if row.finished_at:
-            for last in await self.store.events.page(row.id, row.last_sequence - 1):
+            for last in await self._store.events.page(row.id, row.last_sequence - 1):
                 task.result.CopyFrom(last.event.finished.result)
                 task.clipped_artifact_id = last.event.clipped_artifact_id
         return task
 
     async def _unanswered(self, task_id: str) -> list[pb.Event]:
-        asked = await self.store.events.of_kinds(task_id, ["input_needed"])
-        answered = {letter.key for letter in await self.store.inboxes.read(task_id)}
+        asked = await self._store.events.of_kinds(task_id, ["input_needed"])
+        answered = {message.key for message in await self._store.inboxes.read(task_id)}
         return [
             event
             for event in asked
             if answer_key(event.input_needed.call_id, event.input_needed.kind) not in answered
         ]
+
+    async def _masker(self, caller: Caller, task_id: str) -> Masker:
+        await self._store.tasks.get(caller.tenant, task_id)
+        secrets = secrets_of(await self._store.tasks.request(task_id))
+        return await offload(self._services.masker.including, secrets)
+
+    async def _check_unused(self, task_id: str, request_id: str, own_key: str) -> None:
+        messages = await self._store.inboxes.read(task_id) if request_id else []
+        if any(each.key != own_key and _request_id(each) == request_id for each in messages):
+            raise AlreadyExistsError(
+                "REQUEST_ID_REUSED",
+                "Another message or answer has this request_id. Use a new one.",
+            )
+
+    async def _post(self, task_id: str, message: InboxMessage) -> bool:
+        """False if a different message holds the key."""
+
+        async def post_and_wake() -> bool:
+            first = await self._store.inboxes.post(task_id, message)
+            self._hub.wake(inbox_topic(task_id))
+            if not message.key.startswith(MESSAGE_PREFIX):
+                await self._dispatcher.wake(task_id, cancelled=message.key == CANCEL_KEY)
+            return first == message
+
+        # A caller who hangs up between the two must not leave the task asleep.
+        return await asyncio.shield(post_and_wake())
 
 
 def _in_brief(task: pb.Task) -> pb.Task:
@@ -136,3 +235,9 @@ def _in_brief(task: pb.Task) -> pb.Task:
             brief.error.message = head_and_tail(whole.error.message, LISTED_TEXT_CHARS)
         task.result.CopyFrom(brief)
     return task
+
+
+def _request_id(message: InboxMessage) -> str:
+    if message.key.startswith(MESSAGE_PREFIX):
+        return message.key.removeprefix(MESSAGE_PREFIX)
+    return pb.AnswerToolCallRequest.FromString(message.body).request_id

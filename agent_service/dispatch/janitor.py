@@ -48,7 +48,6 @@ class Janitor:
         self._woken.set()
 
     def make_room(self) -> None:
-        """Gives up the sandboxes that are kept for continuations, as a running task needs one."""
         self._short_of_room = True
         self.wake()
 

@@ -4,40 +4,22 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Protocol
+from contextlib import asynccontextmanager
 
 import structlog
 
+from agent_service.dispatch.protocol import Scheduler, queue_full
 from agent_service.runner.services import Services
 from agent_service.runner.worker import work_on
 from agent_service.store.inboxes import CANCEL_KEY
 from workcell._server.fair_queue import FairQueue
 from workcell.agent import v1 as pb
-from workcell.errors import FailedPreconditionError, ResourceExhaustedError
+from workcell.errors import FailedPreconditionError
 
 RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
 """For a run that breaks, as on a database error. The last repeats until the task ends."""
 
 log = structlog.get_logger()
-
-
-class Scheduler(Protocol):
-    async def create(self, tenant: str, asked: pb.CreateScheduleRequest) -> pb.Schedule: ...
-    async def page(
-        self, tenant: str, asked: pb.ListSchedulesRequest
-    ) -> pb.ListSchedulesResponse: ...
-    async def delete(self, tenant: str, schedule_id: str) -> None: ...
-
-
-class Dispatcher(Protocol):
-    def admitting(self, task_id: str, tenant: str) -> AbstractAsyncContextManager[None]:
-        """Wraps the storing of a new task, which is then sure to run. Raises if there's no room."""
-
-    async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
-        """Says that a task has an answer or a cancellation in its inbox."""
-
-    def scheduler(self) -> Scheduler: ...
 
 
 class LocalDispatcher:
@@ -154,10 +136,3 @@ class LocalDispatcher:
         if expires is None:
             self._tenants.pop(task_id, None)
         return expires
-
-
-def queue_full(limit: int) -> ResourceExhaustedError:
-    return ResourceExhaustedError(
-        "QUEUE_FULL",
-        f"{limit} tasks are queued already. Try again later, or raise WORKCELL_MAX_QUEUED_TASKS.",
-    )

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from agent_service.dispatch.janitor import Janitor
 from agent_service.journal.hub import Hub
 from agent_service.memory.recall import Memory
 from agent_service.model.stack import Models
 from agent_service.prompts import Prompts
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
+from agent_service.workspace.provision import Cleaner
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._server.masking import Masker
 from workcell.agent import v1 as pb
@@ -26,7 +26,7 @@ class Services:
     models: Models
     prompts: Prompts
     sandboxes: SandboxClients
-    janitor: Janitor
+    janitor: Cleaner
     catalog: "Catalog"
     memory: Memory
     operator_rules: list[pb.PermissionRule]

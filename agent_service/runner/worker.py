@@ -131,7 +131,7 @@ async def _load(services: Services, claim: TaskClaim) -> Run:
     journal = Journal(store, services.hub, claim, state, masker, sealed=bool(secrets))
     inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
     await inbox.refresh()
-    provisioner = Provisioner(services, journal, request)
+    provisioner = Provisioner(journal, request, services.sandboxes, services.janitor)
     setup = Setup(journal, request)
     workspace = Workspace(journal, provisioner, setup, store.leases)
     tools = services.catalog.for_tenant(claim.tenant).named(

@@ -6,8 +6,8 @@ from typing import Any
 from sqlalchemy import Row, Select, exists, select, tuple_
 
 from agent_service.store.schema import labels, tasks
+from workcell._server.paging import bad_page_token
 from workcell.agent import v1 as pb
-from workcell.errors import InvalidArgumentError
 
 # Times are shown in whole microseconds, and a task must match the one that it was shown with.
 _ROUNDING_SECONDS = 0.5e-6
@@ -49,4 +49,4 @@ def _position(token: str) -> tuple[float, str]:
             return float(moment), task_id
     except ValueError:
         pass
-    raise InvalidArgumentError("BAD_REQUEST", "page_token is not from a page of this list.")
+    raise bad_page_token()

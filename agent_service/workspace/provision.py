@@ -7,16 +7,16 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
-from agent_service.runner.services import Services
 from agent_service.store.leases import SandboxRef
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import SandboxLostError
+from agent_service.workspace.sandbox_services import SandboxClients
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 from workcell.sandbox import v1 as sandbox_pb
@@ -41,9 +41,26 @@ class Untouched:
     """The snapshot of the untouched workspace."""
 
 
+class Cleaner(Protocol):
+    """What a task may ask of the janitor."""
+
+    def wake(self) -> None:
+        """Says that a sandbox is due for deletion."""
+
+    def make_room(self) -> None:
+        """Gives up the sandboxes that are kept for continuations, as a running task needs one."""
+
+
 class Provisioner:
-    def __init__(self, services: Services, journal: Journal, request: pb.RunTaskRequest) -> None:
-        self._services = services
+    def __init__(
+        self,
+        journal: Journal,
+        request: pb.RunTaskRequest,
+        sandboxes: SandboxClients,
+        janitor: Cleaner,
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._janitor = janitor
         self._journal = journal
         self._request = request
         self._creating: asyncio.Task[SandboxHandle] | None = None
@@ -58,12 +75,12 @@ class Provisioner:
             self._creating.cancel()
 
     def sandbox(self, ref: SandboxRef) -> SandboxHandle:
-        journal, sandboxes = self._journal, self._services.sandboxes
-        return sandboxes.sandbox(journal.claim.tenant, ref, journal.claim.epoch, journal.confirm)
+        claim = self._journal.claim
+        return self._sandboxes.sandbox(claim.tenant, ref, claim.epoch, self._journal.confirm)
 
     async def release(self, sandbox: SandboxHandle) -> None:
-        await self._services.store.leases.release(self._journal.claim, sandbox.ref)
-        self._services.janitor.wake()
+        await self._sandboxes.leases.release(self._journal.claim, sandbox.ref)
+        self._janitor.wake()
 
     async def with_empty(
         self,
@@ -109,7 +126,7 @@ class Provisioner:
             request_id=f"{claim.task_id}{claim.generation}-{purpose}", spec=spec
         )
         loop = asyncio.get_running_loop()
-        give_up = loop.time() + self._services.settings.sandbox_patience_seconds
+        give_up = loop.time() + self._sandboxes.timeout_seconds
         while True:
             try:
                 # Cancelled halfway, it would leave a sandbox that the janitor doesn't know of.
@@ -118,11 +135,11 @@ class Provisioner:
             except ResourceExhaustedError:
                 if loop.time() > give_up:
                     raise
-                self._services.janitor.make_room()
+                self._janitor.make_room()
                 await asyncio.sleep(FULL_RETRY_SECONDS)
 
     async def _create_and_hold(self, request: sandbox_pb.CreateSandboxRequest) -> SandboxHandle:
         claim = self._journal.claim
-        ref = await self._services.sandboxes.create(claim, request, self._journal.confirm)
-        await self._services.store.leases.hold(claim, ref)
+        ref = await self._sandboxes.create(claim, request, self._journal.confirm)
+        await self._sandboxes.leases.hold(claim, ref)
         return self.sandbox(ref)

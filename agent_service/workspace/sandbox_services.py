@@ -2,7 +2,7 @@
 
 from agent_service.settings import AgentSettings
 from agent_service.store.claims import TaskClaim
-from agent_service.store.leases import SandboxRef
+from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import Confirm, Link, SandboxService
 from workcell._common.channels import open_channel
@@ -14,7 +14,11 @@ class SandboxClients:
     own_address = ""
     """As a `SandboxRef` names this process's sandbox service."""
 
-    def __init__(self, address: str, settings: AgentSettings, *, plaintext: bool) -> None:
+    def __init__(
+        self, address: str, settings: AgentSettings, leases: SandboxLeases, *, plaintext: bool
+    ) -> None:
+        self.leases = leases
+        self.timeout_seconds = settings.sandbox_patience_seconds
         self._own = Link(address, settings, open_channel(address, settings, plaintext=plaintext))
         self._token = settings.sandbox_service_token()
 

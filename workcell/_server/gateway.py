@@ -1,13 +1,13 @@
 """The one way in. gRPC and every other door reach a service's RPCs through its `Gateway`.
 
-The API object has one method an RPC, named in snake case, that takes `(request, caller)`. A
-streamed request is an async iterator, and a streamed reply an async generator. It raises
+Each RPC is a method of one of the API objects, named in snake case, that takes `(request, caller)`.
+A streamed request is an async iterator, and a streamed reply an async generator. It raises
 `WorkcellError`s.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
     AsyncExitStack,
@@ -87,14 +87,14 @@ class Gateway:
     def __init__(
         self,
         service: ServiceDescriptor,
-        api: object,
+        apis: Sequence[object],
         operator_token: str,
         settings: Settings,
         health: Health | None = None,
     ) -> None:
         self.service = service
         self.health = health or Health()
-        self._methods = {m.name: getattr(api, to_snake(m.name)) for m in service.methods}
+        self._methods = {m.name: _handler(apis, to_snake(m.name)) for m in service.methods}
         self._authenticator = Authenticator(operator_token, TokenFile(settings.token_list_path()))
         self._throttle = Throttle(settings.limits_of)
         folder = settings.audit_dir or settings.data_dir / "audit"
@@ -256,6 +256,11 @@ class Gateway:
             method=call.method,
             **outcome,
         )
+
+
+def _handler(apis: Sequence[object], name: str) -> Any:
+    [handler] = [getattr(api, name) for api in apis if hasattr(api, name)]
+    return handler
 
 
 async def _first(start: Callable[[], AsyncGenerator[Any, None]]) -> Any:

@@ -23,7 +23,7 @@ from agent_service.dispatch.cluster.temporal import (
     check_namespace,
     unavailable_on_failure,
 )
-from agent_service.dispatch.local import queue_full
+from agent_service.dispatch.protocol import Admitter, queue_full
 from agent_service.runner.services import Services
 from agent_service.store.postgres.backlog import Backlog
 from agent_service.store.postgres.schedule_rows import ScheduleRows
@@ -43,6 +43,7 @@ class TemporalDispatcher:
     def __init__(
         self,
         services: Services,
+        admitter: Admitter,
         client: Client,
         queue: str,
         backlog: Backlog,
@@ -55,7 +56,7 @@ class TemporalDispatcher:
         self._backlog = backlog
         self._sidecars = sidecars
         self._activities = TaskActivities(services, backlog)
-        self._schedules = Schedules(services, self, client, queue, rows)
+        self._schedules = Schedules(services, admitter, self, client, queue, rows)
         self._admitting: dict[str, str] = {}
 
     def scheduler(self) -> Schedules:

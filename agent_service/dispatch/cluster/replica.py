@@ -11,6 +11,7 @@ from agent_service.dispatch.cluster import temporal
 from agent_service.dispatch.cluster.dispatcher import TemporalDispatcher
 from agent_service.dispatch.cluster.hub import ClusterHub
 from agent_service.dispatch.cluster.sidecars import Sidecars
+from agent_service.dispatch.protocol import Admitter
 from agent_service.journal.hub import Hub
 from agent_service.runner.services import Services
 from agent_service.settings import AgentSettings
@@ -66,9 +67,11 @@ class Replica:
         finally:
             copying.cancel()
 
-    def dispatcher(self, services: Services) -> TemporalDispatcher:
+    def dispatcher(self, services: Services, admitter: Admitter) -> TemporalDispatcher:
         backlog, rows = Backlog(self.database), ScheduleRows(self.database, self._vault)
-        return TemporalDispatcher(services, self._client, self._name, backlog, rows, self._sidecars)
+        return TemporalDispatcher(
+            services, admitter, self._client, self._name, backlog, rows, self._sidecars
+        )
 
     def _agree_on_name(self, connection: Connection) -> str:
         """It names the task queues, so that two clusters in one namespace keep their own tasks."""

@@ -14,15 +14,15 @@ from temporalio import client as temporal
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from agent_service.api.admission import admit, dry_run
 from agent_service.dispatch.cluster.temporal import CALL_TIMEOUT, unavailable_on_failure
 from agent_service.dispatch.cluster.workflows import WORKFLOW_TASK_TIMEOUT, FiringWorkflow
-from agent_service.dispatch.local import Dispatcher
+from agent_service.dispatch.protocol import Admitter, Dispatcher
 from agent_service.request_rules import at_most, check_id, require, secrets_of
 from agent_service.runner.services import Services
 from agent_service.store.postgres.schedule_rows import MAX_SCHEDULES, ScheduleRows
 from agent_service.store.tasks import GOAL_PREVIEW_CHARS
 from workcell._server.offloading import offload
+from workcell._server.paging import Page
 from workcell.agent import v1 as pb
 from workcell.errors import (
     AlreadyExistsError,
@@ -48,12 +48,14 @@ class Schedules:
     def __init__(
         self,
         services: Services,
+        admitter: Admitter,
         dispatcher: Dispatcher,
         client: temporal.Client,
         queue: str,
         rows: ScheduleRows,
     ) -> None:
         self._services = services
+        self._admitter = admitter
         self._dispatcher = dispatcher
         self._client = client
         self._queue = queue
@@ -76,7 +78,7 @@ class Schedules:
             goal=masker.text(asked.task.goal)[:GOAL_PREVIEW_CHARS],
         )
         schedule.create_time.GetCurrentTime()
-        await dry_run(self._services, tenant, _labelled(asked.task, schedule.id))
+        await self._admitter.dry_run(tenant, _labelled(asked.task, schedule.id))
         with unavailable_on_failure():
             await self._register(schedule)
             shown = await self._described(schedule)
@@ -93,13 +95,13 @@ class Schedules:
         return await self.create(tenant, asked)
 
     async def page(self, tenant: str, asked: pb.ListSchedulesRequest) -> pb.ListSchedulesResponse:
-        require(asked.page_size >= 0, "page_size can't be negative.")
+        page: Page[pb.Schedule] = Page(asked, MAX_SCHEDULES)
         check_id("page_token", asked.page_token)
-        found, size = await self._rows.page(tenant, asked.page_token), asked.page_size
-        shown = found[: size or MAX_SCHEDULES]
+        for schedule in await self._rows.page(tenant, asked.page_token):
+            page.add(schedule, schedule.id)
         return pb.ListSchedulesResponse(
-            schedules=await asyncio.gather(*map(self._with_next_run, shown)),
-            next_page_token=shown[-1].id if len(found) > len(shown) else "",
+            schedules=await asyncio.gather(*map(self._with_next_run, page.items)),
+            next_page_token=page.next_token,
         )
 
     async def delete(self, tenant: str, schedule_id: str) -> None:
@@ -131,7 +133,7 @@ class Schedules:
                 raise PermissionDeniedError(
                     "TENANT_REVOKED", "All of this tenant's tokens are revoked. Create one for it."
                 )
-            task_id = await admit(self._services, self._dispatcher, tenant, request)
+            task_id = await self._admitter.admit(self._dispatcher, tenant, request)
         except WorkcellError as error:
             masker = await offload(self._services.masker.including, secrets_of(request))
             message = masker.text(error.message)

@@ -86,7 +86,7 @@ class Sidecars(SandboxClients):
     def __init__(
         self, address: str, settings: AgentSettings, store: Store, *, plaintext: bool
     ) -> None:
-        super().__init__(address, settings, plaintext=plaintext)
+        super().__init__(address, settings, store.leases, plaintext=plaintext)
         self.own_address = address
         self._settings = settings
         credentials = None if plaintext else channel_credentials(settings)

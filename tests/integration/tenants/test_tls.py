@@ -126,7 +126,7 @@ async def test_settings_that_would_quietly_mean_less_are_refused(pems, tmp_path)
         def __getattr__(self, _):
             return None
 
-    gateway = Gateway(service, NoApi(), TOKEN, Settings(data_dir=tmp_path))
+    gateway = Gateway(service, [NoApi()], TOKEN, Settings(data_dir=tmp_path))
     for fields, cause in [
         ({"tls_cert": cert}, "Set both"),
         ({"tls_client_ca": ca}, "only over TLS"),

@@ -149,7 +149,9 @@ def _timeless(output):
 
 @asynccontextmanager
 async def open_project(stack, image, **spec):
-    sandboxes = SandboxClients(stack.sandbox.address, AgentSettings(token=TOKEN), plaintext=True)
+    sandboxes = SandboxClients(
+        stack.sandbox.address, AgentSettings(token=TOKEN), None, plaintext=True
+    )
     request = sandbox_pb.CreateSandboxRequest(spec=sandbox_pb.SandboxSpec(image=image, **spec))
     created = await sandboxes.service(OPERATOR_TENANT).call("CreateSandbox", request)
     ref = SandboxRef(created.sandbox.id, "")
