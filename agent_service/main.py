@@ -30,7 +30,7 @@ from agent_service.store.database import DATABASE_FILE, Database
 from agent_service.store.secret_key import check_key, load_key
 from agent_service.store.vault import Vault
 from agent_service.telemetry.metrics import keep_counting
-from agent_service.tools.optional import open_catalog
+from agent_service.tools.catalog import open_catalog
 from agent_service.tools.permissions.rules import read_rules
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
@@ -167,7 +167,7 @@ async def _open_services(
             sandboxes = SandboxClients(
                 options.sandbox, settings, store.leases, plaintext=options.plaintext
             )
-        stack.callback(asyncio.create_task(keep_counting(store.tasks)).cancel)
+        stack.callback(asyncio.create_task(keep_counting(store.tasks.count_unfinished)).cancel)
         await stack.enter_async_context(
             publishing(store.outbox, settings, ephemeral=options.ephemeral)
         )
@@ -176,6 +176,8 @@ async def _open_services(
         stack.callback(asyncio.create_task(janitor.run()).cancel)
         models = await stack.enter_async_context(open_models(settings, store.replies))
         embed = await stack.enter_async_context(open_embeddings(settings, models.endpoint))
+        memory = Memory(store.memories, settings, embed)
+        catalog = open_catalog(settings, models, store, memory, sandboxes)
         yield Services(
             settings=settings,
             store=store,
@@ -184,8 +186,8 @@ async def _open_services(
             prompts=Prompts(settings.prompts_dir),
             sandboxes=sandboxes,
             janitor=janitor,
-            catalog=await stack.enter_async_context(open_catalog(settings, models)),
-            memory=Memory(store.memories, settings, embed),
+            catalog=await stack.enter_async_context(catalog),
+            memory=memory,
             operator_rules=read_rules(settings.permission_rules_path),
             masker=masker.without_words(),
         )

@@ -1,4 +1,4 @@
-"""Converts between Python's values and protobuf's well-known types."""
+"""Gets Python's values into and out of protobuf's messages."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Struct, Value
 
 from agent_service.text import valid_text
+from workcell.agent import v1 as pb
 
 # Protobuf parses 100 levels of messages, and each level of a Struct takes three.
 MAX_JSON_DEPTH = 24
@@ -53,3 +54,9 @@ def from_struct(struct: Struct) -> dict[str, Any]:
                 return getattr(value, kind)
 
     return {key: plain(struct.fields[key]) for key in sorted(struct.fields)}
+
+
+def usage_in(event: pb.Event) -> pb.Usage | None:
+    """What the event says was spent. A result only sums up the events before it."""
+    usage: pb.Usage | None = getattr(getattr(event, event.WhichOneof("kind") or ""), "usage", None)
+    return usage if usage and usage.ByteSize() else None

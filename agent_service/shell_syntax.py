@@ -1,5 +1,6 @@
 """Splits a shell script into its simple commands."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,9 +12,14 @@ UNKNOWN = "\0"
 """Stands in a word for what only running the script would show."""
 MAX_WORD_CHARS = 4096
 MAX_WORD_DEPTH = 16
+READ_BYTES = 1024
+# Some text makes the parser read it over and over, or nests its commands in each other.
+MAX_PASSES = 32
 
 _BASH = Language(tree_sitter_bash.language())
 _EXPANSIONS = ("simple_expansion", "expansion")
+_COMMANDS = ("command", "declaration_command", "unset_command", "variable_assignments")
+_HARMLESS_REDIRECT = re.compile(r"^\d?>&\d|^[\d&]?> */dev/null\b")
 
 
 class Command(NamedTuple):
@@ -26,7 +32,7 @@ def simple_commands(script: str) -> list[Command]:
     """In the order written, with quotes removed, and variables replaced where they are known."""
     commands: list[Command] = []
     variables: dict[str, str] = {}
-    for node, is_captured in _walk(Parser(_BASH).parse(script.encode(errors="replace")).root_node):
+    for node, is_captured in _walk(_parse(script)[0]):
         if node.type == "variable_assignment":
             name, value = node.child_by_field_name("name"), node.child_by_field_name("value")
             if name and value:
@@ -39,6 +45,69 @@ def simple_commands(script: str) -> list[Command]:
             if words:
                 commands.append(Command(words, is_captured))
     return commands
+
+
+def written_commands(script: str) -> list[list[str]]:
+    """Everything that the script would run or set, with quotes removed, and nothing expanded.
+
+    A redirection to or from a file is given as its command once more, with that at the end.
+    """
+    commands: list[list[str]] = []
+    room = MAX_PASSES * (len(script) + READ_BYTES)
+    root, is_whole = _parse(script)
+    for words in _written(root) if is_whole else ():
+        commands.append(words)
+        if (room := room - sum(map(len, words))) < 0:
+            break
+    return commands if is_whole and room >= 0 else _split_at_operators(script)
+
+
+def _written(root: Node) -> Iterator[list[str]]:
+    last, last_end = list[str](), 0
+    for node, _ in _walk(root):
+        if node.type in _COMMANDS:
+            parts = (part for part in node.children if not part.type.endswith("_redirect"))
+            last, last_end = list(map(_written_word, parts)), node.end_byte
+            yield last
+        elif node.type == "variable_assignment" and node.end_byte > last_end:
+            yield [_written_word(node)]
+        elif node.type == "for_statement":  # which sets a variable
+            yield list(map(_source, node.children[:2]))
+        elif node.type == "file_redirect":
+            yield [*last, *_HARMLESS_REDIRECT.sub("", _source(node)).split()]
+        elif node.is_error or _has_substitution(node):
+            yield from _split_at_operators(_source(node))
+
+
+def _written_word(node: Node) -> str:
+    word = _word(node.children[0] if node.type == "command_name" else node, {})
+    return re.sub("[\"']", "", _source(node)) if UNKNOWN in word or "$" in _source(node) else word
+
+
+def _has_substitution(heredoc: Node) -> bool:
+    """In a here-document, the grammar misses some of those that the shell would run."""
+    text = _source(heredoc) if heredoc.type == "heredoc_redirect" else ""
+    return bool(re.match(r"\d*<<-? *\w+(?![\w'\"\\])", text) and re.search(r"`|\$\(", text))
+
+
+def _split_at_operators(text: str) -> list[list[str]]:
+    """For what has no syntax tree. It errs towards seeing a command."""
+    return [part.split() for part in re.split("[;&|()`\n]", text)]
+
+
+def _parse(script: str) -> tuple[Node, bool]:
+    """Says too whether it reached the end. Reading in pieces bounds the work and lets threads run."""
+    source = script.encode(errors="replace")
+    reads_left: float = MAX_PASSES * (len(source) // READ_BYTES + MAX_PASSES)
+
+    def read(offset: int, _: object) -> bytes:
+        nonlocal reads_left
+        reads_left -= 1
+        return source[offset : offset + READ_BYTES] if reads_left > 0 else b""
+
+    root = Parser(_BASH).parse(read).root_node
+    is_whole, reads_left = reads_left > 0, math.inf  # a node's text is read in the same way
+    return root, is_whole
 
 
 def _walk(root: Node) -> Iterator[tuple[Node, bool]]:

@@ -65,7 +65,7 @@ async def origin_after(
     for call in list(conversation.calls):
         if not call.result:
             result = ToolMessage(call.request.id, "Error: this call was not carried out.")
-            conversation.settle(call, result, "")
+            conversation.add_result(call, result, "")
 
     same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
     held = state.sandbox if task.finished_at and state.finished and same_sandbox else None
@@ -79,7 +79,7 @@ async def origin_after(
         files=state.files,
         withheld=sorted(withheld(parent, state.files)),
         sandbox=held and held.model_copy(update={"inherited": True}),
-        loss=state.news_of_loss() if state.sandbox and not held else conversation.loss,
+        loss=state.loss_notice() if state.sandbox and not held else conversation.loss,
         baseline=[MessageToDict(check.run) for check in baseline],
         untouched_reports=state.untouched_reports if same_sandbox else {},
         setup_record=state.setup_record if same_sandbox else None,
@@ -88,8 +88,8 @@ async def origin_after(
         output_artifact_ids=sorted(state.output_artifact_ids),
         plan=MessageToDict(conversation.plan),
         plan_approved=state.plan_approved,
-        system=state.origin.system,
-        tools=state.origin.tools,
+        system=state.initial.system,
+        tools=state.initial.tools,
     )
 
 

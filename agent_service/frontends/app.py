@@ -27,7 +27,7 @@ async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[Fa
     app = FastAPI(title="Workcell", version=version("workcell"), docs_url=None, redoc_url=None)
     app.state.settings = settings
     routes.add_routes(app)
-    app.add_api_websocket_route("/tasks/{task_id}/socket", websocket.converse)
+    app.add_api_websocket_route("/tasks/{task_id}/socket", websocket.run_agent)
 
     @app.get("/healthz", openapi_extra={"security": []})
     async def health(response: Response) -> dict[str, str]:

@@ -67,7 +67,10 @@ class Conversation:
     repetition: Repetition = field(default_factory=Repetition)
     _counted: tuple[int, int] = (0, 0)
 
-    def hear(self, text: str) -> None:
+    def model(self, request: pb.RunTaskRequest) -> str:
+        return self.sub_agent.model if self.sub_agent else request.model.primary
+
+    def add_user_message(self, text: str) -> None:
         self.messages.append(UserMessage(text))
         self.answer = None
 
@@ -87,7 +90,7 @@ class Conversation:
         if usage.prompt_tokens:
             self._counted = (len(self.messages), usage.prompt_tokens + usage.completion_tokens)
 
-    def settle(self, call: Call, result: ToolMessage, failure: str) -> None:
+    def add_result(self, call: Call, result: ToolMessage, failure: str) -> None:
         """Results join the history together, in the order of the calls and not of their ends."""
         call.result, call.failure = result, failure
         results = [call.result for call in self.calls if call.result]

@@ -23,19 +23,19 @@ class Inbox:
         self._inboxes = inboxes
         self._journal = journal
         self._answer_seconds = answer_seconds
-        self.letters: dict[str, bytes] = {}
+        self.messages: dict[str, bytes] = {}
 
     @property
     def cancelled(self) -> bool:
-        return CANCEL_KEY in self.letters
+        return CANCEL_KEY in self.messages
 
     def unread_messages(self) -> list[str]:
-        bodies = [body for key, body in self.letters.items() if key.startswith(MESSAGE_PREFIX)]
-        return [body.decode() for body in bodies[len(self._journal.state.letters) :]]
+        bodies = [body for key, body in self.messages.items() if key.startswith(MESSAGE_PREFIX)]
+        return [body.decode() for body in bodies[len(self._journal.state.caller_messages) :]]
 
     async def refresh(self) -> None:
-        for letter in await self._inboxes.read(self._journal.claim.task_id, len(self.letters)):
-            self.letters[letter.key] = letter.body
+        for message in await self._inboxes.read(self._journal.claim.task_id, len(self.messages)):
+            self.messages[message.key] = message.body
 
     async def until_cancelled(self, subscription: Subscription) -> None:
         while not self.cancelled:
@@ -61,7 +61,7 @@ class Inbox:
             needed.expire_time.FromMilliseconds(int((time.time() + self._answer_seconds) * 1000))
             await self._journal.append(pb.Event(input_needed=needed, parent_call_id=agent))
         key = answer_key(call.id, kind)
-        if key not in self.letters:
+        if key not in self.messages:
             expires = call.asked[kind].expire_time.ToMilliseconds() / 1000
             if time.time() < expires:
                 raise Waiting(expires)
@@ -70,7 +70,7 @@ class Inbox:
             task_id = self._journal.claim.task_id
             await self._inboxes.post(task_id, InboxMessage(key, denial.SerializeToString()))
             await self.refresh()
-        answer = pb.AnswerToolCallRequest.FromString(self.letters[key])
+        answer = pb.AnswerToolCallRequest.FromString(self.messages[key])
         if kind not in call.answered:
             answered = pb.InputAnswered(
                 call_id=call.id,

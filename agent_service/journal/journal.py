@@ -1,4 +1,4 @@
-"""A worker's pen: the only way in which a task's state changes."""
+"""Appends to a task's journal, which is the only way in which its state changes."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from google.protobuf.json_format import MessageToJson
 
 from agent_service.journal.hub import Hub
-from agent_service.journal.metadata import EventMetadata
+from agent_service.journal.metadata import FROM_CALLER, EventMetadata
 from agent_service.journal.sanitizing import MAX_REPLY_BYTES, clip_event, mask
 from agent_service.journal.state import State, replay
 from agent_service.store import Store
@@ -21,18 +21,18 @@ from workcell.agent import v1 as pb
 TRUSTED_SECONDS = 4.0
 
 
-def stored(event: pb.Event, detail: EventMetadata) -> StoredEvent:
-    return StoredEvent(event, detail.model_dump_json(exclude_defaults=True).encode())
+def stored(event: pb.Event, metadata: EventMetadata) -> StoredEvent:
+    return StoredEvent(event, metadata.model_dump_json(exclude_defaults=True).encode())
 
 
 async def load_state(store: Store, task_id: str) -> State:
     events = replay(store.events, task_id)
-    first, detail = await anext(events)
-    assert detail.origin
-    state = State(detail.origin)
-    state.apply(first, detail)
-    async for event, detail in events:
-        state.apply(event, detail)
+    first, metadata = await anext(events)
+    assert metadata.origin
+    state = State(metadata.origin)
+    state.apply(first, metadata)
+    async for event, metadata in events:
+        state.apply(event, metadata)
     return state
 
 
@@ -60,11 +60,11 @@ class Journal:
         self._confirmed_at = 0.0
 
     async def append(
-        self, event: pb.Event, detail: EventMetadata | None = None, ending: Ending | None = None
+        self, event: pb.Event, metadata: EventMetadata | None = None, ending: Ending | None = None
     ) -> None:
         """Stores the event, then folds it, then shows it."""
         # A commit can't be called back, so a cancelled caller must not leave the fold behind it.
-        await asyncio.shield(self._append(event, detail or EventMetadata(), ending))
+        await asyncio.shield(self._append(event, metadata or EventMetadata(), ending))
         if not self.state.finished:
             await self.confirm()
 
@@ -74,51 +74,53 @@ class Journal:
             await self._store.tasks.confirm(self.claim)
             self._confirmed_at = now
 
-    async def settled(self) -> None:
+    async def flush(self) -> None:
         """Waits for appends that cancelled callers left running."""
         await asyncio.sleep(0)
         async with self._writing:
             pass
 
-    async def _append(self, event: pb.Event, detail: EventMetadata, ending: Ending | None) -> None:
+    async def _append(
+        self, event: pb.Event, metadata: EventMetadata, ending: Ending | None
+    ) -> None:
         async with self._writing:
-            if detail.key and detail.key in self.state.keys:
+            if metadata.key and metadata.key in self.state.keys:
                 return
             self._stamp(event)
             event.sequence = self.state.sequence + 1
             if event.HasField("model_turn"):  # numbered here, as sub-agents' turns end in any order
                 event.model_turn.step = self.state.spending.steps + 1
-            detail.elapsed = time.monotonic() - self._clock_zero
+            metadata.elapsed = time.monotonic() - self._clock_zero
             mask(event, self.masker)
             if event.ByteSize() > MAX_REPLY_BYTES:
                 whole = await asyncio.to_thread(MessageToJson, event, indent=None)
-                artifact_id = await self.keep(whole.encode())
+                artifact_id = await self.store_artifact(whole.encode())
                 await asyncio.to_thread(clip_event, event)
                 event.clipped_artifact_id = artifact_id
             now = time.time()
-            await self._store.events.append(self.claim, stored(event, detail), ending)
+            await self._store.events.append(self.claim, stored(event, metadata), ending)
             self._confirmed_at = now
-            self.state.apply(event, detail)
+            self.state.apply(event, metadata)
             self._hub.publish(event, after=event.sequence - 1)
-            observe(event, detail.elapsed)
+            observe(event, metadata.elapsed)
 
-    async def tell(self, agent: str, text: str, detail: EventMetadata) -> None:
+    async def add_message(self, agent: str, text: str, metadata: EventMetadata) -> None:
         """Adds a user's message to an agent's conversation."""
-        message = pb.UserMessage(text=text, from_service=detail.topic != "letter")
-        await self.append(pb.Event(user_message=message, parent_call_id=agent), detail)
+        message = pb.UserMessage(text=text, from_service=metadata.topic != FROM_CALLER)
+        await self.append(pb.Event(user_message=message, parent_call_id=agent), metadata)
 
-    def show(self, event: pb.Event) -> None:
+    def publish_live(self, event: pb.Event) -> None:
         """Sends a live event, which the caller has masked."""
         self._stamp(event)
         self._hub.publish(event, after=self.state.sequence)
 
-    async def keep(self, content: bytes | AsyncIterable[bytes]) -> str:
+    async def store_artifact(self, content: bytes | AsyncIterable[bytes]) -> str:
         """Stores an artifact of this task."""
         return await self._store.artifacts.put(
             self.claim.tenant, content, claim=self.claim, sealed=self._sealed
         )
 
-    def read(
+    def read_artifact(
         self, artifact_id: str, start: int = 0, end: int | None = None
     ) -> AsyncGenerator[bytes, None]:
         return self._store.artifacts.read(self.claim.tenant, artifact_id, start, end)

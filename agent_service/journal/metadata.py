@@ -14,6 +14,8 @@ Json = dict[str, Any]
 Topic = Literal[
     "letter", "loss", "repetition", "truncation", "schema", "size", "secret", "checks", "tests"
 ]
+"""What a message to the agent is about. A caller's own message is stored as `letter`."""
+FROM_CALLER: Topic = "letter"
 
 
 class Section(NamedTuple):
@@ -65,6 +67,15 @@ class Judgement(BaseModel):
     """The indexes of the checks that must also pass with the original tests."""
     was_contained: bool = False
     """Whether the set-up ran on the patch, and so without its secrets."""
+
+
+class CommandSummary(BaseModel):
+    """How a tool's command ended."""
+
+    line: str
+    """Only its start, if it is long."""
+    passed: bool
+    is_silent: bool
 
 
 class PastResult(BaseModel):
@@ -135,3 +146,4 @@ class EventMetadata(BaseModel):
     briefing: str = ""
     """The end of the task's first message, which is known only once the checks have run."""
     gave_up: str = ""
+    command: CommandSummary | None = None

@@ -1,6 +1,6 @@
 """Makes any value fit for an event: valid, masked, and small enough for a reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,8 +18,6 @@ M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
 MAX_REPLY_BYTES = 900 * 1024
 SHORTEST_CLIP_CHARS = 64
 
-# Their text is only for a reader, to whom the mask says enough.
-_PROSE_TOOLS = ("remember", "governance_note", "todo_write", "exit_plan", "give_up", "task")
 _HOLDS_SECRET = (
     f"Nothing was done: your call held one of this task's secrets, where {MASK} now stands. "
     "Leave that value out, or have the program read it from its environment."
@@ -53,21 +51,21 @@ def mask(message: Message, masker: Masker) -> None:
         rewrite_strings(message, masker.text)
 
 
-def masked(message: M, masker: Masker) -> M:
+def masked(message: M, masker: Masker, prose_tools: Container[str] = ()) -> M:
     """The same for a message to or from the model."""
     changes: dict[str, Any] = {"text": masker.text(valid_text(message.text))}
     if isinstance(message, AssistantMessage):
-        changes["calls"] = tuple(_masked_call(call, masker) for call in message.calls)
+        changes["calls"] = tuple(_masked_call(call, masker, prose_tools) for call in message.calls)
         # Signed reasoning can't be masked, so if it holds a secret, it goes.
         if masker.json(message.private) != message.private:
             changes["private"] = {}
     return replace(message, **changes)
 
 
-def _masked_call(call: ToolCall, masker: Masker) -> ToolCall:
+def _masked_call(call: ToolCall, masker: Masker, prose_tools: Container[str]) -> ToolCall:
     """A call runs as it is stored, so one that has a mask in place of a value must not run."""
     arguments = masker.json(call.arguments)
-    if call.name not in _PROSE_TOOLS and arguments != call.arguments:
+    if call.name not in prose_tools and arguments != call.arguments:
         return replace(call, arguments=arguments, problem=call.problem or _HOLDS_SECRET)
     return replace(call, arguments=arguments)
 

@@ -22,14 +22,14 @@ class Trial:
     """With the original tests put back. It has only the checks that `judgement` repeats."""
     judgement: Judgement = field(default_factory=Judgement)
 
-    def apply(self, event: pb.Event, detail: EventMetadata) -> None:
-        is_original = detail.with_originals or event.check.with_original_tests
+    def apply(self, event: pb.Event, metadata: EventMetadata) -> None:
+        is_original = metadata.with_originals or event.check.with_original_tests
         runs = self.originals if is_original else self.patched
         if event.HasField("check"):
             runs.checks.append(event.check)
         elif not event.setup.passed:
             runs.setup_failure = event.setup
-        self.judgement = detail.judgement or self.judgement
+        self.judgement = metadata.judgement or self.judgement
 
     def results(self, commands: list[str], baseline: "Trial") -> list[pb.CheckResult]:
         results = [pb.CheckResult(command=command) for command in commands]

@@ -6,6 +6,7 @@ import re
 from agent_service.text import valid_text
 from workcell._server.masking import Masker, mask_well_known_keys
 
+MAX_ENTRY_CHARS = 2000
 MAX_QUERY_CHARS = 2000
 MAX_QUERY_WORDS = 32
 

@@ -46,7 +46,7 @@ class ModelInfo:
         return min(asked or default, share, self.max_reply or share)
 
 
-class Catalog:
+class ModelCatalog:
     def __init__(self, base_url: str, connections: Connections, settings: ModelSettings) -> None:
         self.listed: dict[str, ModelInfo] = {}
         self.is_openrouter = httpx.URL(base_url).host == "openrouter.ai"

@@ -24,7 +24,7 @@ MAX_BODY_BYTES = 4 * 1024 * 1024
 @dataclass(frozen=True)
 class ChatModel:
     endpoint: Endpoint
-    patience: Timeouts
+    timeouts: Timeouts
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         builder = ReplyBuilder(request)
@@ -51,7 +51,7 @@ class ChatModel:
         body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
         call = endpoint.connections.request("POST", "/chat/completions", json.dumps(body).encode())
         del body
-        timer = StallTimer(self.patience)
+        timer = StallTimer(self.timeouts)
         try:
             async with contextlib.AsyncExitStack() as stack:
                 response = await timer.wait(stack.enter_async_context(call))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import httpx
 from aiolimiter import AsyncLimiter
 
-from agent_service.model.catalog import Catalog
+from agent_service.model.catalog import ModelCatalog
 from agent_service.model.connections import LOOPBACK_HOSTS, Connections
 from agent_service.settings.model import ModelSettings
 from workcell.errors import ConfigurationError
@@ -43,7 +43,7 @@ class Endpoint:
             )
 
         self.connections = Connections(self.base_url, self.api_key)
-        self.catalog = Catalog(self.base_url, self.connections, settings)
+        self.catalog = ModelCatalog(self.base_url, self.connections, settings)
         self._slots = asyncio.Semaphore(own["max_concurrency"])
         self._pace: AsyncLimiter | None = None
         if a_second := own["requests_per_minute"] / 60:

@@ -78,10 +78,10 @@ def _suspects(messages: Sequence[Message], model: str) -> int:
 def _usable(request: ModelRequest, refusal: tuple[int, str] | None) -> Sequence[Message]:
     messages = request.messages
     images = {
-        (index, place): image
+        (index, position): image
         for index, message in enumerate(messages)
         if not isinstance(message, AssistantMessage)
-        for place, image in enumerate(message.images)
+        for position, image in enumerate(message.images)
     }
     if not images:
         return messages
@@ -127,9 +127,9 @@ def _without(message: Message, index: int, causes: dict[tuple[int, int], str]) -
     if isinstance(message, AssistantMessage) or not message.images:
         return message
     lines, kept = [message.text], []
-    for place, image in enumerate(message.images):
-        if cause := causes[index, place]:
-            lines.append(f"[Image {place + 1} was left out, so you have not seen it: {cause}]")
+    for position, image in enumerate(message.images):
+        if cause := causes[index, position]:
+            lines.append(f"[Image {position + 1} was left out, so you have not seen it: {cause}]")
         else:
             kept.append(image)
     return replace(message, text="\n".join(lines), images=tuple(kept))

@@ -104,8 +104,8 @@ class ReplyBuilder:
         truncated = self._truncated
         calls, call_fields = self._finished_calls()
         if not calls and not text.strip():
-            cure = ": its tokens ran out first, so raise max_tokens" if truncated else ""
-            raise CallError(Reason.BAD_REPLY, f"the reply was empty{cure}")
+            remedy = ": its tokens ran out first, so raise max_tokens" if truncated else ""
+            raise CallError(Reason.BAD_REPLY, f"the reply was empty{remedy}")
         private = {
             "reasoning_details": [
                 detail

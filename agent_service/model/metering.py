@@ -74,9 +74,9 @@ class Metered:
         cause = "".join(
             c for c in " ".join(cause.split())[:MAX_CAUSE_CHARACTERS] if c.isprintable()
         )
-        cures: dict[str, str] = {
+        remedies: dict[str, str] = {
             Reason.UNAUTHENTICATED: f" Check {self.endpoint.key_variable}.",
             Reason.NO_CREDIT: " Add credit, raise the key's limit, or lower max_tokens.",
             Reason.NOT_FOUND: " Check the model's name and the base URL.",
         }
-        return f"{request.model}: {cause.rstrip('.')}.{cures.get(error.reason, '')}"
+        return f"{request.model}: {cause.rstrip('.')}.{remedies.get(error.reason, '')}"

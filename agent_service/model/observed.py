@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,8 +23,8 @@ from agent_service.model.protocol import (
     UserMessage,
 )
 from agent_service.telemetry.metrics import SECONDS_BUCKETS, model_label
+from agent_service.telemetry.spans import content_masker
 from workcell._common.tracing import mark_failed, span
-from workcell._server.masking import Masker
 
 _SECONDS = Histogram(
     "workcell_model_call_seconds",
@@ -34,9 +33,6 @@ _SECONDS = Histogram(
     buckets=SECONDS_BUCKETS,
 )
 _BREAKER = Gauge("workcell_breaker_open", "1 while tasks are kept from the model.", ["model"])
-
-content_masker: ContextVar[Masker | None] = ContextVar("content_masker", default=None)
-"""The running task's masker, if the operator wants text in the traces."""
 
 
 @dataclass(frozen=True)

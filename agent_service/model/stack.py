@@ -179,7 +179,7 @@ async def _check_name(candidate: Candidate) -> None:
     name, catalog = candidate.name[:MAX_NAME_CHARACTERS], candidate.endpoint.catalog
     if name != candidate.name or await catalog.is_unknown(name):
         near = difflib.get_close_matches(name, catalog.listed, n=1)
-        cure = f"Did you mean {near[0]!r}?" if near else "Use a name that its /models lists."
+        remedy = f"Did you mean {near[0]!r}?" if near else "Use a name that its /models lists."
         raise InvalidArgumentError(
-            "UNKNOWN_MODEL", f"{candidate.endpoint.base_url} has no model {name!r}. {cure}"
+            "UNKNOWN_MODEL", f"{candidate.endpoint.base_url} has no model {name!r}. {remedy}"
         )

@@ -29,8 +29,8 @@ class Timeouts:
 class StallTimer:
     """A socket's own timeout would not do, since keep-alives could hold it off for ever."""
 
-    def __init__(self, patience: Timeouts) -> None:
-        self._patience = patience
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
         self._now = asyncio.get_running_loop().time
         self._started = self._last_byte = self._last_output = self._now()
         self._has_output = self._is_finished = False
@@ -58,10 +58,10 @@ class StallTimer:
             self._waiting = None
 
     def _deadline(self) -> tuple[float, str, float]:
-        patience, phase = self._patience, self._has_output
-        silence, quiet = patience.silence[phase], patience.quiet[phase]
+        timeouts, phase = self._timeouts, self._has_output
+        silence, quiet = timeouts.silence[phase], timeouts.quiet[phase]
         return min(
             (self._last_byte + silence, "it stalled, with no data for", silence),
             (self._last_output + quiet, "it stalled, with no output for", quiet),
-            (self._started + patience.call_seconds, "the reply took over", patience.call_seconds),
+            (self._started + timeouts.call_seconds, "the reply took over", timeouts.call_seconds),
         )

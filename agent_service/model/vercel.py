@@ -21,10 +21,10 @@ from agent_service.model.timeouts import StallTimer, Timeouts
 @dataclass(frozen=True)
 class VercelModel:
     endpoint: Endpoint
-    patience: Timeouts
+    timeouts: Timeouts
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        endpoint, builder, timer = self.endpoint, ReplyBuilder(request), StallTimer(self.patience)
+        endpoint, builder, timer = self.endpoint, ReplyBuilder(request), StallTimer(self.timeouts)
         sees_images = (await endpoint.catalog.info(request.model)).sees_images
         body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
         messages = [_message(message) for message in body.pop("messages")]

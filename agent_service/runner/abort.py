@@ -8,9 +8,9 @@ from pydantic import ValidationError
 from agent_service.journal.journal import stored
 from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.spending import Spending, usage_from_proto, usage_to_proto
+from agent_service.proto_values import usage_in
 from agent_service.runner.completion import CANCELLED
 from agent_service.runner.services import Services
-from agent_service.store.accounts import usage_in
 from agent_service.store.claims import TaskClaim
 from agent_service.store.events import Ending
 from agent_service.store.inboxes import CANCEL_KEY
@@ -38,7 +38,7 @@ async def abort(services: Services, claim: TaskClaim, reason: str, message: str)
     if task.finished_at:
         return
     result = pb.Result(status=pb.TASK_STATUS_FAILED)
-    if any(letter.key == CANCEL_KEY for letter in await store.inboxes.read(claim.task_id)):
+    if any(message.key == CANCEL_KEY for message in await store.inboxes.read(claim.task_id)):
         result.status, reason = pb.TASK_STATUS_CANCELLED, CANCELLED
     result.error.reason, result.error.message = reason, services.masker.text(valid_text(message))
     with suppress(DecodeError):

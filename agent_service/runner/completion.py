@@ -1,33 +1,107 @@
-"""Ends a task: stops what still runs, and writes the result."""
+"""Ends a task: reviews the answer, stops what still runs, and writes the result."""
 
 import asyncio
 import time
 from contextlib import suppress
 
+from agent_service.interruptions import TaskFailedError
+from agent_service.journal.metadata import EventMetadata, Topic
 from agent_service.journal.spending import usage_to_proto
 from agent_service.journal.state import BASELINE
 from agent_service.journal.trials import Trial
-from agent_service.memory.recording import recording
-from agent_service.proto_values import to_value
+from agent_service.memory.recording import FinishedTask, recording
+from agent_service.proto_values import from_struct, to_value
 from agent_service.runner.run import Run
-from agent_service.runner.tool_executor import record_result
-from agent_service.schemas import parse_json_answer
+from agent_service.runner.tool_executor import Outcome, record_result
+from agent_service.schemas import parse_json_answer, violations
 from agent_service.store.events import Ending
-from agent_service.text import valid_text
-from agent_service.tools.tool import Output, ToolContext
-from agent_service.workspace.patches import publish, withheld, without
+from agent_service.text import MAX_OUTPUT_CHARS, QUOTED_CHARS, head_and_tail, valid_text
+from agent_service.tools.catalog import MEMORY_TOOLS
+from agent_service.tools.tool import Output
+from agent_service.verification.protection import MAX_NAMED_FILES
+from agent_service.verification.verdict import verify
+from agent_service.workspace.patches import (
+    MAX_STEP_BYTES,
+    names,
+    overwritten_secrets,
+    publish,
+    too_large,
+    withheld,
+    without,
+)
 from agent_service.workspace.sandbox_connection import SandboxLostError
+from workcell._server.masking import MASK
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
 CANCELLED = "CANCELLED"
 # A sandbox service that is away must not hold up the end for long. The stored steps remain.
 WIND_DOWN_SECONDS = 20.0
+DEFAULT_CHECK_ROUNDS = 3
+MAX_ANSWER_ROUNDS = 3
+CHANGED_TEST_ROUNDS = 2
+
+
+async def accepts(run: Run, answer: str) -> bool:
+    request, state = run.request, run.state
+    await run.workspace.save(everything=True)
+    if state.needs_loss_notice(state.main):
+        return False
+    if state.main.truncated:
+        problem = "The answer was cut off by the limit on tokens (model.max_tokens)."
+        return await _send_back(run, "truncation", problem, "Give it whole, and more briefly.")
+    if request.HasField("output_schema") and (problem := await _schema_problem(run, answer)):
+        return await _send_back(run, "schema", problem, "Answer again, with only the JSON.")
+    if large := names(too_large(state.files), MAX_NAMED_FILES):
+        problem = (
+            f"A step's changes may take {MAX_STEP_BYTES >> 20} MiB in the patch. These files did "
+            f"not fit: {', '.join(large)}."
+        )
+        return await _send_back(run, "size", problem, "Move the large ones to /tmp.")
+    if overwritten := await overwritten_secrets(run.journal, state.files):
+        where = ", ".join(overwritten[:MAX_NAMED_FILES])
+        problem = f"The changes put {MASK} in place of a secret's real value, in {where}."
+        advice = (
+            "That word is only how a secret is shown to you. Restore the real text from git or "
+            "another copy, and then edit round it."
+        )
+        return await _send_back(run, "secret", problem, advice)
+    if (request.checks or request.protected_paths) and (objection := await verify(run.workspace)):
+        return await _send_back(run, *objection)
+    return True
+
+
+async def _schema_problem(run: Run, answer: str) -> str:
+    try:
+        value = parse_json_answer(answer)
+    except ValueError as error:
+        return f"The answer is not JSON: {error}"
+    found = await violations(from_struct(run.request.output_schema), value)
+    return "The answer does not satisfy the schema:\n" + "\n".join(found) if found else ""
+
+
+async def _send_back(run: Run, topic: Topic, problem: str, advice: str, remedy: str = "") -> bool:
+    """Tells the agent, or fails once it has had its rounds."""
+    sent = run.state.message_counts
+    check_rounds = run.request.max_check_rounds or DEFAULT_CHECK_ROUNDS
+    rounds, reason = {
+        "truncation": (MAX_ANSWER_ROUNDS, "OUTPUT_TRUNCATED"),
+        "schema": (MAX_ANSWER_ROUNDS, "INVALID_OUTPUT"),
+        "size": (MAX_ANSWER_ROUNDS, "PATCH_TOO_LARGE"),
+        "secret": (MAX_ANSWER_ROUNDS, "SECRET_OVERWRITTEN"),
+        "checks": (check_rounds - sent["tests"], "CHECKS_FAILED"),
+        "tests": (min(CHANGED_TEST_ROUNDS, check_rounds - sent["checks"]), "TESTS_CHANGED"),
+    }[topic]
+    if sent[topic] + 1 >= rounds:
+        raise TaskFailedError(reason, f"{head_and_tail(problem, QUOTED_CHARS)}\n{remedy}".strip())
+    text = f"{head_and_tail(problem, MAX_OUTPUT_CHARS)}\n\n{advice}"
+    await run.journal.add_message("", text, EventMetadata(topic=topic))
+    return False
 
 
 async def succeed(run: Run, answer: str) -> None:
     """Raises `UnreadInboxError`, and leaves the task open, if a caller has just written to it."""
-    read = len(run.inbox.letters)
+    read = len(run.inbox.messages)
     result = await _result(run, pb.TASK_STATUS_SUCCEEDED)
     result.output, result.verified = answer, bool(run.request.checks and result.patch.size_bytes)
     if run.request.checks and not result.verified:
@@ -42,15 +116,15 @@ async def succeed(run: Run, answer: str) -> None:
 async def fail(run: Run, error: WorkcellError) -> None:
     cancelled = error.reason == CANCELLED
     await run.workspace.stop_saving()
-    await run.journal.settled()
+    await run.journal.flush()
     with suppress(TimeoutError, SandboxLostError, WorkcellError):
         async with asyncio.timeout(WIND_DOWN_SECONDS):
-            await run.provisioner.settled()
+            await run.workspace.provisioner.settled()
             if sandbox := run.workspace.current():
                 await sandbox.kill_commands()
             await _close_open_calls(run)
             await run.workspace.save_if_possible(everything=True)
-    await run.journal.settled()
+    await run.journal.flush()
     await _close_open_calls(run)
     result = await _result(run, pb.TASK_STATUS_CANCELLED if cancelled else pb.TASK_STATUS_FAILED)
     result.error.reason, result.error.message = error.reason, valid_text(error.message)
@@ -68,8 +142,8 @@ async def _close_open_calls(run: Run) -> None:
             if call.announced and not call.result:
                 ran = "It may have had some of its effect." if call.released_at else ""
                 error = f"The task stopped before this call finished. {ran}".strip()
-                use = ToolContext(run, conversation, call, changed_paths=[])
-                await record_result(use, Output(""), error, 0)
+                outcome = Outcome(Output(""), error, changed_paths=[])
+                await record_result(run.journal, conversation, call, outcome)
 
 
 async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
@@ -90,9 +164,9 @@ async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
 
 
 async def _add_turn_patch(run: Run, result: pb.Result) -> None:
-    origin, files = run.state.origin, run.state.files
+    initial, files = run.state.initial, run.state.files
     change = await run.workspace.between(
-        without(origin.files, origin.withheld), without(files, withheld(run.request, files))
+        without(initial.files, initial.withheld), without(files, withheld(run.request, files))
     )
     result.turn_patch.CopyFrom(await publish(run.journal, change))
 
@@ -100,7 +174,8 @@ async def _add_turn_patch(run: Run, result: pb.Result) -> None:
 async def _finish(run: Run, result: pb.Result, inbox_read: int | None) -> None:
     sandbox, services = run.workspace.current(), run.services
     keep_until = time.time() + services.settings.keep_sandbox_seconds
-    also = await recording(run, result)
+    task = FinishedTask(run.request, run.state, run.inbox, result, [t.name for t in MEMORY_TOOLS])
+    also = await recording(services.store.memories, run.journal, task)
     ending = Ending(inbox_read, sandbox.ref.id if sandbox else "", keep_until, also)
     await run.journal.append(pb.Event(finished=pb.Finished(result=result)), ending=ending)
     services.janitor.wake()

@@ -1,28 +1,32 @@
 """The agent's loop. It reads only the folded state, so it starts and recovers in the same way."""
 
+from functools import partial
+
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.conversation import Conversation
-from agent_service.journal.metadata import EventMetadata
+from agent_service.journal.metadata import FROM_CALLER, EventMetadata
 from agent_service.journal.repetition import STOP_AT_REPEATS
 from agent_service.runner.model_turn import take_model_turn
 from agent_service.runner.run import Run
-from agent_service.runner.tool_executor import run_calls
+from agent_service.runner.sub_agents import run_sub_agent
+from agent_service.runner.tool_executor import ToolExecutor
 from agent_service.runner.written_calls import correct_written_call
 
-RETHINK = (
+REPETITION_WARNING = (
     "You are repeating yourself: the same calls or the same failure, several times over. Stop and "
-    "re-plan. Say what the results tell you, question what you assumed, and try something "
+    "re-plan. Say what the results add you, question what you assumed, and try something "
     "different. "
     "If the goal can't be reached, stop now and say why, with give_up if you have it."
 )
 
 
-async def converse(run: Run, conversation: Conversation) -> str:
+async def run_agent(run: Run, conversation: Conversation) -> str:
     """Runs one agent until it answers."""
+    executor = ToolExecutor(run, conversation, partial(run_sub_agent, run_agent, run, conversation))
     while True:
-        await run_calls(run, conversation)
+        await executor.run_calls()
         await correct_written_call(run, conversation)
-        await _pass_on_news(run, conversation)
+        await _add_pending_messages(run, conversation)
         if conversation.gave_up:
             raise TaskFailedError("GAVE_UP", conversation.gave_up)
         if conversation.answer is not None:
@@ -33,8 +37,8 @@ async def converse(run: Run, conversation: Conversation) -> str:
         await take_model_turn(run, conversation)
 
 
-async def _pass_on_news(run: Run, conversation: Conversation) -> None:
-    tell, agent = run.journal.tell, conversation.id
+async def _add_pending_messages(run: Run, conversation: Conversation) -> None:
+    add, agent = run.journal.add_message, conversation.id
     if conversation.repetition.stuck:
         raise TaskFailedError(
             "STUCK",
@@ -42,9 +46,9 @@ async def _pass_on_news(run: Run, conversation: Conversation) -> None:
             "See the trace, and continue the task with a hint.",
         )
     if conversation.repetition.needs_warning:
-        await tell(agent, RETHINK, EventMetadata(topic="repetition"))
+        await add(agent, REPETITION_WARNING, EventMetadata(topic="repetition"))
     if not conversation.sub_agent:
         for text in run.inbox.unread_messages():
-            await tell(agent, text, EventMetadata(topic="letter"))
-    if run.state.must_hear_of_loss(conversation):
-        await tell(agent, conversation.loss, EventMetadata(topic="loss"))
+            await add(agent, text, EventMetadata(topic=FROM_CALLER))
+    if run.state.needs_loss_notice(conversation):
+        await add(agent, conversation.loss, EventMetadata(topic="loss"))

@@ -37,7 +37,7 @@ CANCELLED_CALL = "The call was stopped before its reply was whole. Its usage is 
 
 def model_request(request: pb.RunTaskRequest, **fields: Any) -> ModelRequest:
     options = request.model
-    asking = ModelRequest(
+    common = ModelRequest(
         system="",
         messages=[],
         model=options.primary,
@@ -46,17 +46,17 @@ def model_request(request: pb.RunTaskRequest, **fields: Any) -> ModelRequest:
         max_tokens=options.max_tokens or None,
         cache=options.cache,
     )
-    return replace(asking, **fields)
+    return replace(common, **fields)
 
 
-def request_for(run: Run, conversation: Conversation) -> ModelRequest:
-    origin, claim, sub_agent = run.state.origin, run.journal.claim, conversation.sub_agent
+def _request_for(run: Run, conversation: Conversation) -> ModelRequest:
+    initial, claim, sub_agent = run.state.initial, run.journal.claim, conversation.sub_agent
     return model_request(
         run.request,
-        system=origin.system,
+        system=initial.system,
         messages=conversation.messages,
-        tools=[spec for spec in origin.tools if not sub_agent or spec.name in sub_agent.tools],
-        model=sub_agent.model if sub_agent else run.request.model.primary,
+        tools=[spec for spec in initial.tools if not sub_agent or spec.name in sub_agent.tools],
+        model=conversation.model(run.request),
         session_id=claim.task_id,
         tenant=claim.tenant,
         # With cached replies, a later attempt would only repeat the first.
@@ -74,7 +74,7 @@ async def take_model_turn(run: Run, conversation: Conversation) -> None:
     run.turns_under_way += 1
     try:
         await _fit_and_ask(
-            run, conversation, lambda: replace(request_for(run, conversation), on_cancel=on_cancel)
+            run, conversation, lambda: replace(_request_for(run, conversation), on_cancel=on_cancel)
         )
     except asyncio.CancelledError:
         # The provider bills for it, so it counts towards the task's and the tenant's limits.
@@ -133,7 +133,7 @@ async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> N
         nonlocal first
         if text:
             delta, first = pb.TextDelta(text=valid_text(text), first=first), False
-            journal.show(pb.Event(text_delta=delta, parent_call_id=conversation.id))
+            journal.publish_live(pb.Event(text_delta=delta, parent_call_id=conversation.id))
 
     async with aclosing(run.services.models.stream(request)) as events:
         async for event in events:
@@ -150,7 +150,8 @@ async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> N
 
 
 async def _record_turn(run: Run, conversation: Conversation, reply: Reply) -> None:
-    message = masked(reply.message, run.journal.masker)
+    prose_tools = [name for name, tool in run.tools.items() if tool.takes_prose]
+    message = masked(reply.message, run.journal.masker, prose_tools)
     turn = pb.ModelTurn(model=message.model, text=message.text, usage=usage_to_proto(reply.usage))
     await run.journal.append(
         pb.Event(model_turn=turn, parent_call_id=conversation.id),

@@ -1,7 +1,6 @@
 """What every task and every call shares. `main` wires it by hand."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from agent_service.journal.hub import Hub
 from agent_service.memory.recall import Memory
@@ -9,13 +8,11 @@ from agent_service.model.stack import Models
 from agent_service.prompts import Prompts
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
+from agent_service.tools.catalog import ToolCatalog
 from agent_service.workspace.provision import Cleaner
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._server.masking import Masker
 from workcell.agent import v1 as pb
-
-if TYPE_CHECKING:
-    from agent_service.tools.catalog import Catalog
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Services:
     prompts: Prompts
     sandboxes: SandboxClients
     janitor: Cleaner
-    catalog: "Catalog"
+    catalog: ToolCatalog
     memory: Memory
     operator_rules: list[pb.PermissionRule]
     masker: Masker

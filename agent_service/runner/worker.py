@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import structlog
 
@@ -19,23 +20,22 @@ from agent_service.journal.inbox import Inbox
 from agent_service.journal.journal import Journal, load_state
 from agent_service.journal.spending import max_seconds, over_budget
 from agent_service.request_rules import secrets_of
-from agent_service.runner import completion as ending
+from agent_service.runner import completion
 from agent_service.runner.abort import abort, cause_of
-from agent_service.runner.loop import converse
+from agent_service.runner.loop import run_agent
 from agent_service.runner.model_turn import model_request
-from agent_service.runner.review import accepts
 from agent_service.runner.run import Run
 from agent_service.runner.services import Services
 from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Priority
 from agent_service.store.events import UnreadInboxError
 from agent_service.store.inboxes import CANCEL_KEY
-from agent_service.telemetry.spans import task_span
+from agent_service.telemetry.spans import content_masker, task_span
+from agent_service.tools.permissions.policy import Policy
 from agent_service.verification.baseline import run_baseline
 from agent_service.workspace.cloning import clone
 from agent_service.workspace.provision import Provisioner
 from agent_service.workspace.sandbox_connection import SandboxLostError
-from agent_service.workspace.setup import Setup
 from agent_service.workspace.workspace import Workspace
 from workcell._common.tracing import mark_failed
 from workcell._server.offloading import offload
@@ -74,7 +74,7 @@ async def _claim_and_work(services: Services, task_id: str, dispatched_at: float
         return None
     with (
         structlog.contextvars.bound_contextvars(task_id=task_id, tenant=claim.tenant),
-        services.hub.subscribe(inbox_topic(task_id)) as letters,
+        services.hub.subscribe(inbox_topic(task_id)) as arrivals,
     ):
         try:
             run = await _load(services, claim)
@@ -85,9 +85,9 @@ async def _claim_and_work(services: Services, task_id: str, dispatched_at: float
             message = f"The task can't be loaded. {cause_of(error)}"
             await abort(services, claim, "TASK_UNREADABLE", message)
             return None
-        with task_span(run) as traced:
+        with _span(run) as traced:
             try:
-                await _within_limits(run, letters)
+                await _within_limits(run, arrivals)
             except Waiting as wait:
                 await services.store.tasks.mark_waiting(claim)
                 return wait.expires
@@ -95,7 +95,7 @@ async def _claim_and_work(services: Services, task_id: str, dispatched_at: float
                 mark_failed(traced, error)
                 await _fail(run, error)
             finally:
-                run.provisioner.stop()
+                run.workspace.provisioner.stop()
                 await run.workspace.stop_saving()
     return None
 
@@ -104,20 +104,20 @@ async def _until_room(services: Services, task_id: str) -> None:
     """On a full disk, a task would pay for turns that it can't store. Only its cancellation can."""
     store = services.store
     while not await store.database.has_room(Priority.WORK_UNDER_WAY):
-        if any(letter.key == CANCEL_KEY for letter in await store.inboxes.read(task_id)):
+        if any(message.key == CANCEL_KEY for message in await store.inboxes.read(task_id)):
             return
         await asyncio.sleep(ROOM_POLL_SECONDS)
 
 
 async def _fail(run: Run, error: TaskFailedError) -> None:
     try:
-        await ending.fail(run, error)
+        await completion.fail(run, error)
     except Exception as obstacle:
         may_pass = isinstance(obstacle, FencedError | StoreUnavailableError)
         if may_pass and not (isinstance(obstacle, DiskFullError) and run.inbox.cancelled):
             raise
         log.exception("result_not_made")
-        await run.journal.settled()
+        await run.journal.flush()
         message = f"{error.message} Its result has no trace or patch. {cause_of(obstacle)}"
         await abort(run.services, run.journal.claim, error.reason, run.journal.masker.text(message))
 
@@ -132,19 +132,31 @@ async def _load(services: Services, claim: TaskClaim) -> Run:
     inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
     await inbox.refresh()
     provisioner = Provisioner(journal, request, services.sandboxes, services.janitor)
-    setup = Setup(journal, request)
-    workspace = Workspace(journal, provisioner, setup, store.leases)
+    workspace = Workspace(journal, request, provisioner, store.leases)
     tools = services.catalog.for_tenant(claim.tenant).named(
-        request, [spec.name for spec in state.origin.tools]
+        request, [spec.name for spec in state.initial.tools]
     )
-    return Run(services, request, journal, inbox, provisioner, setup, workspace, tools)
+    policy = Policy(request, services.operator_rules, state)
+    return Run(services, request, journal, inbox, workspace, policy, tools)
 
 
-async def _within_limits(run: Run, letters: Subscription) -> None:
+def _span(run: Run) -> AbstractContextManager[Any]:
+    """The journal names its parent, so a wait or a restart keeps the trace."""
+    claim, state = run.journal.claim, run.state
+
+    def tokens() -> tuple[int, int]:
+        return state.spending.total.prompt_tokens, state.spending.total.completion_tokens
+
+    content_masker.set(run.journal.masker if run.services.settings.trace_content else None)
+    model = run.request.model.primary or run.services.models.primary
+    return task_span(claim.task_id, claim.tenant, model, state.initial.trace, tokens)
+
+
+async def _within_limits(run: Run, arrivals: Subscription) -> None:
     """Stops the work at a cancellation or at the end of its time, wherever it is."""
     seconds = max_seconds(run.request.budget)
-    work = asyncio.create_task(_pursue(run))
-    cancellation = asyncio.create_task(run.inbox.until_cancelled(letters))
+    work = asyncio.create_task(_run_to_end(run))
+    cancellation = asyncio.create_task(run.inbox.until_cancelled(arrivals))
     try:
         await asyncio.wait(
             [work, cancellation],
@@ -155,11 +167,11 @@ async def _within_limits(run: Run, letters: Subscription) -> None:
         work.cancel()
         cancellation.cancel()
         await asyncio.wait([work, cancellation])
-        await run.journal.settled()
+        await run.journal.flush()
     if run.state.finished:
         return
     if run.inbox.cancelled:
-        raise TaskFailedError(ending.CANCELLED, "The task was cancelled.")
+        raise TaskFailedError(completion.CANCELLED, "The task was cancelled.")
     if work.cancelled():
         raise over_budget("max_duration", f"{seconds:g} s")
     try:
@@ -173,18 +185,18 @@ async def _within_limits(run: Run, letters: Subscription) -> None:
         raise TaskFailedError("SERVICE_FAULT", "The service failed; see its log.") from error
 
 
-async def _pursue(run: Run) -> None:
+async def _run_to_end(run: Run) -> None:
     if run.inbox.cancelled:
         return
     await _prepare(run)
     while not run.state.finished:
         try:
-            answer = await converse(run, run.state.main)
-            if await accepts(run, answer) and not run.inbox.unread_messages():
+            answer = await run_agent(run, run.state.main)
+            if await completion.accepts(run, answer) and not run.inbox.unread_messages():
                 if run.inbox.cancelled:
                     return
                 with suppress(SandboxLostError):  # the next round's save finds that out
-                    await ending.succeed(run, answer)
+                    await completion.succeed(run, answer)
         except UnreadInboxError:
             await run.inbox.refresh()
         except Waiting as wait:
@@ -208,8 +220,8 @@ async def _prepare(run: Run) -> None:
     if state.spending.steps:
         return
     if request.workspace.HasField("git") and not state.base_commit:
-        await clone(run.journal, run.provisioner, request)
-    await run_baseline(run)
+        await clone(run.journal, run.workspace.provisioner, request)
+    await run_baseline(run.workspace)
     tried = bool(request.checks)
     if not tried and (request.setup or request.sandbox.ByteSize() or state.workspace_artifact_id):
         await run.workspace.ready()
@@ -217,7 +229,7 @@ async def _prepare(run: Run) -> None:
 
 async def _start_over(run: Run, error: TaskFailedError) -> None:
     await run.workspace.stop_saving()
-    await run.journal.settled()
+    await run.journal.flush()
     sandbox = run.workspace.current()
     started = pb.AttemptStarted(
         attempt=run.state.attempt + 1,
@@ -225,4 +237,4 @@ async def _start_over(run: Run, error: TaskFailedError) -> None:
     )
     await run.journal.append(pb.Event(attempt_started=started))
     if sandbox:
-        await run.provisioner.release(sandbox)
+        await run.workspace.provisioner.release(sandbox)

@@ -39,4 +39,4 @@ async def correct_written_call(run: Run, conversation: Conversation) -> None:
             f"The model wrote its tool calls as text {corrections + 1} times in a row. Check that "
             "its server parses this model's tool calls, or choose another model.",
         )
-    await run.journal.tell(conversation.id, CORRECTION, EventMetadata())
+    await run.journal.add_message(conversation.id, CORRECTION, EventMetadata())

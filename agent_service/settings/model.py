@@ -1,4 +1,4 @@
-"""Which models to ask, where, and how patiently."""
+"""Which models to ask, where, and with what timeouts."""
 
 import re
 from pathlib import Path

@@ -11,6 +11,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, case, select, update
 
+from agent_service.proto_values import usage_in
 from agent_service.store.database import Database
 from agent_service.store.schema import accounts
 from workcell._common.tenant_limits import LimitsOf
@@ -21,12 +22,6 @@ DAY_SECONDS = 24 * 3600
 _NOTHING = pb.Usage()
 _FREE_SPACE = "Delete tasks, artifacts or memory entries"
 _WAIT_A_DAY = "Wait for midnight UTC"
-
-
-def usage_in(event: pb.Event) -> pb.Usage | None:
-    """What the event says was spent. A result only sums up the events before it."""
-    usage: pb.Usage | None = getattr(getattr(event, event.WhichOneof("kind") or ""), "usage", None)
-    return usage if usage and usage.ByteSize() else None
 
 
 def _today() -> int:

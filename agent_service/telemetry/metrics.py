@@ -1,14 +1,14 @@
 """The metrics and the last log line of tasks, and a count of the unfinished ones."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 import structlog
 from prometheus_client import Counter, Gauge, Histogram
 
 from agent_service.interruptions import StoreUnavailableError
-from agent_service.store.accounts import usage_in
-from agent_service.store.tasks import Tasks
+from agent_service.proto_values import usage_in
 from workcell._server.metrics import LIMIT_HITS, BoundedLabel, reason_label
 from workcell.agent import v1 as pb
 
@@ -59,10 +59,10 @@ def _log_ending(result: pb.Result, elapsed: float) -> None:
     )
 
 
-async def keep_counting(tasks: Tasks) -> None:
+async def keep_counting(count_by_status: Callable[[], Awaitable[Mapping[int, int]]]) -> None:
     while True:
         with suppress(StoreUnavailableError):
-            counts = await tasks.count_unfinished()
+            counts = await count_by_status()
             for status in _UNFINISHED:
                 _TASKS.labels(_status_label(status)).set(counts.get(status, 0))
         await asyncio.sleep(COUNT_SECONDS)

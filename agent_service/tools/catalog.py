@@ -2,26 +2,34 @@
 
 import asyncio
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
+from importlib.util import find_spec
 from typing import Self
 
+from agent_service.memory.recall import Memory
+from agent_service.model.stack import Models
 from agent_service.request_rules import TOOL_NAME, require
-from agent_service.tools.builtin.give_up import give_up
+from agent_service.settings import AgentSettings
+from agent_service.store import Store
+from agent_service.tools.builtin.arithmetic import math
+from agent_service.tools.builtin.control import exit_plan, give_up, task, todo_write
+from agent_service.tools.builtin.governance import governance_note
 from agent_service.tools.builtin.memory import recall, remember
-from agent_service.tools.builtin.planning import exit_plan, todo_write
 from agent_service.tools.builtin.reading import glob, grep, list_dir, read_file
-from agent_service.tools.builtin.run_setup import run_setup
-from agent_service.tools.builtin.shell import bash, execute
-from agent_service.tools.builtin.sub_agents import task
+from agent_service.tools.builtin.shell import bash, execute, run_setup
+from agent_service.tools.builtin.web_fetch import web_fetch
+from agent_service.tools.builtin.web_search import open_web_search
 from agent_service.tools.builtin.writing import edit_file, multi_edit, write_file
 from agent_service.tools.client import client_tool
 from agent_service.tools.mcp.servers import SEPARATOR, McpServer
-from agent_service.tools.permissions.rules import suits_reading
 from agent_service.tools.tool import Tool
+from agent_service.workspace.sandbox_services import SandboxClients
 from workcell.agent import v1 as pb
-from workcell.errors import InvalidArgumentError
+from workcell.errors import ConfigurationError, InvalidArgumentError
 
 DEFAULT_TOOLS = (
     *(bash, execute, read_file, write_file, edit_file, multi_edit),
@@ -30,15 +38,12 @@ DEFAULT_TOOLS = (
 MEMORY_TOOLS = (remember, recall)
 
 
-class Catalog:
+class ToolCatalog:
     def __init__(
-        self, optional: Iterable[Tool], unavailable: Mapping[str, str], servers: Iterable[McpServer]
+        self, tools: Iterable[Tool], unavailable: Mapping[str, str], servers: Iterable[McpServer]
     ) -> None:
         """`unavailable` says, for each tool that this service is not set up for, what it lacks."""
-        self._tools = {
-            t.name: t
-            for t in (*DEFAULT_TOOLS, give_up, run_setup, exit_plan, *MEMORY_TOOLS, *optional)
-        }
+        self._tools = {tool.name: tool for tool in tools}
         self._servers = {server.name: server for server in servers}
         self._unavailable = unavailable
 
@@ -49,16 +54,16 @@ class Catalog:
         return own
 
     async def offer(self, request: pb.RunTaskRequest) -> list[Tool]:
-        """The tools of a new task."""
+        """The tools to describe to a new task's model."""
         mode = request.permission_mode
         reading = mode == pb.PERMISSION_MODE_READ_ONLY
         servers = filter(None, set(map(self._server_of, request.tools)))
         await asyncio.gather(*(server.discover() for server in servers))
         offered = {tool.name: tool for name in request.tools for tool in self._find(name)}
         if not request.tools and not request.no_default_tools:
-            offered = {t.name: t for t in _defaults(request) if suits_reading(t) or not reading}
+            offered = {t.name: t for t in _defaults(request) if t.suits_read_only or not reading}
         if request.memory:
-            offered |= {t.name: t for t in MEMORY_TOOLS if suits_reading(t) or not reading}
+            offered |= {t.name: t for t in MEMORY_TOOLS if t.suits_read_only or not reading}
         require(
             request.memory or not any(tool.name in offered for tool in MEMORY_TOOLS),
             "remember and recall need a space. Name one in the request's `memory`.",
@@ -74,7 +79,7 @@ class Catalog:
             offered[declared.name] = client_tool(declared)
         for tool in offered.values():
             require(
-                suits_reading(tool) or not reading,
+                tool.suits_read_only or not reading,
                 f"The tool {tool.name} may write, so READ_ONLY mode can't offer it. Leave it out, "
                 "or set read_only on a client tool that changes nothing.",
             )
@@ -84,7 +89,11 @@ class Catalog:
     def named(self, request: pb.RunTaskRequest, names: list[str]) -> dict[str, Tool]:
         """The tools of a stored task, less any that the operator has removed since."""
         known = {name: server.tool(name) for name in names if (server := self._server_of(name))}
-        known |= self._tools | {tool.name: client_tool(tool) for tool in request.client_tools}
+        known |= self._tools
+        for declared in request.client_tools:
+            # Rules on commands hold for a caller's own `bash` too.
+            commands = known[declared.name].commands if declared.name in known else None
+            known[declared.name] = replace(client_tool(declared), commands=commands)
         return {name: known[name] for name in names if name in known}
 
     def _server_of(self, name: str) -> McpServer | None:
@@ -145,3 +154,40 @@ def _check_requirements(request: pb.RunTaskRequest, offered: Mapping[str, Tool])
         raise InvalidArgumentError(
             "BAD_REQUEST", f"These tools require each other: {', '.join(error.args[1])}."
         ) from None
+
+
+@asynccontextmanager
+async def open_catalog(
+    settings: AgentSettings, models: Models, store: Store, memory: Memory, sandboxes: SandboxClients
+) -> AsyncIterator[ToolCatalog]:
+    """Gives each tool what it needs, as far as the service is set up for it."""
+    tools = [
+        *(tool.given(models=models) if tool is read_file else tool for tool in DEFAULT_TOOLS),
+        *(give_up, run_setup, exit_plan),
+        remember.given(store=store.memories),
+        recall.given(memory=memory),
+        math,
+        governance_note.given(notes=store.notes),
+        web_fetch.given(sandboxes=sandboxes),
+    ]
+    unavailable = {}
+    if not find_spec("trafilatura"):
+        unavailable["web_fetch"] = "The service needs an extra: pip install 'workcell[web]'."
+    if settings.mcp_servers and not find_spec("mcp"):
+        raise ConfigurationError(
+            "WORKCELL_MCP_SERVERS_PATH needs an extra: pip install 'workcell[mcp]'."
+        )
+    async with AsyncExitStack() as stack:
+        if web_search := await stack.enter_async_context(open_web_search(settings, models)):
+            tools.append(web_search)
+        else:
+            unavailable["web_search"] = (
+                "The service needs OpenRouter as its model endpoint, or WORKCELL_SEARXNG_URL."
+            )
+        servers = [
+            await stack.enter_async_context(
+                aclosing(McpServer(name, config, settings.mcp_timeout_seconds))
+            )
+            for name, config in settings.mcp_servers.items()
+        ]
+        yield ToolCatalog(tools, unavailable, servers)

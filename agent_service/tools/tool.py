@@ -2,29 +2,19 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from agent_service.journal.conversation import Call, Conversation
-from agent_service.journal.metadata import EventMetadata, Json
-from agent_service.model.protocol import Image, Usage
-from agent_service.runner.run import Run
-from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.sandbox_connection import SandboxLostError
-from workcell.agent import v1 as pb
+from agent_service.journal.metadata import CommandSummary, Json
+from agent_service.model.protocol import Image
 
-T = TypeVar("T")
-
-MAX_READ_TRIES = 2
 MAX_REPORTED_PROBLEMS = 5
-LOST_IN_CALL = (
-    "The sandbox was lost during this call, so its outcome is unknown, and it was not repeated. "
-    "The workspace will be as it was before the call. Run it again if that is safe."
-)
+MAX_SUB_AGENT_DEPTH = 2
 
 
 class ToolError(Exception):
@@ -37,9 +27,9 @@ class Effect(Enum):
     STEERS = auto()
     """Changes only the task's own course, through the journal."""
     CHANGES_SANDBOX = auto()
-    """The sandbox remembers it by `Use.key`, so sending it again is safe."""
+    """The sandbox remembers it by `ToolContext.key`, so sending it again is safe."""
     CHANGES_STORE = auto()
-    """Writes to the database, and itself sees to it, with `Use.key`, that this happens once."""
+    """Writes to the database, and uses `ToolContext.key` to do that only once."""
     CALLER_RUNS = auto()
     """A client tool that may change things. Its wait is its approval."""
     OUTSIDE = auto()
@@ -52,51 +42,9 @@ class Output:
     images: tuple[Image, ...] = ()
     keep: bool = False
     """Stores the text as an artifact even if it is short."""
-
-
-@dataclass
-class ToolContext:
-    """One call of a tool, and all that it may need."""
-
-    run: Run
-    conversation: Conversation
-    call: Call
-    changed_paths: list[str] | None = None
-    spent: Usage | None = None
-    """What the call itself cost, whether or not it succeeded."""
+    command: CommandSummary | None = None
     gave_up: str = ""
-
-    @property
-    def key(self) -> str:
-        """Unique to this call, and the same after a crash."""
-        return f"{self.run.journal.claim.task_id}-{self.call.id}"
-
-    async def append(self, event: pb.Event, detail: EventMetadata | None = None) -> None:
-        event.parent_call_id = self.conversation.id
-        await self.run.journal.append(event, detail)
-
-    async def read(self, operation: Callable[[SandboxHandle], Awaitable[T]]) -> T:
-        """Reads from the sandbox, or from a rebuilt one if that is gone."""
-        for _ in range(MAX_READ_TRIES):
-            sandbox = await self.run.workspace.ready()
-            try:
-                return await operation(sandbox)
-            except SandboxLostError:
-                await self.run.workspace.lose(sandbox)
-        raise ToolError("The sandbox was lost during this call. Try again.")
-
-    async def change(self, operation: Callable[[SandboxHandle], Awaitable[T]], path: str = "") -> T:
-        """Changes the sandbox, at most once. Give `path` if that is the only file it touches."""
-        if self.call.released_at < self.run.state.sandbox_lost_at:
-            raise ToolError(LOST_IN_CALL)
-        sandbox = await self.run.workspace.ready()
-        try:
-            result = await operation(sandbox)
-        except SandboxLostError:
-            await self.run.workspace.lose(sandbox)
-            raise ToolError(LOST_IN_CALL) from None
-        self.changed_paths = [path] if path else []
-        return result
+    """Ends the task as failed, for this reason."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +62,28 @@ class Tool:
     """Takes the same, and says what the call would do, for a person who is to approve it."""
     reads_if: str = ""
     """An argument that, when true, makes a call one that only reads."""
+    commands: Callable[[Json], list[tuple[str, ...]]] | None = None
+    """The simple commands that a call would run, for the permission rules."""
+    read_only_check: Callable[[Json], str] | None = None
+    """Offers the tool to an agent that may only read. Says why a call is refused there, if so."""
+    submits_plan: bool = False
+    """A call asks the caller to end PLAN mode."""
+    takes_prose: bool = False
+    """Its arguments are only for a reader, so a call may run with a mask in place of a secret."""
+    max_depth: int = MAX_SUB_AGENT_DEPTH
+    """The deepest agent that is offered it. The main agent's depth is 0."""
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.effect in (Effect.READS, Effect.STEERS)
+
+    @property
+    def suits_read_only(self) -> bool:
+        return self.is_harmless or self.read_only_check is not None
+
+    def given(self, **needs: object) -> Self:
+        """Binds the keyword-only parameters of its function, which the model does not see."""
+        return replace(self, run=partial(self.run, **needs))
 
     def only_reads(self, arguments: Json) -> bool:
         return self.effect is Effect.READS or (
@@ -133,6 +103,7 @@ def tool(effect: Effect, **options: Any) -> Callable[[Callable[..., Awaitable[An
         fields: dict[str, Any] = {
             p.name: (p.annotation, ... if p.default is p.empty else p.default)
             for p in list(inspect.signature(function).parameters.values())[1:]
+            if p.kind is not p.KEYWORD_ONLY
         }
         model = create_model("Input", __config__=ConfigDict(extra="forbid"), **fields)
         schema = model.model_json_schema(schema_generator=_WithoutTitles)
@@ -157,6 +128,11 @@ def tool(effect: Effect, **options: Any) -> Callable[[Callable[..., Awaitable[An
         return Tool(function.__name__, description, schema, effect, parse, function, **options)
 
     return define
+
+
+async def unchecked(arguments: Json) -> Json:
+    """The `parse` of a tool that takes its arguments whole, and checks them itself."""
+    return {"arguments": arguments}
 
 
 def bad_arguments(problems: list[str]) -> ToolError:

@@ -5,11 +5,10 @@ import re
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.state import BASELINE
-from agent_service.runner.run import Run
 from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.verification.checks import check_id, run_check
 from agent_service.workspace.provision import Untouched
-from agent_service.workspace.workspace import Prepared
+from agent_service.workspace.workspace import Prepared, Workspace
 from workcell.agent import v1 as pb
 
 MAX_BRIEFED_CHARS = 12_000
@@ -22,29 +21,31 @@ _MISSING_FILE = re.compile(
 _INSTALLED = re.compile(r"^/(?!workspace/)|^~|(^|/)(node_modules|\.?venv|\.tox)/")
 
 
-async def run_baseline(run: Run) -> None:
+async def run_baseline(workspace: Workspace) -> None:
     """Ends the task, before any model call, if a check can't even start."""
-    request, state = run.request, run.state
+    request, state = workspace.request, workspace.state
     done = state.trials[BASELINE].patched.checks
 
     async def try_checks(prepared: Prepared) -> None:
         sandbox = prepared.sandbox
         for number, command in enumerate(request.checks, 1):
             key = f"{BASELINE}-check-{number}"
-            check, report = await run_check(run, sandbox, key, command, is_patched=False)
-            detail = EventMetadata(key=key, trial=BASELINE)
+            check, report = await run_check(workspace, sandbox, key, command, is_patched=False)
+            metadata = EventMetadata(key=key, trial=BASELINE)
             if not state.files:  # a continued task has changes already
-                detail.untouched_reports = {check_id(command): report}
+                metadata.untouched_reports = {check_id(command): report}
             if number == len(request.checks):
-                detail.briefing = run.journal.masker.text(_briefing([*done[: number - 1], check]))
+                metadata.briefing = workspace.journal.masker.text(
+                    _briefing([*done[: number - 1], check])
+                )
                 # Before the last event, or a crash in between would cost another set-up.
-                await _adopt_if_clean(run, prepared)
-            await run.journal.append(pb.Event(check=check), detail)
+                await _adopt_if_clean(workspace, prepared)
+            await workspace.journal.append(pb.Event(check=check), metadata)
         if not state.sandbox or state.sandbox.id != sandbox.ref.id:
-            await run.provisioner.release(sandbox)
+            await workspace.provisioner.release(sandbox)
 
     if len(done) < len(request.checks):
-        await run.workspace.with_prepared("first-run", try_checks, offline=True)
+        await workspace.with_prepared("first-run", try_checks, offline=True)
     for check in done:
         if cannot_start(check.run):
             raise TaskFailedError(
@@ -55,32 +56,34 @@ async def run_baseline(run: Run) -> None:
             )
 
 
-async def _adopt_if_clean(run: Run, prepared: Prepared) -> None:
+async def _adopt_if_clean(workspace: Workspace, prepared: Prepared) -> None:
     """If the checks left no trace, the agent can work here, and the set-up need not run again."""
-    if run.state.sandbox or run.request.sandbox.allowed_hosts:
+    if workspace.state.sandbox or workspace.request.sandbox.allowed_hosts:
         return
     if (await prepared.sandbox.snapshot()).snapshot_id == prepared.snapshot:
-        await run.workspace.adopt(prepared)
+        await workspace.adopt(prepared)
 
 
-async def require_untouched_run(run: Run) -> None:
+async def require_untouched_run(workspace: Workspace) -> None:
     """The baseline is that run, unless it had an earlier task's changes, or kept no reports."""
-    request, state = run.request, run.state
+    request, state = workspace.request, workspace.state
 
     async def try_checks(fresh: Untouched) -> None:
-        await run.setup.run(fresh)
+        await workspace.setup.run(fresh)
         for number, command in enumerate(request.checks, 1):
             key = f"untouched-check-{number}"
-            check, report = await run_check(run, fresh.sandbox, key, command, is_patched=False)
+            check, report = await run_check(
+                workspace, fresh.sandbox, key, command, is_patched=False
+            )
             check.with_original_tests = True
-            detail = EventMetadata(
+            metadata = EventMetadata(
                 key=key, trial=BASELINE, untouched_reports={check_id(command): report}
             )
-            await run.journal.append(pb.Event(check=check), detail)
-        await run.provisioner.release(fresh.sandbox)
+            await workspace.journal.append(pb.Event(check=check), metadata)
+        await workspace.provisioner.release(fresh.sandbox)
 
     if not all(check_id(command) in state.untouched_reports for command in request.checks):
-        await run.provisioner.with_untouched("untouched", try_checks, offline=True)
+        await workspace.provisioner.with_untouched("untouched", try_checks, offline=True)
 
 
 def cannot_start(check: pb.CommandRun) -> bool:

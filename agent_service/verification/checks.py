@@ -3,13 +3,13 @@
 import hashlib
 from functools import partial
 
-from agent_service.runner.run import Run
 from agent_service.verification import reports
 from agent_service.verification.reports import TestReport
 from agent_service.workspace.commands import run_command
 from agent_service.workspace.path_rules import PathRules
 from agent_service.workspace.provision import command_limit
 from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.workspace import Workspace
 from workcell._server.masking import Masker
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
@@ -17,22 +17,22 @@ from workcell.sandbox import v1 as sandbox_pb
 
 
 def check_id(command: str) -> str:
-    """A command may hold a secret, so the journal's details have this in its place."""
+    """A command may hold a secret, so the journal's metadata has this in its place."""
     return hashlib.sha256(command.encode()).hexdigest()[:16]
 
 
 async def run_check(
-    run: Run, sandbox: SandboxHandle, key: str, command: str, *, is_patched: bool
+    workspace: Workspace, sandbox: SandboxHandle, key: str, command: str, *, is_patched: bool
 ) -> tuple[pb.Check, TestReport | None]:
     execution = sandbox_pb.ExecRequest(
-        exec_id=key, command=command, timeout=command_limit(run.request.check_timeout)
+        exec_id=key, command=command, timeout=command_limit(workspace.request.check_timeout)
     )
     ran, report = await reports.run_check(
-        sandbox, execution, partial(run_command, run.journal, sandbox)
+        sandbox, execution, partial(run_command, workspace.journal, sandbox)
     )
-    report = report and await offload(_masked, report, run.journal.masker)
-    before = run.state.untouched_reports[check_id(command)] if is_patched else None
-    tests = await offload(reports.compare, before, report, PathRules(run.request).is_editable)
+    report = report and await offload(_masked, report, workspace.journal.masker)
+    before = workspace.state.untouched_reports[check_id(command)] if is_patched else None
+    tests = await offload(reports.compare, before, report, PathRules(workspace.request).is_editable)
     check = pb.Check(run=ran.report(command), tests=tests if is_patched else None)
     if tests and (tests.problem or tests.missing):
         check.run.passed = False

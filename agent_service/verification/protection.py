@@ -1,26 +1,39 @@
-"""Undoes a change to a protected path as soon as a command has made it."""
+"""Refuses a change to a protected path, or undoes it as soon as a command has made it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
-from agent_service.journal.metadata import AttachedSandbox
+from agent_service.path_patterns import workspace_path
 from agent_service.workspace.changes import changes_between, undo
 from agent_service.workspace.path_rules import PathRules
-from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.sandbox_connection import SandboxLostError
+from agent_service.workspace.workspace import Workspace
 from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 
 MAX_NAMED_FILES = 20
 
 
-async def revert_protected(
-    request: pb.RunTaskRequest, sandbox: SandboxHandle, held: AttachedSandbox, key: str
-) -> str:
-    """Gives a note for the agent, if it had changed any. A repeat gives the same one."""
-    now = (await sandbox.snapshot(operation_id=f"{key}-after")).snapshot_id
-    changes = await changes_between(sandbox, held.snapshot, now)
-    if not (protected := set(filter(PathRules(request).is_protected, changes.kinds))):
+def refusal_of(request: pb.RunTaskRequest, path: str) -> str:
+    if not PathRules(request).is_protected(workspace_path(path)):
         return ""
-    await undo(sandbox, now, held.base, protected, f"{key}-revert")
-    return describe_revert(request, protected)
+    patterns = ", ".join(request.protected_paths)
+    return f"{path} is protected, so it was not changed. Protected: {patterns}."
+
+
+async def revert_protected(workspace: Workspace, key: str) -> str:
+    """Gives a note for the agent, if it had changed any. A repeat gives the same one."""
+    request, sandbox, attached = workspace.request, workspace.current(), workspace.state.sandbox
+    if not (sandbox and attached):
+        return ""
+    # What this misses, as when the disk is full, is found when the agent answers.
+    with suppress(SandboxLostError, ResourceExhaustedError, FailedPreconditionError):
+        now = (await sandbox.snapshot(operation_id=f"{key}-after")).snapshot_id
+        changes = await changes_between(sandbox, attached.snapshot, now)
+        if protected := set(filter(PathRules(request).is_protected, changes.kinds)):
+            await undo(sandbox, now, attached.base, protected, f"{key}-revert")
+            return describe_revert(request, protected)
+    return ""
 
 
 def describe_revert(request: pb.RunTaskRequest, paths: Collection[str]) -> str:

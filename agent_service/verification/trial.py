@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from agent_service.journal.metadata import EventMetadata, Judgement
-from agent_service.runner.run import Run
 from agent_service.verification.checks import check_id, run_check
 from agent_service.verification.judges import Judges, Originals, find_judges
 from agent_service.workspace.changes import Changes, changes_between, path_name, undo
@@ -14,6 +13,7 @@ from agent_service.workspace.provision import Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import source_of
 from agent_service.workspace.setup import PatchedSetupError
+from agent_service.workspace.workspace import Workspace
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -36,30 +36,30 @@ class ProtectedChangeError(Exception):
         self.paths = paths
 
 
-async def try_patch(run: Run, *, with_originals: bool) -> None:
+async def try_patch(workspace: Workspace, *, with_originals: bool) -> None:
     """The outcome is in the journal."""
-    name = run.state.trial + ("-originals" if with_originals else "")
+    name = workspace.state.trial + ("-originals" if with_originals else "")
 
     async def work(fresh: Untouched) -> bool:
         try:
-            finished = await _Trial(run, fresh, with_originals).go()
+            finished = await _Trial(workspace, fresh, with_originals).go()
         except (ProtectedChangeError, PatchedSetupError):
-            await run.provisioner.release(fresh.sandbox)
+            await workspace.provisioner.release(fresh.sandbox)
             raise
-        await run.provisioner.release(fresh.sandbox)
+        await workspace.provisioner.release(fresh.sandbox)
         return finished
 
     # A set-up that turns out to read the patch has left its secrets in that sandbox.
     for _ in range(2):
-        record = run.state.setup_record
+        record = workspace.state.setup_record
         purpose = name if not record or record.reads is not None else f"{name}-contained"
-        if await run.provisioner.with_untouched(purpose, work, offline=True):
+        if await workspace.provisioner.with_untouched(purpose, work, offline=True):
             return
 
 
 @dataclass
 class _Trial:
-    run: Run
+    workspace: Workspace
     fresh: Untouched
     with_originals: bool
 
@@ -69,7 +69,7 @@ class _Trial:
 
     async def go(self) -> bool:
         """False if it has to start again, with the set-up contained."""
-        request, state, setup = self.run.request, self.run.state, self.run.setup
+        request, state, setup = self.workspace.request, self.workspace.state, self.workspace.setup
         changes = await self._changes()
         if not request.checks:
             return True
@@ -78,10 +78,10 @@ class _Trial:
         originals = await judges.originals(changes)
         changed_tests = originals.paths
 
-        is_contained = not setup.is_blind_to(changes)
+        is_contained = not setup.is_independent_of(changes)
         if is_contained:
             changed_tests |= await self._set_up_contained(changes, judges, originals)
-        elif await setup.run_blind(self.fresh, changes):
+        elif await setup.run_with_placeholders(self.fresh, changes):
             await self._apply(changes, originals)
             await self._commit(changes)
         else:
@@ -102,17 +102,17 @@ class _Trial:
     async def _changes(self) -> Changes:
         """The agent's commands could have forged what their own sandbox said of the patch, so this
         one is asked, before any of the patch's code runs in it."""
-        base, files = self.fresh.base, self.run.state.files
-        patch = partial(read_patch, self.run.journal, files)
+        base, files = self.fresh.base, self.workspace.state.files
+        patch = partial(read_patch, self.workspace.journal, files)
         patched = await self.sandbox.apply_patch(base, patch, snapshot_only=True) if files else base
         changes = await changes_between(self.sandbox, base, patched)
-        if protected := set(filter(PathRules(self.run.request).is_protected, changes.kinds)):
+        if protected := set(filter(PathRules(self.workspace.request).is_protected, changes.kinds)):
             raise ProtectedChangeError(protected)
         return changes
 
     async def _apply(self, changes: Changes, originals: Originals) -> None:
         if changes.kinds:
-            patch = partial(read_patch, self.run.journal, self.run.state.files)
+            patch = partial(read_patch, self.workspace.journal, self.workspace.state.files)
             await self.sandbox.apply_patch(changes.base, patch, operation_id="patch")
         await self._put_back(changes, originals, "originals")
 
@@ -143,14 +143,14 @@ class _Trial:
         self, changes: Changes, judges: Judges, originals: Originals
     ) -> set[str]:
         """Gives the tests that the set-up wrote, and that the untouched one did not."""
-        sandbox, state, setup = self.sandbox, self.run.state, self.run.setup
+        sandbox, state, setup = self.sandbox, self.workspace.state, self.workspace.setup
         await setup.refuse_copied_secrets()
         hosts = await setup.download_hosts(self.fresh)
         await self._apply(changes, originals)
         before = (await sandbox.snapshot(operation_id="patched")).snapshot_id
         await sandbox.track_files()
         await self._commit(changes)
-        await setup.run_contained(self.fresh, hosts, self._detail())
+        await setup.run_contained(self.fresh, hosts, self._metadata())
         use = await sandbox.file_use()
 
         usual = state.setup_record.written if state.setup_record else []
@@ -173,20 +173,20 @@ class _Trial:
         return rewritten.paths | set(map(path_name, added))
 
     async def _run_checks(self, judgement: Judgement) -> None:
-        state, checks = self.run.state, self.run.request.checks
+        state, checks = self.workspace.state, self.workspace.request.checks
         indexes = list(range(len(checks)))
         if self.with_originals:
             indexes = state.trials[state.trial].judgement.repeated
         for index in indexes:
-            detail = self._detail()
-            detail.key = f"{state.trial}-{'original-' * self.with_originals}check-{index + 1}"
-            detail.judgement = None if self.with_originals or index else judgement
+            metadata = self._metadata()
+            metadata.key = f"{state.trial}-{'original-' * self.with_originals}check-{index + 1}"
+            metadata.judgement = None if self.with_originals or index else judgement
             check, _ = await run_check(
-                self.run, self.sandbox, detail.key, checks[index], is_patched=True
+                self.workspace, self.sandbox, metadata.key, checks[index], is_patched=True
             )
             check.round = [*state.trials, state.trial].index(state.trial)
             check.with_original_tests = self.with_originals
-            await self.run.journal.append(pb.Event(check=check), detail)
+            await self.workspace.journal.append(pb.Event(check=check), metadata)
 
-    def _detail(self) -> EventMetadata:
-        return EventMetadata(trial=self.run.state.trial, with_originals=self.with_originals)
+    def _metadata(self) -> EventMetadata:
+        return EventMetadata(trial=self.workspace.state.trial, with_originals=self.with_originals)

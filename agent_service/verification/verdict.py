@@ -8,7 +8,6 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata, Topic
 from agent_service.journal.state import BASELINE
 from agent_service.journal.trials import Runs, Trial
-from agent_service.runner.run import Run
 from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.verification import checks
 from agent_service.verification.baseline import require_untouched_run
@@ -17,6 +16,7 @@ from agent_service.verification.trial import ProtectedChangeError, try_patch
 from agent_service.workspace import setup
 from agent_service.workspace.path_rules import PathRules
 from agent_service.workspace.provision import Untouched
+from agent_service.workspace.workspace import Workspace
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
 
@@ -33,44 +33,44 @@ class Objection(NamedTuple):
     """For the agent, and for the caller if this ends the task."""
     advice: str
     """For the agent."""
-    cure: str = ""
+    remedy: str = ""
     """For the caller."""
 
 
-async def verify(run: Run) -> Objection | None:
+async def verify(workspace: Workspace) -> Objection | None:
     try:
-        if protected := PathRules(run.request).protected_among(run.state.files):
+        if protected := PathRules(workspace.request).protected_among(workspace.state.files):
             raise ProtectedChangeError(set(map(unquote, protected)))
-        if run.request.checks:
-            return await _judge(run)
-        if run.state.files:
-            await try_patch(run, with_originals=False)
+        if workspace.request.checks:
+            return await _judge(workspace)
+        if workspace.state.files:
+            await try_patch(workspace, with_originals=False)
         return None
     except ProtectedChangeError as error:
-        await run.workspace.revert(error.paths)
-        return Objection("checks", describe_revert(run.request, error.paths), "Answer again.")
+        await workspace.revert(error.paths)
+        return Objection("checks", describe_revert(workspace.request, error.paths), "Answer again.")
     except setup.PatchedSetupError as error:
-        if not _trial(run).patched.setup_failure:
-            return _failed(run, str(error))
-        return await _judge(run)
+        if not _trial(workspace).patched.setup_failure:
+            return _failed(workspace, str(error))
+        return await _judge(workspace)
     except FailedPreconditionError as error:
         if error.reason != "PATCH_DOES_NOT_APPLY":
             raise
-        return _failed(run, f"Your changes do not apply to the untouched workspace: {error}")
+        return _failed(workspace, f"Your changes do not apply to the untouched workspace: {error}")
 
 
-async def _judge(run: Run) -> Objection | None:
-    await require_untouched_run(run)
-    if not _trial(run).patched.is_over(len(run.request.checks)):
-        await try_patch(run, with_originals=False)
-    trial = _trial(run)
+async def _judge(workspace: Workspace) -> Objection | None:
+    await require_untouched_run(workspace)
+    if not _trial(workspace).patched.is_over(len(workspace.request.checks)):
+        await try_patch(workspace, with_originals=False)
+    trial = _trial(workspace)
     if trial.patched.setup_failure:
-        await _require_that_containment_suffices(run)
+        await _require_that_containment_suffices(workspace)
     if problem := _failures(trial.patched):
-        return _failed(run, problem)
+        return _failed(workspace, problem)
     if not trial.originals.is_over(len(trial.judgement.repeated)):
         with suppress(setup.PatchedSetupError):
-            await try_patch(run, with_originals=True)
+            await try_patch(workspace, with_originals=True)
     if problem := _failures(trial.originals):
         files = listed(trial.judgement.changed_tests)
         return Objection(
@@ -86,8 +86,8 @@ async def _judge(run: Run) -> Objection | None:
     return None
 
 
-def _trial(run: Run) -> Trial:
-    return run.state.trials.get(run.state.trial) or Trial()
+def _trial(workspace: Workspace) -> Trial:
+    return workspace.state.trials.get(workspace.state.trial) or Trial()
 
 
 def _failures(runs: Runs) -> str:
@@ -96,8 +96,8 @@ def _failures(runs: Runs) -> str:
     return "\n\n".join(checks.describe_failure(each) for each in runs.checks if not each.run.passed)
 
 
-def _failed(run: Run, problem: str) -> Objection:
-    trial, cures = _trial(run), []
+def _failed(workspace: Workspace, problem: str) -> Objection:
+    trial, remedies = _trial(workspace), []
     advice = [
         "Your changes are tried on a fresh copy of the workspace. The set-up runs after them, and "
         "then the checks, with no network."
@@ -105,34 +105,37 @@ def _failed(run: Run, problem: str) -> Objection:
     if any(check.tests.still_failing for check in trial.patched.checks):
         advice.append(
             "A check must pass whole. Mend first what you broke. If the tests that failed before "
-            "are beyond your goal, say so" + (" with give_up." if "give_up" in run.tools else ".")
+            "are beyond your goal, say so, with give_up if you have it."
         )
     else:
         advice.append("Find the cause and fix it, then answer again.")
-    if left_out := ", ".join(run.workspace.excluded_paths):
+    if left_out := ", ".join(workspace.excluded_paths):
         advice.append(f"Ignored or made by the set-up, and so not among your changes: {left_out}")
     if any(check.tests.missing for check in trial.patched.checks):
-        cures.append("If those tests may go, name their files in editable_paths (--editable).")
-    if trial.judgement.was_contained and run.request.setup_secrets:
-        cures.append(_USE_CREDENTIALS)
-    return Objection("checks", problem, " ".join(advice), " ".join(cures))
+        remedies.append("If those tests may go, name their files in editable_paths (--editable).")
+    if trial.judgement.was_contained and workspace.request.setup_secrets:
+        remedies.append(_USE_CREDENTIALS)
+    return Objection("checks", problem, " ".join(advice), " ".join(remedies))
 
 
-async def _require_that_containment_suffices(run: Run) -> None:
+async def _require_that_containment_suffices(workspace: Workspace) -> None:
     """A set-up that fails when contained even on untouched files is nothing the agent can mend."""
-    control = run.state.trials[BASELINE].patched
+    control = workspace.state.trials[BASELINE].patched
 
     async def try_contained(fresh: Untouched) -> None:
-        hosts = await run.setup.download_hosts(fresh)
+        hosts = await workspace.setup.download_hosts(fresh)
         with suppress(setup.PatchedSetupError):
-            await run.setup.run_contained(fresh, hosts, EventMetadata(trial=BASELINE))
-        await run.provisioner.release(fresh.sandbox)
+            await workspace.setup.run_contained(fresh, hosts, EventMetadata(trial=BASELINE))
+        await workspace.provisioner.release(fresh.sandbox)
 
-    has_run = control.setup_failure or f"control-setup-{len(run.request.setup)}" in run.state.keys
-    if run.setup.loses_by_containment and not has_run:
-        await run.provisioner.with_untouched("control", try_contained, offline=True)
+    has_run = (
+        control.setup_failure
+        or f"control-setup-{len(workspace.request.setup)}" in workspace.state.keys
+    )
+    if workspace.setup.loses_by_containment and not has_run:
+        await workspace.provisioner.with_untouched("control", try_contained, offline=True)
     if failure := control.setup_failure:
-        raise _cannot_be_contained(run.request, failure)
+        raise _cannot_be_contained(workspace.request, failure)
 
 
 def _cannot_be_contained(request: pb.RunTaskRequest, failure: pb.CommandRun) -> TaskFailedError:

@@ -37,7 +37,7 @@ async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskR
         }
 
     async def keep(replies: AsyncIterator[sandbox_pb.DownloadArchiveResponse]) -> str:
-        return await journal.keep(reply.data async for reply in replies)
+        return await journal.store_artifact(reply.data async for reply in replies)
 
     async def fetch(sandbox: SandboxHandle) -> None:
         execution = sandbox_pb.ExecRequest(

@@ -4,8 +4,8 @@ import codecs
 from dataclasses import dataclass
 
 from agent_service.journal.journal import Journal
-from agent_service.text import head_and_tail
-from agent_service.workspace.output import exit_line
+from agent_service.journal.metadata import CommandSummary
+from agent_service.text import head_and_tail, valid_text
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.terminal import render
 from workcell._server.masking import Masker, StreamMasker
@@ -18,7 +18,16 @@ MAX_OUTPUT_BYTES = 4 * 1024 * 1024
 HEAD_BYTES = 3 * 1024 * 1024
 CUT_MARK = "…\n…"
 REPORTED_CHARS = 6000
+SUMMARISED_CHARS = 300
 LIVE_PIECE_CHARS = 64 * 1024
+_ENDINGS = {
+    sandbox_pb.EXIT_REASON_TIMEOUT: "it ran past its timeout, and was killed",
+    sandbox_pb.EXIT_REASON_KILLED: "a signal ended it",
+    sandbox_pb.EXIT_REASON_OUT_OF_MEMORY: "it ran out of memory",
+    sandbox_pb.EXIT_REASON_PROCESS_LIMIT: "it hit the limit on processes",
+    sandbox_pb.EXIT_REASON_DISK_LIMIT: "it hit the limit on disk space",
+    sandbox_pb.EXIT_REASON_CPU_LIMIT: "it used up its CPU time",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,11 @@ class CommandResult:
         return self.exit.code == 0 and self.exit.reason == sandbox_pb.EXIT_REASON_EXITED
 
     def text(self) -> str:
-        return "\n".join(filter(None, [self.output.removesuffix("\n"), exit_line(self.exit)]))
+        return "\n".join(filter(None, [self.output.removesuffix("\n"), _exit_line(self.exit)]))
+
+    def summary(self, command: str) -> CommandSummary:
+        line = valid_text(command[:SUMMARISED_CHARS])
+        return CommandSummary(line=line, passed=self.passed, is_silent="\n" not in self.text())
 
     def report(self, command: str) -> pb.CommandRun:
         return pb.CommandRun(
@@ -62,7 +75,7 @@ async def run_command(
         for start in range(0, len(text), LIVE_PIECE_CHARS):
             piece = text[start : start + LIVE_PIECE_CHARS]
             output = pb.ToolOutput(call_id=call_id, text=piece, stderr=stderr)
-            journal.show(pb.Event(tool_output=output, parent_call_id=agent))
+            journal.publish_live(pb.Event(tool_output=output, parent_call_id=agent))
 
     async def take(data: bytes, stderr: bool, final: bool = False) -> None:
         if text := decoders[stderr].decode(data, final):
@@ -97,3 +110,17 @@ def _as_shown(pieces: list[tuple[bool, str]], masker: Masker) -> str:
         for wanted in (False, True)
     ]
     return masker.text(render("".join(next(streams[stderr]) for stderr, _ in pieces)))
+
+
+def _exit_line(ending: sandbox_pb.Exit) -> str:
+    """Says nothing of a plain success."""
+    lines = []
+    if ending.dropped_bytes:
+        lines.append(f"[{ending.dropped_bytes:,} bytes from the middle of the output were dropped]")
+    if ending.refused_hosts:
+        lines.append(f"[the sandbox may not reach: {', '.join(ending.refused_hosts)}]")
+    if why := _ENDINGS.get(ending.reason):
+        lines.append(f"[exit code {ending.code}: {why}]")
+    elif ending.code:
+        lines.append(f"[exit code {ending.code}]")
+    return "\n".join(lines)

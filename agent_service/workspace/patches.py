@@ -73,7 +73,7 @@ async def store_diff(
                     spans[path] = span._replace(end=size)
                     yield reply.data
 
-        artifact_id = await journal.keep(pieces())
+        artifact_id = await journal.store_artifact(pieces())
         return {
             path: span
             if path in unstored
@@ -93,7 +93,7 @@ async def read_patch(journal: Journal, files: Files) -> AsyncGenerator[bytes, No
         elif section.artifact_id:
             runs.append(section)
     for run in runs:
-        async for piece in journal.read(run.artifact_id, run.start, run.end):
+        async for piece in journal.read_artifact(run.artifact_id, run.start, run.end):
             yield piece
 
 
@@ -124,11 +124,11 @@ async def publish(journal: Journal, files: Files) -> pb.Patch:
         base_commit=journal.state.base_commit,
     )
     if patch.size_bytes > MAX_INLINE_BYTES:
-        patch.artifact_id = await journal.keep(read_patch(journal, files))
+        patch.artifact_id = await journal.store_artifact(read_patch(journal, files))
         return patch
     diff = b"".join([piece async for piece in read_patch(journal, files)])
     if diff:
-        patch.artifact_id = await journal.keep(diff)
+        patch.artifact_id = await journal.store_artifact(diff)
     # Masking would break the patch, so one that holds a secret is only in its artifact.
     if not await offload(shows_secret, diff, journal.masker):
         patch.diff = diff

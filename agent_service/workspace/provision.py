@@ -113,7 +113,7 @@ class Provisioner:
         async def upload_and_work(sandbox: SandboxHandle) -> T:
             if artifact_id := self._journal.state.workspace_artifact_id:
                 upload = sandbox_pb.UploadArchiveRequest(unwrap=True, operation_id="workspace")
-                archive = partial(self._journal.read, artifact_id)
+                archive = partial(self._journal.read_artifact, artifact_id)
                 await sandbox.upload_archive(upload, archive)
             base = (await sandbox.snapshot(operation_id="untouched")).snapshot_id
             return await work(Untouched(sandbox, purpose, base))

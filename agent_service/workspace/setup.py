@@ -61,7 +61,7 @@ class Setup:
         await self._report(fresh, last, ran, EventMetadata(setup_record=record))
         return after.snapshot_id
 
-    def is_blind_to(self, changes: Changes) -> bool:
+    def is_independent_of(self, changes: Changes) -> bool:
         """Whether the first set-up read nothing that differs. It may have looked for any name."""
         if not self._request.setup or not changes.kinds:
             return True
@@ -73,7 +73,7 @@ class Setup:
             and not {".git", *changes.kinds}.intersection(record.reads)
         )
 
-    async def run_blind(self, fresh: Untouched, changes: Changes) -> bool:
+    async def run_with_placeholders(self, fresh: Untouched, changes: Changes) -> bool:
         """Runs it as given, with zeros in place of the changed files, and says if none was read.
 
         Its result is then the one that the patched files would give, and it ran none of their code.
@@ -83,15 +83,17 @@ class Setup:
         await fresh.sandbox.track_files(fresh.base, changes.to)
         last, ran, _ = await self._run_as_given(fresh)
         use = await fresh.sandbox.file_use()
-        was_blind = not changes.kinds or (
+        is_independent = not changes.kinds or (
             use.reads_complete and not {b".git", *changes.raw_paths}.intersection(use.read_paths)
         )
         record = self._state.setup_record
-        doubted = record.model_copy(update={"reads": None}) if record and not was_blind else None
+        doubted = (
+            record.model_copy(update={"reads": None}) if record and not is_independent else None
+        )
         await self._report(fresh, last, ran, EventMetadata(setup_record=doubted))
-        if was_blind and not ran.passed:
+        if is_independent and not ran.passed:
             raise self._failure(last, ran)
-        return was_blind
+        return is_independent
 
     async def download_hosts(self, fresh: Untouched) -> list[str]:
         """The hosts for `run_contained`. Call it before the patch can change any configuration."""
@@ -126,7 +128,7 @@ class Setup:
         self,
         fresh: Untouched,
         hosts: list[str],
-        detail: EventMetadata,
+        metadata: EventMetadata,
         commands: Sequence[str] = (),
     ) -> None:
         """With no secrets, and only downloads. `commands` stand in for the set-up's own."""
@@ -137,7 +139,7 @@ class Setup:
             execution.downloads_only = True
             ran = await run_command(self._journal, fresh.sandbox, execution)
             report = ran.report(command)
-            keyed = detail.model_copy(update={"key": execution.exec_id})
+            keyed = metadata.model_copy(update={"key": execution.exec_id})
             await self._journal.append(pb.Event(setup=report), keyed)
             if not ran.passed:
                 raise PatchedSetupError(describe_failure(report))
@@ -167,22 +169,22 @@ class Setup:
         )
 
     async def _report(
-        self, fresh: Untouched, index: int, ran: CommandResult, detail: EventMetadata
+        self, fresh: Untouched, index: int, ran: CommandResult, metadata: EventMetadata
     ) -> None:
-        detail.key = f"{fresh.purpose}-setup-{index + 1}"
-        await self._journal.append(pb.Event(setup=ran.report(self._request.setup[index])), detail)
+        metadata.key = f"{fresh.purpose}-setup-{index + 1}"
+        await self._journal.append(pb.Event(setup=ran.report(self._request.setup[index])), metadata)
 
     def _failure(self, index: int, ran: CommandResult) -> TaskFailedError:
-        cure = "Correct the command, or use an image that has what it needs."
+        remedy = "Correct the command, or use an image that has what it needs."
         if ran.exit.reason == sandbox_pb.EXIT_REASON_TIMEOUT:
-            cure = "Raise setup_timeout."
+            remedy = "Raise setup_timeout."
         elif ran.exit.reason != sandbox_pb.EXIT_REASON_EXITED:
-            cure = "Raise the sandbox's limits."
+            remedy = "Raise the sandbox's limits."
         elif ran.exit.refused_hosts or not self._hosts:
-            cure += " If it needs the network, name its hosts in setup_allowed_hosts."
+            remedy += " If it needs the network, name its hosts in setup_allowed_hosts."
         return TaskFailedError(
             "SETUP_FAILED",
-            f"The set-up command `{self._request.setup[index]}` failed. {cure}\n"
+            f"The set-up command `{self._request.setup[index]}` failed. {remedy}\n"
             + head_and_tail(ran.text(), QUOTED_CHARS),
         )
 

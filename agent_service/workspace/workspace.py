@@ -14,6 +14,7 @@ from agent_service.journal.metadata import AttachedSandbox, EventMetadata, Files
 from agent_service.proto_values import duration
 from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.changes import undo
+from agent_service.workspace.lock_files import lock_commands
 from agent_service.workspace.patches import names, read_patch, store_diff, too_large
 from agent_service.workspace.provision import Provisioner, Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
@@ -40,36 +41,41 @@ class Prepared:
 
 class Workspace:
     def __init__(
-        self, journal: Journal, provisioner: Provisioner, setup: Setup, leases: SandboxLeases
+        self,
+        journal: Journal,
+        request: pb.RunTaskRequest,
+        provisioner: Provisioner,
+        leases: SandboxLeases,
     ) -> None:
+        self.journal = journal
+        self.state = journal.state
+        self.request = request
+        self.provisioner = provisioner
+        self.setup = Setup(journal, request)
         self.excluded_paths: list[str] = []
-        self._journal = journal
-        self._state = journal.state
-        self._provisioner = provisioner
-        self._setup = setup
         self._leases = leases
         self._building = asyncio.Lock()
         self._saving = asyncio.Lock()
         self._saver: asyncio.Task[None] | None = None
 
     def current(self) -> SandboxHandle | None:
-        held = self._state.sandbox
-        if not held or held.inherited:
+        attached = self.state.sandbox
+        if not attached or attached.inherited:
             return None
-        return self._provisioner.sandbox(SandboxRef(held.id, held.address))
+        return self.provisioner.sandbox(SandboxRef(attached.id, attached.address))
 
     async def attach(self, parent_task_id: str) -> None:
         """Fences earlier workers out of the journal's sandbox, or finds that it is gone."""
-        if not (held := self._state.sandbox):
+        if not (attached := self.state.sandbox):
             return
-        sandbox = self._provisioner.sandbox(SandboxRef(held.id, held.address))
+        sandbox = self.provisioner.sandbox(SandboxRef(attached.id, attached.address))
         try:
-            if not await self._leases.take(self._journal.claim, sandbox.ref, parent_task_id):
+            if not await self._leases.take(self.journal.claim, sandbox.ref, parent_task_id):
                 await self.lose(sandbox)  # to another continuation, or by a restore from a backup
-            elif not held.inherited:
+            elif not attached.inherited:
                 await sandbox.touch()
-            elif (await sandbox.snapshot()).snapshot_id == held.snapshot:
-                await self._announce(held.model_copy(update={"inherited": False}))
+            elif (await sandbox.snapshot()).snapshot_id == attached.snapshot:
+                await self._announce(attached.model_copy(update={"inherited": False}))
             else:
                 await self.lose(sandbox)
         except SandboxLostError:
@@ -79,7 +85,7 @@ class Workspace:
         """The task's sandbox, which is built when it is first needed."""
         async with self._building:
             while not (sandbox := self.current()):
-                purpose = f"workspace-{self._state.sandbox_changed_at}"
+                purpose = f"workspace-{self.state.sandbox_changed_at}"
                 await self.with_prepared(purpose, self.adopt)
             return sandbox
 
@@ -90,30 +96,45 @@ class Workspace:
             await work(await self._patch_and_set_up(fresh))
 
         async def set_up_first(fresh: Untouched) -> None:
-            snapshot = await self._setup.run(fresh)
-            snapshot = await self._restore(fresh) if self._state.files else snapshot
+            snapshot = await self.setup.run(fresh)
+            snapshot = await self._restore(fresh) if self.state.files else snapshot
             await work(Prepared(fresh.sandbox, fresh.base, snapshot))
 
-        build = self._provisioner.with_untouched
-        if self._state.patched_setup:
+        build = self.provisioner.with_untouched
+        if self.state.patched_setup:
             with suppress(PatchedSetupError):  # the agent needs a sandbox in which to mend that
                 return await build(f"{purpose}-contained", patch_first, offline=offline)
         return await build(purpose, set_up_first, offline=offline)
 
-    async def set_up_again(self, purpose: str, key: str, lock_commands: list[str]) -> None:
+    async def set_up_again(self, purpose: str, key: str, *, update_locks: bool) -> None:
         """Moves to a new sandbox, since the old one may hold what the set-up's secrets fetched."""
+        await self.save(everything=True)
+        if too_large(self.state.files):
+            raise PatchedSetupError(
+                "Some of your changes are too large to keep. Move them to /tmp first."
+            )
+        locks = await self._lock_commands() if update_locks else []
 
         async def move(fresh: Untouched) -> None:
-            prepared, old = await self._patch_and_set_up(fresh, lock_commands), self.current()
+            prepared, old = await self._patch_and_set_up(fresh, locks), self.current()
             await self.adopt(prepared, key)
             if old:
-                await self._provisioner.release(old)
+                await self.provisioner.release(old)
 
         async with self._building:
-            await self._provisioner.with_untouched(purpose, move)
+            await self.provisioner.with_untouched(purpose, move)
+
+    async def _lock_commands(self) -> list[str]:
+        sandbox, attached = await self.ready(), self.state.sandbox
+        assert attached
+        try:
+            return await lock_commands(sandbox, attached.snapshot, self.state.files)
+        except SandboxLostError:
+            await self.lose(sandbox)
+            raise PatchedSetupError("The sandbox was lost during this call. Try again.") from None
 
     async def _patch_and_set_up(self, fresh: Untouched, locks: Sequence[str] = ()) -> Prepared:
-        sandbox, setup = fresh.sandbox, self._setup
+        sandbox, setup = fresh.sandbox, self.setup
         try:
             await setup.refuse_copied_secrets()
             hosts = await setup.download_hosts(fresh)
@@ -123,7 +144,7 @@ class Workspace:
                 await sandbox.snapshot(operation_id="locked")
             await setup.run_contained(fresh, hosts, EventMetadata())
         except PatchedSetupError:
-            await self._provisioner.release(sandbox)
+            await self.provisioner.release(sandbox)
             raise
         exclude = sandbox_pb.NEW_FILES_EXCLUDE_CHANGES
         await sandbox.snapshot(new_files=exclude, operation_id="prepared")
@@ -131,32 +152,32 @@ class Workspace:
 
     async def _restore(self, fresh: Untouched) -> str:
         """Applies the stored changes, once, and gives the snapshot."""
-        patch = partial(read_patch, self._journal, self._state.files)
+        patch = partial(read_patch, self.journal, self.state.files)
         await fresh.sandbox.apply_patch(fresh.base, patch, operation_id="restore")
         return (await fresh.sandbox.snapshot(operation_id="restored")).snapshot_id
 
     async def adopt(self, prepared: Prepared, key: str = "") -> None:
-        held = AttachedSandbox(
+        attached = AttachedSandbox(
             id=prepared.sandbox.ref.id,
             address=prepared.sandbox.ref.address,
             base=prepared.base,
             snapshot=prepared.snapshot,
             patched_setup=prepared.patched_setup,
         )
-        await self._announce(held, key)
+        await self._announce(attached, key)
 
-    async def _announce(self, held: AttachedSandbox, key: str = "") -> None:
-        change = pb.SandboxChanged(sandbox_id=held.id, state=pb.SANDBOX_STATE_READY)
-        await self._journal.append(
-            pb.Event(sandbox_changed=change), EventMetadata(sandbox=held, key=key)
+    async def _announce(self, attached: AttachedSandbox, key: str = "") -> None:
+        change = pb.SandboxChanged(sandbox_id=attached.id, state=pb.SANDBOX_STATE_READY)
+        await self.journal.append(
+            pb.Event(sandbox_changed=change), EventMetadata(sandbox=attached, key=key)
         )
 
     async def lose(self, sandbox: SandboxHandle) -> None:
         async with self._building:
-            if self._state.sandbox and self._state.sandbox.id == sandbox.ref.id:
+            if self.state.sandbox and self.state.sandbox.id == sandbox.ref.id:
                 change = pb.SandboxChanged(sandbox_id=sandbox.ref.id, state=pb.SANDBOX_STATE_LOST)
-                await self._journal.append(pb.Event(sandbox_changed=change))
-                await self._provisioner.release(sandbox)
+                await self.journal.append(pb.Event(sandbox_changed=change))
+                await self.provisioner.release(sandbox)
 
     async def keep_alive(self, seconds: float) -> None:
         if sandbox := self.current():
@@ -170,7 +191,7 @@ class Workspace:
             with suppress(Interruption):  # the next save meets it again
                 await self.save_if_possible()
 
-        if self._state.unsaved and not (self._saver and not self._saver.done()):
+        if self.state.unsaved and not (self._saver and not self._saver.done()):
             self._saver = asyncio.create_task(save_quietly())
 
     async def stop_saving(self) -> None:
@@ -190,46 +211,46 @@ class Workspace:
     async def save(self, *, everything: bool = False) -> None:
         """`everything` also finds what background processes changed."""
         async with self._saving:
-            if (sandbox := self.current()) and (everything or self._state.unsaved):
+            if (sandbox := self.current()) and (everything or self.state.unsaved):
                 try:
                     await self._store_changes(sandbox, everything)
                 except SandboxLostError:
                     await self.lose(sandbox)
 
     async def _store_changes(self, sandbox: SandboxHandle, everything: bool) -> None:
-        state, held = self._state, self._state.sandbox
-        assert held
+        state, attached = self.state, self.state.sandbox
+        assert attached
         named = state.unsaved.values()
         paths = [] if everything or not all(named) else [path for some in named for path in some]
         through = state.unsaved_through if state.unsaved else state.sequence
         snapshot = await sandbox.snapshot(paths=paths)
         if not paths:
             self.excluded_paths = list(snapshot.excluded_paths)
-        if snapshot.snapshot_id == held.snapshot:
+        if snapshot.snapshot_id == attached.snapshot:
             state.unsaved = {}  # not worth an event: after a crash, it only means looking again
             return
         diff = sandbox_pb.DiffRequest(
-            from_snapshot_id=held.base,
+            from_snapshot_id=attached.base,
             to_snapshot_id=snapshot.snapshot_id,
-            changed_since_snapshot_id=held.snapshot,
+            changed_since_snapshot_id=attached.snapshot,
         )
-        sections = await store_diff(self._journal, sandbox, diff)
+        sections = await store_diff(self.journal, sandbox, diff)
         crowded_out = too_large(state.files) - sections.keys()
         if crowded_out and too_large(state.files) & sections.keys():  # they may fit now
             diff.ClearField("changed_since_snapshot_id")
-            sections |= await store_diff(self._journal, sandbox, diff, only=crowded_out)
-        held = held.model_copy(update={"snapshot": snapshot.snapshot_id})
-        await self._journal.append(
+            sections |= await store_diff(self.journal, sandbox, diff, only=crowded_out)
+        attached = attached.model_copy(update={"snapshot": snapshot.snapshot_id})
+        await self.journal.append(
             pb.Event(files_changed=pb.FilesChanged(paths=names(sections, MAX_PATHS_IN_EVENT))),
-            EventMetadata(sections=sections, sandbox=held, through=through),
+            EventMetadata(sections=sections, sandbox=attached, through=through),
         )
 
     async def revert(self, paths: Collection[str]) -> None:
         """Puts these files back as they were in the untouched workspace."""
-        sandbox, held = await self.ready(), self._state.sandbox
-        assert held
+        sandbox, attached = await self.ready(), self.state.sandbox
+        assert attached
         try:
-            await undo(sandbox, held.snapshot, held.base, paths)
+            await undo(sandbox, attached.snapshot, attached.base, paths)
         except SandboxLostError:
             await self.lose(sandbox)
         await self.save(everything=True)
@@ -238,16 +259,16 @@ class Workspace:
         """The change from one stored state to another."""
         if not before or before == after:
             return {} if before else after
-        sandbox, held = await self.ready(), self._state.sandbox
-        assert held
+        sandbox, attached = await self.ready(), self.state.sandbox
+        assert attached
         start, end = [
             await sandbox.apply_patch(
-                held.base, partial(read_patch, self._journal, files), snapshot_only=True
+                attached.base, partial(read_patch, self.journal, files), snapshot_only=True
             )
             for files in (before, after)
         ]
         diff = sandbox_pb.DiffRequest(from_snapshot_id=start, to_snapshot_id=end)
-        sections = await store_diff(self._journal, sandbox, diff)
+        sections = await store_diff(self.journal, sandbox, diff)
         return {
             path: section for path, section in sections.items() if section and section.artifact_id
         }

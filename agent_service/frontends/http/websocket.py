@@ -15,7 +15,7 @@ ACTIONS = {"steer": "SendMessage", "answer": "AnswerToolCall", "cancel": "Cancel
 REFUSED = 1008
 
 
-async def converse(socket: WebSocket) -> None:
+async def run_agent(socket: WebSocket) -> None:
     request = watch_request(socket)
     # A task that is not the caller's is refused with the handshake, as on any other route.
     await socket.state.calls.call("GetTask", pb.GetTaskRequest(task_id=request.task_id))

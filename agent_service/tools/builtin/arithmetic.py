@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from agent_service.tools.tool import Effect, ToolContext, ToolError, tool
+from agent_service.tools.context import ToolContext
+from agent_service.tools.tool import Effect, ToolError, tool
 
 Number = Fraction | float
 """Exact, until a root or a very long power makes it a float."""
@@ -57,7 +58,7 @@ _OPERATIONS: dict[type[ast.AST], Callable[..., Any]] = {
 
 @tool(Effect.READS)
 async def math(
-    use: ToolContext, expression: Annotated[str, Field(max_length=MAX_EXPRESSION_CHARS)]
+    context: ToolContext, expression: Annotated[str, Field(max_length=MAX_EXPRESSION_CHARS)]
 ) -> str:
     """Work out an arithmetic expression: numbers, parentheses and + - * / // % **. It has no names
     or functions, so write a root as ** 0.5."""

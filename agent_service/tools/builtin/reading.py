@@ -9,11 +9,11 @@ from pydantic import Field
 from agent_service.model.image_headers import image_type
 from agent_service.model.images import MAX_IMAGE_BYTES
 from agent_service.model.protocol import Image
-from agent_service.runner.model_turn import request_for
+from agent_service.model.stack import Models
 from agent_service.text import MAX_OUTPUT_CHARS
 from agent_service.tools.builtin.placeholders import LINE_CUT
-from agent_service.tools.permissions.rules import ALLOW, decide
-from agent_service.tools.tool import Effect, Output, ToolContext, ToolError, tool
+from agent_service.tools.context import ToolContext
+from agent_service.tools.tool import Effect, Output, ToolError, tool
 from workcell._server.masking import StreamMasker
 from workcell._server.offloading import offload, offload_if_long
 from workcell.sandbox import v1 as sandbox_pb
@@ -32,10 +32,12 @@ Path = Annotated[str, Field(description="Relative to /workspace, or absolute wit
 
 @tool(Effect.READS)
 async def read_file(
-    use: ToolContext,
+    context: ToolContext,
     path: Path,
     offset: Annotated[int, Field(ge=0, description="The first line to show, from 1.")] = 1,
     limit: Annotated[int, Field(ge=1, description="How many lines to show.")] = DEFAULT_LINES,
+    *,
+    models: Models,
 ) -> Output:
     """Read a text file, or look at an image. Each line comes after its number and a tab, which
     are not part of the file. If there is more, the end says which offset comes next."""
@@ -43,27 +45,25 @@ async def read_file(
     async def show(pieces: AsyncIterator[bytes]) -> Output:
         first = await anext(pieces, b"")
         if media_type := image_type(first):
-            return await _image(use, path, media_type, first, pieces)
+            if not await models.can_see(context.model):
+                raise ToolError(f"{path} is an image, and your model can't see images.")
+            return await _image(path, media_type, first, pieces)
         if encoding_of(first) == _UTF8 and b"\0" in first[:8000]:
             raise ToolError(f"{path} is a binary file. Inspect it with a command.")
-        page = await _page(_lines(use, first, pieces), offset, limit)
+        page = await _page(_lines(context, first, pieces), offset, limit)
         return Output(f"{page}\n{_UNDECODED}" if "\ufffd" in page else page)
 
-    if path in use.run.state.output_artifact_ids:
-        return Output(await _page(_folded_lines(use.run.journal.read(path)), offset, limit))
+    if stored := context.stored_output(path):
+        return Output(await _page(_folded_lines(stored), offset, limit))
     request = sandbox_pb.ReadFileRequest(path=path)
-    return await use.read(
+    return await context.read(
         lambda sandbox: sandbox.read_file(
             request, lambda replies: show(reply.data async for reply in replies)
         )
     )
 
 
-async def _image(
-    use: ToolContext, path: str, media_type: str, data: bytes, rest: AsyncIterator[bytes]
-) -> Output:
-    if not await use.run.services.models.can_see(request_for(use.run, use.conversation).model):
-        raise ToolError(f"{path} is an image, and your model can't see images.")
+async def _image(path: str, media_type: str, data: bytes, rest: AsyncIterator[bytes]) -> Output:
     async for piece in rest:
         if len(data := data + piece) > MAX_IMAGE_BYTES:
             raise ToolError(f"{path} is over {MAX_IMAGE_BYTES:,} bytes. Scale it down first.")
@@ -77,10 +77,12 @@ def encoding_of(start: bytes) -> str:
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else _UTF8
 
 
-async def _lines(use: ToolContext, piece: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[str]:
+async def _lines(
+    context: ToolContext, piece: bytes, rest: AsyncIterator[bytes]
+) -> AsyncIterator[str]:
     """Masking comes first, since a secret can span lines."""
     decoder = codecs.getincrementaldecoder(encoding_of(piece))("replace")
-    masker, pending = StreamMasker(use.run.journal.masker, by_line=True), ""
+    masker, pending = StreamMasker(context.masker, by_line=True), ""
     while piece:
         text = await offload_if_long(masker.feed, decoder.decode(piece))
         *whole, pending = (pending + text).split("\n")
@@ -115,11 +117,11 @@ async def _folded_lines(pieces: AsyncIterator[bytes]) -> AsyncIterator[str]:
 
 
 @tool(Effect.READS)
-async def list_dir(use: ToolContext, path: Path = ".") -> str:
+async def list_dir(context: ToolContext, path: Path = ".") -> str:
     """List one folder, hidden entries included. Folders end in a slash, files show their size in
     bytes, and links their target."""
     request = sandbox_pb.ListDirectoryRequest(path=path, page_size=MAX_LISTED)
-    listing = await use.read(lambda sandbox: sandbox.list_directory(request))
+    listing = await context.read(lambda sandbox: sandbox.list_directory(request))
     lines = [
         {
             sandbox_pb.FILE_KIND_DIRECTORY: f"{entry.name}/",
@@ -133,20 +135,20 @@ async def list_dir(use: ToolContext, path: Path = ".") -> str:
 
 @tool(Effect.READS)
 async def glob(
-    use: ToolContext,
+    context: ToolContext,
     pattern: Annotated[str, Field(min_length=1, description="Such as *.py or src/**/test_*.ts.")],
     path: Path = ".",
 ) -> str:
     """Find files by name. A pattern with no slash matches at any depth. Skips .git and what
     .gitignore names."""
     request = sandbox_pb.GlobRequest(pattern=pattern, path=path, max_results=MAX_LISTED)
-    found = await use.read(lambda sandbox: sandbox.glob(request))
+    found = await context.read(lambda sandbox: sandbox.glob(request))
     return _listing(list(found.paths), found.truncated, "[no file matches]")
 
 
 @tool(Effect.READS)
 async def grep(
-    use: ToolContext,
+    context: ToolContext,
     pattern: Annotated[str, Field(min_length=1, description="A regular expression (ripgrep's).")],
     path: Path = ".",
     glob: Annotated[str, Field(description="Only files that match this, such as *.py.")] = "",
@@ -157,11 +159,11 @@ async def grep(
     request = sandbox_pb.GrepRequest(
         pattern=pattern, path=path, glob=glob, ignore_case=ignore_case, max_results=MAX_MATCHES
     )
-    found = await use.read(lambda sandbox: sandbox.grep(request))
+    found = await context.read(lambda sandbox: sandbox.grep(request))
     # A search must not show what a rule keeps from `read_file`.
     paths = {match.path for match in found.matches}
     readable = await offload(
-        lambda: {path: decide(use, read_file, {"path": path}).action == ALLOW for path in paths}
+        lambda: {path: context.permits(read_file, {"path": path}) for path in paths}
     )
     lines = [f"{m.path}:{m.line_number}:{m.text}" for m in found.matches if readable[m.path]]
     return _listing(lines, found.truncated, "[no match]")

@@ -10,11 +10,12 @@ from agent_service.interruptions import Interruption
 from agent_service.proto_values import duration
 from agent_service.request_rules import secrets_of
 from agent_service.tools.builtin.placeholders import MASK_IN_COMMAND
-from agent_service.tools.permissions.read_only import paths_read_by
-from agent_service.tools.permissions.rules import only_reading
-from agent_service.tools.tool import Effect, ToolContext, ToolError, tool
-from agent_service.workspace.commands import run_command
+from agent_service.tools.context import ToolContext
+from agent_service.tools.permissions.commands import commands_of_argv, commands_of_script
+from agent_service.tools.permissions.read_only import objection_to, paths_read_by
+from agent_service.tools.tool import Effect, Output, ToolError, tool
 from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.setup import PatchedSetupError
 from workcell._server.masking import MASK
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as sandbox_pb
@@ -25,63 +26,86 @@ MAX_TIMEOUT_SECONDS = 3600
 Timeout = Annotated[
     float, Field(gt=0, le=MAX_TIMEOUT_SECONDS, description="After this, the command is killed.")
 ]
+_REPLACED = (
+    "The set-up has run on your changes, in a new sandbox that is now yours. Running processes, "
+    "ignored files, changes to .git and files outside /workspace did not come along."
+)
 
 
-async def _show_command(use: ToolContext, command: str = "", argv: Any = (), **_: Any) -> str:
+async def _show_command(context: ToolContext, command: str = "", argv: Any = (), **_: Any) -> str:
     return command or shlex.join(argv)
 
 
-@tool(Effect.CHANGES_SANDBOX, preview=_show_command)
+@tool(
+    Effect.CHANGES_SANDBOX,
+    preview=_show_command,
+    commands=lambda call: commands_of_script(call.get("command")),
+)
 async def bash(
-    use: ToolContext,
+    context: ToolContext,
     command: Annotated[str, Field(min_length=1, description="A script, of one line or many.")],
     timeout_seconds: Timeout = DEFAULT_TIMEOUT_SECONDS,
     background: Annotated[
         bool, Field(description="For a server or watcher: returns at once, and logs to a file.")
     ] = False,
-) -> str:
+) -> Output:
     """Run a script in a fresh bash (sh if there is none) in /workspace, with no input. Returns
     stdout and stderr together, and the exit code unless it is 0. Files last between calls; the
     current folder and variables don't, so chain commands with &&. Of long output you see the start
     and the end, and are told how to read the rest."""
     if not background:
-        return await _run(use, command=command, timeout=duration(timeout_seconds))
-    log = f"/tmp/{use.key}.log"
-    await _run(use, command=f'exec >{log} 2>&1; echo "pid $$"\n{command}', background=True)
-    return f"Started. Its output goes to {log}, whose first line has its pid."
+        return await _run(
+            context, sandbox_pb.ExecRequest(command=command, timeout=duration(timeout_seconds))
+        )
+    log = f"/tmp/{context.key}.log"
+    script = f'exec >{log} 2>&1; echo "pid $$"\n{command}'
+    await _run(context, sandbox_pb.ExecRequest(command=script, background=True))
+    return Output(f"Started. Its output goes to {log}, whose first line has its pid.")
 
 
-@tool(Effect.CHANGES_SANDBOX, preview=_show_command)
+@tool(
+    Effect.CHANGES_SANDBOX,
+    preview=_show_command,
+    commands=lambda call: commands_of_argv(call.get("argv")),
+    read_only_check=objection_to,
+)
 async def execute(
-    use: ToolContext,
+    context: ToolContext,
     argv: Annotated[list[str], Field(min_length=1, description="The program and its arguments.")],
     timeout_seconds: Timeout = DEFAULT_TIMEOUT_SECONDS,
-) -> str:
+) -> Output:
     """Run one program in /workspace with no shell: nothing is quoted, expanded or piped. Returns
     its output, and the exit code unless it is 0. While you can only read, it runs only ls, cat,
     grep and find, within the workspace."""
-    timeout = duration(timeout_seconds)
-    if not only_reading(use):
-        return await _run(use, argv=argv, timeout=timeout)
+    request = sandbox_pb.ExecRequest(
+        argv=argv, timeout=duration(timeout_seconds), read_only=context.is_read_only
+    )
+    if not request.read_only:
+        return await _run(context, request)
 
-    async def read(sandbox: SandboxHandle) -> str:
+    async def read(sandbox: SandboxHandle) -> Output:
         for path in paths_read_by(argv):
             await _refuse_if_outside(sandbox, path)
-        return await _output_of(use, sandbox, argv=argv, timeout=timeout, read_only=True)
+        return await _output_of(context, sandbox, request)
 
-    return await use.read(read)
+    return await context.read(read)
 
 
-async def _run(use: ToolContext, **fields: Any) -> str:
-    if MASK in await _show_command(use, **fields) and secrets_of(use.run.request):
+async def _run(context: ToolContext, request: sandbox_pb.ExecRequest) -> Output:
+    if any(MASK in text for text in (request.command, *request.argv)) and secrets_of(
+        context.request
+    ):
         raise ToolError(MASK_IN_COMMAND)
-    return await use.change(lambda sandbox: _output_of(use, sandbox, **fields))
+    return await context.change(lambda sandbox: _output_of(context, sandbox, request))
 
 
-async def _output_of(use: ToolContext, sandbox: SandboxHandle, **fields: Any) -> str:
-    request = sandbox_pb.ExecRequest(exec_id=use.key, **fields)
-    ran = await run_command(use.run.journal, sandbox, request, use.call.id, use.conversation.id)
-    return ran.text() or "[no output]"
+async def _output_of(
+    context: ToolContext, sandbox: SandboxHandle, request: sandbox_pb.ExecRequest
+) -> Output:
+    request.offset = 0  # a read may be tried again, in another sandbox
+    ran = await context.exec(sandbox, request)
+    summary = ran.summary(request.command or shlex.join(request.argv))
+    return Output(ran.text() or "[no output]", command=summary)
 
 
 async def _refuse_if_outside(sandbox: SandboxHandle, path: str) -> None:
@@ -95,3 +119,23 @@ async def _refuse_if_outside(sandbox: SandboxHandle, path: str) -> None:
     except WorkcellError as error:
         if error.reason == "OUTSIDE_WORKSPACE" or isinstance(error, Interruption):
             raise
+
+
+@tool(Effect.CHANGES_SANDBOX)
+async def run_setup(
+    context: ToolContext,
+    update_lock_files: Annotated[
+        bool,
+        Field(description="First update the lock file of each manifest that you have changed."),
+    ] = False,
+) -> str:
+    """Run the task's set-up again, on your changes. Use it to install a dependency that you have
+    just declared in the project's manifest, since you have no network yourself. It takes as long
+    as a fresh install. If it fails, your sandbox stays as it was."""
+    if not context.request.setup:
+        raise ToolError("This task has no set-up.")
+    try:
+        await context.set_up_again(update_locks=update_lock_files)
+    except PatchedSetupError as error:
+        raise ToolError(str(error)) from None
+    return _REPLACED

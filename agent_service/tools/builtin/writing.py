@@ -16,7 +16,8 @@ from agent_service.tools.builtin.placeholders import (
     refuse_placeholders,
 )
 from agent_service.tools.builtin.reading import Path, encoding_of
-from agent_service.tools.tool import Effect, ToolContext, ToolError, tool
+from agent_service.tools.context import ToolContext
+from agent_service.tools.tool import Effect, ToolError, tool
 from agent_service.workspace.sandbox_connection import source_of
 from workcell._server.masking import MASK
 from workcell._server.offloading import offload_if_long
@@ -41,28 +42,28 @@ class Edit(BaseModel):
     replace_all: ReplaceAll = False
 
 
-async def _text_of(use: ToolContext, path: str, max_bytes: int) -> str | None:
+async def _text_of(context: ToolContext, path: str, max_bytes: int) -> str | None:
     async def text(replies: AsyncIterator[sandbox_pb.ReadFileResponse]) -> str:
         data = b"".join([reply.data async for reply in replies])
         return data.decode(encoding_of(data), errors="replace")
 
     request = sandbox_pb.ReadFileRequest(path=path, max_bytes=max_bytes)
     try:
-        return await use.read(lambda sandbox: sandbox.read_file(request, text))
+        return await context.read(lambda sandbox: sandbox.read_file(request, text))
     except NotFoundError:
         return None
 
 
-async def _has_secrets(use: ToolContext, path: str) -> bool:
+async def _has_secrets(context: ToolContext, path: str) -> bool:
     """Whether a mask that is bound for this file may stand for a secret."""
-    if secrets_of(use.run.request):
+    if secrets_of(context.request):
         return True
-    text = await _text_of(use, path, MAX_CHECKED_BYTES) or ""
-    return bool(await asyncio.to_thread(use.run.journal.masker.spans, text))
+    text = await _text_of(context, path, MAX_CHECKED_BYTES) or ""
+    return bool(await asyncio.to_thread(context.masker.spans, text))
 
 
-async def _show_write(use: ToolContext, path: str, content: str) -> str:
-    old = await _text_of(use, path, MAX_PREVIEWED_BYTES)
+async def _show_write(context: ToolContext, path: str, content: str) -> str:
+    old = await _text_of(context, path, MAX_PREVIEWED_BYTES)
     old_name = "/dev/null" if old is None else f"a/{path}"
     diff = difflib.unified_diff(
         (old or "").splitlines(), content.splitlines(), old_name, f"b/{path}", lineterm=""
@@ -71,22 +72,22 @@ async def _show_write(use: ToolContext, path: str, content: str) -> str:
 
 
 async def _show_edits(
-    use: ToolContext, path: str, edits: list[Edit] | None = None, **edit: Any
+    context: ToolContext, path: str, edits: list[Edit] | None = None, **edit: Any
 ) -> str:
     request = _request(path, edits or [Edit(**edit)], dry_run=True)
-    return str((await use.read(lambda sandbox: sandbox.edit_file(request))).diff)
+    return str((await context.read(lambda sandbox: sandbox.edit_file(request))).diff)
 
 
 @tool(Effect.CHANGES_SANDBOX, preview=_show_write)
-async def write_file(use: ToolContext, path: Path, content: str) -> str:
+async def write_file(context: ToolContext, path: Path, content: str) -> str:
     """Create a file, or replace all of one. Missing folders are made. A replaced file keeps its
     encoding and line ends. To change part of a file, use edit_file."""
     if MASK in content or LINE_CUT in content:
-        old = await _text_of(use, path, MAX_CHECKED_BYTES) or ""
-        refuse_placeholders(old, content, has_secrets=await _has_secrets(use, path))
+        old = await _text_of(context, path, MAX_CHECKED_BYTES) or ""
+        refuse_placeholders(old, content, has_secrets=await _has_secrets(context, path))
     pieces = source_of(content.encode(errors="replace"))
-    request = sandbox_pb.WriteFileRequest(path=path, operation_id=use.key, keep_format=True)
-    written = await use.change(lambda sandbox: sandbox.write_file(request, pieces), path)
+    request = sandbox_pb.WriteFileRequest(path=path, operation_id=context.key, keep_format=True)
+    written = await context.change(lambda sandbox: sandbox.write_file(request, pieces), path)
     verb = "Created" if written.created else "Replaced"
     kept = f" It keeps its {written.kept_format}." if written.kept_format else ""
     return f"{verb} {path} ({written.size_bytes} bytes).{kept}"
@@ -94,7 +95,7 @@ async def write_file(use: ToolContext, path: Path, content: str) -> str:
 
 @tool(Effect.CHANGES_SANDBOX, preview=_show_edits)
 async def edit_file(
-    use: ToolContext,
+    context: ToolContext,
     path: Path,
     old_string: OldString,
     new_string: str,
@@ -104,33 +105,33 @@ async def edit_file(
     the line numbers. It must match in exactly one place, so include a few lines around the change.
     Line endings and all other bytes are kept."""
     edit = Edit(old_string=old_string, new_string=new_string, replace_all=replace_all)
-    return await _edit(use, path, [edit])
+    return await _edit(context, path, [edit])
 
 
 @tool(Effect.CHANGES_SANDBOX, preview=_show_edits)
 async def multi_edit(
-    use: ToolContext, path: Path, edits: Annotated[list[Edit], Field(min_length=1)]
+    context: ToolContext, path: Path, edits: Annotated[list[Edit], Field(min_length=1)]
 ) -> str:
     """Make several edits to one file, as edit_file would. Each sees the result of those before
     it. If one fails, none is made."""
-    return await _edit(use, path, edits)
+    return await _edit(context, path, edits)
 
 
-async def _edit(use: ToolContext, path: str, edits: list[Edit]) -> str:
+async def _edit(context: ToolContext, path: str, edits: list[Edit]) -> str:
     # An old_string has to match the file, so each mask in one is real text.
     adds_mask = any(edit.new_string.count(MASK) > edit.old_string.count(MASK) for edit in edits)
-    if adds_mask and await _has_secrets(use, path):
+    if adds_mask and await _has_secrets(context, path):
         raise ToolError(MASK_WRITTEN)
-    request = _request(path, edits, operation_id=use.key)
+    request = _request(path, edits, operation_id=context.key)
     try:
-        edited = await use.change(lambda sandbox: sandbox.edit_file(request), path)
+        edited = await context.change(lambda sandbox: sandbox.edit_file(request), path)
     except FailedPreconditionError as error:
         seeks_mask = error.reason == "NO_MATCH" and any(MASK in edit.old_string for edit in edits)
-        if seeks_mask and await _has_secrets(use, path):
+        if seeks_mask and await _has_secrets(context, path):
             raise ToolError(f"{error}\n{MASK_NOT_FOUND}") from None
         raise
     places = "1 place" if edited.replacements == 1 else f"{edited.replacements} places"
-    diff = await offload_if_long(use.run.journal.masker.text, edited.diff)
+    diff = await offload_if_long(context.masker.text, edited.diff)
     return f"Edited {path} in {places}.\n{head_and_tail(diff, SHOWN_DIFF_CHARS)}"
 
 

@@ -17,7 +17,8 @@ from agent_service.model.image_headers import image_type
 from agent_service.model.images import MAX_IMAGE_BYTES
 from agent_service.model.protocol import Image
 from agent_service.settings.mcp_servers import ServerConfig
-from agent_service.tools.tool import Effect, Output, Tool, ToolContext, ToolError
+from agent_service.tools.context import ToolContext
+from agent_service.tools.tool import Effect, Output, Tool, ToolError, unchecked
 
 if TYPE_CHECKING:
     from mcp import Client, types
@@ -59,10 +60,7 @@ class McpServer:
             await asyncio.wait_for(self._live_client(), DISCOVERY_SECONDS)
 
     def tool(self, name: str) -> Tool:
-        async def parse(arguments: Json) -> Json:
-            return {"arguments": arguments}
-
-        async def run(use: ToolContext, arguments: Json) -> Output:
+        async def run(context: ToolContext, arguments: Json) -> Output:
             return _output(await self._call(name, arguments))
 
         listed = (self.listed or {}).get(name)
@@ -71,7 +69,7 @@ class McpServer:
         # The operator's word counts, and not the server's own readOnlyHint.
         reads = any(fnmatchcase(name, self._named(each)) for each in self._config.read_only_tools)
         effect = Effect.READS if reads else Effect.OUTSIDE
-        return Tool(name, description, schema, effect, parse, run)
+        return Tool(name, description, schema, effect, unchecked, run)
 
     async def aclose(self) -> None:
         for connection in self._open:

@@ -56,7 +56,8 @@ def _paths_of_find(arguments: list[str]) -> list[str]:
     return paths
 
 
-def objection_to(argv: object) -> str:
+def objection_to(arguments: dict[str, object]) -> str:
+    argv = arguments.get("argv")
     if not (isinstance(argv, list) and argv and all(isinstance(word, str) for word in argv)):
         return "argv must be a list of strings"
     try:

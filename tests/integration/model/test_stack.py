@@ -86,7 +86,7 @@ async def test_a_budget_needs_the_price_of_both_models(connect, models):
 
 
 async def test_the_bundled_table_goes_by_the_providers_url(monkeypatch):
-    monkeypatch.setattr("agent_service.model.catalog.Catalog._refresh", lambda self: None)
+    monkeypatch.setattr("agent_service.model.catalog.ModelCatalog._refresh", lambda self: None)
 
     def catalog(url):
         return Endpoint(ModelSettings(model_base_url=url), "model").catalog

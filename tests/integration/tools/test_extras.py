@@ -1,18 +1,22 @@
 """A service that lacks an optional package says which extra has it."""
 
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from agent_service.memory.embeddings import open_embeddings
 from agent_service.settings import AgentSettings
-from agent_service.tools.optional import open_catalog
+from agent_service.tools.catalog import open_catalog
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
 
 async def start_and_offer_web_fetch(settings):
-    async with open_embeddings(settings, None), open_catalog(settings, None) as catalog:
+    async with (
+        open_embeddings(settings, None),
+        open_catalog(settings, None, Mock(), None, None) as catalog,
+    ):
         await catalog.offer(pb.RunTaskRequest(tools=["web_fetch"]))
 
 

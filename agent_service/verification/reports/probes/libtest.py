@@ -17,7 +17,7 @@ def plain(line: bytes) -> str:
     return _COLOUR.sub(b"", line).decode(errors="replace").rstrip("\n")
 
 
-class Run:
+class BinaryRun:
     def __init__(self, count: int) -> None:
         self.count = count
         self.results: dict[str, str] = {}
@@ -33,12 +33,12 @@ class Run:
 
 class Libtest:
     def __init__(self) -> None:
-        self.runs: list[Run] = []
-        self._open: list[Run] = []
+        self.runs: list[BinaryRun] = []
+        self._open: list[BinaryRun] = []
 
     def read(self, line: str) -> None:
         if start := _START.match(line):
-            self.runs.append(Run(int(start[1])))
+            self.runs.append(BinaryRun(int(start[1])))
             self._open.append(self.runs[-1])
         elif not self._open:
             return
@@ -47,7 +47,7 @@ class Libtest:
         else:
             self._read_in(self._open[-1], line)
 
-    def _read_in(self, run: Run, line: str) -> None:
+    def _read_in(self, run: BinaryRun, line: str) -> None:
         if line in ("failures:", "successes:"):
             run.heading = line
         elif not run.heading:

@@ -1,0 +1,134 @@
+"""Decides whether a call runs, waits for approval, or is refused.
+
+Rules on commands are a guard rail against slips. The container is the boundary.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from agent_service.journal.conversation import Conversation
+from agent_service.journal.metadata import Json
+from agent_service.journal.state import State
+from agent_service.path_patterns import PathPatterns, workspace_path
+from agent_service.tools.permissions.commands import Words, spellings
+from agent_service.tools.permissions.rules import MAX_PATTERN_CHARS
+from agent_service.tools.tool import Effect, Tool
+from workcell.agent import v1 as pb
+
+ALLOW, ASK, DENY = pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY
+
+_DESTRUCTIVE = re.compile(
+    r"rm(?= (.* )?(-\w*[rR]\w*|--recursive)( |$)) (.* )?(/|(~|\$\{?HOME}?|/workspace)/?)\*?( |$)"
+    r"|mkfs|dd .*of=/dev/(sd|vd|hd|xvd|nvme)|(shutdown|reboot|halt|poweroff)( |$)"
+    r"|git push (.* )?(-f|--force|--mirror)( |$)"
+)
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: pb.PermissionAction.ValueType
+    reason: str
+
+
+_DEFAULT = Decision(ALLOW, "the default")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """One task's permission mode and rules."""
+
+    request: pb.RunTaskRequest
+    operator_rules: list[pb.PermissionRule]
+    state: State
+
+    def is_read_only(self, conversation: Conversation) -> bool:
+        mode, sub_agent = self.request.permission_mode, conversation.sub_agent
+        return (
+            mode == pb.PERMISSION_MODE_READ_ONLY
+            or (mode == pb.PERMISSION_MODE_PLAN and not self.state.plan_approved)
+            or bool(sub_agent and sub_agent.read_only)
+        )
+
+    def decide(self, conversation: Conversation, tool: Tool | None, arguments: Json) -> Decision:
+        """The strictest of the mode's, the request's and the operator's decisions."""
+        if not tool:
+            return Decision(DENY, "there is no such tool")
+        is_read_only, by_mode = self.is_read_only(conversation), _DEFAULT
+        if tool.submits_plan:
+            if not is_read_only:
+                return Decision(DENY, "your plan is approved already, so carry it out")
+            return Decision(ASK, "PLAN mode")
+        if is_read_only and not tool.is_harmless:
+            check = tool.read_only_check
+            if objection := check(arguments) if check else "it may write":
+                return Decision(DENY, f"you can only read at present, and {objection}")
+        elif self.request.permission_mode == pb.PERMISSION_MODE_ASK and not (
+            tool.is_harmless or tool.effect is Effect.CALLER_RUNS
+        ):
+            by_mode = Decision(ASK, "ASK mode")
+
+        callers = _applying(self.request.permission_rules, tool, arguments)
+        operators = _applying(self.operator_rules, tool, arguments)
+        # Each simple command is judged alone, so that an allowed one can't carry another.
+        decisions = [
+            decision
+            for command in (tool.commands and tool.commands(arguments)) or [()]
+            for decision in (
+                _first_match(callers, "the request's", command) or by_mode,
+                _first_match(operators, "the operator's", command) or _built_in(command),
+            )
+        ]
+        return max(decisions, key=lambda decision: decision.action)
+
+
+def _built_in(command: Words) -> Decision:
+    if command and _DESTRUCTIVE.match(spellings(command)[-1][:MAX_PATTERN_CHARS]):
+        return Decision(DENY, "it is on the list of plainly destructive commands")
+    return _DEFAULT
+
+
+def _applying(
+    rules: Iterable[pb.PermissionRule], tool: Tool, arguments: Json
+) -> dict[int, pb.PermissionRule]:
+    """Those for this tool and path, by their numbers."""
+    given = arguments.get("path")
+    path = workspace_path(given) if isinstance(given, str) else ""
+    return {
+        number: rule
+        for number, rule in enumerate(rules, 1)
+        if _tool_matches(rule, tool.name)
+        and (not rule.path or (path and _path_matches(rule.path, path)))
+    }
+
+
+def _first_match(
+    rules: dict[int, pb.PermissionRule], whose: str, command: Words
+) -> Decision | None:
+    for number, rule in rules.items():
+        if not rule.command or (command and _command_matches(rule, command)):
+            patterns = " ".join(filter(None, [rule.tool, rule.path, rule.command])) or "*"
+            return Decision(rule.action, f"{whose} rule {number} ({patterns})")
+    return None
+
+
+def _tool_matches(rule: pb.PermissionRule, name: str) -> bool:
+    """Other agents spell it `Bash`, and a rule that restricts must not miss for that."""
+    pattern = rule.tool or "*"
+    return fnmatchcase(name, pattern) or (
+        rule.action != ALLOW and fnmatchcase(name.lower(), pattern.lower())
+    )
+
+
+def _path_matches(pattern: str, path: str) -> bool:
+    patterns = PathPatterns([pattern])
+    return patterns.match(path) or patterns.match(f"{path}/")
+
+
+def _command_matches(rule: pb.PermissionRule, command: Words) -> bool:
+    if rule.action != ALLOW:
+        return any(fnmatchcase(each, rule.command) for each in spellings(command))
+    # A redirection or a substitution does more than the rule's author has seen.
+    line = " ".join(command)
+    return fnmatchcase(line, rule.command) and not re.search(r"[>`]|[$<]\(", line)
