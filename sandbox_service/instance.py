@@ -1,4 +1,4 @@
-"""Which containers are this service's."""
+"""The identity of this service, which marks its containers and signs its records."""
 
 import fcntl
 import hashlib
@@ -12,11 +12,6 @@ from pathlib import Path
 from sandbox_service.settings import SandboxSettings
 from workcell.errors import ConfigurationError
 
-INSTANCE_LABEL = "workcell.instance"
-# For people who ask the engine what is whose.
-DATA_DIR_LABEL = "workcell.data-dir"
-# An ephemeral instance names the file that it keeps locked while it lives.
-LOCK_LABEL = "workcell.ephemeral-lock"
 # A service that has just been killed may take a moment to let go of its lock.
 LOCK_WAIT_SECONDS = 2
 
@@ -27,7 +22,7 @@ class Instance:
     def __init__(self, settings: SandboxSettings, *, ephemeral: bool) -> None:
         self.is_ephemeral = ephemeral
         self._key = settings.kept_secret(None, "sandbox-key").encode()
-        folder = settings.data_dir.resolve()
+        self.data_dir = folder = settings.data_dir.resolve()
         self.id = secrets.token_hex(8) if ephemeral else self.sign(str(folder))[:16]
         self._lock_path = folder / f"sandbox-{self.id}.lock"
         self._lock = os.open(self._lock_path, os.O_CREAT | os.O_RDWR, 0o600)
@@ -39,11 +34,8 @@ class Instance:
                     "its own WORKCELL_DATA_DIR."
                 )
             time.sleep(0.05)
-        self.labels = {
-            INSTANCE_LABEL: self.id,
-            DATA_DIR_LABEL: str(folder),
-            LOCK_LABEL: f"{_this_user()}{self._lock_path}" if ephemeral else "",
-        }
+        # For `is_abandoned`: an ephemeral instance names the file that it locks while it lives.
+        self.lock_name = f"{_this_user()}{self._lock_path}" if ephemeral else ""
 
     def sign(self, text: str) -> str:
         return hmac.new(self._key, text.encode(errors="replace"), hashlib.sha256).hexdigest()
@@ -58,9 +50,9 @@ class Instance:
         os.close(self._lock)
 
 
-def is_abandoned(labels: dict[str, str]) -> bool:
-    """Whether a container is of an ephemeral instance, of this user and machine, that has died."""
-    owner, slash, path = labels.get(LOCK_LABEL, "").partition("/")
+def is_abandoned(lock_name: str) -> bool:
+    """Whether the lock is that of an ephemeral instance, of this user and machine, that died."""
+    owner, slash, path = lock_name.partition("/")
     if owner != _this_user():
         return False
     try:

@@ -12,7 +12,6 @@ import uvloop
 
 from sandbox_service.api.service import SandboxApi
 from sandbox_service.drivers.docker.driver import DockerDriver
-from sandbox_service.drivers.docker.engine import Engine, connect
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle.registry import SandboxRegistry
@@ -24,7 +23,7 @@ from workcell._server.gateway import Gateway
 from workcell._server.logs import configure_logging
 from workcell._server.masking import Masker
 from workcell._server.serving import serving, until_stopped
-from workcell.errors import ConfigurationError, WorkcellError
+from workcell.errors import WorkcellError
 from workcell.sandbox.v1 import sandbox_pb2
 
 
@@ -42,18 +41,13 @@ def main(argv: list[str]) -> int:
             settings = SandboxSettings.load(tls_client_ca=own_ca)
         token = settings.sandbox_service_token()
         configure_logging(settings.log_level, Masker([token, *settings.secret_values()]))
-        engine = connect()
-        if settings.runtime and settings.runtime not in engine.info["Runtimes"]:
-            raise ConfigurationError(
-                f"Docker has no runtime {settings.runtime!r}. Add it, or unset WORKCELL_RUNTIME."
-            )
         if settings.sandbox_metrics_address:
             serve_metrics(settings.sandbox_metrics_address, plaintext=options.plaintext)
         with (
             closing(Instance(settings, ephemeral=options.ephemeral)) as instance,
             tracing("workcell-sandbox"),
         ):
-            uvloop.run(_serve(options, settings, token, engine, instance))
+            uvloop.run(_serve(options, settings, token, DockerDriver(instance, settings), instance))
     except WorkcellError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -64,12 +58,11 @@ async def _serve(
     options: argparse.Namespace,
     settings: SandboxSettings,
     token: str,
-    engine: Engine,
+    driver: DockerDriver,
     instance: Instance,
 ) -> None:
     stopped = asyncio.create_task(until_stopped())
-    driver = DockerDriver(engine, instance, settings)
-    of_host = driver.host.networks if settings.egress_ask_engine else None
+    of_host = driver.host_networks if settings.egress_ask_engine else None
     gate = Gate(settings, instance.key_for("the certificate authority"), of_host)
     sandboxes = SandboxRegistry(driver, instance, gate, settings)
     await sandboxes.start()

@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import Field, Json, NonNegativeInt, PositiveFloat, PositiveInt
 
-from sandbox_service.drivers.docker.default_image import DEFAULT_BASE_IMAGE
 from sandbox_service.egress.settings import EgressSettings
 
 MIB = 1 << 20
 GIB = 1 << 30
 DAY_SECONDS = 24 * 3600
+DEFAULT_BASE_IMAGE = "debian:bookworm-slim"
 
 
 class SandboxSettings(EgressSettings):

@@ -6,7 +6,8 @@ import sys
 
 import docker
 
-from sandbox_service.drivers.docker.default_image import DEFAULT_BASE_IMAGE, ensure_default_image
+from sandbox_service.drivers.docker.default_image import ensure_default_image
+from sandbox_service.settings import DEFAULT_BASE_IMAGE
 from workcell.errors import WorkcellError
 
 CURRENT_HOST = ["docker", "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]

@@ -14,11 +14,11 @@ from sandbox_service.egress.rules import host_patterns
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle import specs
+from sandbox_service.lifecycle.proxy import PROXY_ENV
 from sandbox_service.lifecycle.registry import Lease
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.transport.channel import Message
-from sandbox_service.transport.tunnels import PROXY_ENV
 from workcell._server.credentials import parse_credentials
 from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb

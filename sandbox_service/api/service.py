@@ -7,13 +7,12 @@ from contextlib import aclosing
 
 from sandbox_service.api import commands as execs
 from sandbox_service.api.files import WorkspaceApi
-from sandbox_service.drivers.docker.engine import engine_away
+from sandbox_service.drivers.base import engine_away
 from sandbox_service.egress.fetch import FetchApi
 from sandbox_service.egress.gate import Gate
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.registry import Lease, SandboxRegistry
 from sandbox_service.settings import SandboxSettings
-from sandbox_service.transport import tunnels
 from workcell._server.auth import Caller
 from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb
@@ -139,8 +138,9 @@ class SandboxApi(WorkspaceApi):
             async for request in rest:
                 yield request.data
 
-        async with aclosing(tunnels.forward(sandbox, first.port, sent())) as received:
-            async for data in received:
+        with sandbox.call({"op": "connect", "port": first.port}) as stream, stream.feeding(sent()):
+            await stream.read()
+            while data := (await stream.read())[1]:
                 yield pb.ForwardPortResponse(data=data)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import structlog
 
-from sandbox_service.drivers.docker.images import Image
+from sandbox_service.drivers.base import Image
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as pb

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from sandbox_service import limits
-from sandbox_service.drivers.docker.driver import DockerDriver
+from sandbox_service.drivers.base import Driver
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import MIB, SandboxSettings
@@ -38,11 +38,11 @@ class _Usage:
 
 
 class Quotas:
-    def __init__(self, driver: DockerDriver, settings: SandboxSettings) -> None:
+    def __init__(self, driver: Driver, settings: SandboxSettings) -> None:
         self._driver = driver
         self._settings = settings
         self._total_memory = settings.total_memory_bytes or (
-            DEFAULT_MEMORY_SHARE * driver.engine_memory_bytes
+            DEFAULT_MEMORY_SHARE * driver.capabilities.memory_bytes
         )
         self._usage: dict[LiveSandbox, _Usage] = {}
 

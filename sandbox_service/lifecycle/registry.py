@@ -12,18 +12,18 @@ from google.protobuf import json_format
 
 from sandbox_service import limits, metrics
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.docker.driver import DockerDriver
+from sandbox_service.drivers.base import Driver
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.claims import SandboxClaim
 from sandbox_service.lifecycle.pool import Pool
+from sandbox_service.lifecycle.proxy import Proxy
 from sandbox_service.lifecycle.quotas import Quotas
 from sandbox_service.lifecycle.sandbox import LiveSandbox, Lost, not_found
 from sandbox_service.lifecycle.slots import Slots
 from sandbox_service.settings import SandboxSettings
 from sandbox_service.transport.channel import interrupted
-from sandbox_service.transport.tunnels import Proxy
 from workcell._server.auth import OPERATOR_TENANT, Caller
 from workcell.errors import (
     AlreadyExistsError,
@@ -53,7 +53,7 @@ class Lease:
 
 class SandboxRegistry:
     def __init__(
-        self, driver: DockerDriver, instance: Instance, gate: Gate, settings: SandboxSettings
+        self, driver: Driver, instance: Instance, gate: Gate, settings: SandboxSettings
     ) -> None:
         self._driver = driver
         self._instance = instance
@@ -74,13 +74,9 @@ class SandboxRegistry:
 
     async def start(self) -> None:
         """Returns at once: a call waits only for the adoptions that it depends on."""
-        running, leftovers = await self._driver.survey()
-        for sandbox_id in running:
+        await self._driver.open()
+        for sandbox_id in await self._driver.list_running():
             self._adoptions[sandbox_id] = self._tasks.spawn(self._adopt(sandbox_id))
-        self._tasks.spawn(self._driver.remove_containers(leftovers))
-        self._sweep = self._tasks.spawn(self._driver.remove_abandoned())
-        self._tasks.spawn(self._driver.volumes.keep_sweeping())
-        self._tasks.spawn(self._driver.caches.keep_sweeping())
         self._tasks.spawn(self._quotas.keep_watching())
         for pool in self.pools:
             self._tasks.spawn(pool.keep_full(self._start_for_pool))
@@ -93,10 +89,9 @@ class SandboxRegistry:
     async def close(self) -> None:
         """Leaves the claimed sandboxes for the next start, unless there will be none."""
         kept = set() if self._instance.is_ephemeral else {*self._leases, *self._adoptions}
-        await asyncio.wait([self._sweep], timeout=ADOPTION_WAIT_SECONDS)
         await self._tasks.cancel()
         with suppress(WorkcellError):
-            await self._driver.remove_all_but(kept)
+            await self._driver.close(kept)
 
     async def create(self, asked: pb.SandboxSpec, request_id: str, caller: Caller) -> Lease:
         claim = SandboxClaim(caller.tenant, request_id, await self._complete(asked, caller))
@@ -145,8 +140,8 @@ class SandboxRegistry:
     async def _complete(self, asked: pb.SandboxSpec, caller: Caller) -> pb.SandboxSpec:
         spec = specs.complete(asked, self._settings)
         if not spec.image:
-            spec.image = await self._driver.images.default_name()
-        elif not self._driver.images.is_default(spec.image):
+            spec.image = await self._driver.default_image()
+        elif not self._driver.is_default_image(spec.image):
             specs.check_image(spec.image, caller, self._settings)
         return spec
 
@@ -159,7 +154,7 @@ class SandboxRegistry:
 
     async def _lease(self, claim: SandboxClaim, *, is_listed: bool) -> Lease:
         spec = claim.spec
-        image = await self._driver.images.find(spec.image)
+        image = await self._driver.resolve_image(spec.image)
         await self._take_slot(claim.tenant)
         pooled = next(filter(None, (pool.take(spec, image) for pool in self.pools)), None)
         sandbox = pooled or self._new_sandbox(secrets.token_hex(12))
@@ -170,7 +165,7 @@ class SandboxRegistry:
             if self._is_stopping:
                 raise interrupted()
             if not pooled:
-                await sandbox.start(image, spec)
+                await sandbox.start(image, spec, self._settings.host_reserve_bytes)
             await self._claim(sandbox, claim, is_listed)
         except BaseException as error:
             sandbox.end()
@@ -219,7 +214,7 @@ class SandboxRegistry:
         if not reply["has_room"]:
             raise _exhausted(
                 "HOST_DISK_LOW",
-                "The Docker host's disk is down to its reserve, or this tenant has its share. Free "
+                "The host's disk is down to its reserve, or this tenant has its share. Free "
                 "some space, or have the operator lower WORKCELL_HOST_RESERVE_BYTES.",
             )
         sandbox.set_expiry(ttl, ttl)
@@ -251,10 +246,10 @@ class SandboxRegistry:
         return sandbox
 
     async def _start_for_pool(self, spec: pb.SandboxSpec) -> LiveSandbox:
-        spec.image = spec.image or await self._driver.images.default_name()
-        image = await self._driver.images.find(spec.image)
+        spec.image = spec.image or await self._driver.default_image()
+        image = await self._driver.resolve_image(spec.image)
         sandbox = self._new_sandbox(secrets.token_hex(12))
-        await sandbox.start(image, spec)
+        await sandbox.start(image, spec, self._settings.host_reserve_bytes)
         return sandbox
 
     async def _adopt(self, sandbox_id: str) -> None:

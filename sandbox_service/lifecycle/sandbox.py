@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import structlog
 
 from sandbox_service import limits
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.docker.driver import DockerDriver
-from sandbox_service.drivers.docker.images import Image
-from sandbox_service.guest import frames
+from sandbox_service.drivers.base import Driver, Image
+from sandbox_service.guest import frames, layout
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.transport.channel import Channel, Message, Stream, interrupted
 from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
@@ -27,6 +27,7 @@ GREETING_POLL_SECONDS = 1
 EXPIRY_GRACE_SECONDS = 5
 # After a call longer than this, the guest's idle timer is restarted too.
 LONG_CALL_SECONDS = 0.5
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 log = structlog.get_logger()
 
@@ -41,7 +42,7 @@ def not_found(sandbox_id: str, fate: str = "is unknown, expired or deleted") -> 
 
 
 class LiveSandbox:
-    def __init__(self, sandbox_id: str, driver: DockerDriver, tasks: BackgroundTasks) -> None:
+    def __init__(self, sandbox_id: str, driver: Driver, tasks: BackgroundTasks) -> None:
         self.id = sandbox_id
         self.image_id = ""
         self.has_ended = False
@@ -59,10 +60,11 @@ class LiveSandbox:
         self._supervisor: asyncio.Task[None] | None = None
         self._removal: asyncio.Task[None] | None = None
 
-    async def start(self, image: Image, spec: pb.SandboxSpec) -> None:
+    async def start(self, image: Image, spec: pb.SandboxSpec, host_reserve_bytes: int) -> None:
         self.image_id = image.id
         try:
-            self._channel = await self._driver.start(self.id, image, spec)
+            new_channel = partial(Channel, is_new=True)
+            self._channel = await self._driver.start(self.id, image, spec, new_channel)
             async with asyncio.timeout(ANSWER_SECONDS):
                 await self._await_greeting(self._channel)
             if self._channel.closed.is_set():
@@ -70,7 +72,7 @@ class LiveSandbox:
                 await self._driver.is_running(self.id)  # Raises if it is the engine that went.
                 raise Lost(f"stopped as it started ({''.join(last_words[-1:]) or 'silently'})")
             self._supervise()
-            await self.ask({"op": "prepare", **self._driver.guest_settings(image, spec)})
+            await self.ask(_prepare_request(image, spec, host_reserve_bytes))
         except (Lost, TimeoutError, NotFoundError) as error:
             self.end()
             fate = error if isinstance(error, Lost) else "did not start"
@@ -115,7 +117,7 @@ class LiveSandbox:
         try:
             yield stream
         except ProtocolError as violation:
-            self._channel.condemn(violation)
+            self._channel.abort(violation)
             raise not_found(self.id, "broke the protocol and was removed") from None
         finally:
             stream.close()
@@ -237,7 +239,7 @@ class LiveSandbox:
             try:
                 if not await self._driver.is_running(self.id):
                     raise Lost("has expired, or its container has stopped")
-                channel = await self._driver.attach(self.id)
+                await self._driver.connect(self.id, channel := Channel(is_new=False))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(ANSWER_SECONDS):
                         await self._await_greeting(channel)
@@ -267,3 +269,15 @@ class LiveSandbox:
         except BaseException:
             channel.close()
             raise
+
+
+def _prepare_request(image: Image, spec: pb.SandboxSpec, host_reserve_bytes: int) -> Message:
+    fixed = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0", "HOME": layout.HOME}
+    return {
+        "op": "prepare",
+        "env": {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8"} | image.env | fixed,
+        "folders": sorted({*layout.WRITABLE, *image.volumes, *["/"] * spec.writable_root}),
+        "disk_bytes": spec.limits.disk_bytes,
+        "processes": spec.limits.processes,
+        "host_reserve_bytes": host_reserve_bytes,
+    }

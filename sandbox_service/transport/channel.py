@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import secrets
-import struct
 from collections import deque
 from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager
@@ -28,9 +27,6 @@ MAX_UNSENT_BYTES = 64 << 20
 # What a guest had queued for the last service may come before its greeting.
 MAX_STALE_BYTES = 64 << 20
 MAX_STDERR_BYTES = 64 << 10
-MAX_HTTP_HEAD_BYTES = 16 << 10
-_ENGINE_HEADER = struct.Struct("!BxxxI")
-_ENGINE_STDOUT = 1
 # Any other code is INTERNAL. UNAVAILABLE or UNAUTHENTICATED would be false of the service itself.
 _ERRORS = {
     kind.code.name: kind
@@ -83,7 +79,7 @@ class Stream:
         """For a request that has only a result."""
         await self.read()
         if self.result is None:
-            raise self._channel.condemn(ProtocolError("bytes came where a result was due"))
+            raise self._channel.abort(ProtocolError("bytes came where a result was due"))
         return self.result
 
     async def write(self, data: bytes) -> None:
@@ -168,7 +164,15 @@ class Stream:
         await self._changed.wait()
 
 
-class Channel(asyncio.Protocol):
+class Receiver(asyncio.Protocol):
+    """What a driver connects to a guest: a plain byte stream, with its diagnostics beside it."""
+
+    def data_received(self, data: bytes | memoryview) -> None: ...
+
+    def stderr_received(self, data: bytes | memoryview) -> None: ...
+
+
+class Channel(Receiver):
     """Always reads, so that a stalled caller can never stall the guest.
 
     Streams stay open when the connection ends, until the owner has learnt why and calls `fail`.
@@ -188,9 +192,6 @@ class Channel(asyncio.Protocol):
         self._streams: dict[int, Stream] = {}
         self._last_number = 0
         self._error: WorkcellError | None = None
-        self._is_upgraded = False
-        self._unparsed = b""  # The start of the engine's HTTP reply, or of one of its headers.
-        self._source = self._remaining = 0
         self._stale_tail, self._stale_bytes = b"", 0
 
     def open(self, request: Message) -> Stream:
@@ -220,7 +221,7 @@ class Channel(asyncio.Protocol):
         for stream in self._streams.values():
             stream.fail(copy.copy(error))
 
-    def condemn(self, violation: ProtocolError) -> ProtocolError:
+    def abort(self, violation: ProtocolError) -> ProtocolError:
         self.violation = self.violation or violation
         self.close()
         return violation
@@ -234,6 +235,10 @@ class Channel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        if self.closed.is_set():  # It was given up while the driver connected.
+            self.close()
+        padding = bytes(0 if self._is_new else frames.PADDING_BYTES)
+        self.send(padding + frames.encode(frames.HELLO, 0, self._nonce))
 
     def connection_lost(self, _: Exception | None) -> None:
         self.close()
@@ -244,45 +249,25 @@ class Channel(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.writable.set()
 
-    def data_received(self, data: bytes) -> None:
-        data, self._unparsed = self._unparsed + data, b""
+    def data_received(self, data: bytes | memoryview) -> None:
         try:
-            self._demultiplex(memoryview(data if self._is_upgraded else self._upgrade(data)))
+            framed = data if self.settled.is_set() else self._after_greeting(data)
+            for kind, number, payload in self._reader.feed(framed):
+                if number not in self._streams:
+                    raise ProtocolError("a frame belongs to no stream")
+                self._streams[number].receive(kind, payload)
+                if kind == frames.END:
+                    del self._streams[number]
         except ProtocolError as violation:
-            self.condemn(violation)
+            self.abort(violation)
 
-    def _upgrade(self, data: bytes) -> bytes:
-        head, found, rest = data.partition(b"\r\n\r\n")
-        if not found and len(data) < MAX_HTTP_HEAD_BYTES:
-            self._unparsed = data
-        elif head.split()[1:2] in ([b"101"], [b"200"]):
-            self._is_upgraded = True
-            padding = bytes(0 if self._is_new else frames.PADDING_BYTES)
-            self.send(padding + frames.encode(frames.HELLO, 0, self._nonce))
-            return rest
+    def stderr_received(self, data: bytes | memoryview) -> None:
+        if len(self.stderr) < MAX_STDERR_BYTES:
+            self.stderr += data
         else:
-            self.close()
-        return b""
+            self.abort(ProtocolError("it flooded its standard error"))
 
-    def _demultiplex(self, data: memoryview) -> None:
-        """The engine wraps what the guest writes in headers that say stdout or stderr."""
-        while data:
-            if not self._remaining:
-                if len(data) < _ENGINE_HEADER.size:
-                    self._unparsed = bytes(data)
-                    return
-                self._source, self._remaining = _ENGINE_HEADER.unpack_from(data)
-                data = data[_ENGINE_HEADER.size :]
-            piece, data = data[: self._remaining], data[self._remaining :]
-            self._remaining -= len(piece)
-            if self._source == _ENGINE_STDOUT:
-                self._receive(piece if self.settled.is_set() else self._after_greeting(piece))
-            elif len(self.stderr) < MAX_STDERR_BYTES:
-                self.stderr += piece
-            else:
-                raise ProtocolError("it flooded its standard error")
-
-    def _after_greeting(self, piece: memoryview) -> bytes:
+    def _after_greeting(self, piece: bytes | memoryview) -> bytes:
         stale, found, rest = (self._stale_tail + piece).partition(self._nonce)
         self._stale_tail = stale[-len(self._nonce) :]
         self._stale_bytes += len(piece)
@@ -291,14 +276,6 @@ class Channel(asyncio.Protocol):
         elif self._stale_bytes > MAX_STALE_BYTES:
             raise ProtocolError("it sent no greeting")
         return rest
-
-    def _receive(self, data: bytes | memoryview) -> None:
-        for kind, number, payload in self._reader.feed(data):
-            if number not in self._streams:
-                raise ProtocolError("a frame belongs to no stream")
-            self._streams[number].receive(kind, payload)
-            if kind == frames.END:
-                del self._streams[number]
 
 
 def interrupted() -> UnavailableError:

@@ -12,11 +12,10 @@ from pathlib import Path
 import docker
 import filelock
 from docker.credentials import StoreError
-from docker.errors import DockerException, ImageNotFound
+from docker.errors import DockerException
 
 from workcell.errors import FailedPreconditionError
 
-DEFAULT_BASE_IMAGE = "debian:bookworm-slim"
 # For a build that prints nothing, and for the wait on another process's build.
 BUILD_TIMEOUT_SECONDS = 30 * 60
 LOG_LINES_IN_ERROR = 4
@@ -30,7 +29,7 @@ def default_image_name(base_image: str) -> str:
 def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
     """Returns the image's name. Blocks, for minutes if it has to be built."""
     name = default_image_name(base_image)
-    if _exists(client, name):
+    if client.api.images(name):
         return name
     print(
         f"Building the sandbox image from {base_image}. This takes a few minutes, once.",
@@ -41,7 +40,7 @@ def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
     lock = Path(tempfile.gettempdir(), f"workcell-image-{os.getuid()}.lock")
     try:
         with filelock.FileLock(lock, timeout=BUILD_TIMEOUT_SECONDS):
-            if not _exists(client, name):
+            if not client.api.images(name):
                 _build(client, name, base_image)
     except StoreError as error:
         raise FailedPreconditionError(
@@ -61,14 +60,6 @@ def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
 
 def _dockerfile() -> bytes:
     return resources.files("sandbox_service").joinpath("image/Dockerfile").read_bytes()
-
-
-def _exists(client: docker.DockerClient, name: str) -> bool:
-    try:
-        client.images.get(name)
-    except ImageNotFound:
-        return False
-    return True
 
 
 def _build(client: docker.DockerClient, name: str, base_image: str) -> None:

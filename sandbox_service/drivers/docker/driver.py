@@ -1,34 +1,47 @@
 """Sandboxes as locked-down Docker containers."""
 
 import asyncio
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from typing import Any
 
 from docker.errors import APIError, NotFound
 from docker.types import Mount
 
+from sandbox_service.background import BackgroundTasks
+from sandbox_service.drivers.base import (
+    LIMITS,
+    OPTIONS,
+    Capabilities,
+    Driver,
+    Image,
+    R,
+    engine_away,
+)
+from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
-from sandbox_service.drivers.docker.engine import Engine, engine_away, explain
+from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
 from sandbox_service.drivers.docker.host import Host
-from sandbox_service.drivers.docker.images import USER_ID, Image, Images
+from sandbox_service.drivers.docker.images import USER_ID, Images
 from sandbox_service.drivers.docker.toolbox import Toolbox
 from sandbox_service.drivers.docker.volumes import Volumes, anonymous_volumes
 from sandbox_service.guest import layout
-from sandbox_service.instance import INSTANCE_LABEL, LOCK_LABEL, Instance, is_abandoned
+from sandbox_service.instance import Instance, is_abandoned
 from sandbox_service.settings import MIB, SandboxSettings
-from sandbox_service.transport.channel import Channel
+from sandbox_service.transport.channel import Receiver
 from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as pb
 
 NAME_PREFIX = "workcell-"
 REMOVAL_SECONDS = 60
 REMOVAL_POLL_SECONDS = 0.02
+# How long closing waits for the containers of dead instances to be removed.
+SWEEP_WAIT_SECONDS = 10
 # /dev/shm counts as memory, and no kill frees it, so it must leave the guest room.
 _MAX_SHARED_MEMORY_BYTES, _SHARED_MEMORY_SHARE = 256 * MIB, 8
 _GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
 _GUEST += ["-c", "from guest.main import main; main()"]
 _HOSTNAME = "sandbox"
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def kernel_parameters(engine: dict[str, Any]) -> dict[str, str]:
@@ -55,26 +68,55 @@ def _has_user_namespace(engine: dict[str, Any]) -> bool:
     return bool({"name=rootless", "name=userns"} & {*(engine.get("SecurityOptions") or [])})
 
 
-class DockerDriver:
-    def __init__(self, engine: Engine, instance: Instance, settings: SandboxSettings) -> None:
-        self.images = Images(engine, settings, instance.labels)
-        self.volumes = Volumes(engine, instance.labels)
-        self.caches = Caches(engine, settings.data_dir)
-        self.engine_memory_bytes: int = engine.info["MemTotal"]
-        self._engine = engine
-        self._instance = instance
-        self._settings = settings
-        self._toolbox = Toolbox(engine, self.images, instance.labels)
-        self.host = Host(engine, self._toolbox, instance.labels)
+class DockerDriver(Driver):
+    def __init__(self, instance: Instance, settings: SandboxSettings) -> None:
+        """It blocks, and raises ConfigurationError if the engine is missing or unfit."""
+        self._engine = engine = Engine(instance, settings.runtime)
+        self._runtime = settings.runtime
+        self._images = Images(engine, settings)
+        self._volumes = Volumes(engine)
+        self._caches = Caches(engine, settings.data_dir)
+        self._toolbox = Toolbox(engine, self._images, settings.toolbox_image)
+        self._tasks = BackgroundTasks()
         self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
+        self.host_networks = Host(engine, self._toolbox).networks
+        cpus, memory_bytes = engine.info["NCPU"], engine.info["MemTotal"]
+        self.capabilities = Capabilities(LIMITS | OPTIONS, cpus, memory_bytes)
 
-    async def start(self, sandbox_id: str, image: Image, spec: pb.SandboxSpec) -> Channel:
+    async def open(self) -> None:
+        _, leftovers = await self._survey()
+        self._sweep = self._tasks.spawn(self._remove_abandoned())
+        self._tasks.spawn(self._remove_all(leftovers))
+        self._tasks.spawn(self._volumes.keep_sweeping())
+        self._tasks.spawn(self._caches.keep_sweeping())
+
+    async def close(self, keep: Set[str]) -> None:
+        await asyncio.wait([self._sweep], timeout=SWEEP_WAIT_SECONDS)
+        await self._tasks.cancel()
+        await self._engine.finish_calls()
+        running, others = await self._survey()
+        await self._remove_all([NAME_PREFIX + each for each in {*running} - keep] + others)
+        await self._volumes.sweep()
+
+    async def default_image(self) -> str:
+        return await self._images.default_name()
+
+    def is_default_image(self, name: str) -> bool:
+        return self._images.is_default(name)
+
+    async def resolve_image(self, name: str) -> Image:
+        return await self._images.find(name)
+
+    async def start(
+        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
+    ) -> R:
+        self.capabilities.check(spec)
         try:
-            return await self._start(sandbox_id, image, spec, verify=False)
+            return await self._start(sandbox_id, image, spec, new_receiver(), verify=False)
         except APIError:  # The toolbox or the derived image may have been pruned, or not be ready.
             await self.remove(sandbox_id)
         try:
-            return await self._start(sandbox_id, image, spec, verify=True)
+            return await self._start(sandbox_id, image, spec, new_receiver(), verify=True)
         except APIError as error:
             is_callers = error.status_code == 400
             raise (InvalidArgumentError if is_callers else FailedPreconditionError)(
@@ -82,47 +124,35 @@ class DockerDriver:
                 f"Docker can't start a sandbox from {image.name}: {explain(error)}.",
             ) from None
 
-    def guest_settings(self, image: Image, spec: pb.SandboxSpec) -> dict[str, Any]:
-        """The guest's `prepare` request."""
-        quiet = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
-        return {
-            "env": {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8"}
-            | image.env
-            | quiet
-            | {"HOME": layout.HOME},
-            "folders": sorted({*layout.WRITABLE, *image.volumes, *["/"] * spec.writable_root}),
-            "disk_bytes": spec.limits.disk_bytes,
-            "processes": spec.limits.processes,
-            "host_reserve_bytes": self._settings.host_reserve_bytes,
-        }
+    async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
+        await attach(self._engine.api, NAME_PREFIX + sandbox_id, receiver)
 
-    async def attach(self, sandbox_id: str, *, is_new: bool = False) -> Channel:
-        channel = Channel(is_new=is_new)
-        await self._engine.attach(NAME_PREFIX + sandbox_id, channel)
-        return channel
+    async def list_running(self) -> list[str]:
+        return (await self._survey())[0]
 
     async def is_running(self, sandbox_id: str) -> bool:
         inspect = self._engine.api.inspect_container
         try:
-            found = await self._engine.call(inspect, NAME_PREFIX + sandbox_id)
-        except NotFound:
-            return False
+            found = await self._engine.find(inspect, NAME_PREFIX + sandbox_id)
         except APIError:
             raise engine_away() from None
-        return bool(found["State"]["Running"])
+        return bool(found and found["State"]["Running"])
 
     async def measure_disk(self, sandbox_id: str) -> int | None:
-        toolbox = await self._toolbox.volume()
-        name = NAME_PREFIX + sandbox_id
-        return await self.volumes.measure(name, toolbox.image_id, toolbox.mount())
+        toolbox, name = await self._toolbox.volume(), NAME_PREFIX + sandbox_id
+        return await self._volumes.measure(name, toolbox.image_id, toolbox.mount())
 
     async def remove(self, sandbox_id: str) -> None:
         await self._remove(NAME_PREFIX + sandbox_id)
 
-    async def survey(self) -> tuple[list[str], list[str]]:
+    stop = remove  # The engine deletes a container's volumes as soon as it stops.
+
+    async def _survey(self) -> tuple[list[str], list[str]]:
         """This instance's running sandboxes, and its other containers."""
         running, others = [], []
-        for container in await self._list(f"{INSTANCE_LABEL}={self._instance.id}"):
+        for container in await self._list(
+            f"{INSTANCE_LABEL}={self._engine.labels[INSTANCE_LABEL]}"
+        ):
             name = "".join(container["Names"][:1]).removeprefix("/")
             if name.startswith(NAME_PREFIX) and container["State"] in ("running", "paused"):
                 running.append(name.removeprefix(NAME_PREFIX))
@@ -130,30 +160,24 @@ class DockerDriver:
                 others.append(container["Id"])
         return running, others
 
-    async def remove_containers(self, containers: list[str]) -> None:
+    async def _remove_all(self, containers: Iterable[str]) -> None:
         await asyncio.gather(*map(self._remove, containers))
 
-    async def remove_all_but(self, kept: set[str]) -> None:
-        await self._engine.finish_calls()
-        running, others = await self.survey()
-        await self.remove_containers([NAME_PREFIX + each for each in {*running} - kept] + others)
-        await self.volumes.sweep()
-
-    async def remove_abandoned(self) -> None:
-        found = await self._list(LOCK_LABEL)
-        dead = [each for each in found if await asyncio.to_thread(is_abandoned, each["Labels"])]
-        await self.remove_containers([each["Id"] for each in dead])
+    async def _remove_abandoned(self) -> None:
+        locks = {each["Id"]: each["Labels"][LOCK_LABEL] for each in await self._list(LOCK_LABEL)}
+        dead = [name for name in locks if await asyncio.to_thread(is_abandoned, locks[name])]
+        await self._remove_all(dead)
 
     async def _start(
-        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, *, verify: bool
-    ) -> Channel:
+        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, receiver: R, *, verify: bool
+    ) -> R:
         api, name = self._engine.api, NAME_PREFIX + sandbox_id
         user_id = 0 if spec.run_as_root else USER_ID
         toolbox = await self._toolbox.volume(verify=verify)
-        derived = await self.images.derived(image, user_id, verify=verify)
-        await self.caches.note_use(toolbox.name, derived)
+        derived = await self._images.derived(image, user_id, verify=verify)
+        await self._caches.note_use(toolbox.name, derived)
         writable = {*layout.WRITABLE, *image.volumes}
-        mounts = [toolbox.mount(), *anonymous_volumes(writable, self._instance.labels)]
+        mounts = [toolbox.mount(), *anonymous_volumes(writable, self._engine.labels)]
         if skips_networking := self._can_skip_networking and not spec.writable_root:
             mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
         await self._engine.call(
@@ -173,21 +197,21 @@ class DockerDriver:
             stop_signal="SIGKILL",
             stdin_open=True,
             detach=True,  # Else the first hang-up closes the guest's input.
-            labels=self._instance.labels,
+            labels=self._engine.labels,
             host_config=self._confinement(spec, mounts),
         )
-        channel = await self.attach(sandbox_id, is_new=True)
+        transport = await attach(api, name, receiver)  # First: the engine drops unread output.
         try:
             await self._engine.call(api.start, name)
         except BaseException:
-            channel.close()
+            transport.abort()
             raise
-        return channel
+        return receiver
 
     def _confinement(self, spec: pb.SandboxSpec, mounts: list[Mount]) -> Any:
         limits = spec.limits
         return self._engine.api.create_host_config(
-            runtime=self._settings.runtime,
+            runtime=self._runtime,
             network_mode="none",
             extra_hosts={_HOSTNAME: "127.0.0.1"},
             ipc_mode="private",
@@ -222,6 +246,6 @@ class DockerDriver:
                     except APIError:
                         await asyncio.sleep(REMOVAL_POLL_SECONDS)
                     else:
-                        self.volumes.sweep_soon()
+                        self._volumes.sweep_soon()
                         return
         raise UnavailableError("REMOVAL_FAILED", "Docker has not removed the sandbox. Try again.")

@@ -3,28 +3,30 @@
 import asyncio
 import os
 import shutil
-import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
-from urllib.parse import urlsplit
 
 import docker
 import structlog
 from docker import auth
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, NotFound
 
-from workcell.errors import ConfigurationError, UnavailableError
+from sandbox_service.drivers.base import engine_away
+from sandbox_service.instance import Instance
+from workcell.errors import ConfigurationError
 
+INSTANCE_LABEL, LOCK_LABEL = "workcell.instance", "workcell.ephemeral-lock"
 CALL_TIMEOUT_SECONDS = 120
 # docker-py blocks. More threads than this only queue inside the engine.
 MAX_CALLS = 16
 # What `docker info` calls the kernel features that a sandbox's limits need.
 _NEEDED_FEATURES = ("MemoryLimit", "PidsLimit", "CpuCfsQuota")
 
-Parameters = ParamSpec("Parameters")
+P = ParamSpec("P")
 Result = TypeVar("Result")
 
 log = structlog.get_logger()
@@ -53,7 +55,7 @@ class _Credentials(auth.AuthConfig):
         return False  # Else docker-py reads the file again.
 
 
-def connect() -> "Engine":
+def _connect(runtime: str | None) -> tuple[docker.DockerClient, dict[str, Any]]:
     if os.environ.get("DOCKER_HOST", "").startswith("ssh:"):
         raise ConfigurationError(
             "DOCKER_HOST can't be an ssh:// address. Forward the engine's socket with "
@@ -79,33 +81,36 @@ def connect() -> "Engine":
             "containers with the memory, pids and cpu cgroup controllers. Rootless Docker needs "
             "cgroup v2, and systemd to delegate all three."
         )
-    return Engine(client, info)
+    if runtime and runtime not in info["Runtimes"]:
+        raise ConfigurationError(
+            f"Docker has no runtime {runtime!r}. Add it, or unset WORKCELL_RUNTIME."
+        )
+    return client, info
+
+
+def labels_of(instance: Instance) -> dict[str, str]:
+    return {
+        INSTANCE_LABEL: instance.id,
+        LOCK_LABEL: instance.lock_name,
+        "workcell.data-dir": str(instance.data_dir),  # For people who ask the engine what is whose.
+    }
 
 
 def explain(error: APIError) -> str:
     return " ".join(str(error.explanation or error).split()).rstrip(".")
 
 
-def engine_away() -> UnavailableError:
-    return UnavailableError("ENGINE_UNAVAILABLE", "The Docker Engine is not answering. Try again.")
-
-
 class Engine:
     """Calls raise APIError if the engine refuses, and UnavailableError if it doesn't answer."""
 
-    def __init__(self, client: docker.DockerClient, info: dict[str, Any]) -> None:
-        self.client = client
-        self.api: Any = client.api
-        self.info = info
+    def __init__(self, instance: Instance, runtime: str | None) -> None:
+        self.client, self.info = _connect(runtime)
+        self.api: Any = self.client.api
+        self.labels = labels_of(instance)
         self._threads = ThreadPoolExecutor(MAX_CALLS, "docker")
 
-    async def call(
-        self,
-        function: Callable[Parameters, Result],
-        *arguments: Parameters.args,
-        **options: Parameters.kwargs,
-    ) -> Result:
-        return await _outcome(self._threads.submit(function, *arguments, **options))
+    async def call(self, function: Callable[P, Result], *args: P.args, **kw: P.kwargs) -> Result:
+        return await _outcome(self._threads.submit(function, *args, **kw))
 
     async def long_call(self, function: Callable[[], Result]) -> Result:
         """For a build or a pull, which must hold up neither other calls nor the service's exit."""
@@ -121,26 +126,34 @@ class Engine:
         threading.Thread(target=run, daemon=True).start()
         return await _outcome(future)
 
-    async def output_of(self, image: str, seconds: float, confinement: Any, **options: Any) -> str:
-        """Runs a helper that has no rights but those in `confinement`, and removes it."""
-        api, call = self.api, self.call
-        locked = {
-            "network_mode": "none",
-            "read_only": True,
-            "cap_drop": ["ALL"],
-            "security_opt": ["no-new-privileges"],
-            "log_config": {"type": "json-file"},
-        }
-        config = api.create_host_config(**locked | confinement)
-        helper = await call(
-            api.create_container, image, use_config_proxy=False, host_config=config, **options
-        )
+    async def find(self, inspect: Callable[[str], Any], name: str) -> Any:
+        """None if the engine has no such thing."""
+        with suppress(NotFound):
+            return await self.call(inspect, name)
+
+    @asynccontextmanager
+    async def helper(self, image: str, host: Any, **options: Any) -> AsyncIterator[Any]:
+        """A container for a job of the service's own, not yet started, and removed afterwards."""
+        host = {"network_mode": "none", "log_config": {"type": "json-file"}} | host
+        options |= {"labels": self.labels, "host_config": self.api.create_host_config(**host)}
+        made = await self.call(self.api.create_container, image, use_config_proxy=False, **options)
         try:
-            await call(api.start, helper)
-            await self.long_call(partial(api.wait, helper, seconds))
-            return str((await call(api.logs, helper, stderr=False)).decode(errors="replace"))
+            yield made
         finally:
-            await call(api.remove_container, helper, v=True, force=True)
+            await self.call(self.api.remove_container, made, v=True, force=True)
+
+    async def run(self, container: Any, seconds: float) -> int:
+        """Gives its exit code."""
+        await self.call(self.api.start, container)
+        return int((await self.long_call(partial(self.api.wait, container, seconds)))["StatusCode"])
+
+    async def output_of(self, image: str, seconds: float, rights: Any, **options: Any) -> str:
+        """Runs a helper that has no rights but these."""
+        locked = {"read_only": True, "cap_drop": ["ALL"], "security_opt": ["no-new-privileges"]}
+        async with self.helper(image, locked | rights, **options) as helper:
+            await self.run(helper, seconds)
+            output: bytes = await self.call(self.api.logs, helper, stderr=False)
+        return output.decode(errors="replace")
 
     def read_credentials(self) -> None:
         """Comes before each pull or build, so that a `docker login` needs no restart. It blocks."""
@@ -150,38 +163,6 @@ class Engine:
         """A cancelled call still runs to its end, and may make a container."""
         threads, self._threads = self._threads, ThreadPoolExecutor(MAX_CALLS, "docker")
         await asyncio.to_thread(threads.shutdown)
-
-    async def attach(self, container: str, protocol: asyncio.Protocol) -> None:
-        """Connects the protocol to the container's standard streams, after an HTTP reply.
-
-        docker-py's own attach blocks, and can swallow the bytes that come with that reply.
-        """
-        loop, url = asyncio.get_running_loop(), urlsplit(self.api.base_url)
-        connect: Any
-        if url.scheme == "http+docker":
-            path = self.api.get_adapter(self.api.base_url).socket_path
-            connect = partial(loop.create_unix_connection, path=path)
-        else:
-            tls = self._tls_context() if url.scheme == "https" else None
-            connect = partial(loop.create_connection, host=url.hostname, port=url.port, ssl=tls)
-        try:
-            transport, _ = await asyncio.wait_for(connect(lambda: protocol), CALL_TIMEOUT_SECONDS)
-        except OSError:
-            raise engine_away() from None
-        transport.write(
-            f"POST {url.path}/v{self.api.api_version}/containers/{container}/attach"
-            f"?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\nHost: {url.netloc}\r\n"
-            "Connection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n".encode()
-        )
-
-    def _tls_context(self) -> ssl.SSLContext:
-        verify = self.api.verify
-        context = ssl.create_default_context(cafile=verify if isinstance(verify, str) else None)
-        if not verify:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        if self.api.cert:
-            context.load_cert_chain(*self.api.cert)
-        return context
 
 
 async def _outcome(future: Future[Result]) -> Result:

@@ -21,10 +21,9 @@ _LOCAL_IPV6 = re.compile(r"^[0-9a-f]{32}(?= )", re.MULTILINE)
 
 
 class Host:
-    def __init__(self, engine: Engine, toolbox: Toolbox, labels: dict[str, str]) -> None:
+    def __init__(self, engine: Engine, toolbox: Toolbox) -> None:
         self._engine = engine
         self._toolbox = toolbox
-        self._labels = labels
         self._lock = asyncio.Lock()
         self._networks: list[Network] = []
         self._expires = 0.0
@@ -46,7 +45,6 @@ class Host:
                 entrypoint=["cat"],
                 command=["/proc/net/fib_trie", "/proc/net/if_inet6"],
                 user=f"{USER_ID}:{USER_ID}",
-                labels=self._labels,
             )
         except APIError as error:
             raise _unknown(explain(error)) from None

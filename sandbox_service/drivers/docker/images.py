@@ -7,13 +7,12 @@ import re
 import tarfile
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import partial
 from typing import IO, Any
 
 import structlog
 from docker.errors import APIError, DockerException, NotFound
 
+from sandbox_service.drivers.base import Image
 from sandbox_service.drivers.docker.default_image import default_image_name, ensure_default_image
 from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
@@ -32,19 +31,10 @@ _IMAGE_NAME = re.compile(r"(?!.*\.\.)[a-zA-Z0-9][a-zA-Z0-9_.:/@-]{0,511}")
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class Image:
-    name: str
-    id: str
-    env: dict[str, str]
-    volumes: list[str]
-
-
 class Images:
-    def __init__(self, engine: Engine, settings: SandboxSettings, labels: dict[str, str]) -> None:
+    def __init__(self, engine: Engine, settings: SandboxSettings) -> None:
         self._engine = engine
         self._settings = settings
-        self._labels = labels
         self._default_name = settings.sandbox_image
         self._built_name = default_image_name(settings.base_image)
         self._derived: set[str] = set()
@@ -60,20 +50,15 @@ class Images:
     def is_default(self, name: str) -> bool:
         return name == (self._default_name or self._built_name)
 
-    async def toolbox_name(self) -> str:
-        return self._settings.toolbox_image or await self.default_name()
-
     async def find(self, name: str) -> Image:
         """Pulls the image if the engine lacks it."""
         if not _IMAGE_NAME.fullmatch(name):
             raise _unknown_image(repr(name[:100]), "that is not an image's name")
-        inspect = partial(self._engine.api.inspect_image, name)
+        inspect = self._engine.api.inspect_image
         try:
-            try:
-                found = await self._engine.call(inspect)
-            except NotFound:
+            if not (found := await self._engine.find(inspect, name)):
                 await self._fetch(name)
-                found = await self._engine.call(inspect)
+                found = await self._engine.call(inspect, name)
         except APIError as error:
             raise _unknown_image(name, explain(error)) from None
         except DockerException as error:
@@ -88,9 +73,7 @@ class Images:
         name = f"{DERIVED_REPOSITORY}:{tag}"
         async with self._deriving[name]:
             if verify or name not in self._derived:
-                try:
-                    await self._engine.call(self._engine.api.inspect_image, name)
-                except NotFound:
+                if not await self._engine.find(self._engine.api.inspect_image, name):
                     await self._engine.call(self._derive, image, user_id, tag)
                 self._derived.add(name)
         return name
@@ -115,10 +98,10 @@ class Images:
         await self._engine.long_call(pull)
 
     def _derive(self, image: Image, user_id: int, tag: str) -> None:
-        api = self._engine.api
-        volumes = api.create_host_config(mounts=anonymous_volumes(image.volumes, self._labels))
+        api, labels = self._engine.api, self._engine.labels
+        volumes = api.create_host_config(mounts=anonymous_volumes(image.volumes, labels))
         container = api.create_container(
-            image.id, ["sh"], labels=self._labels, use_config_proxy=False, host_config=volumes
+            image.id, ["sh"], labels=labels, use_config_proxy=False, host_config=volumes
         )
         try:
             with tempfile.TemporaryFile() as layer:
@@ -127,7 +110,7 @@ class Images:
                     _add_account(api, container, archive, user_id)
                 layer.seek(0)
                 api.put_archive(container, "/", layer)
-            unlabelled = {"Labels": dict.fromkeys(self._labels, "")}
+            unlabelled = {"Labels": dict.fromkeys(labels, "")}
             api.commit(container, DERIVED_REPOSITORY, tag, conf=unlabelled)
         finally:
             api.remove_container(container, v=True, force=True)

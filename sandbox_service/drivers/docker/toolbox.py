@@ -4,17 +4,17 @@ import asyncio
 import hashlib
 import io
 import tarfile
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import structlog
-from docker.errors import APIError, NotFound
+from docker.errors import APIError
 from docker.types import Mount
 
 from sandbox_service import guest
+from sandbox_service.drivers.base import Image
 from sandbox_service.drivers.docker.engine import Engine, explain
-from sandbox_service.drivers.docker.images import Image, Images
+from sandbox_service.drivers.docker.images import Images
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
 from sandbox_service.guest import layout
 from workcell.errors import FailedPreconditionError
@@ -27,7 +27,7 @@ _SOURCE = "/workcell-source"
 log = structlog.get_logger()
 
 
-class Volume(NamedTuple):
+class ToolboxVolume(NamedTuple):
     name: str
     hosts_file: str  # A path on the engine's machine.
     image_id: str
@@ -39,15 +39,15 @@ class Volume(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self, engine: Engine, images: Images, labels: dict[str, str]) -> None:
+    def __init__(self, engine: Engine, images: Images, image_name: str | None) -> None:
         self._engine = engine
         self._images = images
-        self._labels = labels
+        self._image_name = image_name
         self._sources = _pack_sources()
         self._lock = asyncio.Lock()
-        self._volume: Volume | None = None
+        self._volume: ToolboxVolume | None = None
 
-    async def volume(self, *, verify: bool = False) -> Volume:
+    async def volume(self, *, verify: bool = False) -> ToolboxVolume:
         """A volume that exists is taken to be full, unless told to `verify`, which takes longer.
 
         It may not be: another instance may be filling it, or it was pruned and came back empty.
@@ -55,52 +55,35 @@ class Toolbox:
         if self._volume and not verify:
             return self._volume
         async with self._lock:
-            image = await self._images.find(await self._images.toolbox_name())
+            image = await self._images.find(self._image_name or await self._images.default_name())
             digest = hashlib.sha256(image.id.encode() + self._sources).hexdigest()
             volume = f"{TOOLBOX_PREFIX}{digest[:16]}"
-            if verify or not await self._exists(volume):
+            if verify or not await self._engine.find(self._engine.api.inspect_volume, volume):
                 await self._fill(volume, image)
             found = await self._engine.call(self._engine.api.inspect_volume, volume)
             hosts = f"{layout.TOOLBOX}/hosts".replace(layout.TOOLBOX_MOUNT, found["Mountpoint"])
-            self._volume = Volume(volume, hosts, image.id)
+            self._volume = ToolboxVolume(volume, hosts, image.id)
             return self._volume
-
-    async def _exists(self, volume: str) -> bool:
-        try:
-            await self._engine.call(self._engine.api.inspect_volume, volume)
-        except NotFound:
-            return False
-        return True
 
     async def _fill(self, volume: str, image: Image) -> None:
         log.info("filling_toolbox", volume=volume, image=image.name)
-        api, call = self._engine.api, self._engine.call
+        engine, api = self._engine, self._engine.api
         mount = Mount(layout.TOOLBOX_MOUNT, volume, labels={TOOLBOX_LABEL: image.id})
-        container = await call(
-            api.create_container,
+        async with engine.helper(
             image.id,
+            {"mounts": [mount, *anonymous_volumes(image.volumes, engine.labels)]},
             entrypoint=["python3", "-I", f"{_SOURCE}/fill_toolbox.py"],
             command=[f"{_SOURCE}/guest", layout.TOOLBOX],
             user="0:0",
-            labels=self._labels,
-            use_config_proxy=False,
-            host_config=api.create_host_config(
-                mounts=[mount, *anonymous_volumes(image.volumes, self._labels)],
-                network_mode="none",
-                log_config={"type": "json-file"},
-            ),
-        )
-        try:
-            await call(api.put_archive, container, "/", self._sources)
-            await call(api.start, container)
-            ended = await self._engine.long_call(partial(api.wait, container, FILL_TIMEOUT_SECONDS))
-            if not ended["StatusCode"]:
-                return
-            cause = (await call(api.logs, container, tail=1)).decode(errors="replace").strip()
-        except APIError as error:
-            cause = explain(error)
-        finally:
-            await call(api.remove_container, container, v=True, force=True)
+        ) as helper:
+            try:
+                await engine.call(api.put_archive, helper, "/", self._sources)
+                if await engine.run(helper, FILL_TIMEOUT_SECONDS) == 0:
+                    return
+                last_line = await engine.call(api.logs, helper, tail=1)
+                cause = last_line.decode(errors="replace").strip()
+            except APIError as error:
+                cause = explain(error)
         raise FailedPreconditionError(
             "TOOLBOX_UNUSABLE",
             f"Can't take the sandbox's tools from the image {image.name}: {cause}. Set "

@@ -9,9 +9,9 @@ import structlog
 from docker.errors import APIError
 from docker.types import Mount
 
-from sandbox_service.drivers.docker.engine import Engine, explain
+from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
 from sandbox_service.guest import layout
-from sandbox_service.instance import INSTANCE_LABEL, is_abandoned
+from sandbox_service.instance import is_abandoned
 from workcell.errors import UnavailableError
 
 # Between two sweeps, however many sandboxes end meanwhile.
@@ -29,9 +29,8 @@ def anonymous_volumes(paths: Iterable[str], labels: dict[str, str]) -> list[Moun
 
 
 class Volumes:
-    def __init__(self, engine: Engine, labels: dict[str, str]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._labels = labels
         self._is_due = asyncio.Event()
         self._measuring = asyncio.Semaphore(MAX_MEASUREMENTS)
 
@@ -58,8 +57,8 @@ class Volumes:
             raise UnavailableError("ENGINE_UNAVAILABLE", explain(error)) from None
         for volume in found["Volumes"] or []:
             labels = volume["Labels"]
-            is_own = labels[INSTANCE_LABEL] == self._labels[INSTANCE_LABEL]
-            if is_own or await asyncio.to_thread(is_abandoned, labels):
+            is_own = labels[INSTANCE_LABEL] == self._engine.labels[INSTANCE_LABEL]
+            if is_own or await asyncio.to_thread(is_abandoned, labels.get(LOCK_LABEL, "")):
                 with suppress(APIError):  # The engine is removing it too.
                     await call(api.remove_volume, volume["Name"])
 
@@ -72,13 +71,13 @@ class Volumes:
                 log.info("disk_not_measured", container=container, cause=str(error))
                 return None
             finally:
-                self.sweep_soon()  # The sandbox may have ended while its volumes were held here.
+                self.sweep_soon()  # The sandbox may have ended while its volumes were mounted here.
 
     async def _measure(self, container: str, image_id: str, toolbox: Mount) -> int:
-        api, call = self._engine.api, self._engine.call
+        api, call, labels = self._engine.api, self._engine.call, self._engine.labels
         found = await call(api.inspect_container, container)
         mounts = [
-            Mount(f"{_MEASURED}/{n}", name, read_only=True, no_copy=True, labels=self._labels)
+            Mount(f"{_MEASURED}/{n}", name, read_only=True, no_copy=True, labels=labels)
             for n, name in enumerate(each["Name"] for each in found["Mounts"] if each["RW"])
         ]
         code = "import sys; from guest.disk import total; print(total(sys.argv[1:]))"
@@ -89,7 +88,6 @@ class Volumes:
             entrypoint=[*layout.tool("python3"), "-I", "-S", "-c", code],
             command=[mount["Target"] for mount in mounts],
             user="0:0",
-            labels=self._labels,
         )
         if found["HostConfig"]["ReadonlyRootfs"]:
             return int(in_volumes)

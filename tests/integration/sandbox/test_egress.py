@@ -17,14 +17,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from sandbox_service.drivers.docker.default_image import DEFAULT_BASE_IMAGE, default_image_name
+from sandbox_service.drivers.docker.default_image import default_image_name
 from sandbox_service.drivers.docker.driver import DockerDriver
-from sandbox_service.drivers.docker.engine import connect
 from sandbox_service.egress.gate import Gate
 from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.settings import EgressSettings
 from sandbox_service.instance import Instance
-from sandbox_service.settings import SandboxSettings
+from sandbox_service.settings import DEFAULT_BASE_IMAGE, SandboxSettings
 from tests.support.sandboxes import private_service
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
 from tests.support.web import PIP, THROUGH_THE_GATE, publish, publish_npm_listing, serving
@@ -334,10 +333,10 @@ async def test_a_service_in_a_container_refuses_its_hosts_addresses_too(monkeypa
 async def test_the_engine_tells_its_hosts_addresses(tmp_path):
     settings = SandboxSettings.load(data_dir=tmp_path)
     with closing(Instance(settings, ephemeral=True)) as instance:
-        host = DockerDriver(connect(), instance, settings).host
-        found = await host.networks()
+        driver = DockerDriver(instance, settings)
+        found = await driver.host_networks()
 
-        assert {*found} >= {*interface_networks()} and await host.networks() is found
+        assert {*found} >= {*interface_networks()} and await driver.host_networks() is found
         assert all(network.num_addresses == 1 for network in found)
 
 

@@ -1,6 +1,5 @@
 """Properties of the frames, the channel and the output log, and the kernel's file formats."""
 
-import struct
 import tempfile
 from itertools import pairwise
 from unittest.mock import Mock
@@ -51,17 +50,13 @@ def test_an_endless_message_is_refused():
             reader.feed(frames.encode(frames.PART, 1, part))
 
 
-def from_engine(data):
-    return struct.pack("!BxxxI", 1, len(data)) + data
-
-
 def greeted_channel():
     channel, transport = Channel(is_new=True), Mock()
     transport.is_closing.return_value, transport.get_write_buffer_size.return_value = False, 0
     channel.connection_made(transport)
-    channel.data_received(b"HTTP/1.1 101 UPGRADED\r\n\r\n")
     [(_, _, nonce)] = frames.FrameReader().feed(transport.write.call_args.args[0])
-    channel.data_received(from_engine(b"stale" + nonce[:5]) + from_engine(nonce[5:]))
+    channel.data_received(b"stale" + nonce[:5])
+    channel.data_received(nonce[5:])
     assert channel.settled.is_set()
     return channel
 
@@ -81,11 +76,11 @@ hostile_frames = st.builds(frames.encode, st.integers(0, 11), st.integers(0, 3),
 
 
 @given(st.lists(hostile_frames | st.binary(max_size=30), max_size=12), cuts)
-def test_no_bytes_from_a_guest_raise_and_a_stray_frame_condemns_it(said, cuts):
+def test_no_bytes_from_a_guest_raise_and_a_stray_frame_aborts_the_channel(said, cuts):
     channel = greeted_channel()
     channel.open({}), channel.open({})
     stray = frames.encode(frames.DATA, 9, bytes(frames.MAX_PAYLOAD_BYTES))
-    for piece in pieces(b"".join(map(from_engine, [*said, stray, stray])), cuts):
+    for piece in pieces(b"".join([*said, stray, stray]), cuts):
         channel.data_received(piece)
     assert channel.violation and channel.closed.is_set()
 
@@ -94,7 +89,7 @@ def test_no_bytes_from_a_guest_raise_and_a_stray_frame_condemns_it(said, cuts):
 def test_a_guest_may_fill_the_window_and_no_more(size):
     channel, payload = greeted_channel(), bytes(size)
     channel.open({})
-    frame = from_engine(frames.encode(frames.DATA, 1, payload))
+    frame = frames.encode(frames.DATA, 1, payload)
     channel.data_received(frame * (frames.WINDOW_BYTES // frames.cost(payload)))
     assert not channel.violation
     channel.data_received(frame)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox_service.drivers.docker.engine import labels_of
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle.claims import SandboxClaim
 from sandbox_service.settings import SandboxSettings
@@ -32,7 +33,7 @@ async def adopter(tmp_path_factory, engine):
             DEBIAN_IMAGE,
             ["python3", "-c", GUEST, name, record],
             name=f"workcell-{ids[name]}",
-            labels=instance.labels,
+            labels=labels_of(instance),
             network_mode="none",
             log_config={"type": "none"},
             stdin_open=True,
@@ -51,20 +52,20 @@ def is_removed(service, sandbox_id):
 
 @pytest.mark.parametrize("misdeed", MISDEEDS)
 async def test_a_guest_that_breaks_the_protocol_is_removed(adopter, misdeed):
-    service, neighbour, ids = adopter
-    box, before = Box(neighbour.stub, ids[misdeed]), resident_bytes(service, "VmHWM")
+    service, bystander, ids = adopter
+    box, before = Box(bystander.stub, ids[misdeed]), resident_bytes(service, "VmHWM")
     await box.stub.GetSandbox(pb.GetSandboxRequest(sandbox_id=box.id))
     with refused("NOT_FOUND", "SANDBOX_NOT_FOUND") as error:
         await box.run("true")
     assert "broke the protocol" in error.message
     await eventually(lambda: is_removed(service, box.id))
     assert resident_bytes(service, "VmHWM") - before < 50 * MIB
-    assert await neighbour.output("echo ok") == "ok\n"
+    assert await bystander.output("echo ok") == "ok\n"
 
 
 async def test_an_internal_error_ends_only_its_own_call(adopter):
-    service, neighbour, ids = adopter
-    box = Box(neighbour.stub, ids["internal-error"])
+    service, bystander, ids = adopter
+    box = Box(bystander.stub, ids["internal-error"])
     for _ in range(2):
         with refused("INTERNAL", "GUEST_FAILED") as error:
             await box.run("true")
@@ -74,9 +75,9 @@ async def test_an_internal_error_ends_only_its_own_call(adopter):
 
 @pytest.mark.parametrize("lie", LIES)
 async def test_a_guest_is_not_believed_about_its_owner(adopter, lie):
-    service, neighbour, ids = adopter
+    service, bystander, ids = adopter
     for tenant in ("operator", "victim"):
         with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
             request = pb.GetSandboxRequest(sandbox_id=ids[lie])
-            await Stub(neighbour.stub.channel, tenant).GetSandbox(request)
+            await Stub(bystander.stub.channel, tenant).GetSandbox(request)
     await eventually(lambda: is_removed(service, ids[lie]))

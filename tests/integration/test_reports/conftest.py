@@ -1,6 +1,7 @@
 import pytest
 
-from sandbox_service.drivers.docker.default_image import DEFAULT_BASE_IMAGE, default_image_name
+from sandbox_service.drivers.docker.default_image import default_image_name
+from sandbox_service.settings import DEFAULT_BASE_IMAGE
 from tests.integration.test_reports.support import RUNNERS_IMAGE, open_project
 
 

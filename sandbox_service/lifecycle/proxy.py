@@ -1,7 +1,6 @@
-"""TCP connections through the channel: out to the egress gate, and in to a server."""
+"""Carries a sandbox's outgoing connections from its guest to the egress gate."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import closing, suppress
 
 from aiolimiter import AsyncLimiter
@@ -106,13 +105,3 @@ class Proxy:
     async def _serve(self, stream: Stream) -> None:
         with closing(stream):
             await self._gate.serve(_Connection(stream), self.access)
-
-
-async def forward(
-    sandbox: LiveSandbox, port: int, source: AsyncIterable[bytes]
-) -> AsyncGenerator[bytes, None]:
-    """Ends when the server has no more to say."""
-    with sandbox.call({"op": "connect", "port": port}) as stream, stream.feeding(source):
-        await stream.read()
-        while data := (await stream.read())[1]:
-            yield data

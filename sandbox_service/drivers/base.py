@@ -1,0 +1,87 @@
+"""What the service asks of whatever runs its containers. tests/driver_contract checks it."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from sandbox_service.transport.channel import Receiver
+from workcell.errors import InvalidArgumentError, UnavailableError
+from workcell.sandbox import v1 as pb
+
+# The parts of a spec that are up to a driver. The guest and the egress gate see to the others.
+LIMITS = frozenset({"memory_bytes", "cpus", "processes"})
+OPTIONS = frozenset({"run_as_root", "writable_root"})
+
+R = TypeVar("R", bound=Receiver)
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    id: str  # Changes with the content.
+    env: dict[str, str]
+    volumes: list[str]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Which of LIMITS and OPTIONS a driver enforces, and the size of its machine."""
+
+    enforced: Set[str]
+    cpus: float
+    memory_bytes: int
+
+    def check(self, spec: pb.SandboxSpec) -> None:
+        asked = {field.name for field, _ in (*spec.ListFields(), *spec.limits.ListFields())}
+        if lacking := asked & ((LIMITS | OPTIONS) - self.enforced):
+            message = f"This service's driver can't enforce {', '.join(sorted(lacking))}."
+            raise InvalidArgumentError("SANDBOX_REFUSED", message)
+        if spec.limits.cpus > self.cpus:
+            message = f"limits.cpus is above the {self.cpus:g} CPUs of the host. Ask for fewer."
+            raise InvalidArgumentError("SANDBOX_REFUSED", message)
+
+
+class Driver(Protocol):
+    """Owns one instance's containers. A call raises UnavailableError while the engine is away."""
+
+    capabilities: Capabilities
+
+    async def open(self) -> None:
+        """Starts to clear up what earlier services left, apart from their running sandboxes."""
+
+    async def close(self, keep: Set[str]) -> None:
+        """Removes all of the instance's containers and files, but for these sandboxes."""
+
+    async def default_image(self) -> str:
+        """Its name. The image may have to be built first."""
+
+    def is_default_image(self, name: str) -> bool: ...
+
+    async def resolve_image(self, name: str) -> Image:
+        """Pulls it if need be, or raises IMAGE_NOT_FOUND."""
+
+    async def start(
+        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
+    ) -> R:
+        """Runs the guest with no network, connected from its first byte. Checks the spec first."""
+
+    async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
+        """The guest outlives each connection, and one to a sandbox that has gone just ends."""
+
+    async def list_running(self) -> list[str]: ...
+
+    async def is_running(self, sandbox_id: str) -> bool: ...
+
+    async def measure_disk(self, sandbox_id: str) -> int | None:
+        """The bytes that it stores, also where its own user can't look. None if that fails."""
+
+    async def stop(self, sandbox_id: str) -> None:
+        """Kills every process. The files may go too. Stopping it again is no error."""
+
+    async def remove(self, sandbox_id: str) -> None:
+        """Stops it, and deletes its files. Removing it again is no error."""
+
+
+def engine_away() -> UnavailableError:
+    message = "The container engine is not answering. Try again."
+    return UnavailableError("ENGINE_UNAVAILABLE", message)

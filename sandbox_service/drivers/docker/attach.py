@@ -1,0 +1,100 @@
+"""A container's standard streams as plain bytes, from the engine's attach endpoint.
+
+docker-py's own attach blocks, and can swallow the bytes that come with the HTTP reply.
+"""
+
+import asyncio
+import ssl
+import struct
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+from sandbox_service.drivers.base import engine_away
+from sandbox_service.drivers.docker.engine import CALL_TIMEOUT_SECONDS
+from sandbox_service.transport.channel import Receiver
+
+MAX_HTTP_HEAD_BYTES = 16 << 10
+# Before each piece of output: which stream it is from, and its length.
+_HEADER = struct.Struct("!BxxxI")
+_STDOUT = 1
+
+
+async def attach(api: Any, container: str, receiver: Receiver) -> asyncio.Transport:
+    loop, url = asyncio.get_running_loop(), urlsplit(api.base_url)
+    if url.scheme == "http+docker":
+        path = api.get_adapter(api.base_url).socket_path
+        connecting = loop.create_unix_connection(lambda: Demultiplexer(receiver), path)
+    else:
+        tls = _tls_context(api) if url.scheme == "https" else None
+        connecting = loop.create_connection(
+            lambda: Demultiplexer(receiver), url.hostname or "", url.port or 0, ssl=tls
+        )
+    try:
+        transport, _ = await asyncio.wait_for(connecting, CALL_TIMEOUT_SECONDS)
+    except OSError:
+        raise engine_away() from None
+    transport.write(
+        f"POST {url.path}/v{api.api_version}/containers/{container}/attach"
+        f"?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\nHost: {url.netloc}\r\n"
+        "Connection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n".encode()
+    )
+    return transport
+
+
+def _tls_context(api: Any) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=api.verify if isinstance(api.verify, str) else None)
+    if not api.verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if api.cert:
+        context.load_cert_chain(*api.cert)
+    return context
+
+
+class Demultiplexer(asyncio.Protocol):
+    """Strips the HTTP reply and the headers. Input has none, so the receiver writes directly."""
+
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._is_upgraded = False
+        self._unparsed = b""  # The start of the HTTP reply, or of a header.
+        self._source = self._remaining = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._receiver.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self._receiver.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._receiver.resume_writing()
+
+    def data_received(self, data: bytes) -> None:
+        data, self._unparsed = self._unparsed + data, b""
+        rest = memoryview(data if self._is_upgraded else self._upgrade(data))
+        while rest and not self._transport.is_closing():
+            if not self._remaining:
+                if len(rest) < _HEADER.size:
+                    self._unparsed = bytes(rest)
+                    return
+                self._source, self._remaining = _HEADER.unpack_from(rest)
+                rest = rest[_HEADER.size :]
+            piece, rest = rest[: self._remaining], rest[self._remaining :]
+            self._remaining -= len(piece)
+            if self._source == _STDOUT:
+                self._receiver.data_received(piece)
+            else:
+                self._receiver.stderr_received(piece)
+
+    def _upgrade(self, data: bytes) -> bytes:
+        head, found, rest = data.partition(b"\r\n\r\n")
+        if not found and len(data) < MAX_HTTP_HEAD_BYTES:
+            self._unparsed = data
+        elif head.split()[1:2] in ([b"101"], [b"200"]):
+            self._is_upgraded = True
+            self._receiver.connection_made(self._transport)
+        else:
+            self._transport.abort()
+        return rest
