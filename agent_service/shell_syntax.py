@@ -96,7 +96,7 @@ def _split_at_operators(text: str) -> list[list[str]]:
 
 
 def _parse(script: str) -> tuple[Node, bool]:
-    """Says too whether it reached the end. Reading in pieces bounds the work and lets threads run."""
+    """Also says if it reached the end. Reading in pieces bounds the work and lets threads run."""
     source = script.encode(errors="replace")
     reads_left: float = MAX_PASSES * (len(source) // READ_BYTES + MAX_PASSES)
 

@@ -14,9 +14,8 @@ from agent_service.runner.written_calls import correct_written_call
 
 REPETITION_WARNING = (
     "You are repeating yourself: the same calls or the same failure, several times over. Stop and "
-    "re-plan. Say what the results add you, question what you assumed, and try something "
-    "different. "
-    "If the goal can't be reached, stop now and say why, with give_up if you have it."
+    "re-plan. Say what the results tell you, question what you assumed, and try something "
+    "different. If the goal can't be reached, stop now and say why, with give_up if you have it."
 )
 
 

@@ -66,7 +66,7 @@ def _readable(page: sandbox_pb.FetchResponse) -> str | None:
 
 
 def _main_text(html: str | bytes, url: str) -> str:
-    # Its import warns of a proxy library that only its own downloads would context.
+    # Its import warns of a proxy library that only its own downloads would use.
     warnings.filterwarnings("ignore", module="urllib3.contrib.socks")
     import trafilatura
 

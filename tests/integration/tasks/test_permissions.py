@@ -58,13 +58,13 @@ async def test_read_only_mode_refuses_to_offer_a_tool_that_writes(stack):
 
 async def test_plainly_destructive_commands_are_refused(stack):
     destructive = ["rm -rf /", "cd /tmp && sudo rm -fr /*", "rm -r -f ~", "git push -f origin"]
-    destructive += ["/bin/rm -rf ${HOME}", "timeout 60 git push --force"]
+    destructive += ["/bin/rm -rf ${HOME}", "timeout 60 git push --force", "git -C x push -f"]
     ordinary = ["rm -rf /tmp/build", "echo 'rm -rf /'", "cat <<EOF\nrm -rf /\nEOF", "rm -rf out/"]
     ordinary += ["true # then; halt", "cat >big.py <<'E-F'\n" + "shutdown = 1\n" * 2000 + "E-F"]
 
     decided, task = await decisions(stack, map(bash, destructive + ordinary))
 
-    assert decided == [DENY] * 6 + [ALLOW] * 6
+    assert decided == [DENY] * 7 + [ALLOW] * 6
     assert "plainly destructive" in task.of("tool_call")[0].decided_by in task.result.trace[0].error
 
 

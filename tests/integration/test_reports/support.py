@@ -153,7 +153,8 @@ async def open_project(stack, image, **spec):
         stack.sandbox.address, AgentSettings(token=TOKEN), None, plaintext=True
     )
     request = sandbox_pb.CreateSandboxRequest(spec=sandbox_pb.SandboxSpec(image=image, **spec))
-    created = await sandboxes.service(OPERATOR_TENANT).call("CreateSandbox", request)
+    service = sandboxes.service(OPERATOR_TENANT)
+    created = await service.call(service.link.stub.CreateSandbox, request)
     ref = SandboxRef(created.sandbox.id, "")
     try:
         yield Project(sandboxes.sandbox(OPERATOR_TENANT, ref))

@@ -5,7 +5,11 @@ from hypothesis import strategies as st
 
 from agent_service.journal.test_report import Invocation, Suite
 from agent_service.verification.reports import TestReport, compare, describe
-from tests.integration.test_reports.support import changes, nothing
+from workcell.agent.v1 import TestChanges as Changes
+
+
+def nothing(path):
+    return False
 
 
 def run(name="t.py", ending="complete", **outcomes):
@@ -34,7 +38,7 @@ def test_the_same_results_in_any_order_change_nothing(passed, failed, skipped, r
     shuffled = {key: random.sample(each, len(each)) for key, each in outcomes.items()}
     found = compare(report(run(**outcomes)), report(run(**shuffled)), nothing)
 
-    assert found == changes(
+    assert found == Changes(
         still_failing=sorted({f"t.py::{name}" for name in failed}), passed_count=len(passed) + 1
     )
 
@@ -71,7 +75,7 @@ def test_one_of_two_runs_of_the_same_tests_may_not_go():
 def test_a_failure_that_passes_when_the_check_tries_again_is_no_change():
     once, retried = report(run(passed=["a"])), report(run(failed=["a"]), run(passed=["a"]))
 
-    assert compare(once, retried, nothing) == changes(passed_count=1)
+    assert compare(once, retried, nothing) == Changes(passed_count=1)
     assert compare(retried, once, nothing).missing == []
 
 
@@ -79,7 +83,7 @@ def test_a_failure_in_a_folder_that_did_not_load_before_is_not_new():
     before = report(run("pkg/", "stopped", errors=[""]), exit_code=1)
     after = report(run("pkg/a_test.go", failed=["TestA"]), exit_code=1)
 
-    assert compare(before, after, nothing) == changes(
+    assert compare(before, after, nothing) == Changes(
         fixed=["pkg/"], still_failing=["pkg/a_test.go::TestA"]
     )
 
