@@ -26,8 +26,8 @@ from agent_service.prompts import Prompts
 from agent_service.runner.services import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
-from agent_service.store.database import DATABASE_FILE, Database
 from agent_service.store.secret_key import check_key, load_key
+from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
 from agent_service.store.vault import Vault
 from agent_service.telemetry.metrics import keep_counting
 from agent_service.tools.catalog import open_catalog
@@ -127,7 +127,7 @@ async def _serve(
             ],
             settings.operator_token(),
             settings,
-            Health(services.store.database.trouble),
+            Health(services.store.database.health_problem),
         )
         async with (
             open_frontends(gateway, options) as url,
@@ -152,14 +152,14 @@ async def _open_services(
         database = (
             replica.database
             if replica
-            else Database(settings.data_dir / DATABASE_FILE, settings.disk_reserve_bytes)
+            else SqliteDatabase(settings.data_dir / DATABASE_FILE, settings.disk_reserve_bytes)
         )
         stack.push_async_callback(database.close)
         await database.migrate()
         if not replica:  # a cluster checks its key as it agrees on its name
             await check_key(database, vault, accept_new=settings.accept_new_secret_key)
         store = Store(database, vault, settings)
-        await store.tokens.publish(settings.token_list_path(), shared=bool(replica))
+        await store.tokens.publish(settings.token_list_path())
         if replica:
             hub, sandboxes = await stack.enter_async_context(replica.joined(store))
         else:

@@ -12,8 +12,8 @@ from sqlalchemy import text
 
 from agent_service.main import DATABASE_FILE
 from agent_service.store.accounts import Accounts
-from agent_service.store.database import Database
 from agent_service.store.memories import Entry, Memories, Space
+from agent_service.store.sqlite.database import SqliteDatabase
 from benchmarks.measure import Figure, ms
 from tests.support.stack import DONE, call, running_stack
 from workcell._common.tenant_limits import TenantLimits
@@ -42,7 +42,7 @@ def _vector() -> list[float]:
 
 
 async def _fill(path: Path) -> None:
-    database = Database(path)
+    database = SqliteDatabase(path)
     memories = Memories(database, Accounts(database, lambda _: TenantLimits()))
     entries = [Entry(str(number), _text(ENTRY_WORDS)) for number in range(ENTRIES)]
     journal = [_text(PASSAGE_WORDS) for _ in range(PASSAGES)]

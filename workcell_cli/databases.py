@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from agent_service.settings import AgentSettings
 from agent_service.store.backup import Dumper
-from agent_service.store.sqlite_dump import SqliteDumper
+from agent_service.store.sqlite.dump import SqliteDumper
 from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser
 
 if TYPE_CHECKING:
-    from agent_service.store.postgres.database import Postgres
+    from agent_service.store.postgres.database import PostgresDatabase
 
 
 def add_plaintext(parser: Parser) -> None:
@@ -18,16 +18,16 @@ def add_plaintext(parser: Parser) -> None:
     )
 
 
-def postgres_of(settings: AgentSettings, *, plaintext: bool) -> "Postgres | None":
+def postgres_of(settings: AgentSettings, *, plaintext: bool) -> "PostgresDatabase | None":
     """None on one machine."""
     if not settings.database_url:
         return None
     try:
-        from agent_service.store.postgres.database import Postgres
+        from agent_service.store.postgres.database import PostgresDatabase
     except ImportError:
         raise ConfigurationError("WORKCELL_DATABASE_URL needs the extra `cluster`.") from None
     url = settings.database_url.get_secret_value()
-    return Postgres(url, connections=1, ca=settings.tls_ca, plaintext=plaintext)
+    return PostgresDatabase(url, connections=1, ca=settings.tls_ca, plaintext=plaintext)
 
 
 def dumper_of(settings: AgentSettings, *, plaintext: bool) -> Dumper:

@@ -18,7 +18,7 @@ from agent_service.journal.watch import watch
 from agent_service.request_rules import at_most, check_id, require, secrets_of
 from agent_service.runner.services import Services
 from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
-from agent_service.store.task_lists import page_token_after
+from agent_service.store.tasks import page_token_after
 from agent_service.text import head_and_tail
 from workcell._server.auth import Caller
 from workcell._server.masking import Masker
@@ -87,7 +87,7 @@ class TasksApi:
         self, request: pb.DeleteTaskRequest, caller: Caller
     ) -> pb.DeleteTaskResponse:
         await self._store.tasks.get(caller.tenant, request.task_id)
-        await self._store.tasks.delete(request.task_id)
+        await self._store.deletion.delete(request.task_id)
         self._services.janitor.wake()
         return pb.DeleteTaskResponse()
 

@@ -56,7 +56,7 @@ class Janitor:
         store = self._store
         async with asyncio.TaskGroup() as background:
             for name, sweep, seconds in (
-                ("deleted_tasks", store.tasks.finish_deletions, SWEEP_SECONDS),
+                ("deleted_tasks", store.deletion.finish_deletions, SWEEP_SECONDS),
                 ("deleted_artifacts", store.artifacts.finish_deletions, SWEEP_SECONDS),
                 ("free_pages", store.database.shrink, SHRINK_SECONDS),
                 ("cached_replies", store.replies.delete_expired, AGE_SWEEP_SECONDS),
@@ -126,7 +126,7 @@ class Janitor:
         cutoff, after = time.time() - days * DAY_SECONDS, ""
         while old := await self._store.tasks.finished_before(cutoff, after, TASKS_A_PAGE):
             for task_id in old:
-                await _attempt("old_task", partial(self._store.tasks.delete, task_id))
+                await _attempt("old_task", partial(self._store.deletion.delete, task_id))
             after = old[-1]
             self.wake()
 

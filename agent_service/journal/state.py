@@ -36,9 +36,11 @@ async def replay(
     after = 0
     while page := await events.page(task_id, after):
         for stored in page:
-            metadata = EventMetadata.model_validate_json(stored.detail)
+            metadata = EventMetadata.model_validate_json(stored.metadata)
             if stored.event.sequence == 1 and not metadata.origin:
-                metadata.origin = InitialState.model_validate_json(await events.origin(task_id))
+                metadata.origin = InitialState.model_validate_json(
+                    await events.initial_state(task_id)
+                )
             yield stored.event, metadata
         after = page[-1].event.sequence
 

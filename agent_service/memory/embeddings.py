@@ -17,7 +17,7 @@ from agent_service.model.connections import Connections
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import from_response
 from agent_service.settings.memory import MemorySettings
-from agent_service.store.memory_search import Vector
+from agent_service.store.database import Vector
 from workcell.errors import ConfigurationError
 
 Embed = Callable[[Sequence[str]], Awaitable[list[Vector]]]

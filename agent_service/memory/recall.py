@@ -15,8 +15,8 @@ from agent_service.memory.embeddings import Embed
 from agent_service.memory.wording import MAX_QUERY_CHARS, search_words
 from agent_service.settings.memory import MemorySettings
 from agent_service.store.accounts import DAY_SECONDS
+from agent_service.store.database import Vector
 from agent_service.store.memories import Memories, Space
-from agent_service.store.memory_search import Vector
 
 MAX_ENTRIES = 6
 MAX_PASSAGES = 4

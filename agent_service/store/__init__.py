@@ -3,7 +3,9 @@
 from agent_service.settings import AgentSettings
 from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts
+from agent_service.store.continuations import Continuations
 from agent_service.store.database import Database
+from agent_service.store.deletion import TaskDeletion
 from agent_service.store.events import Events
 from agent_service.store.inboxes import Inboxes
 from agent_service.store.leases import SandboxLeases
@@ -22,11 +24,14 @@ class Store:
     ) -> None:
         settings = settings or AgentSettings()
         self.database = database
+        self.vault = vault
         self.tokens = Tokens(database)
         self.accounts = Accounts(database, settings.limits_of)
         self.outbox = Outbox(database, settings.published_kinds())
         self.artifacts = Artifacts(database, vault, self.accounts)
-        self.tasks = Tasks(database, vault, self.accounts, self.outbox, self.artifacts)
+        continuations = Continuations(database, self.artifacts)
+        self.tasks = Tasks(database, vault, self.accounts, self.outbox, continuations)
+        self.deletion = TaskDeletion(database, self.artifacts, continuations)
         self.events = Events(database, self.accounts, self.outbox, self.artifacts)
         self.inboxes = Inboxes(database, self.accounts)
         self.leases = SandboxLeases(database)

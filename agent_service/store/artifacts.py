@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, exists, insert, select, update
+from sqlalchemy import Connection, Row, delete, exists, insert, select, update
 
 from agent_service.interruptions import DiskFullError, StoreUnavailableError
 from agent_service.store import shared_chunks
 from agent_service.store.accounts import Accounts, refund
 from agent_service.store.claims import TaskClaim
-from agent_service.store.database import Database, Priority
+from agent_service.store.database import Database, Filter, Priority
 from agent_service.store.schema import artifact_chunks, artifact_uses, artifacts, schedules
 from agent_service.store.shared_chunks import lock_storage
 from agent_service.store.vault import Vault
@@ -124,8 +124,8 @@ async def _batches(
 
 
 @dataclass
-class _Writing:
-    """An artifact on its way in."""
+class _NewArtifact:
+    """An artifact that is being written."""
 
     id: str
     tenant: str
@@ -157,7 +157,9 @@ class Artifacts:
         What is `shared`, as all of a task's are, takes room only where it differs from the others.
         """
         vault = self._vault if sealed else None
-        new = _Writing(f"art_{secrets.token_hex(12)}", tenant, claim, vault, bool(claim or shared))
+        new = _NewArtifact(
+            f"art_{secrets.token_hex(12)}", tenant, claim, vault, bool(claim or shared)
+        )
         tail = b""
         try:
             async for data, last in _batches(content):
@@ -187,7 +189,7 @@ class Artifacts:
 
     def _write(
         self,
-        new: _Writing,
+        new: _NewArtifact,
         data: bytes,
         chunks: Sequence[shared_chunks.Chunk],
         complete: bool,
@@ -266,7 +268,7 @@ class Artifacts:
                     "A task or schedule uses this artifact. Delete that instead.",
                 )
 
-        await self._database.free(transaction)
+        await self._database.run_essential(transaction)
         await self.purge(tenant)
 
     async def discard(self, *ids: str) -> None:
@@ -278,7 +280,7 @@ class Artifacts:
             (artifacts.c.created_at < before) & (artifacts.c.complete == complete)
         )
 
-    async def _delete_among(self, among: ColumnElement[bool]) -> None:
+    async def _delete_among(self, among: Filter) -> None:
         some = select(artifacts.c.id, artifacts.c.tenant).where(among, _UNUSED)
 
         def transaction(connection: Connection) -> set[str]:
@@ -286,13 +288,13 @@ class Artifacts:
             mark_deleted_if_unused(connection, [row.id for row in rows])
             return {row.tenant for row in rows}
 
-        while tenants := await self._database.free(transaction):
+        while tenants := await self._database.run_essential(transaction):
             for tenant in tenants:
                 await self.purge(tenant)
 
     async def purge(self, tenant: str) -> None:
         """Removes the rows of the tenant's deleted artifacts, and gives their room back."""
-        await self._database.free_in_steps(partial(_purge_some, tenant))
+        await self._database.delete_in_steps(partial(_purge_some, tenant))
         await self._database.shrink()
 
     async def finish_deletions(self) -> None:

@@ -1,8 +1,8 @@
 """What a continued task starts from, stored so that a conversation takes linear room.
 
-Its origin repeats most of its parent's, so it is an artifact, whose chunks they share. It also
-needs the artifacts of all earlier turns. Its parent keeps those alive for it, and only when the
-parent is deleted does it get a row for each.
+Its initial state repeats most of its parent's, so it is an artifact, whose chunks they share. It
+also needs the artifacts of all earlier turns. Its parent keeps those alive for it, and only when
+the parent is deleted does it get a row for each.
 """
 
 from collections.abc import AsyncIterator, Collection
@@ -22,7 +22,7 @@ from workcell.errors import NotFoundError
 @dataclass(frozen=True)
 class Continuation:
     parent_id: str
-    origin: bytes
+    initial_state: bytes
     sealed: bool
 
 
@@ -38,8 +38,9 @@ class Continuations:
         """Gives the artifacts for `add`, and deletes them unless that was committed."""
         drafts: list[str] = []
         listing = "\n".join(sorted(inherited)).encode()
+        contents = (continuation.initial_state, continuation.sealed), (listing, False)
         try:
-            for data, sealed in ((continuation.origin, continuation.sealed), (listing, False)):
+            for data, sealed in contents:
                 drafts.append(
                     await self._artifacts.put(tenant, data, sealed=sealed, draft=True, shared=True)
                 )

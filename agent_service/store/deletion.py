@@ -38,7 +38,7 @@ class TaskDeletion:
         self._continuations = continuations
 
     async def delete(self, task_id: str) -> None:
-        if tenant := await self._database.free(partial(_mark_deleted, task_id)):
+        if tenant := await self._database.run_essential(partial(_mark_deleted, task_id)):
             await self._purge(tenant, task_id)
 
     async def finish_deletions(self) -> None:
@@ -48,7 +48,7 @@ class TaskDeletion:
             await self._purge(row.tenant, row.id)
 
     async def _purge(self, tenant: str, task_id: str) -> None:
-        await self._database.free_in_steps(partial(self._purge_some, tenant, task_id))
+        await self._database.delete_in_steps(partial(self._purge_some, tenant, task_id))
         await self._artifacts.purge(tenant)
 
     def _purge_some(self, tenant: str, task_id: str, connection: Connection) -> bool:

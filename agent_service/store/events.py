@@ -29,12 +29,12 @@ _STATUS_AFTER = {"input_needed": pb.TASK_STATUS_WAITING, "input_answered": pb.TA
 @dataclass(frozen=True)
 class StoredEvent:
     event: pb.Event
-    detail: bytes
+    metadata: bytes
     """What recovery needs beyond the event. No API shows it."""
 
     @property
     def size(self) -> int:
-        return self.event.ByteSize() + len(self.detail)
+        return self.event.ByteSize() + len(self.metadata)
 
 
 class UnreadInboxError(Exception):
@@ -46,14 +46,14 @@ class Ending:
     """What is committed together with a task's last event."""
 
     inbox_read: int | None
-    """If set, the task ends only if its inbox holds no more letters than this."""
+    """If set, the task ends only if its inbox holds no more messages than this."""
     kept_sandbox_id: str
     keep_until: float
     also: Callable[[Connection], None] | None = None
 
     def commit(self, connection: Connection, task_id: str) -> None:
-        letters = select(func.count()).where(inbox.c.task_id == task_id)
-        if self.inbox_read is not None and connection.scalar(letters) != self.inbox_read:
+        messages = select(func.count()).where(inbox.c.task_id == task_id)
+        if self.inbox_read is not None and connection.scalar(messages) != self.inbox_read:
             raise UnreadInboxError
         until = case((sandboxes.c.id == self.kept_sandbox_id, self.keep_until), else_=0.0)
         connection.execute(
@@ -72,7 +72,7 @@ def insert_event(connection: Connection, stored: StoredEvent) -> None:
         "sequence": event.sequence,
         "kind": event.WhichOneof("kind"),
         "event": event.SerializeToString(),
-        "detail": stored.detail,
+        "detail": stored.metadata,
     }
     connection.execute(_INSERT, row)
 
@@ -105,7 +105,7 @@ class Events:
             self._accounts.record(connection, claim.tenant, event, stored.size)
 
         try:
-            await (self._database.wind_down if ending else self._database.run)(transaction)
+            await (self._database.run_ending if ending else self._database.run)(transaction)
         except IntegrityError as error:
             raise StoreUnavailableError(
                 "STORE_UNAVAILABLE", "An event that seemed lost was stored after all."
@@ -120,8 +120,8 @@ class Events:
         )
         return [StoredEvent(pb.Event.FromString(row.event), row.detail) for row in rows]
 
-    async def origin(self, task_id: str) -> bytes:
-        """What a continued task starts from, which its first event's detail leaves out."""
+    async def initial_state(self, task_id: str) -> bytes:
+        """What a continued task starts from, which its first event's metadata leaves out."""
         row = await self._database.first(
             select(tasks.c.tenant, continuations.c.origin_id)
             .join_from(continuations, tasks)

@@ -1,4 +1,4 @@
-"""Letters from callers to a task: messages, answers and its cancellation."""
+"""What callers send to a task: steering messages, answers and its cancellation."""
 
 import time
 from dataclasses import dataclass
@@ -25,12 +25,12 @@ class Inboxes:
         self._database = database
         self._accounts = accounts
 
-    async def post(self, task_id: str, letter: InboxMessage) -> InboxMessage:
-        """Gives the letter that holds the key: this one, or the first if it is a repeat."""
+    async def post(self, task_id: str, message: InboxMessage) -> InboxMessage:
+        """Gives the message that holds the key: this one, or the first if it is a repeat."""
 
         def transaction(connection: Connection) -> InboxMessage:
-            if letter.body:
-                self._database.require_room(connection, Priority.WORK_UNDER_WAY, len(letter.body))
+            if message.body:
+                self._database.require_room(connection, Priority.WORK_UNDER_WAY, len(message.body))
             # The write locks the task's row, so that it can't finish before this commits.
             tenant = connection.scalar(
                 update(tasks)
@@ -39,27 +39,34 @@ class Inboxes:
                 .returning(tasks.c.tenant)
             )
             own = inbox.c.task_id == task_id
-            first = connection.scalar(select(inbox.c.body).where(own, inbox.c.key == letter.key))
+            first = connection.scalar(select(inbox.c.body).where(own, inbox.c.key == message.key))
             if first is not None:
-                return InboxMessage(letter.key, first)
+                return InboxMessage(message.key, first)
             if not tenant:
                 raise FailedPreconditionError(
                     "TASK_FINISHED", "The task has finished. Go on from it with continue_task_id."
                 )
             position = connection.scalar(select(func.count()).where(own)) or 0
-            if position >= MAX_MESSAGES and letter.key != CANCEL_KEY:
+            if position >= MAX_MESSAGES and message.key != CANCEL_KEY:
                 raise ResourceExhaustedError(
                     "INBOX_FULL", f"A task takes {MAX_MESSAGES:,} messages and answers at most."
                 )
             connection.execute(
                 insert(inbox),
-                {"task_id": task_id, "position": position, "key": letter.key, "body": letter.body},
+                {
+                    "task_id": task_id,
+                    "position": position,
+                    "key": message.key,
+                    "body": message.body,
+                },
             )
-            if letter.body:
-                self._accounts.store(connection, tenant, len(letter.body), refusable=True)
-            return letter
+            if message.body:
+                self._accounts.store(connection, tenant, len(message.body), refusable=True)
+            return message
 
-        return await (self._database.run if letter.body else self._database.wind_down)(transaction)
+        return await (self._database.run if message.body else self._database.run_ending)(
+            transaction
+        )
 
     async def read(self, task_id: str, start: int = 0) -> list[InboxMessage]:
         rows = await self._database.all(

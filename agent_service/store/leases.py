@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, select, update
+from sqlalchemy import Connection, Row, delete, select, update
 
 from agent_service.store.claims import TaskClaim
-from agent_service.store.database import Database
+from agent_service.store.database import Database, Filter
 from agent_service.store.schema import sandboxes
 
 _DUE = sandboxes.c.keep_until == 0
@@ -21,7 +21,7 @@ class SandboxRef:
     """Its sandbox service; empty on one machine, where there is only one."""
 
 
-def _is(sandbox: SandboxRef) -> ColumnElement[bool]:
+def _is(sandbox: SandboxRef) -> Filter:
     return (sandboxes.c.id == sandbox.id) & (sandboxes.c.address == sandbox.address)
 
 
@@ -69,10 +69,10 @@ class SandboxLeases:
             connection.execute(update(sandboxes).where(until > 0, over).values(keep_until=0))
             return connection.execute(select(sandboxes).where(_DUE)).all()
 
-        return await self._database.free(transaction)
+        return await self._database.run_essential(transaction)
 
     async def forget(self, sandbox: SandboxRef) -> None:
-        await self._database.delete(delete(sandboxes).where(_is(sandbox), _DUE))
+        await self._database.change(delete(sandboxes).where(_is(sandbox), _DUE), essential=True)
 
     async def _change(self, claim: TaskClaim, statement: Any) -> bool:
         def transaction(connection: Connection) -> bool:

@@ -9,9 +9,10 @@ from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from agent_service.store.accounts import Accounts, refund
 from agent_service.store.claims import TaskClaim
-from agent_service.store.database import Database, take_turns
-from agent_service.store.memory_search import Vector
+from agent_service.store.database import Database, Scores, Vector, advisory_lock
 from agent_service.store.schema import memories, passages
+
+Candidates = tuple[Sequence[Row[Any]], Scores, Scores]
 
 CANDIDATES = 50
 
@@ -23,7 +24,7 @@ class Space:
     tenant: str
     name: str
 
-    def holds(self, table: Any = memories) -> Any:
+    def filter(self, table: Any = memories) -> Any:
         return (table.c.tenant == self.tenant) & (table.c.space == self.name)
 
 
@@ -52,8 +53,10 @@ class Memories:
         now, owner = time.time(), {"tenant": space.tenant, "space": space.name, "task_id": task_id}
         stored = list(journal)
         if entries:
-            take_turns(connection, f"memory/{space.tenant}/{space.name}")  # no deadlock over keys
-            known = space.holds() & memories.c.key.in_([entry.key for entry in entries])
+            advisory_lock(
+                connection, f"memory/{space.tenant}/{space.name}"
+            )  # no deadlock over keys
+            known = space.filter() & memories.c.key.in_([entry.key for entry in entries])
             connection.execute(update(memories).where(known).values(used_at=now))
             adding = self._database.upsert(memories).on_conflict_do_nothing()
             fresh = owner | {"created_at": now, "used_at": now, "vector_model": ""}
@@ -72,11 +75,11 @@ class Memories:
 
     async def search(
         self, space: Space, words: Sequence[str], model: str, vector: Vector | None, since: float
-    ) -> tuple[Sequence[Row[Any]], dict[int, float], dict[int, float]]:
+    ) -> Candidates:
         """Candidates among those used since then, with their scores by words and by vector."""
-        live = space.holds() & (memories.c.used_at > since)
+        live = space.filter() & (memories.c.used_at > since)
 
-        def transaction(connection: Connection) -> Any:
+        def transaction(connection: Connection) -> Candidates:
             by_words = self._search.matching(connection, memories, live, words, CANDIDATES)
             by_vector = {}
             if vector:
@@ -86,13 +89,13 @@ class Memories:
             found = select(*_SHOWN).where(live, memories.c.id.in_([*by_words, *by_vector]))
             return connection.execute(found).all(), by_words, by_vector
 
-        return await self._database.search(transaction)  # type: ignore[no-any-return]
+        return await self._database.search(transaction)
 
     async def search_journals(
         self, space: Space, words: Sequence[str], limit: int
     ) -> list[Row[Any]]:
         def transaction(connection: Connection) -> list[Row[Any]]:
-            ours = space.holds(passages)
+            ours = space.filter(passages)
             best = self._search.matching(connection, passages, ours, words, limit)
             rows = connection.execute(select(passages).where(ours, passages.c.id.in_(best)))
             return sorted(rows, key=lambda row: -best[row.id])
@@ -106,7 +109,7 @@ class Memories:
 
     async def unembedded(self, space: Space, model: str, limit: int) -> Sequence[Row[Any]]:
         """Entries with no vector by this model, newest first."""
-        ids = select(memories.c.id).where(space.holds(), memories.c.vector_model != model)
+        ids = select(memories.c.id).where(space.filter(), memories.c.vector_model != model)
         return await self._database.all(
             select(memories.c.key, memories.c.text).where(
                 memories.c.id.in_(ids.order_by(memories.c.id.desc()).limit(limit))
@@ -117,22 +120,22 @@ class Memories:
         def transaction(connection: Connection) -> None:
             for key, vector in by_key.items():
                 connection.execute(
-                    update(memories).where(space.holds(), memories.c.key == key),
+                    update(memories).where(space.filter(), memories.c.key == key),
                     {"vector_model": model, **self._search.vector_columns(vector)},
                 )
 
         await self._database.run(transaction)
 
     async def page(self, space: Space, after: int, limit: int) -> Sequence[Row[Any]]:
-        rows = select(*_SHOWN).where(space.holds(), memories.c.id > after)
+        rows = select(*_SHOWN).where(space.filter(), memories.c.id > after)
         return await self._database.all(rows.order_by(memories.c.id).limit(limit))
 
     async def delete(self, space: Space, key: str) -> bool:
-        entry = delete(memories).where(space.holds(), memories.c.key == key)
+        entry = delete(memories).where(space.filter(), memories.c.key == key)
 
         def transaction(connection: Connection) -> bool:
             texts = connection.scalars(entry.returning(memories.c.text)).all()
             refund(connection, [(space.tenant, len(text)) for text in texts])
             return bool(texts)
 
-        return await self._database.free(transaction)
+        return await self._database.run_essential(transaction)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, Row, select
 
 from agent_service.store.accounts import Accounts
 from agent_service.store.claims import TaskClaim
-from agent_service.store.database import Database, take_turns
+from agent_service.store.database import Database, advisory_lock
 from agent_service.store.schema import notes
 
 
@@ -22,7 +22,7 @@ class Notes:
         def transaction(connection: Connection) -> None:
             claim.guard(connection)
             # Or a reader could page past an id whose note is yet to be committed.
-            take_turns(connection, f"notes/{claim.tenant}/{proposal_id}")
+            advisory_lock(connection, f"notes/{claim.tenant}/{proposal_id}")
             if connection.scalar(
                 self._database.upsert(notes).on_conflict_do_nothing().returning(notes.c.id),
                 {"tenant": claim.tenant, "proposal_id": proposal_id, "key": key, "text": text},

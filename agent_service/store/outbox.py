@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from agent_service.store.database import Database
 from agent_service.store.schema import labels, outbox
@@ -47,14 +47,12 @@ class Outbox:
                 failed = update(outbox).where(outbox.c.id == key)
                 connection.execute(failed.values(due_at=due_at, failures=outbox.c.failures + 1))
 
-        await self._database.free(transaction)
+        await self._database.run_essential(transaction)
 
     async def size(self) -> int:
-        counting = select(func.count()).select_from(outbox)
-        return await self._database.run(lambda connection: connection.scalar(counting) or 0)
+        return await self._database.count(outbox)
 
     async def drop_oldest(self, kept: int) -> int:
         last = select(outbox.c.id).order_by(outbox.c.id.desc()).offset(kept).limit(1)
-        return await self._database.delete(
-            delete(outbox).where(outbox.c.id <= last.scalar_subquery())
-        )
+        oldest = delete(outbox).where(outbox.c.id <= last.scalar_subquery())
+        return await self._database.change(oldest, essential=True)

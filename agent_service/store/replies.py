@@ -3,10 +3,10 @@
 import time
 from contextlib import suppress
 
-from sqlalchemy import ColumnElement, Connection, delete, select, tuple_
+from sqlalchemy import Connection, delete, select, tuple_
 
 from agent_service.interruptions import DiskFullError
-from agent_service.store.database import Database, Priority
+from agent_service.store.database import Database, Filter, Priority
 from agent_service.store.schema import cached_replies as replies
 
 ROWS_A_DELETION = 64
@@ -50,10 +50,10 @@ class Replies:
     async def delete_expired(self) -> None:
         await self._delete(replies.c.expires_at < time.time())
 
-    async def _delete(self, among: ColumnElement[bool]) -> int:
+    async def _delete(self, among: Filter) -> int:
         key = (replies.c.tenant, replies.c.key)
         some = tuple_(*key).in_(select(*key).where(among).limit(ROWS_A_DELETION))
         total = 0
-        while count := await self._database.delete(delete(replies).where(some)):
+        while count := await self._database.change(delete(replies).where(some), essential=True):
             total += count
         return total

@@ -1,6 +1,6 @@
 """The tables. A change here needs a migration, and a test holds the two together.
 
-PostgreSQL also has `ballast`, which holds no data: see `cluster.postgres`.
+PostgreSQL also has `ballast`, which holds no data: see `postgres.database`.
 """
 
 from sqlalchemy import (
@@ -56,7 +56,7 @@ tasks = Table(
     Column("finished_at", Double),
     # The next three serve a cluster. By Temporal's clock, when the present worker got the task:
     Column("dispatched_at", Double),
-    # When the task or its last letter was stored, until a worker or Temporal is sure to know of it:
+    # When the task or its last message was stored, until a worker or Temporal surely knows of it:
     Column("news_at", Double),
     # Where its new sandboxes are made:
     Column("sidecar", Text),

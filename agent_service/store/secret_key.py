@@ -6,8 +6,9 @@ from contextlib import closing, suppress
 from sqlalchemy import Connection, delete, insert, select
 
 from agent_service.settings import AgentSettings
-from agent_service.store.database import DATABASE_FILE, Database
+from agent_service.store.database import Database
 from agent_service.store.schema import artifact_chunks, artifacts, requests, secret_key
+from agent_service.store.sqlite.database import DATABASE_FILE
 from agent_service.store.vault import Vault
 from workcell.errors import ConfigurationError, FailedPreconditionError
 
@@ -64,4 +65,4 @@ async def check_key(database: Database, vault: Vault, *, accept_new: bool) -> No
         connection.execute(delete(secret_key))
         connection.execute(insert(secret_key), {"fingerprint": fingerprint})
 
-    await database.free(transaction)
+    await database.run_essential(transaction)

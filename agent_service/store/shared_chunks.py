@@ -16,7 +16,7 @@ from typing import NamedTuple
 from pyfastcdc import FastCDC
 from sqlalchemy import Connection, delete, insert, select, update
 
-from agent_service.store.database import take_turns
+from agent_service.store.database import advisory_lock
 from agent_service.store.schema import artifact_parts, shared_chunk_data, shared_chunks
 from agent_service.store.vault import Vault
 
@@ -41,8 +41,8 @@ def cut(data: bytes, vault: Vault | None, *, last: bool) -> list[Chunk]:
 
 
 def lock_storage(connection: Connection, tenant: str) -> None:
-    """Whatever changes who shares a tenant's chunks or artifacts takes turns, with no deadlock."""
-    take_turns(connection, f"storage/{tenant}")
+    """Serializes whatever changes who shares a tenant's chunks or artifacts, with no deadlock."""
+    advisory_lock(connection, f"storage/{tenant}")
 
 
 def add_part(
@@ -119,7 +119,7 @@ def drop_last_part(connection: Connection, artifact_id: str) -> int | None:
 
 
 def _pack(ids: Sequence[int]) -> bytes:
-    """A stored format. Neighbours mostly differ by one, so their differences compress to little."""
+    """A stored format. Adjacent ids mostly differ by one, so their differences compress well."""
     return zlib.compress(struct.pack(f"<{len(ids)}q", *map(operator.sub, ids, [0, *ids])))
 
 

@@ -1,29 +1,32 @@
-"""Tasks: who owns one, who works on it, and when it goes."""
+"""Tasks' rows: creating, finding, listing and claiming them."""
 
+import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, func, insert, select, update
+from sqlalchemy import Connection, Row, case, exists, func, insert, select, tuple_, update
 
 from agent_service.interruptions import FencedError
-from agent_service.store import task_lists
 from agent_service.store.accounts import Accounts
-from agent_service.store.artifacts import Artifacts, complete_drafts, use_artifacts
+from agent_service.store.artifacts import complete_drafts, use_artifacts
 from agent_service.store.claims import TaskClaim
 from agent_service.store.continuations import Continuation, Continuations
-from agent_service.store.database import Database, Priority
-from agent_service.store.deletion import TaskDeletion
+from agent_service.store.database import Database, Filter, Priority
 from agent_service.store.events import StoredEvent, insert_event
 from agent_service.store.outbox import Outbox
 from agent_service.store.schema import labels, requests, tasks
 from agent_service.store.vault import Vault
+from workcell._server.paging import bad_page_token
 from workcell.agent import v1 as pb
 from workcell.errors import NotFoundError
 
 GOAL_PREVIEW_CHARS = 200
+# Times are shown in whole microseconds, and a task must match the one that it was shown with.
+_ROUNDING_SECONDS = 0.5e-6
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,13 @@ class Tasks:
         vault: Vault,
         accounts: Accounts,
         outbox: Outbox,
-        artifacts: Artifacts,
+        continuations: Continuations,
     ) -> None:
         self._database = database
         self._vault = vault
         self._accounts = accounts
         self._outbox = outbox
-        self._continuations = Continuations(database, artifacts)
-        self._deletion = TaskDeletion(database, artifacts, self._continuations)
+        self._continuations = continuations
 
     async def create(self, task: NewTask) -> bool:
         """False if the tenant has a task with this request id already."""
@@ -133,11 +135,15 @@ class Tasks:
         )
 
     async def page(self, tenant: str, asked: pb.ListTasksRequest, limit: int) -> Sequence[Row[Any]]:
-        return await self._database.all(task_lists.from_page_token(tenant, asked).limit(limit))
+        query = select(tasks).where(*_filters(tenant, asked)).limit(limit)
+        token, by_status_time = asked.page_token, asked.order_by_status_time
+        key = [tasks.c.status_at, tasks.c.id] if by_status_time else [tasks.c.id]
+        if token:
+            query = query.where(tuple_(*key) < (_position(token) if by_status_time else (token,)))
+        return await self._database.all(query.order_by(*(column.desc() for column in key)))
 
     async def count(self, tenant: str, asked: pb.ListTasksRequest) -> int:
-        counting = task_lists.matching(tenant, asked).with_only_columns(func.count())
-        return await self._database.run(lambda c: c.scalar(counting) or 0)
+        return await self._database.count(tasks, *_filters(tenant, asked))
 
     async def labels(self, task_id: str) -> dict[str, str]:
         rows = await self._database.all(select(labels).where(labels.c.task_id == task_id))
@@ -186,7 +192,7 @@ class Tasks:
             ).one()
             return TaskClaim(task_id, row.tenant, row.epoch, row.generation)
 
-        return await self._database.wind_down(transaction)
+        return await self._database.run_ending(transaction)
 
     async def confirm(self, claim: TaskClaim) -> None:
         await self._database.run(claim.guard)
@@ -205,8 +211,26 @@ class Tasks:
     async def mark_waiting(self, claim: TaskClaim) -> None:
         await self._database.run(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))
 
-    async def delete(self, task_id: str) -> None:
-        await self._deletion.delete(task_id)
 
-    async def finish_deletions(self) -> None:
-        await self._deletion.finish_deletions()
+def _filters(tenant: str, asked: pb.ListTasksRequest) -> Iterator[Filter]:
+    yield (tasks.c.tenant == tenant) & ~tasks.c.deleted
+    if asked.status:
+        yield tasks.c.status == asked.status
+    if asked.HasField("min_status_time"):
+        earliest = asked.min_status_time.seconds + asked.min_status_time.nanos / 1e9
+        yield tasks.c.status_at >= earliest - _ROUNDING_SECONDS
+    for name, value in asked.labels.items():
+        own = labels.c.task_id == tasks.c.id
+        yield exists().where(own, labels.c.name == name, labels.c.value == value)
+
+
+def page_token_after(row: Row[Any], request: pb.ListTasksRequest) -> str:
+    return f"{row.status_at!r}-{row.id}" if request.order_by_status_time else str(row.id)
+
+
+def _position(token: str) -> tuple[float, str]:
+    moment, _, task_id = token.partition("-")
+    with suppress(ValueError):
+        if task_id and math.isfinite(float(moment)):
+            return float(moment), task_id
+    raise bad_page_token()

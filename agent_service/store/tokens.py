@@ -59,7 +59,7 @@ class Tokens:
     async def revoke(self, name: str) -> None:
         revoked_at = func.coalesce(tokens.c.revoked_at, time.time())
         revoking = update(tokens).where(tokens.c.name == name).values(revoked_at=revoked_at)
-        if not (name.isprintable() and await self._database.delete(revoking)):
+        if not (name.isprintable() and await self._database.change(revoking, essential=True)):
             raise NotFoundError(
                 "TOKEN_NOT_FOUND",
                 f"No token has the name {name[:80]!r}. See `workcell token list`.",
@@ -73,11 +73,11 @@ class Tokens:
         rows = await self._database.all(select(tokens).where(tokens.c.tenant == tenant))
         return bool(rows) and all(row.revoked_at for row in rows)
 
-    async def publish(self, path: Path, *, shared: bool) -> None:
-        """`shared` says that other machines change the table too, so that the copy must expire."""
-        expires = time.time() + COPY_LIFE_SECONDS if shared else None
+    async def publish(self, path: Path) -> None:
+        """If other machines change the table too, the copy expires."""
+        expires = time.time() + COPY_LIFE_SECONDS if self._database.is_shared else None
         try:
-            # Held from the reading on, or a slower writer could bring a revoked token back.
+            # Locked from the reading on, or a slower writer could bring a revoked token back.
             async with filelock.AsyncFileLock(f"{path}.lock", timeout=LOCK_WAIT_SECONDS):
                 by_hash = {
                     row.hash: Holder(name=row.name, tenant=row.tenant)
@@ -86,7 +86,7 @@ class Tokens:
                 }
                 listed = TokenList(by_hash=by_hash, expires=expires)
                 # A start, and a revocation, must work on a full disk.
-                await self._database.free(lambda _: _write(path, listed))
+                await self._database.run_essential(lambda _: _write(path, listed))
         except OSError as error:
             raise ConfigurationError(
                 f"Can't write the list of tokens: {error}. Check WORKCELL_TOKENS_PATH."
@@ -96,7 +96,7 @@ class Tokens:
         while True:
             await asyncio.sleep(REFRESH_SECONDS)
             try:
-                await self.publish(path, shared=True)
+                await self.publish(path)
             except (StoreUnavailableError, ConfigurationError) as error:
                 log.warning("tokens_not_refreshed", cause=error)
 

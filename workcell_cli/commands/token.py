@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from datetime import datetime
 
 from agent_service.settings import AgentSettings
-from agent_service.store.database import DATABASE_FILE, Database
+from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
 from agent_service.store.tokens import REFRESH_SECONDS, Tokens
 from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser
@@ -49,7 +49,7 @@ async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
         elif options.action == "revoke":
             await tokens.revoke(options.name)
         if not settings.database_url:
-            await tokens.publish(settings.token_list_path(), shared=False)
+            await tokens.publish(settings.token_list_path())
         elif options.action != "list":
             await asyncio.sleep(2 * REFRESH_SECONDS)  # until every replica has copied the change
         if options.action == "create":
@@ -59,7 +59,7 @@ async def _act(options: argparse.Namespace, settings: AgentSettings) -> None:
             await _show(tokens)
 
 
-def _sqlite(settings: AgentSettings) -> Database:
+def _sqlite(settings: AgentSettings) -> SqliteDatabase:
     try:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
@@ -68,7 +68,7 @@ def _sqlite(settings: AgentSettings) -> Database:
             f"Can't use the data folder: {error}. Run this as the services' user, with their "
             "WORKCELL_DATA_DIR."
         ) from None
-    return Database(settings.data_dir / DATABASE_FILE, settings.disk_reserve_bytes)
+    return SqliteDatabase(settings.data_dir / DATABASE_FILE, settings.disk_reserve_bytes)
 
 
 async def _show(tokens: Tokens) -> None:

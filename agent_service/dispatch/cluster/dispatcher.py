@@ -51,6 +51,7 @@ class TemporalDispatcher:
         sidecars: Sidecars,
     ) -> None:
         self._settings = services.settings
+        self._tasks = services.store.tasks
         self._client = client
         self._queue = queue
         self._backlog = backlog
@@ -167,14 +168,14 @@ class TemporalDispatcher:
 
     async def _pass_on_news(self) -> None:
         """For a replica that died, or found Temporal away, between a commit and its signal."""
-        for task in await self._backlog.with_news(time.time() - SWEEP_SECONDS, TASKS_A_SWEEP):
+        for task in await self._backlog.unsignalled(time.time() - SWEEP_SECONDS, TASKS_A_SWEEP):
             await self._signal(task.id, task.cancelled)
-            await self._backlog.mark_told(task)
+            await self._backlog.mark_signalled(task)
 
     async def _restore(self) -> None:
         """Gives back to Temporal whatever it has lost, so that only PostgreSQL needs a backup."""
-        for task_id in await self._backlog.unfinished_ids():
-            await self._start(task_id)
+        for task in await self._tasks.unfinished():
+            await self._start(task.id)
         await self._schedules.restore()
 
 

@@ -16,9 +16,9 @@ from agent_service.journal.hub import Hub
 from agent_service.runner.services import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
-from agent_service.store.database import take_turns
+from agent_service.store.database import advisory_lock
 from agent_service.store.postgres.backlog import Backlog
-from agent_service.store.postgres.database import Postgres
+from agent_service.store.postgres.database import PostgresDatabase
 from agent_service.store.postgres.schedule_rows import ScheduleRows
 from agent_service.store.schema import cluster
 from agent_service.store.vault import Vault
@@ -49,7 +49,7 @@ class Replica:
         self._plaintext = plaintext
         self._vault = Vault(settings.secret_key.get_secret_value())
         url = settings.database_url.get_secret_value()
-        self.database = Postgres(
+        self.database = PostgresDatabase(
             url, settings.database_connections, ca=settings.tls_ca, plaintext=plaintext
         )
 
@@ -75,7 +75,7 @@ class Replica:
 
     def _agree_on_name(self, connection: Connection) -> str:
         """It names the task queues, so that two clusters in one namespace keep their own tasks."""
-        take_turns(connection, "cluster")
+        advisory_lock(connection, "cluster")
         sealed = connection.scalar(select(cluster.c.sealed_name))
         if not sealed:
             sealed = self._vault.seal(f"workcell-{secrets.token_hex(6)}".encode())

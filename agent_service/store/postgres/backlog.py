@@ -23,14 +23,10 @@ class Backlog:
         return row.status if row else None
 
     async def count_active(self, tenant: str, apart_from: Collection[str]) -> int:
-        """The tenant's tasks that have a place, or are queued for one."""
-        active = select(func.count()).where(
-            _UNFINISHED,
-            tasks.c.tenant == tenant,
-            tasks.c.status != pb.TASK_STATUS_WAITING,
-            tasks.c.id.not_in(apart_from),
-        )
-        return await self._database.run(lambda connection: connection.scalar(active) or 0)
+        """The tenant's tasks that have a slot, or are queued for one."""
+        own = (tasks.c.tenant == tenant) & tasks.c.id.not_in(apart_from)
+        is_active = tasks.c.status != pb.TASK_STATUS_WAITING
+        return await self._database.count(tasks, _UNFINISHED, own, is_active)
 
     async def is_out_of_turn(self, task_id: str) -> bool:
         """Whether a tenant with fewer tasks running than this one's has a task queued."""
@@ -44,16 +40,11 @@ class Backlog:
         return any(row.is_own and row.running > min(r.running for r in rows) for row in rows)
 
     async def count_queued(self, apart_from: Collection[str]) -> int:
-        queued = select(func.count()).where(
-            _UNFINISHED, tasks.c.status == pb.TASK_STATUS_QUEUED, tasks.c.id.not_in(apart_from)
-        )
-        return await self._database.run(lambda connection: connection.scalar(queued) or 0)
+        queued = (tasks.c.status == pb.TASK_STATUS_QUEUED) & tasks.c.id.not_in(apart_from)
+        return await self._database.count(tasks, _UNFINISHED, queued)
 
-    async def unfinished_ids(self) -> list[str]:
-        return [row.id for row in await self._database.all(select(tasks.c.id).where(_UNFINISHED))]
-
-    async def with_news(self, before: float, limit: int) -> Sequence[Row[Any]]:
-        """Tasks that no worker has claimed since they were stored, or since their last letter."""
+    async def unsignalled(self, before: float, limit: int) -> Sequence[Row[Any]]:
+        """Tasks that no worker has claimed since they were stored, or since their last message."""
         return await self._database.all(
             select(tasks.c.id, tasks.c.news_at, _CANCELLED.label("cancelled"))
             .where(_UNFINISHED, tasks.c.news_at < before)
@@ -61,6 +52,6 @@ class Backlog:
             .limit(limit)
         )
 
-    async def mark_told(self, task: Row[Any]) -> None:
-        same_news = (tasks.c.id == task.id) & (tasks.c.news_at == task.news_at)
-        await self._database.change(update(tasks).where(same_news).values(news_at=None))
+    async def mark_signalled(self, task: Row[Any]) -> None:
+        unchanged = (tasks.c.id == task.id) & (tasks.c.news_at == task.news_at)
+        await self._database.change(update(tasks).where(unchanged).values(news_at=None))

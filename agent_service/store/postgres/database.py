@@ -1,11 +1,9 @@
 """The store's database in a cluster."""
 
-import asyncio
 import ipaddress
 import os
 import re
 import ssl
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +11,10 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import Connection, create_engine, select, text
+from sqlalchemy import Connection, create_engine, text
 
-from agent_service.interruptions import DiskFullError, StoreUnavailableError
-from agent_service.store.database import NO_ANSWER, Database, Priority, T
+from agent_service.interruptions import DiskFullError
+from agent_service.store.database import Database, Priority, T, Transaction, in_thread
 from agent_service.store.postgres import memory_search
 from agent_service.store.schema import metadata
 from workcell.errors import ConfigurationError
@@ -84,7 +82,8 @@ def tls_parameters(given: dict[str, Any], ca: Path | None, *, plaintext: bool) -
     return {"sslmode": "verify-full", "sslrootcert": str(trusted)}
 
 
-class Postgres(Database):
+class PostgresDatabase(Database):
+    is_shared = True
     memory_search = memory_search
 
     def __init__(
@@ -111,16 +110,16 @@ class Postgres(Database):
             pool_size=connections,
             hide_parameters=True,
         )
-        self._threads = self._readers = self._searchers = ThreadPoolExecutor(connections, "store")
+        self._writers = self._readers = self._searchers = ThreadPoolExecutor(connections, "store")
 
-    def not_opened(self, cause: str) -> ConfigurationError:
+    def open_error(self, cause: str) -> ConfigurationError:
         if self._tls and re.search("SSL|certificate", cause):
             cause += (
                 ". A database on another machine needs verified TLS. Name its CA in "
                 "WORKCELL_TLS_CA or the URL's sslrootcert. On a network that you trust, pass "
                 "--plaintext or add sslmode=disable to the URL."
             )
-        return super().not_opened(cause)
+        return super().open_error(cause)
 
     def require_room(self, connection: Connection, priority: Priority, size: int = 0) -> None:
         """SQL can't see the server's free space. Once a write has found none, a trial tells."""
@@ -128,22 +127,17 @@ class Postgres(Database):
             connection.exec_driver_sql(_TRIAL_WRITE)
             self._was_full = False
 
-    async def trouble(self) -> str:
-        try:
-            await self.first(select(1))
-        except (StoreUnavailableError, ConfigurationError):
-            return NO_ANSWER
-        return await super().trouble()
-
     async def shrink(self) -> None:
-        """Autovacuum does that too, but a full disk can't wait for it."""
+        """Autovacuum frees pages too, but a full disk can't wait for it."""
         with suppress(DiskFullError):
             if self._was_full:
-                await asyncio.get_running_loop().run_in_executor(self._threads, self._vacuum)
+                await in_thread(self._writers, self._vacuum)
             await self.run(_fill_ballast)
 
-    async def _release_pages(self) -> None:
-        """Only a vacuum can, which is too slow for each step of a deletion."""
+    async def delete_in_steps(self, step: Transaction[bool]) -> None:
+        """Only a vacuum frees pages, and that is too slow to run after each step."""
+        while await self.run_essential(step):
+            pass
 
     def _vacuum(self) -> None:
         with suppress(psycopg.OperationalError), self._connect() as connection:
@@ -151,14 +145,14 @@ class Postgres(Database):
             connection.execute("SET statement_timeout = '1min'; " + _NO_TRANSACTION_TIMEOUT)
             connection.execute(f"VACUUM (SKIP_LOCKED) {', '.join(metadata.tables)}")
 
-    def _commit(self, transaction: Callable[[Connection], T]) -> T:
+    def _commit(self, transaction: Transaction[T]) -> T:
         try:
             return super()._commit(transaction)
         except DiskFullError:
             self._was_full = True
             raise
 
-    def _commit_on_full_disk(self, transaction: Callable[[Connection], T], sparing: bool) -> T:
+    def _commit_using_ballast(self, transaction: Transaction[T], sparing: bool) -> T:
         try:
             return self._commit(transaction)
         except DiskFullError:

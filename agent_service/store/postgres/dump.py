@@ -9,7 +9,6 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from agent_service.store.backup import prepare_restored
-from agent_service.store.postgres.database import Postgres
 from workcell.errors import ConfigurationError
 
 _SECRET_PARAMETERS = ("password", "sslpassword")
@@ -18,7 +17,7 @@ _SECRET_PARAMETERS = ("password", "sslpassword")
 class PostgresDumper:
     file_name = "workcell.dump"
 
-    def __init__(self, database: Postgres) -> None:
+    def __init__(self, database: PostgresDatabase) -> None:
         self._database = database
 
     def dump(self, path: Path) -> None:
@@ -46,7 +45,7 @@ class PostgresDumper:
             with psycopg.connect(**self._database.parameters) as connection:
                 return connection.execute("SELECT to_regclass('tasks')").fetchall() != [(None,)]
         except psycopg.OperationalError as error:
-            raise self._database.not_opened(" ".join(str(error).split())) from None
+            raise self._database.open_error(" ".join(str(error).split())) from None
 
     def _run(self, program: str, *arguments: str) -> None:
         parameters = self._database.parameters

@@ -1,4 +1,4 @@
-"""`store.memory_search` for PostgreSQL: its text search, and pgvector."""
+"""`MemorySearch` for PostgreSQL: its text search, and pgvector."""
 
 import json
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, Double, Table, Text, cast, col
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from agent_service.store.column_types import PgVector
-from agent_service.store.memory_search import Vector
+from agent_service.store.database import Filter, Scores, Vector
 from agent_service.store.schema import memories
 
 BY_LOG_OF_LENGTH = 1
@@ -15,12 +15,8 @@ BY_LOG_OF_LENGTH = 1
 
 
 def matching(
-    connection: Connection,
-    rows: Table,
-    among: ColumnElement[bool],
-    words: Sequence[str],
-    limit: int,
-) -> dict[int, float]:
+    connection: Connection, rows: Table, among: Filter, words: Sequence[str], limit: int
+) -> Scores:
     """Any of the words. `ts_rank` doesn't know how rare one is, so BM25's weight is added."""
     if not words:
         return {}
@@ -44,9 +40,7 @@ def matching(
     return {row[0]: row[1] for row in connection.execute(best.limit(limit))}
 
 
-def nearest(
-    connection: Connection, among: ColumnElement[bool], vector: Vector, limit: int
-) -> dict[int, float]:
+def nearest(connection: Connection, among: Filter, vector: Vector, limit: int) -> Scores:
     """Cosine similarity, exact: an index would rank all spaces' rows before it picks this one's."""
     point = cast(json.dumps(list(vector)), PgVector())
     distance = memories.c.vector.op("<#>", return_type=Double)(point)  # minus the inner product

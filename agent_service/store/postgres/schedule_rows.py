@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from agent_service.store.artifacts import pin_artifact
-from agent_service.store.database import Database, take_turns
+from agent_service.store.database import Database, Filter, advisory_lock
 from agent_service.store.schema import schedules, tasks
 from agent_service.store.vault import Vault
 from workcell.agent import v1 as pb
@@ -47,7 +47,7 @@ class ScheduleRows:
         }
 
         def transaction(connection: Connection) -> bool:
-            take_turns(connection, f"schedules/{tenant}")
+            advisory_lock(connection, f"schedules/{tenant}")
             counting = select(func.count()).where(own)
             if connection.scalar(counting.where(schedules.c.request_id == asked.request_id)):
                 return False
@@ -104,7 +104,7 @@ class ScheduleRows:
             update(schedules).where(schedules.c.id == schedule_id).values(changes)
         )
 
-    async def _read(self, *among: ColumnElement[bool]) -> Sequence[Row[Any]]:
+    async def _read(self, *among: Filter) -> Sequence[Row[Any]]:
         shown = [column for column in schedules.c if column.name != "request"]
         return await self._database.all(
             select(*shown).where(*among).order_by(schedules.c.id.desc())

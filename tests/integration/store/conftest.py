@@ -1,7 +1,7 @@
 import pytest
 
 from agent_service.store import Store
-from agent_service.store.database import Database
+from agent_service.store.sqlite.database import SqliteDatabase
 from agent_service.store.vault import Vault
 
 
@@ -19,9 +19,11 @@ async def connect(address):
     opened = []
 
     def once_more():
-        from agent_service.store.postgres.database import Postgres
+        from agent_service.store.postgres.database import PostgresDatabase
 
-        opened.append(Postgres(address, 8) if isinstance(address, str) else Database(address))
+        opened.append(
+            PostgresDatabase(address, 8) if isinstance(address, str) else SqliteDatabase(address)
+        )
         return opened[-1]
 
     yield once_more

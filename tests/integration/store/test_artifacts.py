@@ -11,8 +11,7 @@ from sqlalchemy import func, select, text
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store import Store, schema
 from agent_service.store.artifacts import CHUNK_BYTES, CHUNKS_A_DELETION
-from agent_service.store.database import Database
-from agent_service.store.disk import PAGE_BYTES
+from agent_service.store.sqlite.database import PAGE_BYTES, SqliteDatabase
 from agent_service.store.vault import Vault
 from tests.integration.store.test_store import TENANT, claimed, count, event, finish
 from workcell.agent import v1 as pb
@@ -68,7 +67,7 @@ async def test_a_new_version_costs_its_change_and_any_range_reads_back(store, da
             start, end = sorted(chance.randrange(len(data) + 9) for _ in range(2))
             assert await read(store, artifact_id, start, end) == data[start:end]
     await finish(store, claim)
-    await store.tasks.delete(claim.task_id)
+    await store.deletion.delete(claim.task_id)
     await assert_nothing_is_left(database)
 
 
@@ -147,7 +146,7 @@ async def test_no_transaction_of_a_deletion_is_large(store, database, held_at_ea
     sizes = held_at_each_commit()
 
     if way == "task":
-        await store.tasks.delete(task_id)
+        await store.deletion.delete(task_id)
     elif way == "artifact":
         await store.artifacts.delete(TENANT, upload)
     else:
@@ -170,13 +169,13 @@ async def test_a_deletion_that_is_cut_short_is_finished_later(store, database, c
 
     hooks.listen(database._engine, "commit", fail_after_some)
     with pytest.raises(StoreUnavailableError):
-        await store.tasks.delete(task_id)
+        await store.deletion.delete(task_id)
     hooks.remove(database._engine, "commit", fail_after_some)
 
     assert await store.tasks.page(TENANT, pb.ListTasksRequest(), 9) == []
     with pytest.raises(NotFoundError):
         await store.tasks.get(TENANT, task_id)
-    await store.tasks.finish_deletions()
+    await store.deletion.finish_deletions()
     await store.artifacts.finish_deletions()
     await assert_nothing_is_left(database)
 
@@ -193,7 +192,7 @@ async def test_a_draft_that_no_task_took_is_swept(store, database):
 
 async def test_a_file_shrinks_as_a_deletion_goes(tmp_path):
     """SQLite takes quadratic time to give many free pages back."""
-    await (database := Database(tmp_path / "workcell.sqlite")).migrate()
+    await (database := SqliteDatabase(tmp_path / "workcell.sqlite")).migrate()
     store, free_pages = Store(database, Vault("key")), []
     artifact_id = await store.artifacts.put(TENANT, bytes(12 * MIB))
     counting = text("PRAGMA freelist_count")

@@ -34,7 +34,7 @@ async def test_each_turn_costs_the_same_whatever_the_origin_carries(store, datab
         claim = await continued(store, claim.task_id, whole, origin["outputs"])
         totals.append(await charged(database))
 
-    assert await store.events.origin(claim.task_id) == whole
+    assert await store.events.initial_state(claim.task_id) == whole
     assert (totals[-1] - totals[-11]) / 10 < 20_000 + 25_000
     assert await count(database, schema.artifact_uses) == 3 * 30
 
@@ -56,7 +56,7 @@ async def test_an_artifact_lives_exactly_as_long_as_a_task_needs_it(store, datab
 
     async def delete_some():
         doomed = chance.sample(list(needs), min(len(needs), chance.randint(1, 3)))
-        await asyncio.gather(*map(store.tasks.delete, doomed))
+        await asyncio.gather(*map(store.deletion.delete, doomed))
         for task_id in doomed:
             del needs[task_id]
         outcomes = await race(*(read(store, each) for each in made))
@@ -77,13 +77,13 @@ async def test_a_task_that_crosses_its_parents_deletion_is_whole_or_refused(stor
         await finish(store, parent)
         starting = asyncio.create_task(continued(store, parent.task_id, inherited=[artifact_id]))
         await asyncio.sleep(pause * 0.004)
-        await store.tasks.delete(parent.task_id)
+        await store.deletion.delete(parent.task_id)
         try:
             child = await starting
         except NotFoundError:
             continue
         assert await read(store, artifact_id) == b"data"
         await finish(store, child)
-        await store.tasks.delete(child.task_id)
+        await store.deletion.delete(child.task_id)
 
     await assert_nothing_is_left(database)

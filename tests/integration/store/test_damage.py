@@ -3,8 +3,8 @@
 import pytest
 
 from agent_service.store import Store
-from agent_service.store.database import Database
 from agent_service.store.secret_key import check_key
+from agent_service.store.sqlite.database import SqliteDatabase
 from agent_service.store.vault import Vault
 from tests.integration.tools.support import sql
 from tests.support.services import eventually
@@ -94,7 +94,7 @@ async def test_the_service_refuses_to_start_without_the_key_of_its_data(stack, t
 
 
 async def test_another_key_is_taken_only_while_nothing_is_encrypted(tmp_path):
-    await (database := Database(tmp_path / "workcell.sqlite")).migrate()
+    await (database := SqliteDatabase(tmp_path / "workcell.sqlite")).migrate()
     for key in ("first", "second"):
         await check_key(database, Vault(key), accept_new=False)
     await Store(database, Vault("second")).artifacts.put("tenant", b"an upload", sealed=True)

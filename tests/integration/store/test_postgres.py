@@ -14,8 +14,8 @@ from sqlalchemy import text
 
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store import Store
-from agent_service.store.database import allow_long, take_turns
-from agent_service.store.postgres.database import Postgres
+from agent_service.store.database import advisory_lock, allow_long
+from agent_service.store.postgres.database import PostgresDatabase
 from agent_service.store.vault import Vault
 from tests.integration.store.test_store import TENANT, claimed, finish, race
 from tests.support.disks import MIB, fill, free, small_disk
@@ -55,9 +55,9 @@ async def test_a_deadlock_is_worth_another_try(database):
 
     def crossing(first, second):
         def transaction(connection):
-            take_turns(connection, first)
+            advisory_lock(connection, first)
             both.wait(WAIT_SECONDS)
-            take_turns(connection, second)
+            advisory_lock(connection, second)
 
         return database.run(transaction)
 
@@ -91,7 +91,7 @@ async def test_only_a_transaction_that_asks_may_run_long(database):
 
 async def test_a_database_that_would_garble_text_is_refused(postgres):
     options = "ENCODING 'LATIN1' LOCALE 'C' LOCALE_PROVIDER libc TEMPLATE template0"
-    database = Postgres(postgres.new_database(options), 1)
+    database = PostgresDatabase(postgres.new_database(options), 1)
 
     with pytest.raises(ConfigurationError, match="Create it with UTF8"):
         await database.migrate()
@@ -104,25 +104,27 @@ async def test_on_a_full_disk_it_says_so_and_still_deletes():
             (space := disk / "space").mkdir()
             shutil.chown(space, server.user)
             sql(server.url("postgres"), f"CREATE TABLESPACE small LOCATION '{space}'")
-            await (database := Postgres(server.new_database("TABLESPACE small"), 4)).migrate()
+            await (
+                database := PostgresDatabase(server.new_database("TABLESPACE small"), 4)
+            ).migrate()
             await database.shrink()
             store, noise, before = Store(database, Vault("key")), random.Random(1), free(disk)
             await finish(store, task := await claimed(store))
 
             with pytest.raises(WorkcellError, match="no room"):
                 await store.artifacts.put(TENANT, noise.randbytes(40 * MIB))
-            assert free(disk) > before - MIB and not await database.trouble()
+            assert free(disk) > before - MIB and not await database.health_problem()
 
             artifact_id = await store.artifacts.put(TENANT, noise.randbytes(14 * MIB))
             fill(disk)
             with pytest.raises(WorkcellError, match="no room"):
                 await store.artifacts.put(TENANT, noise.randbytes(MIB))
             fill(disk)
-            assert await database.trouble() == "its data disk is full"
+            assert await database.health_problem() == "its data disk is full"
 
-            await store.tasks.delete(task.task_id)
+            await store.deletion.delete(task.task_id)
             await store.artifacts.delete(TENANT, artifact_id)
-            assert free(disk) > 13 * MIB and not await database.trouble()
+            assert free(disk) > 13 * MIB and not await database.health_problem()
             await claimed(store)
             await database.close()
 
@@ -134,7 +136,7 @@ async def test_a_server_on_another_machine_must_prove_its_name(tmp_path):
 
     async def refusal(host, **options):
         # libpq would take this for another machine, by its name, and the link is on loopback.
-        database = Postgres(url.replace("127.0.0.1", host), 1, **options)
+        database = PostgresDatabase(url.replace("127.0.0.1", host), 1, **options)
         database.parameters["hostaddr"] = "127.0.0.1"
         try:
             await database.migrate()

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from agent_service.store.database import Database
+from agent_service.store.sqlite.database import SqliteDatabase
 from tests.store import releases
 from tests.support.stack import DONE, another_agent, bash, call
 
@@ -35,7 +35,7 @@ async def test_a_releases_database_opens_whole_and_its_tasks_go_on(stack, tmp_pa
     path = shutil.copy(kept, tmp_path / "workcell.sqlite")
     then, rows = json.loads(kept.with_suffix(".json").read_text()), releases.row_counts(path)
     ids = {name: seen["task"]["id"] for name, seen in then["tasks"].items()}
-    await (database := Database(path)).migrate()
+    await (database := SqliteDatabase(path)).migrate()
     await database.close()
     assert_holds(releases.row_counts(path), rows)
     stack.model.script(releases.WAITING_GOAL, releases.WAITING_TURNS)

@@ -15,8 +15,7 @@ from agent_service.store.events import Ending, StoredEvent, UnreadInboxError
 from agent_service.store.inboxes import InboxMessage
 from agent_service.store.leases import SandboxRef
 from agent_service.store.memories import Entry, Space
-from agent_service.store.task_lists import page_token_after
-from agent_service.store.tasks import NewTask
+from agent_service.store.tasks import NewTask, page_token_after
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, NotFoundError
 
@@ -174,7 +173,7 @@ async def test_tasks_that_are_deleted_together_leave_no_artifact_and_no_charge(s
         shared = [await store.artifacts.put(TENANT, b"data") for _ in range(2)]
         claims = [await claimed(store, artifact_ids=ids) for ids in (shared, shared[::-1])]
         await asyncio.gather(*(finish(store, claim) for claim in claims))
-        await asyncio.gather(*(store.tasks.delete(claim.task_id) for claim in claims * 2))
+        await asyncio.gather(*(store.deletion.delete(claim.task_id) for claim in claims * 2))
 
     assert await count(database, schema.artifacts) == await count(database, schema.events) == 0
     account = await database.first(select(schema.accounts))

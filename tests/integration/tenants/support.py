@@ -6,7 +6,7 @@ import sqlite3
 import uuid
 from contextlib import closing
 
-from agent_service.store.database import DATABASE_FILE, Database
+from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
 from agent_service.store.tokens import Tokens
 from tests.support.sandboxes import Stub
 from workcell.settings import Settings
@@ -46,10 +46,10 @@ class Operator:
         await self._change(lambda tokens: tokens.revoke(tenant.token_name))
 
     async def _change(self, change):
-        database = Database(self._stack.agent.data_dir / DATABASE_FILE)
+        database = SqliteDatabase(self._stack.agent.data_dir / DATABASE_FILE)
         try:
             result = await change(tokens := Tokens(database))
-            await tokens.publish(self.path, shared=False)
+            await tokens.publish(self.path)
         finally:
             await database.close()
         return result

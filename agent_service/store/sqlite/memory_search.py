@@ -1,4 +1,4 @@
-"""All of memory's search that is particular to SQLite. Each function gives scores by row id."""
+"""`MemorySearch` for SQLite: FTS5, and vectors that are compared in Python."""
 
 import heapq
 import math
@@ -6,23 +6,17 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from sqlalchemy import ColumnElement, Connection, Table, column, select, table
+from sqlalchemy import Connection, Table, column, select, table
 
+from agent_service.store.database import Filter, Scores, Vector
 from agent_service.store.schema import memories
-
-Vector = Sequence[float]
-"""Of length 1."""
 
 SHORTLIST = 150
 
 
 def matching(
-    connection: Connection,
-    rows: Table,
-    among: ColumnElement[bool],
-    words: Sequence[str],
-    limit: int,
-) -> dict[int, float]:
+    connection: Connection, rows: Table, among: Filter, words: Sequence[str], limit: int
+) -> Scores:
     """BM25 for any of the words. The migration's triggers keep each table's index up to date."""
     if not words:
         return {}
@@ -39,9 +33,7 @@ def matching(
     return {row_id: -rank for row_id, rank in found}
 
 
-def nearest(
-    connection: Connection, among: ColumnElement[bool], vector: Vector, limit: int
-) -> dict[int, float]:
+def nearest(connection: Connection, among: Filter, vector: Vector, limit: int) -> Scores:
     """Cosine similarity. Reading every vector is too slow, so their signs choose a shortlist."""
     own, point = int.from_bytes(_signs(vector)), tuple(vector)
     with connection.execute(select(memories.c.id, memories.c.signs).where(among)) as result:

@@ -7,8 +7,14 @@ from contextlib import closing
 from pathlib import Path
 
 from agent_service.store.backup import prepare_restored, private_copy
-from agent_service.store.database import DATABASE_FILE, SQLITE_BUSY_SECONDS, Database
-from agent_service.store.disk import MIB, Disk, ask_to_shrink, used_bytes
+from agent_service.store.sqlite.database import (
+    BUSY_SECONDS,
+    DATABASE_FILE,
+    MIB,
+    SqliteDatabase,
+    enable_shrinking,
+    used_bytes,
+)
 from workcell.errors import ConfigurationError
 
 
@@ -25,16 +31,16 @@ class SqliteDumper:
                 f"There is no database {self._path}. Run this as the service's user, with its "
                 "WORKCELL_DATA_DIR."
             )
-        with closing(sqlite3.connect(self._path, SQLITE_BUSY_SECONDS)) as connection:
+        with closing(sqlite3.connect(self._path, BUSY_SECONDS)) as connection:
             self._require_room(path.parent, used_bytes(connection))
-            ask_to_shrink(connection)
+            enable_shrinking(connection)
             # One read transaction, so it sees the log too and no writer waits. It leaves out
             # whatever was deleted.
             connection.execute("VACUUM INTO ?", [str(path.absolute())])
 
     def _require_room(self, folder: Path, needed: int) -> None:
         if folder.stat().st_dev == self._path.stat().st_dev:
-            needed += Disk(self._path, self._reserve_bytes).reserve_bytes
+            needed += SqliteDatabase(self._path, self._reserve_bytes).reserve_bytes
         if (free := shutil.disk_usage(folder).free) < needed:
             raise ConfigurationError(
                 f"The backup needs {needed / MIB:,.1f} MiB there, and {free / MIB:,.1f} MiB are "
@@ -52,7 +58,7 @@ class SqliteDumper:
 
     def load(self, path: Path) -> None:
         with private_copy(path, self._path) as draft:
-            asyncio.run(prepare_restored(Database(draft, self._reserve_bytes)))
+            asyncio.run(prepare_restored(SqliteDatabase(draft, self._reserve_bytes)))
             if Path(f"{draft}-wal").exists():  # closing would have copied it, given room
                 raise ConfigurationError(f"There is no room for the database in {self._path}.")
             self.require_empty()  # a service may have been started meanwhile
