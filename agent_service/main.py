@@ -2,13 +2,11 @@
 
 import argparse
 import asyncio
-import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING
 
 import filelock
-import uvloop
 
 from agent_service.api.admission import Admission
 from agent_service.api.commands import CommandsApi
@@ -34,14 +32,14 @@ from agent_service.tools.catalog import open_catalog
 from agent_service.tools.permissions.rules import read_rules
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
-from workcell._common.tracing import tracing
 from workcell._server.gateway import Gateway
 from workcell._server.health import Health
 from workcell._server.logs import configure_logging
 from workcell._server.masking import Masker
-from workcell._server.serving import service_parser, serving, until_stopped
+from workcell._server.serving import serving
+from workcell._server.startup import Addresses, Service, run_service, service_parser
 from workcell.agent.v1 import agent_pb2
-from workcell.errors import ConfigurationError, WorkcellError
+from workcell.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from agent_service.dispatch.cluster.replica import Replica
@@ -54,19 +52,18 @@ def main(argv: list[str]) -> int:
     parser = service_parser("agent", DEFAULT_AGENT_ADDRESS)
     parser.add_argument("--sandbox", default=DEFAULT_SANDBOX_ADDRESS, metavar="ADDR")
     add_http_option(parser)
-    options = parser.parse_args(argv)
-    try:
-        settings = AgentSettings.load()
-        replica = _replica(options, settings)
-        key = load_key(settings)
-        masker = Masker([key, settings.operator_token(), *settings.secret_values()])
-        configure_logging(settings.log_level, masker)
-        with nullcontext() if replica else _only_process(settings), tracing("workcell-agent"):
-            uvloop.run(_serve(options, settings, Vault(key), masker, replica))
-    except WorkcellError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    return 0
+    return run_service("agent", _prepare, parser.parse_args(argv))
+
+
+def _prepare(options: argparse.Namespace, stack: ExitStack) -> Service:
+    settings = AgentSettings.load()
+    replica = _replica(options, settings)
+    key = load_key(settings)
+    masker = Masker([key, settings.operator_token(), *settings.secret_values()])
+    configure_logging(settings.log_level, masker)
+    if not replica:
+        stack.enter_context(_only_process(settings))
+    return _serve(options, settings, Vault(key), masker, replica)
 
 
 def _replica(options: argparse.Namespace, settings: AgentSettings) -> "Replica | None":
@@ -105,14 +102,14 @@ def _only_process(settings: AgentSettings) -> Iterator[None]:
         lock.release()
 
 
+@asynccontextmanager
 async def _serve(
     options: argparse.Namespace,
     settings: AgentSettings,
     vault: Vault,
     masker: Masker,
     replica: "Replica | None",
-) -> None:
-    stopped = asyncio.create_task(until_stopped(with_stdin=options.ephemeral))
+) -> AsyncIterator[Addresses]:
     async with _open_services(options, settings, vault, masker, replica) as services:
         admission = Admission(services)
         dispatcher = (
@@ -134,10 +131,7 @@ async def _serve(
             serving(gateway, options.listen, settings, plaintext=options.plaintext) as address,
             dispatcher.running(),
         ):
-            print(f"listening on {address}", flush=True)
-            if url:
-                print(f"http on {url}", flush=True)
-            await stopped
+            yield {"listening": address, "http": url}
 
 
 @asynccontextmanager

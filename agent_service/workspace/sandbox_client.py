@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
 from typing import TypeVar
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
 
 from agent_service.store.leases import SandboxRef
-from agent_service.workspace.sandbox_connection import (
-    Consumer,
-    Reply,
-    Request,
-    SandboxService,
-    Source,
-)
+from agent_service.workspace.sandbox_connection import SandboxService
 from workcell._client.sandbox_client import Completed
+from workcell._common.retries import Consumer, Reply, Request, Source
 from workcell.sandbox import v1 as pb
 
 T = TypeVar("T")
@@ -43,18 +39,15 @@ class SandboxHandle:
         self, request: pb.ExecRequest, on_output: Callable[[bytes, bool], Awaitable[None]]
     ) -> pb.Exit:
         """Calls `on_output(data, is_stderr)` once for each byte, however often it attaches."""
-
-        async def consume(replies: AsyncIterator[pb.ExecResponse]) -> pb.Exit:
-            ending = pb.Exit()
+        ending = pb.Exit()
+        replies = self._service.exec(self._stub.Exec, self._addressed(request))
+        async with self._service.link.watched(), aclosing(replies):
             async for reply in replies:
                 if reply.HasField("exit"):
                     ending = reply.exit
                 elif data := reply.stdout or reply.stderr:
-                    request.offset += len(data)
                     await on_output(data, bool(reply.stderr))
-            return ending
-
-        return await self._service.read(self._stub.Exec, self._addressed(request), consume)
+        return ending
 
     async def capture(self, request: pb.ExecRequest) -> Completed:
         stdout, stderr = bytearray(), bytearray()

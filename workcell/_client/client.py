@@ -14,7 +14,7 @@ from typing import IO, Any
 from google.protobuf import json_format
 
 from workcell._client.client_tools import Function, FunctionTool
-from workcell._client.connection import RECONNECT_SECONDS, Connection, build, chunks
+from workcell._client.connection import RECONNECT_SECONDS, Connection, build, file_source, join_data
 from workcell._client.folder import pack
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell.agent import v1 as pb
@@ -142,16 +142,14 @@ class Client(Connection):
 
     async def upload_artifact(self, content: bytes | IO[bytes]) -> str:
         file = BytesIO(content) if isinstance(content, bytes) else content
-        reply = await self.repeating(
-            lambda: self.stub.UploadArtifact(
-                chunks(pb.UploadArtifactRequest(), file), metadata=self.metadata
-            )
+        reply = await self.send(
+            self.stub.UploadArtifact, pb.UploadArtifactRequest(), file_source(file)
         )
         return reply.artifact_id
 
     async def read_artifact(self, artifact_id: str) -> bytes:
         request = pb.ReadArtifactRequest(artifact_id=artifact_id)
-        return await self.download(self.stub.ReadArtifact, request)
+        return await self.read(self.stub.ReadArtifact, request, join_data)
 
     async def delete_artifact(self, artifact_id: str) -> None:
         await self.call(self.stub.DeleteArtifact, pb.DeleteArtifactRequest(artifact_id=artifact_id))
@@ -200,7 +198,7 @@ class Client(Connection):
         self, request: pb.RunTaskRequest | pb.WatchTaskRequest, functions: list[FunctionTool]
     ) -> AsyncGenerator[pb.Event]:
         by_name = {function.name: function for function in functions}
-        async with aclosing(self._resuming(request)) as events:
+        async with aclosing(self._events(request)) as events:
             async for received in events:
                 clipped = received.clipped_artifact_id
                 event = await self._stored(clipped) if clipped else received
@@ -210,34 +208,30 @@ class Client(Connection):
                 if needed.kind == pb.INPUT_KIND_CLIENT_TOOL and needed.name in by_name:
                     await self._serve(event.task_id, needed, by_name[needed.name])
 
-    async def _resuming(
-        self, request: pb.RunTaskRequest | pb.WatchTaskRequest
-    ) -> AsyncGenerator[pb.Event]:
+    def _events(self, request: pb.RunTaskRequest | pb.WatchTaskRequest) -> AsyncGenerator[pb.Event]:
         """Until an event names the task, RunTask is repeated, which its request_id makes safe."""
-        await self.connect()
-        outage = self.outage()
-        while True:
-            starting = isinstance(request, pb.RunTaskRequest)
-            method = self.stub.RunTask if starting else self.stub.WatchTask
-            try:
-                async with aclosing(self.replies(method, request)) as replies:
-                    async for reply in replies:
-                        outage.end()
-                        event = reply.event
-                        if event.sequence:
-                            request = pb.WatchTaskRequest(
-                                task_id=event.task_id, after_sequence=event.sequence
-                            )
-                        yield event
-                        if event.HasField("finished"):
-                            return
-                if isinstance(request, pb.WatchTaskRequest):
-                    task = await self._task(request.task_id)
-                    if task.HasField("result") and task.last_sequence <= request.after_sequence:
+
+        async def attempt() -> AsyncGenerator[pb.Event]:
+            nonlocal request
+            is_new = isinstance(request, pb.RunTaskRequest)
+            method: Any = self.stub.RunTask if is_new else self.stub.WatchTask
+            async with aclosing(self.replies(method, request)) as replies:
+                async for reply in replies:
+                    event = reply.event
+                    if event.sequence:
+                        request = pb.WatchTaskRequest(
+                            task_id=event.task_id, after_sequence=event.sequence
+                        )
+                    yield event
+                    if event.HasField("finished"):
                         return
-                raise UnavailableError("UNAVAILABLE", "The stream ended before its task.")
-            except WorkcellError as error:
-                await outage.wait(error)
+            if isinstance(request, pb.WatchTaskRequest):
+                task = await self._task(request.task_id)
+                if task.HasField("result") and task.last_sequence <= request.after_sequence:
+                    return
+            raise UnavailableError("UNAVAILABLE", "The stream ended before its task.")
+
+        return self.resume(attempt)
 
     async def _stored(self, artifact_id: str) -> pb.Event:
         """The whole of an event that did not fit in a reply."""

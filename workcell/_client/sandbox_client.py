@@ -3,16 +3,16 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from workcell._client.connection import RECONNECT_SECONDS, Connection, build, chunks
+from workcell._client.connection import RECONNECT_SECONDS, Connection, build, file_source, join_data
 from workcell._client.folder import pack
 from workcell._common.channels import DEFAULT_SANDBOX_ADDRESS
-from workcell.errors import NotFoundError, UnavailableError, WorkcellError
+from workcell.errors import NotFoundError, UnavailableError
 from workcell.sandbox import v1 as pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 from workcell.settings import Settings
@@ -70,20 +70,10 @@ class Sandbox:
     async def run(self, command: Command, **fields: Any) -> Completed:
         return await _collect(self.stream(command, **fields))
 
-    async def stream(self, command: Command, **fields: Any) -> AsyncGenerator[pb.ExecResponse]:
+    def stream(self, command: Command, **fields: Any) -> AsyncGenerator[pb.ExecResponse]:
         """Yields output, then the exit. The command runs once, even if the service restarts."""
         request = _exec_request(command, **{"sandbox_id": self.id, "exec_id": _new_id()} | fields)
-        outage = self.client.outage()
-        while True:
-            try:
-                async with aclosing(self.client.replies(self.client.stub.Exec, request)) as replies:
-                    async for reply in replies:
-                        outage.end()
-                        request.offset += len(reply.stdout) + len(reply.stderr)
-                        yield reply
-                return
-            except WorkcellError as error:
-                await outage.wait(error)
+        return self.client.exec(self.client.stub.Exec, request)
 
     async def start(self, command: Command, exec_id: str, **fields: Any) -> None:
         """Leaves the command running; `stream("", exec_id=exec_id)` attaches to it."""
@@ -92,21 +82,19 @@ class Sandbox:
 
     async def read_file(self, path: str) -> bytes:
         request = pb.ReadFileRequest(sandbox_id=self.id, path=path)
-        return await self.client.download(self.client.stub.ReadFile, request)
+        return await self.client.read(self.client.stub.ReadFile, request, join_data)
 
     async def write_file(self, path: str, content: bytes) -> None:
         first = pb.WriteFileRequest(sandbox_id=self.id, path=path, operation_id=_new_id())
-        await self._upload(self.client.stub.WriteFile, first, BytesIO(content))
+        await self.client.send(self.client.stub.WriteFile, first, file_source(BytesIO(content)))
 
     async def upload(self, folder: Path | str) -> None:
         """Copies what git would track or add there into the workspace."""
         first = pb.UploadArchiveRequest(sandbox_id=self.id, operation_id=_new_id())
         with await asyncio.to_thread(pack, Path(folder)) as packed:
-            await self._upload(self.client.stub.UploadArchive, first, packed.archive)
-
-    async def _upload(self, method: Any, first: Any, file: IO[bytes]) -> None:
-        metadata = self.client.metadata
-        await self.client.repeating(lambda: method(chunks(first, file), metadata=metadata))
+            await self.client.send(
+                self.client.stub.UploadArchive, first, file_source(packed.archive)
+            )
 
 
 def _new_id() -> str:

@@ -22,7 +22,6 @@ from workcell.errors import ResourceExhaustedError
 
 TENANT_NAME = "[a-z0-9][a-z0-9_-]{0,62}"
 EVERY_TENANT = "*"
-RATE_LIMITED = "TENANT_REQUESTS_PER_SECOND"
 BURST_SECONDS = 4
 # A request's size is known only once it has come, so only this many of a tenant's are read at once.
 RECEIVED_AT_ONCE = 4

@@ -1,13 +1,9 @@
 """Serves a `Gateway` over gRPC, with health, reflection and TLS."""
 
-import argparse
 import asyncio
 import gc
-import os
 import resource
-import signal
 import sys
-import threading
 import traceback
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -148,34 +144,8 @@ async def serving(
         await server.stop(STOP_GRACE_SECONDS)
 
 
-def service_parser(name: str, default_address: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"workcell {name}", description=f"Runs the {name} service.")
-    parser.add_argument("--listen", default=default_address, metavar="ADDR")
-    parser.add_argument("--plaintext", action="store_true", help="no TLS, even off loopback")
-    parser.add_argument(
-        "--ephemeral", action="store_true", help="stop when stdin closes, and leave nothing behind"
-    )
-    return parser
-
-
 def _allow_many_connections() -> None:
     """The usual soft limit of 1,024 open files is a few busy sandboxes' or tasks' worth."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS refuses more than its own ceiling
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
-
-
-async def until_stopped(*, with_stdin: bool = False) -> None:
-    """Returns on SIGTERM or SIGINT, and `with_stdin` also once the parent has closed that."""
-    stopped = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    if with_stdin:
-        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
-    await stopped.wait()
-
-
-def _stop_when_stdin_closes() -> None:
-    while os.read(0, 4096):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
