@@ -22,15 +22,15 @@ _COMMANDS = ("command", "declaration_command", "unset_command", "variable_assign
 _HARMLESS_REDIRECT = re.compile(r"^\d?>&\d|^[\d&]?> */dev/null\b")
 
 
-class Command(NamedTuple):
+class SimpleCommand(NamedTuple):
     words: list[str]
     is_captured: bool
     """Whether its output goes to another command or a file, which may be what judges it."""
 
 
-def simple_commands(script: str) -> list[Command]:
+def simple_commands(script: str) -> list[SimpleCommand]:
     """In the order written, with quotes removed, and variables replaced where they are known."""
-    commands: list[Command] = []
+    commands: list[SimpleCommand] = []
     variables: dict[str, str] = {}
     for node, is_captured in _walk(_parse(script)[0]):
         if node.type == "variable_assignment":
@@ -43,7 +43,7 @@ def simple_commands(script: str) -> list[Command]:
                 word = _word(part, variables)
                 words += word.split() if part.type in _EXPANSIONS else [word]
             if words:
-                commands.append(Command(words, is_captured))
+                commands.append(SimpleCommand(words, is_captured))
     return commands
 
 

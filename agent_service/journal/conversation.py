@@ -25,7 +25,7 @@ _STEP_STATES = {
 
 
 @dataclass
-class Call:
+class CallState:
     """A tool call of the latest turn, and how far it has come."""
 
     id: str
@@ -54,7 +54,7 @@ class Conversation:
     messages: list[Message]
     sub_agent: SubAgent | None = None
     plan: pb.Plan = field(default_factory=pb.Plan)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallState] = field(default_factory=list)
     """Empty again once all have their results."""
     answer: str | None = None
     """The latest turn's text, if that made no calls and nothing was said since."""
@@ -82,7 +82,7 @@ class Conversation:
     def take_turn(self, message: AssistantMessage, usage: Usage, step: int, sequence: int) -> None:
         self.messages.append(message)
         self.calls = [
-            Call(f"call_{sequence}_{index}", request, step)
+            CallState(f"call_{sequence}_{index}", request, step)
             for index, request in enumerate(message.calls, 1)
         ]
         self.answer = None if self.calls else message.text
@@ -90,7 +90,7 @@ class Conversation:
         if usage.prompt_tokens:
             self._counted = (len(self.messages), usage.prompt_tokens + usage.completion_tokens)
 
-    def add_result(self, call: Call, result: ToolMessage, failure: str) -> None:
+    def add_result(self, call: CallState, result: ToolMessage, failure: str) -> None:
         """Results join the history together, in the order of the calls and not of their ends."""
         call.result, call.failure = result, failure
         results = [call.result for call in self.calls if call.result]

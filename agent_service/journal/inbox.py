@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from agent_service.interruptions import StoreUnavailableError, Waiting
-from agent_service.journal.conversation import Call
+from agent_service.journal.conversation import CallState
 from agent_service.journal.hub import Subscription
 from agent_service.journal.journal import Journal
 from agent_service.store.inboxes import CANCEL_KEY, Inboxes, InboxMessage
@@ -48,7 +48,7 @@ class Inbox:
     async def ask(
         self,
         agent: str,
-        call: Call,
+        call: CallState,
         kind: pb.InputKind.ValueType,
         describe: Callable[[], Awaitable[pb.InputNeeded]],
     ) -> pb.AnswerToolCallRequest:

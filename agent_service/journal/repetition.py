@@ -1,4 +1,4 @@
-"""Notices an agent that goes round in circles."""
+"""Notices an agent that keeps repeating itself."""
 
 import re
 from collections import Counter, deque
@@ -51,7 +51,7 @@ class Repetition:
         asked = [(call.name, call.arguments) for call in calls]
         turn = hash((repr(asked), *map(without_noise, results)))
         if turn not in self._turns:
-            # Running the same tests after each new edit is progress, and no circle.
+            # Running the same tests after each new edit is progress, not repetition.
             self._repeats.clear()
         self._turns.append(turn)
         self._repeats[turn] += 1

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 from google.protobuf.json_format import ParseDict
 
-from agent_service.journal.conversation import Call, Conversation
+from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.metadata import (
     FROM_CALLER,
     EventMetadata,
@@ -187,7 +187,7 @@ class State:
         elif topic == "repetition":
             conversation.repetition.warned()
 
-    def _announce(self, call: Call, event: pb.Event) -> None:
+    def _announce(self, call: CallState, event: pb.Event) -> None:
         announced = call.announced = event.tool_call
         call.released_at = event.sequence
         self.trace[call.id] = pb.TraceEntry(
@@ -244,5 +244,5 @@ class State:
         return f"{REBUILT} File changes by {', '.join(self.unsaved)} may be missing too."
 
 
-def _call(conversation: Conversation, call_id: str) -> Call:
+def _call(conversation: Conversation, call_id: str) -> CallState:
     return next(call for call in conversation.calls if call.id == call_id)

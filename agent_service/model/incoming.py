@@ -26,7 +26,7 @@ _SIGNED_FORMATS = ("anthropic-claude-v1", "google-gemini-v1")
 
 
 @dataclass
-class _Call:
+class _PartialCall:
     id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -66,8 +66,8 @@ class ReplyBuilder:
         self._refusal = ""
         self._reasoning: dict[str, list[str]] = {name: [] for name in REASONING_FIELDS}
         self._details: list[Json] = []
-        self._calls: list[_Call] = []
-        self._by_index: dict[Any, _Call] = {}
+        self._calls: list[_PartialCall] = []
+        self._by_index: dict[Any, _PartialCall] = {}
 
     def add(self, chunk: Json) -> str:
         """Takes a chunk, or a reply that was not streamed. Returns its new text."""
@@ -176,7 +176,7 @@ class ReplyBuilder:
         if not name and call_id:
             call = next((each for each in reversed(self._calls) if each.id == call_id), call)
         if call is None or call.is_followed_by(call_id, name):
-            call = _Call()
+            call = _PartialCall()
             self._calls.append(call)
         self._by_index[fragment.get("index")] = self._by_index[None] = call
         call.id, call.name = call.id or call_id, call.name or name

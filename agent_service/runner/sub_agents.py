@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from agent_service.interruptions import TaskFailedError
-from agent_service.journal.conversation import Call, Conversation
+from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.metadata import EventMetadata, SubAgent
 from agent_service.runner.run import Run
 from agent_service.tools.tool import ToolError
@@ -19,7 +19,7 @@ async def run_sub_agent(
     loop: Callable[[Run, Conversation], Awaitable[str]],
     run: Run,
     parent: Conversation,
-    call: Call,
+    call: CallState,
     goal: str,
     read_only: bool,
     cheaper: bool,

@@ -9,7 +9,7 @@ from itertools import groupby
 import structlog
 
 from agent_service.interruptions import Interruption, Waiting
-from agent_service.journal.conversation import Call, Conversation
+from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import EventMetadata, Json
 from agent_service.journal.spending import usage_to_proto
@@ -48,18 +48,18 @@ class ToolExecutor:
                 for call in calls:
                     await self._run_call(call)
 
-    def _tool_of(self, call: Call) -> Tool | None:
+    def _tool_of(self, call: CallState) -> Tool | None:
         return self.run.offered_to(self.conversation).get(call.request.name)
 
-    def _only_reads(self, call: Call) -> bool:
+    def _only_reads(self, call: CallState) -> bool:
         tool = self._tool_of(call)
         return tool is not None and tool.only_reads(call.request.arguments)
 
-    async def _run_together(self, calls: list[Call]) -> None:
+    async def _run_together(self, calls: list[CallState]) -> None:
         slots = asyncio.Semaphore(MAX_PARALLEL_CALLS)
         waits: list[Waiting] = []
 
-        async def run_one(call: Call) -> None:
+        async def run_one(call: CallState) -> None:
             try:
                 async with slots:
                     await self._run_call(call)
@@ -75,7 +75,7 @@ class ToolExecutor:
         if waits:
             raise min(waits, key=lambda wait: wait.expires)
 
-    async def _run_call(self, call: Call) -> None:
+    async def _run_call(self, call: CallState) -> None:
         run, conversation, tool = self.run, self.conversation, self._tool_of(call)
         if not call.announced:
             await self._announce(call, tool)
@@ -101,7 +101,7 @@ class ToolExecutor:
         outcome = Outcome(output, error, context.changed_paths, seconds, context.spent)
         await record_result(run.journal, conversation, call, outcome)
 
-    async def _announce(self, call: Call, tool: Tool | None) -> None:
+    async def _announce(self, call: CallState, tool: Tool | None) -> None:
         # After the announcement, this call's changes could pass for an earlier call's.
         if tool and tool.effect is Effect.CHANGES_SANDBOX:
             await self.run.workspace.save_if_possible()
@@ -118,7 +118,9 @@ class ToolExecutor:
         event = pb.Event(tool_call=announcement, parent_call_id=self.conversation.id)
         await self.run.journal.append(event)
 
-    async def _guard_and_run(self, context: ToolContext, call: Call, tool: Tool | None) -> Output:
+    async def _guard_and_run(
+        self, context: ToolContext, call: CallState, tool: Tool | None
+    ) -> Output:
         run, announced = self.run, call.announced
         assert announced
         if not tool:
@@ -147,7 +149,7 @@ class ToolExecutor:
         return output
 
 
-async def _get_approval(context: ToolContext, call: Call, tool: Tool, arguments: Json) -> None:
+async def _get_approval(context: ToolContext, call: CallState, tool: Tool, arguments: Json) -> None:
     async def describe() -> pb.InputNeeded:
         if tool.preview:
             preview = await tool.preview(context, **arguments)
@@ -172,7 +174,7 @@ class Outcome:
 
 
 async def record_result(
-    journal: Journal, conversation: Conversation, call: Call, outcome: Outcome
+    journal: Journal, conversation: Conversation, call: CallState, outcome: Outcome
 ) -> None:
     output = outcome.output
     # Masked before it is clipped, or a cut could leave half of a secret behind.

@@ -1,1 +1,1 @@
-"""What the agent service tells the outside about its work: traces, metrics and the webhook."""
+"""What the agent service tells the outside about its work: traces and metrics."""

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
-from agent_service.journal.conversation import Call, Conversation
+from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.inbox import Inbox
 from agent_service.journal.metadata import EventMetadata, Json, PastResult
 from agent_service.model.protocol import Usage
@@ -18,7 +18,7 @@ from workcell.sandbox import v1 as sandbox_pb
 
 T = TypeVar("T")
 Operation = Callable[[SandboxHandle], Awaitable[T]]
-Delegate = Callable[[Call, str, bool, bool], Awaitable[str]]
+Delegate = Callable[[CallState, str, bool, bool], Awaitable[str]]
 
 MAX_READ_TRIES = 2
 LOST_IN_CALL = (
@@ -30,7 +30,7 @@ LOST_IN_CALL = (
 class ToolContext:
     def __init__(
         self,
-        call: Call,
+        call: CallState,
         conversation: Conversation,
         workspace: Workspace,
         inbox: Inbox,

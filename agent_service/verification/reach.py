@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
 from typing import Any
 
-from agent_service.shell_syntax import UNKNOWN, Command, simple_commands
+from agent_service.shell_syntax import UNKNOWN, SimpleCommand, simple_commands
 from agent_service.verification import makefile, names
 from agent_service.verification.tree import Tree
 
@@ -107,7 +107,7 @@ class _Follower:
                 starts_runner |= self._command(command, context)
         return starts_runner
 
-    def _command(self, command: Command, context: _Context) -> bool:
+    def _command(self, command: SimpleCommand, context: _Context) -> bool:
         words = command.words
         starts_runner = self._note_arguments(words, context)
         while len(words) > 1 and _WRAPPER.fullmatch(words[0]):

@@ -104,7 +104,7 @@ def _failed(workspace: Workspace, problem: str) -> Objection:
     ]
     if any(check.tests.still_failing for check in trial.patched.checks):
         advice.append(
-            "A check must pass whole. Mend first what you broke. If the tests that failed before "
+            "A check must pass whole. Fix first what you broke. If the tests that failed before "
             "are beyond your goal, say so, with give_up if you have it."
         )
     else:
@@ -119,7 +119,7 @@ def _failed(workspace: Workspace, problem: str) -> Objection:
 
 
 async def _require_that_containment_suffices(workspace: Workspace) -> None:
-    """A set-up that fails when contained even on untouched files is nothing the agent can mend."""
+    """A set-up that fails when contained even on untouched files is nothing the agent can fix."""
     control = workspace.state.trials[BASELINE].patched
 
     async def try_contained(fresh: Untouched) -> None:

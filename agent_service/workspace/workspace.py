@@ -102,7 +102,7 @@ class Workspace:
 
         build = self.provisioner.with_untouched
         if self.state.patched_setup:
-            with suppress(PatchedSetupError):  # the agent needs a sandbox in which to mend that
+            with suppress(PatchedSetupError):  # the agent needs a sandbox in which to fix that
                 return await build(f"{purpose}-contained", patch_first, offline=offline)
         return await build(purpose, set_up_first, offline=offline)
 
@@ -185,7 +185,7 @@ class Workspace:
                 await sandbox.touch(duration(seconds))
 
     def save_soon(self) -> None:
-        """Stores the last step's changes while the model thinks."""
+        """Stores the last step's changes during the next model turn."""
 
         async def save_quietly() -> None:
             with suppress(Interruption):  # the next save meets it again
@@ -200,7 +200,7 @@ class Workspace:
             await asyncio.wait([self._saver])
 
     async def save_if_possible(self, *, everything: bool = False) -> None:
-        """A snapshot that fails, as on a full disk, must not keep the agent from mending that."""
+        """A snapshot that fails, as on a full disk, must not keep the agent from fixing that."""
         try:
             await self.save(everything=everything)
         except Interruption:

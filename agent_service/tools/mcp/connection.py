@@ -21,7 +21,7 @@ LOG_CHUNK_BYTES = 64 * 1024
 log = structlog.get_logger()
 
 
-class Connection:
+class McpConnection:
     """The SDK's client must be entered and left by one task, so each has a task that holds it."""
 
     def __init__(self, name: str, config: ServerConfig, seconds: float) -> None:

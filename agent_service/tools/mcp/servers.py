@@ -23,7 +23,7 @@ from agent_service.tools.tool import Effect, Output, Tool, ToolError, unchecked
 if TYPE_CHECKING:
     from mcp import Client, types
 
-    from agent_service.tools.mcp.connection import Connection
+    from agent_service.tools.mcp.connection import McpConnection
 
 SEPARATOR = "__"
 MAX_NAME_CHARS = 64
@@ -42,16 +42,16 @@ class McpServer:
     """Connects when a task first needs it, and again whenever the connection is found dead."""
 
     def __init__(self, name: str, config: ServerConfig, seconds: float) -> None:
-        from agent_service.tools.mcp.connection import Connection
+        from agent_service.tools.mcp.connection import McpConnection
 
         self.name = name
         self.serves = config.serves
         self.listed: dict[str, types.Tool] | None = None
         """By the names that tasks use. None until the server has answered."""
         self._config, self._seconds = config, seconds
-        self._connect = partial(Connection, name, config, seconds)
-        self._connection: Connection | None = None
-        self._open: set[Connection] = set()
+        self._connect = partial(McpConnection, name, config, seconds)
+        self._connection: McpConnection | None = None
+        self._open: set[McpConnection] = set()
         self._calls_under_way = 0
 
     async def discover(self) -> None:
@@ -111,7 +111,7 @@ class McpServer:
         log.warning("mcp_server_unavailable", server=self.name, cause=cause)
         raise ToolError(f"The MCP server {self.name} is not available: {cause}. Nothing was done.")
 
-    def _new_connection(self) -> "Connection":
+    def _new_connection(self) -> "McpConnection":
         self._open.add(connection := self._connect())
         connection.holder.add_done_callback(lambda _: self._open.discard(connection))
         return connection

@@ -1,7 +1,7 @@
-"""Compares two runs of a check, test by test."""
+"""Compares two runs of a check, test by test, and says what changed."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from agent_service.journal.test_report import Invocation, Suite, TestReport
@@ -13,6 +13,7 @@ MAX_LISTED = 200
 
 Key = tuple[str, str]
 """A suite's name and a test's."""
+MAX_CHARS_IN_A_LIST = 2500
 
 
 @dataclass(slots=True)
@@ -213,3 +214,28 @@ def _problem(report: TestReport) -> str:
 
 def _listed(keys: list[Key]) -> list[str]:
     return [full_name(*key) for key in sorted(keys)[:MAX_LISTED]]
+
+
+def describe(changes: pb.TestChanges) -> str:
+    lists = [
+        ("Failing now, and not before", changes.broken),
+        ("Ran before, and now missing or skipped, which fails the check", changes.missing),
+        ("Failed before your change too", changes.still_failing),
+        ("Fixed", changes.fixed),
+    ]
+    count = changes.passed_count
+    passing = "1 test passes." if count == 1 else f"{count:,} tests pass."
+    parts = [changes.problem, *(_list(title, names) for title, names in lists if names), passing]
+    return "\n".join(filter(None, parts))
+
+
+def _list(title: str, names: Sequence[str]) -> str:
+    or_more = " or more" if len(names) >= MAX_LISTED else ""
+    lines, room = [f"{title} ({len(names)}{or_more}):"], MAX_CHARS_IN_A_LIST
+    for shown, name in enumerate(names):
+        room -= len(line := f"  {name}") + 1
+        if room < 0:
+            lines.append(f"  and {len(names) - shown}{or_more} others")
+            break
+        lines.append(line)
+    return "\n".join(lines)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import re
 import tarfile
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import cache
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from agent_service.journal.test_report import TestReport
-from agent_service.verification.reports.assignments import keep_python_probe
 from agent_service.verification.reports.collected import read_collected
 from agent_service.verification.reports.names import clean
 from agent_service.verification.reports.probes.limits import MAX_BYTES
@@ -23,6 +23,17 @@ from workcell.sandbox import v1 as sandbox_pb
 FOLDER = "/tmp/.workcell-checks"
 _VARIABLES = ("PATH", "PYTHONPATH", "NODE_OPTIONS", "WORKCELL_PROBES")
 _QUOTED_BYTES = 200
+# Quoted text and comments match too, so that nothing inside them is taken for an assignment.
+_TOKEN = re.compile(
+    r"""
+      (?P<assignment>
+        (?:^|[;&|(\n]) [\ \t]* (?:(?:export|env|then|do|else)\ +)? (?:\w+=[^\s'"\\;&|()]*\ +)*?
+        PYTHONPATH=(?=["']?[\w./]|"?\$\{?PWD|"?\$\(pwd)
+      )
+    | \\. | '[^']*' | "(?:\\.|[^"\\])*" | (?<!\S)\#[^\n]* | <<.*
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 class Finished(Protocol):
@@ -119,3 +130,8 @@ def _variables(output: bytes) -> dict[str, str]:
     if len(fields) != len(_VARIABLES):
         raise _StepFailedError("the step to prepare them gave no answer")
     return dict(zip(_VARIABLES, fields, strict=True))
+
+
+def keep_python_probe(command: str, folder: str) -> str:
+    """The one change to a check's text: `PYTHONPATH=src pytest` would drop the probe."""
+    return _TOKEN.sub(lambda m: f"{m[0]}{folder}:" if m["assignment"] else m[0], command)

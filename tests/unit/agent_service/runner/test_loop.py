@@ -53,7 +53,7 @@ async def test_a_bad_call_is_a_result_and_no_failure(runner):
 async def test_the_budget_is_checked_before_each_turn(runner, model):
     result = await runner.run(bash("echo 1"), bash("echo 2"), DONE, budget=pb.Budget(max_steps=2))
 
-    assert result.error.reason == "BUDGET_EXCEEDED"
+    assert result.error.reason == "MAX_STEPS"
     assert model.replies == [DONE]
 
 
@@ -70,13 +70,11 @@ async def test_an_agent_that_repeats_itself_is_warned_and_then_stopped(runner, m
     assert (result.error.reason, result.steps) == ("STUCK", STOP_AT_REPEATS)
 
 
-async def test_another_attempt_starts_afresh(runner, model, sandboxes):
-    first = [bash("echo 1"), calls("give_up", reason="No way.")]
-    result = await runner.run(*first, bash("echo 2"), DONE, attempts=2)
+async def test_giving_up_ends_the_task_with_the_agents_reason(runner, model):
+    result = await runner.run(calls("give_up", reason="No way."), DONE)
 
-    assert result.status == pb.TASK_STATUS_SUCCEEDED
-    assert model.histories[2] == model.histories[0]
-    assert [[*each.commands.values()] for each in sandboxes[:2]] == [["echo 1"], ["echo 2"]]
+    assert (result.error.reason, result.error.message) == ("GAVE_UP", "No way.")
+    assert model.replies == [DONE]
 
 
 async def test_a_sub_agent_has_its_own_history_and_shares_the_budget(runner, model):
