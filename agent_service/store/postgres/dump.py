@@ -9,6 +9,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from agent_service.store.backup import prepare_restored
+from agent_service.store.postgres.database import PostgresDatabase
 from workcell.errors import ConfigurationError
 
 _SECRET_PARAMETERS = ("password", "sslpassword")
