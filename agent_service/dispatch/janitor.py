@@ -6,10 +6,8 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import structlog
-from sqlalchemy import Row
 
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
@@ -23,6 +21,8 @@ DELETE_SECONDS = 30.0
 MAX_DELETES_AT_ONCE = 4
 # A sidecar that is silent for this long is gone for good, and its guests expire by themselves.
 FORGET_SIDECAR_SECONDS = 3600.0
+# A sandbox is listed only once it has started, and its image may have to be pulled first.
+FORGET_PENDING_SECONDS = 600.0
 AGE_SWEEP_SECONDS = 600.0
 SHRINK_SECONDS = 30.0
 RETRY_SECONDS = 30.0
@@ -43,6 +43,7 @@ class Janitor:
         self._short_of_room = False
         self._clearing: dict[str, asyncio.Task[None]] = {}
         self._silent_since: dict[str, float] = {}
+        self._missing_since: dict[SandboxRef, float] = {}
 
     def wake(self) -> None:
         self._woken.set()
@@ -76,47 +77,51 @@ class Janitor:
         own = self._sandboxes.own_address
         most_kept = 0 if self._short_of_room else self._settings.max_kept_sandboxes
         self._short_of_room = False
-        due: defaultdict[str, list[Row[Any]]] = defaultdict(list)
+        due: defaultdict[str, dict[SandboxRef, str]] = defaultdict(dict)  # tenants, by address
         for row in await self._store.leases.due(own, most_kept):
-            due[row.address].append(row)
+            due[row.address][SandboxRef(row.id, row.address)] = row.tenant
+        refs = {ref for tenants in due.values() for ref in tenants}
         self._clearing = {at: work for at, work in self._clearing.items() if not work.done()}
         self._silent_since = {at: since for at, since in self._silent_since.items() if at in due}
+        self._missing_since = {r: t for r, t in self._missing_since.items() if r in refs}
         for address in due.keys() - {own, *self._clearing}:
             self._clearing[address] = background.create_task(self._clear(due[address]))
         await self._clear(due[own])
 
-    async def _clear(self, rows: list[Row[Any]]) -> None:
-        left = iter(rows)
+    async def _clear(self, due: dict[SandboxRef, str]) -> None:
+        left = iter(due.items())
 
         async def delete_some() -> None:
-            for row in left:
+            for ref, tenant in left:
                 try:
-                    await self._delete(row.tenant, SandboxRef(row.id, row.address))
+                    if await self._delete(tenant, ref):
+                        await self._store.leases.forget(ref)
                 except Exception as error:
-                    log.warning("sandbox_not_deleted_yet", sandbox_id=row.id, error=repr(error))
+                    log.warning("sandbox_not_deleted_yet", sandbox_id=ref.id, error=repr(error))
                     if isinstance(error, SidecarSilentError):
                         return
 
-        await asyncio.gather(*(delete_some() for _ in rows[:MAX_DELETES_AT_ONCE]))
+        await asyncio.gather(*(delete_some() for _ in range(MAX_DELETES_AT_ONCE)))
 
-    async def _delete(self, tenant: str, ref: SandboxRef) -> None:
+    async def _delete(self, tenant: str, ref: SandboxRef) -> bool:
+        """Whether its lease may be forgotten."""
+        now = time.monotonic()
         try:
             async with asyncio.timeout(DELETE_SECONDS):
-                await self._sandboxes.delete(tenant, ref)
+                found = await self._sandboxes.delete(tenant, ref)
         except SidecarSilentError:
-            since = self._silent_since.setdefault(ref.address, time.monotonic())
-            if time.monotonic() < since + FORGET_SIDECAR_SECONDS:
+            if now < self._silent_since.setdefault(ref.address, now) + FORGET_SIDECAR_SECONDS:
                 raise
+            return True
         except SandboxLostError:
-            pass
-        else:
-            self._silent_since.pop(ref.address, None)
-        await self._store.leases.forget(ref)
+            return True
+        self._silent_since.pop(ref.address, None)
+        return found or now > self._missing_since.setdefault(ref, now) + FORGET_PENDING_SECONDS
 
     async def _delete_abandoned_uploads(self) -> None:
         """On one machine, nobody is still writing what was begun before this process."""
         before = time.time() - DAY_SECONDS
-        if not self._sandboxes.own_address:
+        if not self._store.database.is_shared:
             before = max(before, self._started_at)
         await self._store.artifacts.delete_unused(before, complete=False)
 

@@ -1,25 +1,79 @@
-"""Decides when a task runs. On one machine, that is on this process's event loop."""
+"""The backend for one machine: SQLite, and tasks that run on this process's event loop."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
+import filelock
 import structlog
 
-from agent_service.dispatch.protocol import Scheduler, queue_full
+from agent_service.dispatch.protocol import Admitter, Scheduler, queue_full
+from agent_service.journal.hub import LocalHub
 from agent_service.runner.services import Services
 from agent_service.runner.worker import work_on
+from agent_service.settings import AgentSettings
+from agent_service.store import Store
 from agent_service.store.inboxes import CANCEL_KEY
+from agent_service.store.secret_key import check_key
+from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
+from agent_service.workspace.sandbox_connection import Link
+from agent_service.workspace.sandbox_services import LocalPlacement
+from workcell._common.channels import open_channel
 from workcell._server.fair_queue import FairQueue
 from workcell.agent import v1 as pb
-from workcell.errors import FailedPreconditionError
+from workcell.errors import ConfigurationError, FailedPreconditionError
 
 RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
-"""For a run that breaks, as on a database error. The last repeats until the task ends."""
+"""For a run that fails, as on a database error. The last repeats until the task ends."""
+# Long enough for a predecessor that has had its SIGTERM to let go.
+LOCK_WAIT_SECONDS = 3
 
 log = structlog.get_logger()
+
+
+@contextmanager
+def lock_data_dir(settings: AgentSettings) -> Iterator[None]:
+    """A second process would take the first one's live tasks for abandoned ones."""
+    lock = filelock.FileLock(settings.data_dir / "agent.lock", timeout=LOCK_WAIT_SECONDS)
+    try:
+        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire()
+        (settings.data_dir / DATABASE_FILE).touch(mode=0o600)
+    except filelock.Timeout:
+        raise ConfigurationError(
+            f"Another agent service is using {settings.data_dir}. Stop it, or give this one "
+            "another WORKCELL_DATA_DIR."
+        ) from None
+    except OSError as error:
+        raise ConfigurationError(
+            f"Can't use the data folder: {error}. Set WORKCELL_DATA_DIR to a writable one."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class LocalBackend:
+    def __init__(self, settings: AgentSettings, sandbox_address: str, *, plaintext: bool) -> None:
+        self._settings = settings
+        self._address = sandbox_address
+        self._plaintext = plaintext
+        path = settings.data_dir / DATABASE_FILE
+        self.database = SqliteDatabase(path, settings.disk_reserve_bytes)
+
+    @asynccontextmanager
+    async def connected(self, store: Store) -> AsyncIterator[tuple[LocalHub, LocalPlacement]]:
+        settings = self._settings
+        await check_key(self.database, store.vault, accept_new=settings.accept_new_secret_key)
+        await store.tokens.publish(settings.token_list_path())
+        async with open_channel(self._address, settings, plaintext=self._plaintext) as channel:
+            yield LocalHub(), LocalPlacement(Link(self._address, settings, channel))
+
+    def dispatcher(self, services: Services, admitter: Admitter) -> "LocalDispatcher":
+        return LocalDispatcher(services)
 
 
 class LocalDispatcher:
@@ -31,7 +85,7 @@ class LocalDispatcher:
         self._running: dict[str, asyncio.Task[None]] = {}
         self._woken_while_running: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._breaks: dict[str, int] = {}  # of a task's runs, in a row
+        self._failures: dict[str, int] = {}  # of a task's runs, in a row
         self._admitting: Counter[str] = Counter()
         self._stopped = False
 
@@ -42,12 +96,12 @@ class LocalDispatcher:
         unfinished = await store.tasks.unfinished()
         for task in sorted(unfinished, key=lambda task: task.status == pb.TASK_STATUS_QUEUED):
             self._tenants[task.id] = task.tenant
-            letters = await store.inboxes.read(task.id)
-            if any(letter.key == CANCEL_KEY for letter in letters):
+            messages = await store.inboxes.read(task.id)
+            if any(message.key == CANCEL_KEY for message in messages):
                 self._start(task.id, task.tenant, cancelled=True)
             else:
                 self._queue.add(task.tenant, task.id)
-        self._fill_places()
+        self._fill_slots()
         try:
             yield
         finally:
@@ -89,13 +143,13 @@ class LocalDispatcher:
             timer.cancel()
         if task_id in self._running:
             self._woken_while_running.add(task_id)
-        elif cancelled:  # ending a task takes a moment, and needs no place
+        elif cancelled:  # ending a task takes a moment, and needs no slot
             self._start(task_id, tenant, cancelled)
         else:  # one that has a timer was under way before those that are queued
             self._queue.add(tenant, task_id, first=bool(timer))
-        self._fill_places()
+        self._fill_slots()
 
-    def _fill_places(self) -> None:
+    def _fill_slots(self) -> None:
         while not self._stopped and (waiting := self._queue.in_turn()):
             tenant, task_id = waiting[0]
             reserve = 0 if self._queue.held[tenant] else self._settings.reserved_tasks
@@ -120,17 +174,17 @@ class LocalDispatcher:
             del self._running[task_id]
             self._queue.release(tenant)
             self._woken_while_running.discard(task_id)
-            self._fill_places()
+            self._fill_slots()
 
     async def _run_once(self, task_id: str) -> float | None:
-        """A broken run waits as for an answer: it holds no place, and a cancellation wakes it."""
+        """A failed run waits as for an answer: it holds no slot, and a cancellation wakes it."""
         self._woken_while_running.discard(task_id)
-        breaks = self._breaks.pop(task_id, 0)
+        failures = self._failures.pop(task_id, 0)
         try:
             expires = await work_on(self._services, task_id)
         except Exception:
-            self._breaks[task_id] = breaks + 1
-            wait = RETRY_WAITS_SECONDS[min(breaks, len(RETRY_WAITS_SECONDS) - 1)]
+            self._failures[task_id] = failures + 1
+            wait = RETRY_WAITS_SECONDS[min(failures, len(RETRY_WAITS_SECONDS) - 1)]
             log.exception("run_failed", task_id=task_id, retry_in=wait)
             return time.time() + wait
         if expires is None:

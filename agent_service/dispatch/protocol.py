@@ -3,6 +3,11 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from agent_service.journal.hub import Hub
+from agent_service.runner.services import Services
+from agent_service.store import Store
+from agent_service.store.database import Database
+from agent_service.workspace.sandbox_services import Placement
 from workcell.agent import v1 as pb
 from workcell.errors import ResourceExhaustedError
 
@@ -33,6 +38,16 @@ class Admitter(Protocol):
 
     async def admit(self, dispatcher: Dispatcher, tenant: str, asked: pb.RunTaskRequest) -> str: ...
     async def dry_run(self, tenant: str, asked: pb.RunTaskRequest) -> None: ...
+
+
+class Backend(Protocol):
+    @property
+    def database(self) -> Database: ...
+
+    def connected(self, store: Store) -> AbstractAsyncContextManager[tuple[Hub, Placement]]:
+        """Comes before anything is written, so that a service with the wrong key does no harm."""
+
+    def dispatcher(self, services: Services, admitter: Admitter) -> Dispatcher: ...
 
 
 def queue_full(limit: int) -> ResourceExhaustedError:

@@ -6,7 +6,8 @@ It only saves them a wait: the store has the truth, and both go back to it at in
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Protocol
 
 from workcell.agent import v1 as pb
 
@@ -51,28 +52,35 @@ class Subscription:
         return event, after
 
 
-class Hub:
+class Hub(Protocol):
+    def subscribe(self, topic: str) -> AbstractContextManager[Subscription]:
+        """The topic of a task's events is its id."""
+
+    def publish(self, event: pb.Event, after: int) -> None: ...
+    def wake(self, topic: str) -> None: ...
+
+
+class LocalHub:
     def __init__(self) -> None:
-        self._subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
+        self.subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
 
     @contextmanager
     def subscribe(self, topic: str) -> Iterator[Subscription]:
-        """The topic of a task's events is its id."""
         subscription = Subscription()
-        self._subscriptions[topic].add(subscription)
+        self.subscriptions[topic].add(subscription)
         try:
             yield subscription
         finally:
-            self._subscriptions[topic].remove(subscription)
-            if not self._subscriptions[topic]:
-                del self._subscriptions[topic]
+            self.subscriptions[topic].remove(subscription)
+            if not self.subscriptions[topic]:
+                del self.subscriptions[topic]
 
     def publish(self, event: pb.Event, after: int) -> None:
-        for subscription in self._subscriptions.get(event.task_id, ()):
+        for subscription in self.subscriptions.get(event.task_id, ()):
             subscription.push(event, after)
 
     def wake(self, topic: str) -> None:
-        for subscription in self._subscriptions.get(topic, ()):
+        for subscription in self.subscriptions.get(topic, ()):
             subscription.wake()
 
 

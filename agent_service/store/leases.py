@@ -1,4 +1,4 @@
-"""Which task holds which sandbox, so that no crash leaves one behind."""
+"""Which task has a lease on which sandbox, so that no crash leaves one behind."""
 
 import time
 from collections.abc import Sequence
@@ -29,13 +29,16 @@ class SandboxLeases:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def hold(self, claim: TaskClaim, sandbox: SandboxRef) -> None:
+    async def acquire(
+        self, claim: TaskClaim, sandbox: SandboxRef, replacing: SandboxRef | None = None
+    ) -> None:
         holder = {"tenant": claim.tenant, "task_id": claim.task_id, "keep_until": None}
         await self._change(
             claim,
             self._database.upsert(sandboxes)
             .values(id=sandbox.id, address=sandbox.address, **holder)
             .on_conflict_do_update(index_elements=["id", "address"], set_=holder),
+            *([delete(sandboxes).where(_is(replacing))] if replacing else []),
         )
 
     async def release(self, claim: TaskClaim, sandbox: SandboxRef) -> None:
@@ -44,7 +47,7 @@ class SandboxLeases:
         await self._change(claim, update(sandboxes).where(ours).values(keep_until=0))
 
     async def drop(self, claim: TaskClaim, sandbox: SandboxRef) -> None:
-        """For a holding that stands for nothing to delete."""
+        """For a lease that stands for nothing to delete."""
         await self._change(claim, delete(sandboxes).where(_is(sandbox)))
 
     async def take(self, claim: TaskClaim, sandbox: SandboxRef, from_task_id: str) -> bool:
@@ -74,9 +77,9 @@ class SandboxLeases:
     async def forget(self, sandbox: SandboxRef) -> None:
         await self._database.change(delete(sandboxes).where(_is(sandbox), _DUE), essential=True)
 
-    async def _change(self, claim: TaskClaim, statement: Any) -> bool:
+    async def _change(self, claim: TaskClaim, *statements: Any) -> bool:
         def transaction(connection: Connection) -> bool:
             claim.guard(connection)
-            return bool(connection.execute(statement).rowcount)
+            return sum(connection.execute(each).rowcount for each in statements) > 0
 
         return await self._database.run(transaction)

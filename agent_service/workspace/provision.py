@@ -63,7 +63,7 @@ class Provisioner:
         self._janitor = janitor
         self._journal = journal
         self._request = request
-        self._creating: asyncio.Task[SandboxHandle] | None = None
+        self._creating: asyncio.Task[SandboxRef] | None = None
 
     async def settled(self) -> None:
         """Waits for a sandbox that a cancelled caller had asked for."""
@@ -129,17 +129,12 @@ class Provisioner:
         give_up = loop.time() + self._sandboxes.timeout_seconds
         while True:
             try:
-                # Cancelled halfway, it would leave a sandbox that the janitor doesn't know of.
-                self._creating = asyncio.create_task(self._create_and_hold(request))
-                return await asyncio.shield(self._creating)
+                # Cancelled halfway, it could commit a lease after the task's end released all.
+                creating = self._sandboxes.create(claim, request, self._journal.confirm)
+                self._creating = asyncio.create_task(creating)
+                return self.sandbox(await asyncio.shield(self._creating))
             except ResourceExhaustedError:
                 if loop.time() > give_up:
                     raise
                 self._janitor.make_room()
                 await asyncio.sleep(FULL_RETRY_SECONDS)
-
-    async def _create_and_hold(self, request: sandbox_pb.CreateSandboxRequest) -> SandboxHandle:
-        claim = self._journal.claim
-        ref = await self._sandboxes.create(claim, request, self._journal.confirm)
-        await self._sandboxes.leases.hold(claim, ref)
-        return self.sandbox(ref)

@@ -1,32 +1,68 @@
-"""Chooses the sandbox service for each sandbox, and creates and deletes sandboxes there."""
+"""Creates, reaches and deletes sandboxes, at whichever sandbox service each is placed."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from agent_service.settings import AgentSettings
 from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import Confirm, Link, SandboxService
-from workcell._common.channels import open_channel
+from workcell import errors
 from workcell._server.auth import TENANT_HEADER
 from workcell.sandbox import v1 as sandbox_pb
 
+CreateAt = Callable[[str], Awaitable[SandboxRef]]
+"""Creates the sandbox at the service that has this address."""
 
-class SandboxClients:
-    own_address = ""
+PENDING = "request/"
+"""With a request's id, stands in the leases for a sandbox that a service may have made."""
+_REFUSALS = (
+    errors.FailedPreconditionError,
+    errors.InvalidArgumentError,
+    errors.PermissionDeniedError,
+    errors.ResourceExhaustedError,
+)
+
+
+class Placement(Protocol):
+    """Chooses the sandbox service for each new sandbox."""
+
+    own_address: str
     """As a `SandboxRef` names this process's sandbox service."""
 
+    def link(self, address: str) -> Link: ...
+    async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef: ...
+
+
+class LocalPlacement:
+    own_address = ""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def link(self, address: str) -> Link:
+        return self._link
+
+    async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef:
+        return await create_at(self.own_address)
+
+
+class SandboxClients:
     def __init__(
-        self, address: str, settings: AgentSettings, leases: SandboxLeases, *, plaintext: bool
+        self, placement: Placement, leases: SandboxLeases, settings: AgentSettings
     ) -> None:
         self.leases = leases
+        self.own_address = placement.own_address
         self.timeout_seconds = settings.sandbox_patience_seconds
-        self._own = Link(address, settings, open_channel(address, settings, plaintext=plaintext))
+        self._placement = placement
         self._token = settings.sandbox_service_token()
 
     def service(
         self, tenant: str, address: str = "", confirm: Confirm | None = None
     ) -> SandboxService:
         metadata = (("authorization", f"Bearer {self._token}"), (TENANT_HEADER, tenant))
-        return SandboxService(self._link(address), metadata, confirm)
+        return SandboxService(self._placement.link(address), metadata, confirm)
 
     def sandbox(
         self, tenant: str, ref: SandboxRef, epoch: int = 0, confirm: Confirm | None = None
@@ -36,24 +72,38 @@ class SandboxClients:
     async def create(
         self, claim: TaskClaim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm
     ) -> SandboxRef:
-        return await self._create_at(self.own_address, claim, request, confirm)
+        """Leases the request first: if this worker dies, its successor may never repeat it."""
 
-    async def delete(self, tenant: str, ref: SandboxRef) -> None:
-        await self.sandbox(tenant, ref).delete()
+        async def create_at(address: str) -> SandboxRef:
+            service = self.service(claim.tenant, address, confirm)
+            pending = SandboxRef(PENDING + request.request_id, address)
+            await self.leases.acquire(claim, pending)
+            try:
+                reply = await service.call(service.link.stub.CreateSandbox, request)
+            except _REFUSALS:
+                await self.leases.drop(claim, pending)
+                raise
+            created = SandboxRef(reply.sandbox.id, address)
+            await self.leases.acquire(claim, created, replacing=pending)
+            return created
 
-    async def close(self) -> None:
-        await self._own.channel.close()
+        return await self._placement.place(claim, create_at)
 
-    def _link(self, address: str) -> Link:
-        return self._own
+    async def delete(self, tenant: str, ref: SandboxRef) -> bool:
+        """False for a pending lease that has no sandbox, though one may still be starting."""
+        sandbox_id = await self._find(tenant, ref) if ref.id.startswith(PENDING) else ref.id
+        if sandbox_id:
+            await self.sandbox(tenant, SandboxRef(sandbox_id, ref.address)).delete()
+        return bool(sandbox_id)
 
-    async def _create_at(
-        self,
-        address: str,
-        claim: TaskClaim,
-        request: sandbox_pb.CreateSandboxRequest,
-        confirm: Confirm,
-    ) -> SandboxRef:
-        service = self.service(claim.tenant, address, confirm)
-        created = await service.call(service.link.stub.CreateSandbox, request)
-        return SandboxRef(created.sandbox.id, address)
+    async def _find(self, tenant: str, pending: SandboxRef) -> str:
+        service = self.service(tenant, pending.address)
+        request = sandbox_pb.ListSandboxesRequest()
+        while True:
+            page = await service.call(service.link.stub.ListSandboxes, request)
+            for sandbox in page.sandboxes:
+                if PENDING + sandbox.request_id == pending.id:
+                    return str(sandbox.id)
+            if not page.next_page_token:
+                return ""
+            request.page_token = page.next_page_token

@@ -21,7 +21,7 @@ APPEAR_SECONDS = 2.0
 APPEAR_POLL_SECONDS = 0.02
 OWN_ENDING_SECONDS = 2.0
 MAX_RETRY_SECONDS = 60
-# Temporal's queue knows no tenants. So for this long after a full replica has freed a place, it
+# Temporal's queue knows no tenants. So for this long after a full replica has freed a slot, it
 # hands back each task that is out of turn, until the right one comes.
 CHOOSING_SECONDS = 3.0
 OUT_OF_TURN_DELAY = timedelta(seconds=1)
@@ -58,7 +58,7 @@ class TaskActivities:
 
     @activity.defn
     async def end(self, task_id: str) -> None:
-        """Ends a cancelled task without waiting for a place, unless its worker does so first."""
+        """Ends a cancelled task without waiting for a slot, unless its worker does so first."""
         async with _heartbeats(), _retried(task_id):
             if await self._backlog.status(task_id) == pb.TASK_STATUS_RUNNING:
                 await asyncio.sleep(OWN_ENDING_SECONDS)

@@ -17,7 +17,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRu
 from agent_service.dispatch.cluster import workflows
 from agent_service.dispatch.cluster.activities import HEARTBEAT_SECONDS, TaskActivities
 from agent_service.dispatch.cluster.schedules import Schedules
-from agent_service.dispatch.cluster.sidecars import Sidecars
+from agent_service.dispatch.cluster.sidecars import SidecarPlacement
 from agent_service.dispatch.cluster.temporal import (
     CALL_TIMEOUT,
     check_namespace,
@@ -26,7 +26,6 @@ from agent_service.dispatch.cluster.temporal import (
 from agent_service.dispatch.protocol import Admitter, queue_full
 from agent_service.runner.services import Services
 from agent_service.store.postgres.backlog import Backlog
-from agent_service.store.postgres.schedule_rows import ScheduleRows
 
 WAKE_TIMEOUT = timedelta(seconds=2)
 SWEEP_SECONDS = 3.0
@@ -46,18 +45,16 @@ class TemporalDispatcher:
         admitter: Admitter,
         client: Client,
         queue: str,
-        backlog: Backlog,
-        rows: ScheduleRows,
-        sidecars: Sidecars,
+        sidecars: SidecarPlacement,
     ) -> None:
         self._settings = services.settings
         self._tasks = services.store.tasks
         self._client = client
         self._queue = queue
-        self._backlog = backlog
+        self._backlog = Backlog(services.store.database)
         self._sidecars = sidecars
-        self._activities = TaskActivities(services, backlog)
-        self._schedules = Schedules(services, admitter, self, client, queue, rows)
+        self._activities = TaskActivities(services, self._backlog)
+        self._schedules = Schedules(services, admitter, self, client, queue)
         self._admitting: dict[str, str] = {}
 
     def scheduler(self) -> Schedules:
@@ -65,7 +62,7 @@ class TemporalDispatcher:
 
     @asynccontextmanager
     async def admitting(self, task_id: str, tenant: str) -> AsyncIterator[None]:
-        """The queue is the cluster's, and this replica's free places count as room beside it."""
+        """The queue is the cluster's, and this replica's free slots count as room beside it."""
         here = self._activities.running | self._admitting.keys()
         own = [each for each, whose in self._admitting.items() if whose == tenant]
         room = self._settings.max_running_tasks + self._settings.max_queued_tasks
@@ -83,7 +80,7 @@ class TemporalDispatcher:
     async def wake(self, task_id: str, *, cancelled: bool = False) -> None:
         try:
             await self._signal(task_id, cancelled)
-        except RPCError as error:  # the letter is stored, and a sweep will find it
+        except RPCError as error:  # the message is stored, and a sweep will find it
             log.warning("wake_postponed", task_id=task_id, error=error.message)
 
     @asynccontextmanager
@@ -99,7 +96,7 @@ class TemporalDispatcher:
             jobs = [
                 group.create_task(_run_while(worker, asyncio.Event().wait)),
                 group.create_task(self._take_tasks()),
-                group.create_task(_every(SWEEP_SECONDS, self._pass_on_news)),
+                group.create_task(_every(SWEEP_SECONDS, self._resend_signals)),
                 group.create_task(_every(RESTORE_SECONDS, self._restore)),
             ]
             yield
@@ -115,17 +112,17 @@ class TemporalDispatcher:
             except RPCError:  # a worker that starts while Temporal is away fails for good
                 await asyncio.sleep(SWEEP_SECONDS)
                 continue
-            places = {
+            slots = {
                 workflows.work_queue(self._queue): self._settings.max_running_tasks,
                 workflows.reserve_queue(self._queue): self._settings.reserved_tasks,
             }
             async with asyncio.TaskGroup() as group:
                 silent = group.create_task(self._sidecars.until_own_is_silent())
-                for queue in filter(places.get, places):
+                for queue in filter(slots.get, slots):
                     worker = self._worker(
                         queue,
                         activities=[self._activities.work],
-                        max_concurrent_activities=places[queue],
+                        max_concurrent_activities=slots[queue],
                     )
                     group.create_task(_run_while(worker, partial(asyncio.shield, silent)))
             log.error("sidecar_silent", effect="This replica runs no tasks until it answers.")
@@ -166,7 +163,7 @@ class TemporalDispatcher:
     async def _signal(self, task_id: str, cancelled: bool) -> None:
         await self._start(task_id, "cancel" if cancelled else "wake", WAKE_TIMEOUT)
 
-    async def _pass_on_news(self) -> None:
+    async def _resend_signals(self) -> None:
         """For a replica that died, or found Temporal away, between a commit and its signal."""
         for task in await self._backlog.unsignalled(time.time() - SWEEP_SECONDS, TASKS_A_SWEEP):
             await self._signal(task.id, task.cancelled)

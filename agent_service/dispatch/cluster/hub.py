@@ -1,4 +1,4 @@
-"""Carries the hub's news to the other replicas, through NOTIFY.
+"""A hub that reaches the other replicas too, through PostgreSQL's NOTIFY.
 
 Any of it may be lost. Readers then find stored events in the store, and miss only live ones.
 """
@@ -13,7 +13,7 @@ from typing import Any
 import psycopg
 import structlog
 
-from agent_service.journal.hub import Hub
+from agent_service.journal.hub import LocalHub
 from workcell.agent import v1 as pb
 
 Connection = psycopg.AsyncConnection[Any]
@@ -30,13 +30,14 @@ LISTEN_WAIT_SECONDS = 10.0
 log = structlog.get_logger()
 
 
-class ClusterHub(Hub):
+class ClusterHub:
     """A batch has a line for each event, `TOPIC AFTER BASE64`, and for each wake-up, `TOPIC`."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:
-        super().__init__()
+        self._local = LocalHub()
+        self.subscribe = self._local.subscribe
         self._parameters = parameters
-        self._name = secrets.token_hex(6)
+        self._sender = secrets.token_hex(6)
         self._lines: list[str] = []
         self._bytes = 0
         self._wakes: set[str] = set()
@@ -44,7 +45,7 @@ class ClusterHub(Hub):
         self._listening = asyncio.Event()
 
     def publish(self, event: pb.Event, after: int) -> None:
-        super().publish(event, after)
+        self._local.publish(event, after)
         if self._bytes < MAX_UNSENT_BYTES:
             text = base64.b64encode(event.SerializeToString()).decode()
             self._lines.append(f"{event.task_id} {after} {text}")
@@ -54,13 +55,15 @@ class ClusterHub(Hub):
         self._unsent.set()
 
     def wake(self, topic: str) -> None:
-        super().wake(topic)
+        self._local.wake(topic)
         self._wakes.add(topic)
         self._unsent.set()
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator["ClusterHub"]:
-        jobs = [asyncio.create_task(self._keep_up(job)) for job in (self._listen, self._send)]
+        jobs = [
+            asyncio.create_task(self._keep_connected(job)) for job in (self._listen, self._send)
+        ]
         try:
             with suppress(TimeoutError):  # readers poll until it does
                 await asyncio.wait_for(self._listening.wait(), LISTEN_WAIT_SECONDS)
@@ -70,7 +73,7 @@ class ClusterHub(Hub):
                 job.cancel()
             await asyncio.wait(jobs)
 
-    async def _keep_up(self, job: Callable[[Connection], Awaitable[None]]) -> None:
+    async def _keep_connected(self, job: Callable[[Connection], Awaitable[None]]) -> None:
         while True:
             try:
                 connecting = psycopg.AsyncConnection.connect(**self._parameters, autocommit=True)
@@ -91,7 +94,7 @@ class ClusterHub(Hub):
             # One transaction's notifications arrive together and in order. Each piece says how many
             # follow, which also keeps PostgreSQL from folding two that are alike.
             pieces = [
-                f"{self._name} {len(starts) - number} {batch[start : start + PIECE_CHARS]}"
+                f"{self._sender} {len(starts) - number} {batch[start : start + PIECE_CHARS]}"
                 for number, start in enumerate(starts, 1)
             ]
             try:
@@ -109,12 +112,12 @@ class ClusterHub(Hub):
         # A frozen listener is dropped, or the server would keep every notification for it.
         await connection.execute(f"SET tcp_user_timeout = '30s'; LISTEN {CHANNEL}")
         self._listening.set()
-        for topic in self._subscriptions:  # for what was missed meanwhile
-            super().wake(topic)
+        for topic in self._local.subscriptions:  # for what was missed meanwhile
+            self._local.wake(topic)
         pieces = []
         async for notification in connection.notifies():
             sender, following, piece = notification.payload.split(" ", 2)
-            if sender != self._name:
+            if sender != self._sender:
                 pieces.append(piece)
                 if following == "0":
                     self._deliver("".join(pieces))
@@ -124,7 +127,7 @@ class ClusterHub(Hub):
         for line in batch.split("\n"):
             topic, _, rest = line.partition(" ")
             if not rest:
-                super().wake(topic)
-            elif topic in self._subscriptions:
+                self._local.wake(topic)
+            elif topic in self._local.subscriptions:
                 after, text = rest.split(" ")
-                super().publish(pb.Event.FromString(base64.b64decode(text)), int(after))
+                self._local.publish(pb.Event.FromString(base64.b64decode(text)), int(after))

@@ -52,14 +52,13 @@ class Schedules:
         dispatcher: Dispatcher,
         client: temporal.Client,
         queue: str,
-        rows: ScheduleRows,
     ) -> None:
         self._services = services
         self._admitter = admitter
         self._dispatcher = dispatcher
         self._client = client
         self._queue = queue
-        self._rows = rows
+        self._rows = ScheduleRows(services.store.database, services.store.vault)
 
     async def create(self, tenant: str, asked: pb.CreateScheduleRequest) -> pb.Schedule:
         _check(asked)

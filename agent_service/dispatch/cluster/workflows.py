@@ -17,8 +17,8 @@ HEARTBEAT_TIMEOUT = timedelta(seconds=8)
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
 # Every step replays the history, as no replica caches it.
 MAX_HISTORY_EVENTS = 100
-FIRING_PATIENCE = timedelta(minutes=10)
-# How long a tenant's only task waits for an ordinary place, and then for one of the reserve.
+FIRING_TIMEOUT = timedelta(minutes=10)
+# How long a tenant's only task waits for an ordinary slot, and then for one of the reserve.
 RESERVE_WAIT = timedelta(seconds=1)
 # Temporal's priorities: a task that has waited, a tenant's only one, the usual, one of very many.
 RESUMED, ONLY, USUAL, BULK = 1, 2, 3, 4
@@ -28,12 +28,12 @@ _AT_ONCE = RetryPolicy(initial_interval=timedelta(seconds=0.5), backoff_coeffici
 
 
 def work_queue(cluster_queue: str) -> str:
-    """For running tasks, in a replica's limited places. All else is on the cluster's own queue."""
+    """For running tasks, in a replica's limited slots. All else is on the cluster's own queue."""
     return f"{cluster_queue}-work"
 
 
 def reserve_queue(cluster_queue: str) -> str:
-    """For the few further places that only a tenant with no other task may take."""
+    """For the few further slots that only a tenant with no other task may take."""
     return f"{cluster_queue}-reserve"
 
 
@@ -76,7 +76,7 @@ class TaskWorkflow:
         priority = Priority(priority_key=RESUMED if resumed else None)
         if not resumed and info.priority.priority_key == ONLY:
             for queue in (ordinary, reserve):
-                with suppress(ActivityError):  # all else is retried, so it found no place in time
+                with suppress(ActivityError):  # all else is retried, so it found no slot in time
                     return await self._result(
                         _start("work", task_id, queue, priority, RESERVE_WAIT)
                     )
@@ -114,6 +114,6 @@ class FiringWorkflow:
             "fire",
             schedule_id,
             start_to_close_timeout=timedelta(minutes=1),
-            schedule_to_close_timeout=FIRING_PATIENCE,
+            schedule_to_close_timeout=FIRING_TIMEOUT,
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=30)),
         )

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from agent_service.dispatch.cluster.replica import Replica
+from agent_service.dispatch.cluster.backend import ClusterBackend
 from agent_service.settings import AgentSettings
 from tests.support.services import ROOT, clean_environment
 
@@ -39,7 +39,10 @@ def test_each_replica_has_its_own_sidecar_and_settings_that_a_cluster_accepts():
         names = ("database_url", "temporal_address", "token", "secret_key")
         settings = AgentSettings(**{name: given[AgentSettings.variable(name)] for name in names})
 
-        assert Replica(settings, address, plaintext=True).database.name == "workcell at postgres"
+        assert (
+            ClusterBackend(settings, address, plaintext=True).database.name
+            == "workcell at postgres"
+        )
         assert sidecar["environment"]["WORKCELL_TOKEN"] == given["WORKCELL_TOKEN"]
         [folder] = [volume["source"] for volume in agent["volumes"]]
         assert [v["source"] for v in sidecar["volumes"] if v["target"] == "/data"] == [folder]

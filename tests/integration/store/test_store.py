@@ -62,7 +62,7 @@ async def test_an_earlier_claim_can_write_nothing(store, database):
     outcomes = await race(
         store.events.append(old, said, None),
         store.artifacts.put(TENANT, b"data", claim=old),
-        store.leases.hold(old, sandbox),
+        store.leases.acquire(old, sandbox),
         store.leases.release(old, sandbox),
         store.leases.take(old, sandbox, "task_other"),
         store.tasks.mark_waiting(old),
@@ -184,7 +184,7 @@ async def test_one_continuation_gets_a_kept_sandbox_and_each_sidecar_keeps_its_o
     kept = {}
     for name, address in [("old", "a"), ("new", "a"), ("far", "b")]:
         claim = kept[name] = await claimed(store)
-        await store.leases.hold(claim, SandboxRef(name, address))
+        await store.leases.acquire(claim, SandboxRef(name, address))
         await finish(store, claim, kept=name, keep_until=time.time() + 600 + len(kept))
 
     assert [row.id for row in await store.leases.due("a", most_kept=1)] == ["old"]

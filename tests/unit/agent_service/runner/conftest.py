@@ -6,7 +6,7 @@ import pytest
 from cryptography.fernet import Fernet
 
 from agent_service.api.admission import Admission
-from agent_service.journal.hub import Hub, inbox_topic
+from agent_service.journal.hub import LocalHub, inbox_topic
 from agent_service.journal.state import replay
 from agent_service.prompts import Prompts
 from agent_service.runner.services import Services
@@ -75,7 +75,7 @@ async def runner(empty_database, tmp_path):
         Services(
             settings=settings,
             store=store,
-            hub=Hub(),
+            hub=LocalHub(),
             models=FakeModels(),
             prompts=Prompts(None),
             sandboxes=FakeSandboxes(store.leases),

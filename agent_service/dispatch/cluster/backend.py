@@ -1,33 +1,30 @@
-"""The parts that a replica has in place of one machine's."""
+"""The backend for one replica of a cluster."""
 
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from sqlalchemy import Connection, insert, select
 
 from agent_service.dispatch.cluster import temporal
 from agent_service.dispatch.cluster.dispatcher import TemporalDispatcher
 from agent_service.dispatch.cluster.hub import ClusterHub
-from agent_service.dispatch.cluster.sidecars import Sidecars
+from agent_service.dispatch.cluster.sidecars import SidecarPlacement
 from agent_service.dispatch.protocol import Admitter
-from agent_service.journal.hub import Hub
 from agent_service.runner.services import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.database import advisory_lock
-from agent_service.store.postgres.backlog import Backlog
 from agent_service.store.postgres.database import PostgresDatabase
-from agent_service.store.postgres.schedule_rows import ScheduleRows
 from agent_service.store.schema import cluster
 from agent_service.store.vault import Vault
-from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import is_local
 from workcell.errors import ConfigurationError, FailedPreconditionError
 
 
-class Replica:
+class ClusterBackend:
     def __init__(self, settings: AgentSettings, sidecar: str, *, plaintext: bool) -> None:
         if not (settings.database_url and settings.temporal_address):
             raise ConfigurationError(
@@ -47,43 +44,41 @@ class Replica:
         self._settings = settings
         self._sidecar = sidecar
         self._plaintext = plaintext
-        self._vault = Vault(settings.secret_key.get_secret_value())
         url = settings.database_url.get_secret_value()
         self.database = PostgresDatabase(
             url, settings.database_connections, ca=settings.tls_ca, plaintext=plaintext
         )
 
     @asynccontextmanager
-    async def joined(self, store: Store) -> AsyncIterator[tuple[Hub, SandboxClients]]:
-        """Comes before anything is written, so that a replica with the wrong key does no harm."""
+    async def connected(self, store: Store) -> AsyncIterator[tuple[ClusterHub, SidecarPlacement]]:
         settings, plaintext = self._settings, self._plaintext
-        self._name = await self.database.run(self._agree_on_name)
+        self._name = await self.database.run(partial(_agree_on_name, store.vault))
         self._client = await temporal.connect(settings, plaintext=plaintext)
+        await store.tokens.publish(settings.token_list_path())
+        self._sidecars = SidecarPlacement(self._sidecar, settings, store.tasks, plaintext=plaintext)
         copying = asyncio.create_task(store.tokens.keep_published(settings.token_list_path()))
         try:
             async with ClusterHub(self.database.parameters).connected() as hub:
-                self._sidecars = Sidecars(self._sidecar, settings, store, plaintext=plaintext)
                 yield hub, self._sidecars
         finally:
             copying.cancel()
+            await self._sidecars.close()
 
     def dispatcher(self, services: Services, admitter: Admitter) -> TemporalDispatcher:
-        backlog, rows = Backlog(self.database), ScheduleRows(self.database, self._vault)
-        return TemporalDispatcher(
-            services, admitter, self._client, self._name, backlog, rows, self._sidecars
-        )
+        return TemporalDispatcher(services, admitter, self._client, self._name, self._sidecars)
 
-    def _agree_on_name(self, connection: Connection) -> str:
-        """It names the task queues, so that two clusters in one namespace keep their own tasks."""
-        advisory_lock(connection, "cluster")
-        sealed = connection.scalar(select(cluster.c.sealed_name))
-        if not sealed:
-            sealed = self._vault.seal(f"workcell-{secrets.token_hex(6)}".encode())
-            connection.execute(insert(cluster), {"sealed_name": sealed})
-        try:
-            return self._vault.unseal(sealed).decode()
-        except FailedPreconditionError:
-            raise ConfigurationError(
-                "WORKCELL_SECRET_KEY is not the one that this cluster was started with. Give every "
-                "replica that one."
-            ) from None
+
+def _agree_on_name(vault: Vault, connection: Connection) -> str:
+    """It names the task queues, so that two clusters in one namespace keep their own tasks."""
+    advisory_lock(connection, "cluster")
+    sealed = connection.scalar(select(cluster.c.sealed_name))
+    if not sealed:
+        sealed = vault.seal(f"workcell-{secrets.token_hex(6)}".encode())
+        connection.execute(insert(cluster), {"sealed_name": sealed})
+    try:
+        return vault.unseal(sealed).decode()
+    except FailedPreconditionError:
+        raise ConfigurationError(
+            "WORKCELL_SECRET_KEY is not the one that this cluster was started with. Give every "
+            "replica that one."
+        ) from None
