@@ -18,7 +18,7 @@ from sqlalchemy import Connection, update
 
 from agent_service.store.database import Database, allow_long
 from agent_service.store.schema import sandboxes, tasks
-from agent_service.store.secret_key import KEY_FILE
+from agent_service.store.vault import KEY_FILE
 from workcell.errors import ConfigurationError
 
 CHECKSUMS_FILE = "SHA256SUMS"

@@ -9,10 +9,9 @@ from agent_service.settings import AgentSettings
 from agent_service.store.database import Database
 from agent_service.store.schema import artifact_chunks, artifacts, requests, secret_key
 from agent_service.store.sqlite.database import DATABASE_FILE
-from agent_service.store.vault import Vault
+from agent_service.store.vault import KEY_FILE, Vault
 from workcell.errors import ConfigurationError, FailedPreconditionError
 
-KEY_FILE = "secret-key"
 _IF_LOST = (
     "If it is lost for good, start once with WORKCELL_ACCEPT_NEW_SECRET_KEY=true: uploads, and "
     "tasks that hold secrets, then can't be read."

@@ -8,6 +8,8 @@ from cryptography.fernet import Fernet, InvalidToken
 
 from workcell.errors import FailedPreconditionError
 
+KEY_FILE = "secret-key"
+
 
 class Vault:
     def __init__(self, key: str) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from agent_service.settings import AgentSettings
 from agent_service.store.backup import back_up
-from agent_service.store.secret_key import KEY_FILE
+from agent_service.store.vault import KEY_FILE
 from workcell_cli.arguments import Parser
 from workcell_cli.databases import add_plaintext, dumper_of
 from workcell_cli.terminal import notify

@@ -7,7 +7,7 @@ import httpx
 import pytest
 import trustme
 
-from agent_service.dispatch.cluster.sidecars import Sidecars
+from agent_service.dispatch.cluster.sidecars import SidecarPlacement
 from agent_service.settings import AgentSettings
 from tests.integration.frontends.support import examples, typed
 from tests.support import command
@@ -143,8 +143,8 @@ async def test_settings_that_would_quietly_mean_less_are_refused(pems, tmp_path)
 async def test_a_replica_reads_no_file_to_reach_another_sidecar(tmp_path):
     trustme.CA().cert_pem.write_to_path(ca := tmp_path / "ca.pem")
     settings = AgentSettings(tls_ca=ca, token=TOKEN, data_dir=tmp_path)
-    sidecars = Sidecars("127.0.0.1:1", settings, None, plaintext=False)
+    sidecars = SidecarPlacement("127.0.0.1:1", settings, None, plaintext=False)
     ca.unlink()
 
-    assert sidecars.service("acme", "127.0.0.1:2")
+    assert sidecars.link("127.0.0.1:2")
     await sidecars.close()

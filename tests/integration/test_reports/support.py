@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from agent_service.settings import AgentSettings
 from agent_service.store.leases import SandboxRef
 from agent_service.verification.reports import TestReport, compare, run_check
-from agent_service.workspace.sandbox_services import SandboxClients
+from agent_service.workspace.sandbox_connection import Link
+from agent_service.workspace.sandbox_services import LocalPlacement, SandboxClients
 from tests.support.sandboxes import CLEAN_UP
 from tests.support.services import TOKEN
+from workcell._common.channels import open_channel
 from workcell._server.auth import OPERATOR_TENANT
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
@@ -149,9 +151,9 @@ def _timeless(output):
 
 @asynccontextmanager
 async def open_project(stack, image, **spec):
-    sandboxes = SandboxClients(
-        stack.sandbox.address, AgentSettings(token=TOKEN), None, plaintext=True
-    )
+    address, settings = stack.sandbox.address, AgentSettings(token=TOKEN)
+    link = Link(address, settings, open_channel(address, settings))
+    sandboxes = SandboxClients(LocalPlacement(link), None, settings)
     request = sandbox_pb.CreateSandboxRequest(spec=sandbox_pb.SandboxSpec(image=image, **spec))
     service = sandboxes.service(OPERATOR_TENANT)
     created = await service.call(service.link.stub.CreateSandbox, request)
@@ -160,4 +162,4 @@ async def open_project(stack, image, **spec):
         yield Project(sandboxes.sandbox(OPERATOR_TENANT, ref))
     finally:
         await sandboxes.delete(OPERATOR_TENANT, ref)
-        await sandboxes.close()
+        await link.channel.close()
