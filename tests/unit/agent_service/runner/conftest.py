@@ -1,9 +1,7 @@
-import shutil
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
-from cryptography.fernet import Fernet
 
 from agent_service.api.admission import Admission
 from agent_service.journal.hub import LocalHub, inbox_topic
@@ -12,10 +10,7 @@ from agent_service.prompts import Prompts
 from agent_service.runner.services import Services
 from agent_service.runner.worker import work_on
 from agent_service.settings import AgentSettings
-from agent_service.store import Store
-from agent_service.store.database import Database
 from agent_service.store.inboxes import InboxMessage
-from agent_service.store.vault import Vault
 from agent_service.tools.builtin.control import exit_plan, give_up
 from agent_service.tools.catalog import DEFAULT_TOOLS, ToolCatalog
 from tests.unit.agent_service.runner.fakes import FakeJanitor, FakeModels, FakeSandboxes
@@ -57,21 +52,10 @@ class Runner:
         return (await self.events())[-1].finished.result
 
 
-@pytest.fixture(scope="session")
-async def empty_database(tmp_path_factory):
-    path = tmp_path_factory.mktemp("empty") / "empty.sqlite"
-    database = Database(path, 0)
-    await database.migrate()
-    await database.close()
-    return path
-
-
 @pytest.fixture
-async def runner(empty_database, tmp_path):
-    database = Database(shutil.copy(empty_database, tmp_path / "store.sqlite"), 0)
+def runner(store, tmp_path):
     settings = AgentSettings(data_dir=tmp_path)
-    store = Store(database, Vault(Fernet.generate_key().decode()), settings)
-    yield Runner(
+    return Runner(
         Services(
             settings=settings,
             store=store,
@@ -86,7 +70,6 @@ async def runner(empty_database, tmp_path):
             masker=Masker([]),
         )
     )
-    await database.close()
 
 
 @pytest.fixture

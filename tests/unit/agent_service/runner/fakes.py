@@ -86,7 +86,9 @@ class FakeSandboxes:
         self.created = {}
 
     async def create(self, claim, request, confirm):
-        return self.created.setdefault(request.request_id, self.all[len(self.created)]).ref
+        ref = self.created.setdefault(request.request_id, self.all[len(self.created)]).ref
+        await self.leases.acquire(claim, ref)
+        return ref
 
     def sandbox(self, tenant, ref, epoch, confirm):
         return next(each for each in self.all if each.ref == ref)
