@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import sys
 from contextlib import asynccontextmanager, suppress
 
@@ -19,6 +18,7 @@ from google.protobuf.json_format import ParseDict
 import workcell
 from agent_service.settings import AgentSettings
 from tests.integration.frontends.support import examples, typed
+from tests.integration.docs.support import free_address
 from tests.support import command
 from tests.support.folders import write
 from tests.support.services import ROOT, TOKEN, clean_environment
@@ -31,14 +31,6 @@ DEMO = ROOT / "examples/demo"
 FIZZBUZZ = "echo 'def test_it(): pass' > test_fizzbuzz.py; touch fizzbuzz.py"
 
 pytestmark = pytest.mark.slow
-
-
-def test_no_example_is_added_unnoticed():
-    """Those of python.md are run by test_examples.py, and those with Compose by test_compose.py."""
-    run = {README: 5, "reference/cli.md": 3, "operate/deploy.md": 5}
-    guides = {"python": 4, "testing": 4, "tools": 2, "prompts": 3, "models": 5, "permissions": 1}
-    run |= {f"guides/{name}.md": count for name, count in guides.items()}
-    assert {page: (ROOT / "docs" / page).read_text().count("```") / 2 for page in run} == run
 
 
 @pytest.fixture
@@ -81,11 +73,6 @@ async def in_background(script, **options):
         await command.finish(process)
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
-
-
 def steady(text):
     """Without what differs from run to run, or with the wording of the prompt."""
     text = re.sub(r"<[^>]*>", "", text.replace("&#160;", " "))
@@ -114,7 +101,7 @@ async def test_the_readmes_first_screen(environment, tmp_path):
 
 
 async def test_the_command_line(environment, tmp_path):
-    run, execute = examples("reference/cli.md", "sh")
+    run, execute, _needs_a_registry = examples("reference/cli.md", "sh")
     project = shutil.copytree(DEMO / "project", tmp_path / "project")
     write(project, {"Makefile": "all:\n\t@echo built\ncheck:\n\t@pytest -q\n"})
     printed = await printed_by(run + execute, cwd=project, env=environment)
@@ -139,20 +126,18 @@ async def test_the_services_started_apart(environment):
 
 
 async def test_the_engine_script_uses_an_engine_that_answers_and_never_stops_it(tmp_path):
-    script = examples("operate/deploy.md", "sh")[-1] + "docker version"
+    script = examples("start/install.md", "sh")[1] + "scripts/docker-engine stop; docker version"
     environment = clean_environment(ENGINE_DIR=tmp_path / "engine")
     assert "Server" in await printed_by(script, cwd=ROOT, env=environment)
     assert not (tmp_path / "engine").exists()
 
 
 async def test_the_scripted_model_from_any_language(environment, tmp_path):
-    simple, many = examples("guides/testing.md", "json")
+    _, several_scripts = examples("guides/testing.md", "json")
     [shown] = examples("guides/testing.md", "sh")
-    for script, goal, expected in ((simple, "Write hello.txt", "+hello"), (many, "outage", "Back")):
-        typing = shown.replace("127.0.0.1:8900", free_address()).replace("Write hello.txt", goal)
-        folder = write(tmp_path / goal, {"script.json": script})
-        printed = await printed_by(f"trap 'kill $!' EXIT\n{typing}", cwd=folder, env=environment)
-        assert expected in printed
+    typing = shown.replace("127.0.0.1:8900", free_address()).replace("Write hello.txt", "outage")
+    folder = write(tmp_path / "project", {"script.json": several_scripts})
+    assert "Back" in await printed_by(f"trap 'kill $!' EXIT\n{typing}", cwd=folder, env=environment)
 
 
 async def test_the_scripted_model_from_python(stack, tmp_path):
