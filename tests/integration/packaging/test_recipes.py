@@ -17,8 +17,8 @@ from google.protobuf.json_format import ParseDict
 
 import workcell
 from agent_service.settings import AgentSettings
-from tests.integration.frontends.support import examples, typed
 from tests.integration.docs.support import free_address
+from tests.integration.frontends.support import examples, typed
 from tests.support import command
 from tests.support.folders import write
 from tests.support.services import ROOT, TOKEN, clean_environment
