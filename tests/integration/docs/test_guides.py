@@ -1,7 +1,6 @@
 """The example that each guide opens with. Only addresses and paths are replaced."""
 
 import json
-import shlex
 import sys
 from types import SimpleNamespace
 
@@ -34,7 +33,6 @@ def repeat_what_is_recalled(request):
 SCRIPTS = {
     "Write hello.txt": [bash("echo hello >hello.txt"), DONE],
     "Read config.py": [call("read_file", path="config.py"), DONE],
-    "Fix add()": [call("edit_file", path="calc.py", old_string="a - b", new_string="a + b"), DONE],
     "Remember that": [call("remember", text="We deploy with make ship."), DONE],
     "How do we deploy?": [repeat_what_is_recalled],
     "Review the parser": [DONE],
@@ -46,13 +44,13 @@ PRINTS = {
     "secrets": GUIDES["secrets"][1][1],
     "memory": "Recalled: True\nWe deploy with make ship.",
     "models": "openai/gpt-6-luna 0.\nopenai/gpt-6-luna 0.",
-    "http": "success\nDone.\n+    return a + b",
 }
-# These need an extra process or grpcurl, which the tests in these files have.
+# These need fixtures or programs, such as grpcurl, that the tests in these files have.
 RUN_ELSEWHERE = {
     "python": "packaging/test_examples.py",
     "tools": "tools/test_own_tool.py",
     "mcp-and-a2a": "frontends/test_mcp.py",
+    "http": "frontends/test_recipes.py",
     "sandbox": "frontends/test_recipes.py",
     "other-languages": "frontends/test_recipes.py",
 }
@@ -60,9 +58,9 @@ RUN_ELSEWHERE = {
 
 @pytest.fixture(scope="module")
 async def served(tmp_path_factory):
-    """`workcell serve --http`, with the token where the guides look for it."""
+    """One `workcell serve` for all the guides."""
     home = tmp_path_factory.mktemp("home")
-    data_dir = home / ".local/share/workcell"
+    data_dir = home / "data"
     write(home, {"prompts/review.md": GUIDES["prompts"][0][1]})
     async with ScriptedModel.from_file(ROOT / "examples/demo/script.json") as model:
         for goal, turns in SCRIPTS.items():
@@ -74,10 +72,11 @@ async def served(tmp_path_factory):
             WORKCELL_EGRESS_PRIVATE_ADDRESSES="127.0.0.1",
             WORKCELL_LOG_LEVEL="error",
         )
-        addresses = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
-        serve = await command.start(command.WORKCELL, "serve", *addresses, env=environment)
+        serve = await command.start(
+            command.WORKCELL, "serve", "--listen", "127.0.0.1:0", env=environment
+        )
         try:
-            grpc, http = [(await command.read_until(serve.stdout, "\n")).split()[-1] for _ in "12"]
+            grpc = (await command.read_until(serve.stdout, "\n")).split()[-1]
             yield SimpleNamespace(
                 model=model,
                 address=grpc,
@@ -85,8 +84,6 @@ async def served(tmp_path_factory):
                 environment=environment,
                 ours={
                     "127.0.0.1:50051": grpc,
-                    "http://127.0.0.1:8080": http,
-                    "~/": f"{shlex.quote(str(home))}/",
                     "workcell run": f"workcell run --server {grpc}",
                     "workcell exec": f"workcell exec --server {grpc}",
                 },
@@ -98,10 +95,10 @@ async def served(tmp_path_factory):
                 await docker("rm", "--force", "--volumes", *left)
 
 
-async def printed_by(served, language, text, cwd=ROOT):
+async def printed_by(served, language, text):
     text = replaced(text, served.ours)
     program = typed(text) if language == "sh" else (sys.executable, "-c", text)
-    ended = await command.run(*program, cwd=cwd, env=served.environment)
+    ended = await command.run(*program, cwd=ROOT, env=served.environment)
     assert ended.code == 0, ended
     return ended.out
 

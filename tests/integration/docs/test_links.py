@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from agent_service.frontends.settings import HttpSettings
 from agent_service.settings import AgentSettings
 from sandbox_service.settings import SandboxSettings
 from tests.integration.docs.support import DOCS, PAGES, tokens
@@ -57,9 +58,8 @@ def test_every_path_in_the_repository_exists(page):
 @each_page
 def test_every_make_target_exists(page):
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M)
-    assert set(re.findall(r"(?:`|^)make ([a-z-]+)(?=`| +[A-Z#]|$)", page.read_text(), re.M)) <= set(
-        targets
-    )
+    named = re.findall(r"(?:`|^)make ([a-z-]+)(?=`| +[A-Z#]|$)", page.read_text(), re.M)
+    assert [target for target in named if target not in targets] == []
 
 
 def test_the_index_lists_every_page():
@@ -83,7 +83,7 @@ def test_the_reference_lists_exactly_the_services_settings():
     rows = re.findall(r"^\| (.*?) \|", (DOCS / "reference/settings.md").read_text(), re.M)
     settings = {
         kind.variable(name)
-        for kind in (AgentSettings, SandboxSettings)
+        for kind in (AgentSettings, HttpSettings, SandboxSettings)
         for name in kind.model_fields
     }
     listed = set(re.findall(r"`((?:WORKCELL|OPENROUTER)_\w+)`", " ".join(rows)))
