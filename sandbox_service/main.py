@@ -4,7 +4,9 @@ import argparse
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 
-from sandbox_service.api.service import SandboxApi
+from sandbox_service.api.fetch import FetchApi
+from sandbox_service.api.files import FileApi
+from sandbox_service.api.sandboxes import SandboxApi
 from sandbox_service.drivers.docker.driver import DockerDriver
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
@@ -52,7 +54,7 @@ async def _serve(
     try:
         gateway = Gateway(
             sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
-            [SandboxApi(sandboxes, gate, settings)],
+            [SandboxApi(sandboxes, settings), FileApi(sandboxes), FetchApi(gate)],
             token,
             settings,
         )

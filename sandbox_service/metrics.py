@@ -6,12 +6,19 @@ from prometheus_client import Counter, Gauge, start_http_server
 from workcell._common.channels import is_local
 from workcell.errors import ConfigurationError
 
-SANDBOXES = Gauge("workcell_sandboxes", "Sandboxes in callers' hands, or being made for them.")
+SANDBOXES = Gauge("workcell_sandboxes", "Sandboxes that callers have, or are waiting for.")
 POOL_READY = Gauge("workcell_pool_ready", "Started sandboxes that wait in the pools.")
 POOL_CLAIMS = Counter("workcell_pool_claims", "Whether a pool had the sandbox.", ["outcome"])
 LIMIT_HITS = Counter("workcell_sandbox_limit_hits", "Limits that sandboxes hit.", ["limit"])
 
 log = structlog.get_logger()
+LIMIT_REASONS = frozenset(
+    {
+        *("TIMEOUT", "OUT_OF_MEMORY", "PROCESS_LIMIT", "DISK_LIMIT", "CPU_LIMIT"),
+        *("OUTPUT_LIMIT", "TOO_MANY_SANDBOXES", "HOST_DISK_LOW"),
+        *("HOST_MEMORY_LOW", "TENANT_SANDBOX_MEMORY_BYTES"),
+    }
+)
 
 
 def serve_metrics(address: str, *, plaintext: bool) -> None:
@@ -30,3 +37,10 @@ def serve_metrics(address: str, *, plaintext: bool) -> None:
             "a free HOST:PORT."
         ) from None
     log.info("serving_metrics", host=host, port=server.server_port)
+
+
+def note_limit_hit(sandbox_id: str, reason: str) -> None:
+    """Takes any exit or error reason, and ignores those that are not limits."""
+    if reason in LIMIT_REASONS:
+        log.info("limit_hit", sandbox_id=sandbox_id, limit=reason)
+        LIMIT_HITS.labels(reason).inc()

@@ -6,7 +6,7 @@ import sys
 
 import docker
 
-from sandbox_service.drivers.docker.default_image import ensure_default_image
+from sandbox_service.drivers.docker.images import ensure_default_image
 from sandbox_service.settings import DEFAULT_BASE_IMAGE
 from workcell.errors import WorkcellError
 

@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, closing, suppress
 from typing import Final
 
-from sandbox_service import limits
-from sandbox_service.egress.contacts import Contacts
+from sandbox_service import messages, metrics
+from sandbox_service.egress.access import Contacts
 from sandbox_service.egress.rules import host_patterns
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
@@ -18,7 +18,6 @@ from sandbox_service.lifecycle.proxy import PROXY_ENV
 from sandbox_service.lifecycle.registry import Lease
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import MIB, SandboxSettings
-from sandbox_service.transport.channel import Message
 from workcell._server.credentials import parse_credentials
 from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb
@@ -32,11 +31,12 @@ GRANT_GRACE_SECONDS = 5
 # A repeat may differ in these and still be the same command.
 _NOT_PART_OF_COMMAND: Final = ("offset", "epoch", "timeout", "background", "max_output_bytes")
 
+_Call = messages.Attach | messages.Run
 
-def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> Message:
+
+def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> _Call:
     _check(request)
-    attach = {
-        "op": "attach",
+    attach: messages.Attachment = {
         # No exec_id has a NUL, so no caller can name a command that has none.
         "id": request.exec_id or f"\0{secrets.token_hex(8)}",
         "epoch": request.epoch,
@@ -45,11 +45,13 @@ def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> Message
         "announce": False,
     }
     if not request.command and not request.argv:
-        return attach
+        return {"op": "attach", **attach}
     default_timeout = 0 if request.background else DEFAULT_TIMEOUT_SECONDS
     timeout, cpu_limit = specs.seconds(request.timeout), specs.seconds(request.cpu_limit)
-    most = "max_timeout_seconds"
-    return attach | {
+    most, cap = "max_timeout_seconds", "max_output_bytes"
+    return {
+        **attach,
+        "authorities": None,
         "op": "run",
         "fingerprint": request.exec_id and _fingerprint(request),
         "command": request.command,
@@ -58,43 +60,41 @@ def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> Message
         "env": dict(request.env),
         "has_stdin": bool(request.stdin),
         "open_stdin": request.open_stdin,
-        "terminal": request.HasField("terminal") and terminal_size(request.terminal),
+        "terminal": terminal_size(request.terminal) if request.HasField("terminal") else None,
         "login_shell": request.login_shell,
         "kill_descendants": request.kill_descendants,
         "read_only": request.read_only,
         "timeout": specs.bounded("timeout", timeout, default_timeout, settings, most),
         "cpu_limit": specs.bounded("cpu_limit", cpu_limit, 0, settings, most),
         "is_endless": _is_endless(request),
-        "max_output_bytes": specs.bounded(
-            "max_output_bytes",
-            request.max_output_bytes,
-            DEFAULT_OUTPUT_BYTES,
-            settings,
-            "max_output_bytes",
+        "max_output_bytes": int(
+            specs.bounded(cap, request.max_output_bytes, DEFAULT_OUTPUT_BYTES, settings, cap)
         ),
     }
 
 
 async def run(
-    lease: Lease, request: pb.ExecRequest, call: Message, settings: SandboxSettings
+    lease: Lease, request: pb.ExecRequest, call: _Call, settings: SandboxSettings
 ) -> AsyncGenerator[pb.ExecResponse, None]:
     """`call` is the request's `guest_request`."""
     sandbox, spec, access = lease.sandbox, lease.claim.spec, lease.proxy.access
     has_network = bool(spec.allowed_hosts or request.allowed_hosts)
     call["announce"] = has_network or lease.proxy.is_open  # Then any command can use it.
+    cap, stdin = settings.max_output_bytes, None
     if call["op"] == "run":
+        if request.credentials or request.downloads_only:
+            sandbox.require_version(1, "credentials and downloads_only")
+        if not request.exec_id:  # Else an earlier request may have set the cap.
+            cap = call["max_output_bytes"]
+        stdin = once(request.stdin) if request.stdin else None
         if has_network:
             lease.proxy.open()
             call["env"] = {n: v for n, v in PROXY_ENV.items() if n not in spec.env} | call["env"]
-            call["has_network"] = True
             intercepts = bool(spec.credentials or request.credentials or request.downloads_only)
             call["authorities"] = lease.proxy.authorities(intercepts=intercepts)
         if not request.background:
             sandbox.expect_busy(call["timeout"])
-    # An earlier request may have set the cap of a command that has an id.
-    cap = settings.max_output_bytes if request.exec_id else call["max_output_bytes"]
     room = math.inf if _is_endless(request) else cap
-    stdin = once(request.stdin) if call.get("has_stdin") else None
     contacts, while_running = access.contacts.of(call["id"]), ExitStack()
     with sandbox.call(call) as stream, stream.feeding(stdin):
         while (frame := await stream.read())[0] != frames.END:
@@ -121,7 +121,7 @@ async def run(
             yield pb.ExecResponse(started=pb.Started())
         else:
             while_running.close()
-            yield pb.ExecResponse(exit=_exit(sandbox, stream.result or {}, contacts))
+            yield pb.ExecResponse(exit=_exit(sandbox, await stream.finish(messages.Exit), contacts))
 
 
 async def once(data: bytes) -> AsyncIterator[bytes]:
@@ -181,15 +181,15 @@ def _fingerprint(request: pb.ExecRequest) -> str:
     return hashlib.sha256(command.SerializeToString(deterministic=True)).hexdigest()[:32]
 
 
-async def _await_exit(sandbox: LiveSandbox, call: Message) -> None:
+async def _await_exit(sandbox: LiveSandbox, call: _Call) -> None:
     """On a stream of its own, which neither a slow caller nor one that hangs up can hold back."""
-    stream, timeout = sandbox.open({"op": "wait", "id": call["id"]}), call.get("timeout")
-    with closing(stream), suppress(TimeoutError):
+    timeout = call["timeout"] if call["op"] == "run" else 0
+    with closing(sandbox.open({"op": "wait", "id": call["id"]})) as stream, suppress(TimeoutError):
         async with asyncio.timeout(timeout + GRANT_GRACE_SECONDS if timeout else None):
             await stream.read()
 
 
-def _exit(sandbox: LiveSandbox, result: Message, contacts: Contacts) -> pb.Exit:
+def _exit(sandbox: LiveSandbox, result: messages.Exit, contacts: Contacts) -> pb.Exit:
     try:
         ended = pb.Exit(
             code=result["code"],
@@ -199,11 +199,11 @@ def _exit(sandbox: LiveSandbox, result: Message, contacts: Contacts) -> pb.Exit:
             refused_hosts=contacts.refused,
             reached_hosts=contacts.reached,
         )
-        ended.duration.FromNanoseconds(int(float(result["seconds"]) * 1e9))
-        ended.cpu_time.FromNanoseconds(int(float(result["cpu_seconds"]) * 1e9))
-    except (KeyError, TypeError, ValueError, OverflowError):
+        ended.duration.FromNanoseconds(int(result["seconds"] * 1e9))
+        ended.cpu_time.FromNanoseconds(int(result["cpu_seconds"] * 1e9))
+    except (ValueError, OverflowError):
         raise ProtocolError("an exit is malformed") from None
-    limits.note_hit(sandbox.id, result["reason"])
+    metrics.note_limit_hit(sandbox.id, result["reason"])
     if ended.dropped_bytes:
-        limits.note_hit(sandbox.id, "OUTPUT_LIMIT")
+        metrics.note_limit_hit(sandbox.id, "OUTPUT_LIMIT")
     return ended

@@ -9,8 +9,7 @@ from workcell.errors import InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as pb
 
 # The parts of a spec that are up to a driver. The guest and the egress gate see to the others.
-LIMITS = frozenset({"memory_bytes", "cpus", "processes"})
-OPTIONS = frozenset({"run_as_root", "writable_root"})
+FEATURES = frozenset({"memory_bytes", "cpus", "processes", "run_as_root", "writable_root"})
 
 R = TypeVar("R", bound=Receiver)
 
@@ -25,7 +24,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """Which of LIMITS and OPTIONS a driver enforces, and the size of its machine."""
+    """Which of the FEATURES a driver enforces, and the size of its machine."""
 
     enforced: Set[str]
     cpus: float
@@ -33,7 +32,7 @@ class Capabilities:
 
     def check(self, spec: pb.SandboxSpec) -> None:
         asked = {field.name for field, _ in (*spec.ListFields(), *spec.limits.ListFields())}
-        if lacking := asked & ((LIMITS | OPTIONS) - self.enforced):
+        if lacking := asked & (FEATURES - self.enforced):
             message = f"This service's driver can't enforce {', '.join(sorted(lacking))}."
             raise InvalidArgumentError("SANDBOX_REFUSED", message)
         if spec.limits.cpus > self.cpus:

@@ -1,24 +1,76 @@
-"""What one sandbox may do on the network at this moment."""
+"""What one sandbox may do on the network at this moment, what it has tried, and the refusals."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
+import structlog
 from aiolimiter import AsyncLimiter
 
-from sandbox_service.egress.contacts import ContactLog
 from sandbox_service.egress.resolver import Resolver
 from sandbox_service.egress.rules import host_patterns, matches
+from workcell import errors
 from workcell._server.credentials import HostCredential
+from workcell.errors import WorkcellError
 
+MAX_REFUSED_HOSTS = 20
+MAX_REACHED_HOSTS = 200
+# Of the commands that used the network, for a caller that attaches again.
+MAX_REMEMBERED_COMMANDS = 64
 # After a pause, a sandbox may move this many seconds' worth of bytes at once.
 BURST_SECONDS = 0.25
 # A tunnel that has been silent for this long gives way to a connection that is waiting.
 IDLE_SECONDS = 60
 # Of one sandbox at once: the bodies that are held until they have been judged.
 MAX_BUFFERED_BODIES = 4
+_HTTP_STATUS = {errors.InvalidArgumentError: 400, errors.PermissionDeniedError: 403}
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False)
+class Contacts:
+    """Dictionaries as ordered sets."""
+
+    reached: dict[str, None] = field(default_factory=dict)
+    refused: dict[str, None] = field(default_factory=dict)
+
+
+class ContactLog:
+    def __init__(self) -> None:
+        self._recording: list[tuple[str, Contacts]] = []
+        self._remembered: dict[str, Contacts] = {}
+
+    def of(self, command_id: str) -> Contacts:
+        running = (contacts for name, contacts in self._recording if name == command_id)
+        return next(running, None) or self._remembered.get(command_id) or Contacts()
+
+    @contextmanager
+    def recording(self, command_id: str) -> Iterator[Contacts]:
+        """Every call that attaches to a command adds to the same record."""
+        entry = (command_id, contacts := self.of(command_id))
+        self._recording.append(entry)
+        try:
+            yield contacts
+        finally:
+            self._recording.remove(entry)
+            if contacts.reached or contacts.refused:
+                self._remembered[command_id] = contacts
+                if len(self._remembered) > MAX_REMEMBERED_COMMANDS:
+                    del self._remembered[next(iter(self._remembered))]
+
+    def note_reached(self, host: str) -> None:
+        for _, contacts in self._recording:
+            if len(contacts.reached) < MAX_REACHED_HOSTS:
+                contacts.reached[host] = None
+
+    def note_refused(self, host: str) -> None:
+        for _, contacts in self._recording:
+            if len(contacts.refused) < MAX_REFUSED_HOSTS:
+                contacts.refused[host] = None
 
 
 @dataclass(eq=False)
@@ -134,3 +186,25 @@ class Access:
                 yield tunnel
             finally:
                 self._tunnels.remove(tunnel)
+
+
+def unreachable(host: str, why: str) -> WorkcellError:
+    # Not UNAVAILABLE, which tells a caller that this service is down.
+    message = f"Can't get an answer from {host}: {why}."
+    return errors.FailedPreconditionError("HOST_UNREACHABLE", message)
+
+
+def refusal(host: str, access: Access, why: str, verdict: str = "is not allowed") -> WorkcellError:
+    access.contacts.note_refused(host)
+    log.debug("host_refused", host=host, why=why)
+    return errors.PermissionDeniedError("HOST_NOT_ALLOWED", f"The host {host} {verdict}: {why}.")
+
+
+def error_response(error: WorkcellError) -> bytes:
+    """pip shows only the status line, npm a JSON body's `error`, and git a text/plain body."""
+    body = json.dumps({"error": error.message}) + "\n"
+    return (
+        f"HTTP/1.1 {_HTTP_STATUS.get(type(error), 502)} {error.message}\r\n"
+        f"Content-Type: text/plain\r\nContent-Length: {len(body)}\r\n"
+        f"Connection: close\r\n\r\n{body}"
+    ).encode()

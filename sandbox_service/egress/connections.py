@@ -3,12 +3,11 @@
 import asyncio
 import functools
 import ssl
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
-from sandbox_service.egress.access import Access, Tunnel
-from sandbox_service.egress.errors import unreachable
+from sandbox_service.egress.access import Access, Tunnel, unreachable
 
 CHUNK_BYTES = 64 * 1024
 CONNECT_SECONDS = 10
@@ -86,6 +85,9 @@ class Server(Paced):
 
     def close(self) -> None:
         self._writer.transport.abort()
+
+
+Download = Callable[[Server, Connection], Coroutine[Any, Any, None]]
 
 
 class Connector(Protocol):
@@ -179,12 +181,15 @@ async def both_ways(upload: Coroutine[Any, Any, None], download: Coroutine[Any, 
         await asyncio.gather(up, down, return_exceptions=True)
 
 
-async def send_all(client: Connection, server: Server) -> None:
-    with suppress(OSError):
-        await copy(client, server)
-        server.end_writing()
-
-
 async def copy(source: Connection, sink: Connection) -> None:
     while data := await source.read():
         await sink.write(data)
+
+
+async def relay(client: Connection, server: Server, download: Download = copy) -> None:
+    async def upload() -> None:
+        with suppress(OSError):
+            await copy(client, server)
+            server.end_writing()
+
+    await both_ways(upload(), download(server, client))

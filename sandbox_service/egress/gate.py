@@ -19,19 +19,9 @@ from urllib.parse import urlsplit
 
 import h11
 
-from sandbox_service.egress.access import Access, Tunnel
-from sandbox_service.egress.connections import (
-    Connection,
-    Connector,
-    Paced,
-    Server,
-    TlsClient,
-    both_ways,
-    connect,
-    copy,
-    send_all,
-)
-from sandbox_service.egress.errors import error_response, refusal, unreachable
+from sandbox_service.egress import connections
+from sandbox_service.egress.access import Access, Tunnel, error_response, refusal, unreachable
+from sandbox_service.egress.connections import Connection, Connector, Paced, Server, copy, relay
 from sandbox_service.egress.interception import MAX_HEAD_BYTES, Interceptor, Peer
 from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.roots import client_context, read_authorities
@@ -145,7 +135,7 @@ class Gate:
 
         async def reach(*, tls: bool) -> Server:
             context = await self.server_trust() if tls else None
-            return await connect(addresses, access, tunnel, context)
+            return await connections.connect(addresses, access, tunnel, context)
 
         client.unread(request.first_bytes)
         if not access.must_intercept(tunnel, is_tls=request.is_tunnel):
@@ -153,8 +143,7 @@ class Gate:
             with closing(await reach(tls=False)) as server:
                 if request.is_tunnel:
                     await client.write(_ESTABLISHED)
-                answer = copy if request.is_tunnel else _last_answer
-                await both_ways(send_all(client, server), answer(server, client))
+                await relay(client, server, copy if request.is_tunnel else _last_answer)
         elif request.is_tunnel:
             await client.write(_ESTABLISHED)
             await self._open_tunnel(client, reach, access, tunnel)
@@ -170,7 +159,8 @@ class Gate:
         if start is None:
             with closing(await reach(tls=False)) as server:
                 if await _speaks_first(server, client) and access.allows_uploads(host):
-                    return await _relay(client, server, tunnel)
+                    tunnel.may_upload = True
+                    return await relay(client, server)
             start = await _peek(client)
         if not start:
             return None
@@ -181,11 +171,12 @@ class Gate:
         if access.allows_uploads(host) and not takes_credential:
             tunnel.may_upload = True
             with closing(await reach(tls=False)) as server:
-                return await _relay(client, server, tunnel)
+                return await relay(client, server)
         if not is_tls:
             return await Interceptor(client, reach, access, tunnel, is_tls=False).run()
         # Whatever name the client asks for, both of the gate's handshakes are for this host.
-        secured = TlsClient(client, await asyncio.to_thread(self._authority.context, host))
+        context = await asyncio.to_thread(self._authority.context, host)
+        secured = connections.TlsClient(client, context)
         async with asyncio.timeout(HEAD_SECONDS):
             await secured.handshake()
         await Interceptor(secured, reach, access, tunnel, is_tls=True).run()
@@ -246,11 +237,6 @@ async def _speaks_first(server: Server, client: Paced) -> bool:
             peek.cancel()
         await asyncio.gather(*peeks, return_exceptions=True)
     return peeks[0] in done
-
-
-async def _relay(client: Connection, server: Server, tunnel: Tunnel) -> None:
-    tunnel.may_upload = True
-    await both_ways(send_all(client, server), copy(server, client))
 
 
 async def _last_answer(server: Server, client: Connection) -> None:

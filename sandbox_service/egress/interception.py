@@ -1,4 +1,4 @@
-"""Reads each HTTP request of a connection, to hold it to downloads and to add credentials.
+"""Reads each HTTP request of a connection, to limit it to downloads and to add credentials.
 
 What the server gets is written anew from what was parsed and judged, so the two can't disagree.
 """
@@ -13,16 +13,8 @@ from urllib.parse import urlsplit
 import h11
 
 from sandbox_service.egress import downloads
-from sandbox_service.egress.access import Access, Tunnel
-from sandbox_service.egress.connections import (
-    Connection,
-    Connector,
-    Server,
-    both_ways,
-    copy,
-    send_all,
-)
-from sandbox_service.egress.errors import error_response, refusal, unreachable
+from sandbox_service.egress.access import Access, Tunnel, error_response, refusal, unreachable
+from sandbox_service.egress.connections import Connection, Connector, Server, both_ways, relay
 from sandbox_service.egress.redaction import Redactor, UnsafeAnswerError, body_filter
 from workcell._server.credentials import HostCredential
 from workcell._server.hosts import canonical_host
@@ -229,9 +221,7 @@ class Interceptor:
         if client.http.our_state is h11.SWITCHED_PROTOCOL:
             await client.connection.write(server.http.trailing_data[0])
             await connection.write(client.http.trailing_data[0])
-            await both_ways(
-                send_all(client.connection, connection), copy(connection, client.connection)
-            )
+            await relay(client.connection, connection)
         elif server.start_next() and not server.http.trailing_data[0]:
             self._reusable_until = time.monotonic() + REUSE_SECONDS
         else:
@@ -265,7 +255,7 @@ class Interceptor:
         response = await _response(server)
         values = [credential.value for credential in credentials]
         redact = Redactor(values).whole
-        # A session would outlive the command, and would not be held to downloads.
+        # A session would outlive the command, and would not be limited to downloads.
         dropped = _HOP_HEADERS | ({b"set-cookie"} if temporary else set())
         headers = [
             (redact(name), redact(value))

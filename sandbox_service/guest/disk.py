@@ -1,7 +1,5 @@
 """Measures what a sandbox stores, on a file system that has no quotas."""
 
-from __future__ import annotations
-
 import os
 import stat
 import time
@@ -12,14 +10,14 @@ from .layout import WORKSPACE
 
 # The least that a name is charged, so that empty files can't use up the host's inodes.
 _ENTRY_BYTES = 4096
-# A neighbour's deletions can hide this sandbox's writes from statvfs, so any change at all earns a
+# Another sandbox's deletions can hide this one's writes from statvfs, so any change at all starts a
 # walk, within this share of the time.
 _ROUTINE_WALK_SHARE = 0.02
-# A longer path is followed in legs, each from an open folder. One more name still fits PATH_MAX.
-_LEG_BYTES = 3800
-_MAX_LEGS = 32
+# A longer path is followed in segments, each from an open folder. One more name fits PATH_MAX.
+_SEGMENT_BYTES = 3800
+_MAX_SEGMENTS = 32
 TOO_DEEP_BYTES = 1 << 50
-"""The charge for a folder beyond the last leg, which may hold anything."""
+"""The charge for a folder beyond the last segment, which may hold anything."""
 
 
 class DiskMeter:
@@ -35,7 +33,7 @@ class DiskMeter:
         self._moved_since_whole = self._moved_before_walk = 0
         self._walk_time = 0.0
         self._folders = folders
-        self._born = time.time()
+        self._start_time = time.time()
         self._free_inodes = 0
         self._fallen = self._fallen_before_walk = 0
         self._moved = True
@@ -107,7 +105,7 @@ class DiskMeter:
         self._unread.clear()
         for folder in self._folders:
             # Under a writable root, the image's own files are not the sandbox's doing.
-            since = self._born if folder == "/" else 0
+            since = self._start_time if folder == "/" else 0
             yield from _charges(folder, since, seen, self._unread)
         devices = {os.stat(folder).st_dev for folder in self._folders}
         for info in _open_files():
@@ -134,15 +132,15 @@ def _charges(
     """Of what has changed `since`, on the root's mount. `unread` tells of a closed folder there."""
     device = os.stat(root).st_dev
 
-    def leg(start: int | None, pending: list[tuple[str, bool]], number: int) -> Iterator[int]:
+    def segment(start: int | None, pending: list[tuple[str, bool]], number: int) -> Iterator[int]:
         while pending:
             path, has_changed = pending.pop()
             try:
                 with _opened(path, start) as folder:
-                    if len(os.fsencode(path)) <= _LEG_BYTES:
+                    if len(os.fsencode(path)) <= _SEGMENT_BYTES:
                         yield from listing(folder, path, pending)
-                    elif number < _MAX_LEGS:
-                        yield from leg(folder, [(".", has_changed)], number + 1)
+                    elif number < _MAX_SEGMENTS:
+                        yield from segment(folder, [(".", has_changed)], number + 1)
                     else:
                         yield TOO_DEEP_BYTES
             except PermissionError as error:
@@ -161,7 +159,7 @@ def _charges(
                         pending.append((f"{path}/{entry.name}", has_changed))
                     yield _charge(info, seen) if has_changed else 0
 
-    return leg(None, [(root, True)], 1)
+    return segment(None, [(root, True)], 1)
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import json
 import struct
+from collections.abc import Mapping
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    Message = dict[str, Any]
+VERSION = 1  # The guest's, which it reports to a service that adopts it.
 
 HELLO = 1  # A new attachment. The guest drops every stream and echoes the payload, unframed.
 OPEN = 2
@@ -35,6 +36,8 @@ FRAME_COST_BYTES = 256
 # A sender waits for this much credit, and a receiver returns credit in lumps of this size.
 CREDIT_STEP_BYTES = MAX_PAYLOAD_BYTES + FRAME_COST_BYTES
 
+# What starts each piece of a diff: the lengths of the path and of the data that follow.
+DIFF_HEADER = struct.Struct(">HI")
 _HEADER = struct.Struct("!BII")
 _END_MARK = b"\xa5"
 # Zeros of this length complete any frame that a killed service left half sent, and spoil its mark.
@@ -45,12 +48,13 @@ class ProtocolError(Exception):
     """The other end broke the rules."""
 
 
-class Refusal(Exception):
+class RpcError(Exception):
     """Ends a stream with an error. The code is the name of a gRPC status code."""
 
     def __init__(self, code: str, reason: str, message: str) -> None:
         super().__init__(message)
-        self.result: Message = {"refusal": [code, reason, message]}
+        self.code, self.reason = code, reason
+        self.result = {"refusal": [code, reason, message]}
 
 
 def cost(payload: bytes) -> int:
@@ -61,19 +65,17 @@ def encode(kind: int, stream: int, payload: bytes = b"") -> bytes:
     return b"".join((_HEADER.pack(kind, stream, len(payload)), payload, _END_MARK))
 
 
-def encode_message(kind: int, stream: int, message: Message) -> bytes:
+def encode_message(kind: int, stream: int, message: Mapping[str, object]) -> bytes:
     text = json.dumps(message).encode()
     if len(text) > MAX_MESSAGE_BYTES:
-        raise Refusal(
-            "INVALID_ARGUMENT",
-            "TOO_LARGE",
-            f"The call is over {MAX_MESSAGE_BYTES >> 20} MiB. Send large content as a file.",
-        )
+        message = f"The call is over {MAX_MESSAGE_BYTES >> 20} MiB. Send large content as a file."
+        raise RpcError("INVALID_ARGUMENT", "TOO_LARGE", message)
     *parts, last = split(text)
     return b"".join([*(encode(PART, stream, part) for part in parts), encode(kind, stream, last)])
 
 
-def decode_message(payload: bytes) -> Message:
+def decode_message(payload: bytes) -> Any:
+    """A JSON object. The guest trusts its shape, and the service checks it."""
     try:
         message = json.loads(payload)
     except (ValueError, RecursionError):

@@ -1,7 +1,5 @@
 """A JVM heeds neither proxy variables nor files of PEM, so it gets options and a key store."""
 
-from __future__ import annotations
-
 import os
 import struct
 

@@ -1,7 +1,5 @@
 """What the guest asks of the kernel, on top of the container's own confinement."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

@@ -8,13 +8,13 @@ import os
 from collections.abc import Callable
 
 from . import frames, kernel
-from .frames import TYPE_CHECKING, Refusal
+from .frames import TYPE_CHECKING, RpcError
 from .layout import WORKSPACE
 from .output import unnamed_file
 from .processes import Processes
 
 if TYPE_CHECKING:
-    from .frames import Message
+    from sandbox_service import messages
 
 # Linux refuses an argument of 128 KiB, so a longer script is read from a descriptor.
 _MAX_SCRIPT_ARGUMENT_BYTES = 100_000
@@ -46,7 +46,7 @@ class Launch:
         self,
         processes: Processes,
         tag: int,
-        request: Message,
+        request: messages.Run,
         env: dict[str, str],
         shell: str,
         stdin: io.FileIO | None,
@@ -109,7 +109,7 @@ class Launch:
             (os.POSIX_SPAWN_DUP2, 0, 2),
         ]
 
-    def _shell_argv(self, shell: str, request: Message) -> list[str]:
+    def _shell_argv(self, shell: str, request: messages.Run) -> list[str]:
         script = request["command"]
         if len(encoded := script.encode()) > _MAX_SCRIPT_ARGUMENT_BYTES:
             with unnamed_file() as file:
@@ -124,11 +124,8 @@ def _enter(cwd: str) -> str:
     try:
         os.chdir(folder)
     except OSError as error:
-        raise Refusal(
-            "INVALID_ARGUMENT",
-            "BAD_CWD",
-            f"Can't run in {folder}: {error.strerror}. Set cwd to a folder of the sandbox.",
-        ) from None
+        message = f"Can't run in {folder}: {error.strerror}. Set cwd to a folder of the sandbox."
+        raise RpcError("INVALID_ARGUMENT", "BAD_CWD", message) from None
     return folder
 
 

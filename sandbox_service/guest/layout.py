@@ -5,6 +5,8 @@ HOME = "/home/sandbox"
 STATE = "/.workcell/state"
 # Each is a volume on the engine's disk: a tmpfs would count as memory.
 WRITABLE = (WORKSPACE, HOME, "/tmp", STATE)
+# Starts the name of whatever is still being written. Snapshots skip it.
+DRAFT_PREFIX = ".workcell-draft-"
 
 TOOLBOX_MOUNT = "/.workcell/toolbox"
 TOOLBOX = f"{TOOLBOX_MOUNT}/ready"

@@ -1,7 +1,5 @@
 """A small event loop: descriptors and timers."""
 
-from __future__ import annotations
-
 import os
 import select
 import sys

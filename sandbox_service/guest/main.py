@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cached_property, partial
 
 from . import kernel
+from .channel import Channel, Stream
 from .commands import Commands
-from .frames import TYPE_CHECKING, Refusal
+from .frames import TYPE_CHECKING, VERSION, RpcError
 from .launch import find_shell
 from .layout import WORKSPACE
-from .link import Link, Stream
 from .loop import Loop
+from .monitor import Monitor
 from .processes import Processes
-from .watch import Watch
 
 if TYPE_CHECKING:
-    from .frames import Message
+    from sandbox_service import messages
+
     from .operations import Operations
     from .tunnels import Tunnels
 
 # A guest that no service has spoken to, because it died as the container started, exits after this.
 _UNCLAIMED_SECONDS = 120
 # These are the service's own doing, and keep no sandbox alive.
-_NOT_USE = ("describe", "measured", "free_memory", "accept", "wait")
+_HOUSEKEEPING = ("describe", "usage", "measured", "free_memory", "accept", "wait")
 
 
 class Guest:
@@ -37,94 +38,95 @@ class Guest:
         self._ttl: float = _UNCLAIMED_SECONDS
         self._kept_until = 0.0
         self._last_used = time.monotonic()
-        self._handlers: dict[str, Callable[[Stream, Message], None]] = {
-            "prepare": self._prepare,
-            "claim": self._claim,
-            "touch": self._touch,
-            "describe": self._describe,
-        }
         self._expire()
 
-    def dispatch(self, stream: Stream, request: Message) -> None:
+    def dispatch(self, stream: Stream, request: messages.Request) -> None:
         self._check_epoch(request)
-        if request["op"] not in _NOT_USE:
+        if request["op"] not in _HOUSEKEEPING:
             self._note_use()
-        self._handlers[request["op"]](stream, request)
+        # For a request that takes effect later, when a newer epoch may have come.
+        fence = partial(self._check_epoch, request)
+        match request["op"]:
+            case "run":
+                self._commands.run(stream, request, fence)
+            case "attach":
+                self._commands.attach(stream, request)
+            case "wait":
+                self._commands.wait(stream, request)
+            case "signal":
+                self._commands.signal(stream, request)
+            case "write_stdin":
+                self._commands.write_stdin(stream, request)
+            case "resize":
+                self._commands.resize(stream, request)
+            case "perform":
+                self._operations.perform(stream, request, fence)
+            case "connect":
+                self._tunnels.connect(stream, request["port"])
+            case "accept":
+                self._tunnels.accept(stream)
+            case _:
+                stream.end(self._answer(request) or {})
 
-    def _check_epoch(self, request: Message) -> None:
+    def _answer(self, request: messages.Request) -> Mapping[str, object] | None:
+        """For the requests that end at once."""
+        match request["op"]:
+            case "prepare":
+                self._prepare(request)
+            case "claim":
+                return self._claim(request)
+            case "describe":
+                return self._describe()
+            case "touch":
+                kept_until = self._last_used + request.get("keep_alive", 0)
+                self._kept_until = max(self._kept_until, kept_until)
+            case "usage":
+                self._monitor.disk_share = request["disk_share"]
+                return self._monitor.usage()
+            case "measured":
+                self._monitor.take_measurement(request["disk_bytes"])
+            case "free_memory":
+                self._monitor.free_memory()
+            case unknown:
+                raise RpcError("INTERNAL", "GUEST_FAILED", f"The guest has no request {unknown}.")
+        return None
+
+    def _check_epoch(self, request: messages.Request) -> None:
         epoch = request.get("epoch", 0)
+        assert isinstance(epoch, int)
         if 0 < epoch < self._epoch:
             message = f"Epoch {epoch} is stale: this sandbox now belongs to epoch {self._epoch}."
-            raise Refusal("FAILED_PRECONDITION", "STALE_EPOCH", message)
+            raise RpcError("FAILED_PRECONDITION", "STALE_EPOCH", message)
         self._epoch = max(self._epoch, epoch)
 
-    def _prepare(self, stream: Stream, request: Message) -> None:
+    def _prepare(self, request: messages.Prepare) -> None:
         shell = find_shell(request["env"])
         if not shell or not os.access(WORKSPACE, os.W_OK):
             lack = f"declares a VOLUME at {WORKSPACE}" if shell else "has no `sh`"
             message = f"The image {lack}, so it can't be a sandbox. Choose another."
-            raise Refusal("INVALID_ARGUMENT", "IMAGE_UNUSABLE", message)
+            raise RpcError("INVALID_ARGUMENT", "IMAGE_UNUSABLE", message)
         self._disk_bytes: int = request["disk_bytes"]
-        self._watch = Watch(self._loop, self._processes, request)
-        commands = self._commands = Commands(
-            self._loop, self._processes, self._watch, shell, self._note_use
-        )
-        commands.env = request["env"]
-        self._handlers |= {
-            "run": lambda stream, request: commands.run(stream, request, self._fence(request)),
-            "attach": commands.attach,
-            "wait": commands.wait,
-            "signal": commands.signal,
-            "write_stdin": commands.write_stdin,
-            "resize": commands.resize,
-            "perform": self._perform,
-            "measured": self._measured,
-            "free_memory": self._free_memory,
-            "connect": lambda stream, request: self._tunnels.connect(stream, request["port"]),
-            "accept": lambda stream, _: self._tunnels.accept(stream),
-        }
-        stream.end({})
+        self._monitor = Monitor(self._loop, self._processes, request)
+        self._commands = Commands(self._loop, self._processes, self._monitor, shell, self._note_use)
+        self._commands.env = request["env"]
 
-    def _claim(self, stream: Stream, request: Message) -> None:
+    def _claim(self, request: messages.Claim) -> messages.Claimed:
         self._commands.env |= request["env"]
         self._record, self._ttl = request["record"], request["ttl"]
         self._expire()
-        self._watch.disk_share = request["disk_share"]
-        stream.end({"has_room": self._watch.has_room()})
+        self._monitor.disk_share = request["disk_share"]
+        return {"has_room": self._monitor.has_room()}
 
-    def _touch(self, stream: Stream, request: Message) -> None:
-        self._kept_until = max(self._kept_until, self._last_used + request.get("keep_alive", 0))
-        stream.end({})
-
-    def _describe(self, stream: Stream, request: Message) -> None:
-        if "disk_share" in request:
-            self._watch.disk_share = request["disk_share"]
-            stream.end(self._watch.usage())
-            return
-        left = self._seconds_left()
-        stream.end({"record": self._record, "seconds_left": left, "is_busy": self._is_busy})
-
-    def _measured(self, stream: Stream, request: Message) -> None:
-        self._watch.take_measurement(request["disk_bytes"])
-        stream.end({})
-
-    def _free_memory(self, stream: Stream, _: Message) -> None:
-        self._watch.free_memory()
-        stream.end({})
-
-    def _perform(self, stream: Stream, request: Message) -> None:
-        self._operations.perform(stream, request, self._fence(request))
-
-    def _fence(self, request: Message) -> Callable[[], None]:
-        """For a request that takes effect later, when a newer epoch may have come."""
-        return partial(self._check_epoch, request)
+    def _describe(self) -> messages.Description:
+        left, busy = self._seconds_left(), self._is_busy
+        return {"version": VERSION, "record": self._record, "seconds_left": left, "is_busy": busy}
 
     # These two import `socket`, which a sandbox that only runs commands never pays for.
     @cached_property
     def _operations(self) -> Operations:
         from .operations import Operations
 
-        return Operations(self._loop, self._processes, self._watch, self._disk_bytes)
+        return Operations(self._loop, self._processes, self._monitor, self._disk_bytes)
 
     @cached_property
     def _tunnels(self) -> Tunnels:
@@ -137,7 +139,7 @@ class Guest:
 
     @property
     def _is_busy(self) -> bool:
-        return "run" in self._handlers and self._commands.are_running_in_foreground
+        return hasattr(self, "_commands") and self._commands.are_running_in_foreground
 
     def _seconds_left(self) -> float:
         if self._is_busy:
@@ -156,5 +158,5 @@ def main() -> None:
     loop = Loop()
     guest = Guest(loop)
     kernel.protect_guest()
-    Link(loop, guest.dispatch)
+    Channel(loop, guest.dispatch)
     loop.run()

@@ -11,26 +11,28 @@ from contextlib import suppress
 from functools import partial
 
 from . import frames, worker
-from .frames import TYPE_CHECKING, Refusal
-from .link import Stream
+from .channel import Stream
+from .frames import TYPE_CHECKING, RpcError
 from .loop import Callback, Loop, Writer, read
+from .monitor import Monitor
 from .processes import Processes
-from .watch import Watch
 
 if TYPE_CHECKING:
-    from .frames import Message
+    from typing import Any
+
+    from sandbox_service import messages
 
 _WORKER_IDLE_SECONDS = 300
 # Past this, the oldest results are forgotten.
 _MAX_REMEMBERED_BYTES = 8 << 20
 _MIN_RESULT_CHARGE_BYTES = 400
 
-_DISK_FULL = Refusal(
+_DISK_FULL = RpcError(
     "RESOURCE_EXHAUSTED",
     "DISK_LIMIT",
     "The sandbox's disk is full. Delete files, or ask for a larger limits.disk_bytes.",
 )
-_WORKER_DIED = Refusal(
+_WORKER_DIED = RpcError(
     "RESOURCE_EXHAUSTED",
     "OPERATION_KILLED",
     "The operation was killed, by the sandbox's memory or process limit or by a command. "
@@ -39,21 +41,21 @@ _WORKER_DIED = Refusal(
 
 
 class Operation:
-    """One conversation with the worker, over a socket of its own."""
+    """One call to the worker, over a socket of its own."""
 
     def __init__(
         self,
         loop: Loop,
         stream: Stream,
-        request: Message,
+        request: messages.Perform,
         connection: socket.socket,
         may_finish: Callback,
-        on_result: Callable[[Operation, Message], None],
+        on_result: Callable[[Operation, dict[str, Any]], None],
     ) -> None:
         self.key = operation_key(request)
         self.is_upload: bool = request["has_source"]
         self.waiting: list[Callback] = []  # Repeats that came while it ran.
-        self.if_not_taken: Callback | None = None
+        self.retry: Callback | None = None
         self._loop = loop
         self._stream = stream
         self._connection = connection
@@ -68,17 +70,17 @@ class Operation:
         stream.on_cancel = self._abandon
         self._resume()
 
-    def refuse_input(self, refusal: Refusal) -> None:
+    def refuse_input(self, error: RpcError) -> None:
         if not self._has_all_input:
-            self._stream.end(refusal.result)
+            self._stream.end(error.result)
             self._abandon()
 
     def _write(self, chunk: bytes) -> None:
         if not chunk:
             try:
                 self._may_finish()
-            except Refusal as refusal:
-                self.refuse_input(refusal)
+            except RpcError as error:
+                self.refuse_input(error)
                 return
             self._has_all_input = True
         frame = frames.encode(frames.DATA if chunk else frames.EOF, 0, chunk)
@@ -100,7 +102,7 @@ class Operation:
                 self._finish(frames.decode_message(payload))
                 return
             if kind == frames.STARTED:
-                self.if_not_taken = None
+                self.retry = None
                 self._stream.consume(self._write)
             else:
                 self._stream.send(frames.DATA, payload)
@@ -114,38 +116,42 @@ class Operation:
             self._unsent += self._reader.feed(data)
             self._resume()
 
-    def _finish(self, result: Message) -> None:
+    def _finish(self, result: dict[str, Any]) -> None:
         self._connection.detach()
         self._writer.abandon()
         self._writer.close()
-        if self.if_not_taken:
-            self.waiting.insert(0, self.if_not_taken)
+        if self.retry:
+            self.waiting.insert(0, self.retry)
         else:
             self._stream.end(result)
         self._on_result(self, result)
 
 
-def operation_key(request: Message) -> str:
+def operation_key(request: messages.Perform) -> str:
     operation_id = request["request"].get("operation_id")
     return f"{request['name']} {operation_id}" if operation_id else ""
 
 
 class Operations:
-    def __init__(self, loop: Loop, processes: Processes, watch: Watch, disk_bytes: int) -> None:
+    def __init__(self, loop: Loop, processes: Processes, monitor: Monitor, disk_bytes: int) -> None:
         self._loop = loop
         self._processes = processes
-        self._watch = watch
+        self._monitor = monitor
         self._disk_bytes = disk_bytes
         self._worker: socket.socket | None = None
         self._worker_pid = 0
         self._running: set[Operation] = set()
-        self._results: dict[str, tuple[Message, int]] = {}
+        self._results: dict[str, tuple[dict[str, Any], int]] = {}
         self._remembered_bytes = 0
-        watch.is_uploading = lambda: any(operation.is_upload for operation in self._running)
-        watch.on_disk_full.append(self._stop_uploads)
+        monitor.is_uploading = lambda: any(operation.is_upload for operation in self._running)
+        monitor.on_disk_full.append(self._stop_uploads)
 
     def perform(
-        self, stream: Stream, request: Message, may_proceed: Callback, is_retry: bool = False
+        self,
+        stream: Stream,
+        request: messages.Perform,
+        may_proceed: Callback,
+        is_retry: bool = False,
     ) -> None:
         if stream.ended:
             return
@@ -157,13 +163,13 @@ class Operations:
         elif first := next((other for other in self._running if key and other.key == key), None):
             first.waiting.append(again)
         else:
-            self._watch.begin()
-            if request["has_source"] and self._watch.disk_is_full:
+            self._monitor.begin()
+            if request["has_source"] and self._monitor.disk_is_full:
                 raise _DISK_FULL.with_traceback(None)
             connection = self._connect()
             operation = Operation(self._loop, stream, request, connection, may_proceed, self._done)
             # A command may have killed the worker just before it could take this.
-            operation.if_not_taken = None if is_retry else again
+            operation.retry = None if is_retry else again
             self._running.add(operation)
 
     def _connect(self) -> socket.socket:
@@ -183,24 +189,24 @@ class Operations:
                 raise _WORKER_DIED.with_traceback(None) from None
         return ours
 
-    def _done(self, operation: Operation, result: Message) -> None:
+    def _done(self, operation: Operation, result: dict[str, Any]) -> None:
         self._running.remove(operation)
         # One that was cut off, or was short of room, has not happened yet.
         code = result.get("refusal", [""])[0]
         if operation.key and code not in ("CANCELLED", "RESOURCE_EXHAUSTED", "INTERNAL"):
             self._remember(operation.key, result)
-        self._loop.after(_WORKER_IDLE_SECONDS, self._dismiss_worker)
+        self._loop.after(_WORKER_IDLE_SECONDS, self._stop_idle_worker)
         for again in operation.waiting:
             again()
 
-    def _remember(self, key: str, result: Message) -> None:
+    def _remember(self, key: str, result: dict[str, Any]) -> None:
         charge = _MIN_RESULT_CHARGE_BYTES + len(key) + len(repr(result))
         self._results[key] = result, charge
         self._remembered_bytes += charge
         while self._remembered_bytes > _MAX_REMEMBERED_BYTES:
             self._remembered_bytes -= self._results.pop(next(iter(self._results)))[1]
 
-    def _dismiss_worker(self) -> None:
+    def _stop_idle_worker(self) -> None:
         if self._worker and not self._running:
             self._worker.close()
             self._worker = None

@@ -1,7 +1,5 @@
 """A command's output, kept so that any caller can read it from any offset."""
 
-from __future__ import annotations
-
 import io
 import os
 from array import array

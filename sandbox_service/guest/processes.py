@@ -4,8 +4,6 @@ All that a command starts carries its tag: a value of RLIMIT_LOCKS, which childr
 kernel doesn't enforce. Unlike a process group, it survives `setsid` and double forks.
 """
 
-from __future__ import annotations
-
 import os
 import resource
 import signal

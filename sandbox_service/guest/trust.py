@@ -4,8 +4,6 @@ The root is read-only, so each variable that names a file of certificates is poi
 has those too.
 """
 
-from __future__ import annotations
-
 import binascii
 import hashlib
 import os

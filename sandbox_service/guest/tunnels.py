@@ -1,14 +1,12 @@
 """TCP connections on the sandbox's loopback, carried over streams."""
 
-from __future__ import annotations
-
 import socket
 from functools import partial
 
 from . import frames
-from .frames import Refusal
+from .channel import Stream
+from .frames import RpcError
 from .layout import PROXY_PORT
-from .link import Stream
 from .loop import Loop, Writer, read
 
 # On loopback a connection is made or refused at once, unless the server's backlog is full.
@@ -89,7 +87,7 @@ class Tunnels:
                 continue
             Tunnel(self._loop, stream, connection)
             return
-        raise Refusal(
+        raise RpcError(
             "FAILED_PRECONDITION",
             "PORT_CLOSED",
             f"Nothing in the sandbox accepts connections on port {port}. Start the server first.",
@@ -100,7 +98,7 @@ class Tunnels:
         try:
             proxy = self._proxy or socket.create_server(_PROXY_ADDRESS, backlog=_PROXY_BACKLOG)
         except OSError:
-            raise Refusal("FAILED_PRECONDITION", "PORT_TAKEN", "A command has the port.") from None
+            raise RpcError("FAILED_PRECONDITION", "PORT_TAKEN", "A command has the port.") from None
         self._proxy = proxy
         proxy.setblocking(False)
         stop_waiting = stream.on_cancel = partial(self._loop.on_readable, proxy.fileno(), None)

@@ -6,7 +6,6 @@ harm to the sandbox.
 
 from __future__ import annotations
 
-import errno
 import gc
 import io
 import os
@@ -15,13 +14,13 @@ import socket
 from collections.abc import Iterator
 from contextlib import suppress
 
-from . import frames, layout
-from .frames import TYPE_CHECKING, Refusal
+from . import frames
+from .frames import TYPE_CHECKING, RpcError
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
-    from .frames import Message
+    from sandbox_service import messages
 
 
 class CutOff(Exception):
@@ -56,12 +55,14 @@ def _serve(control: socket.socket, disk_bytes: int) -> None:
         os.set_inheritable(fds[0], False)
         connection = socket.socket(fileno=fds[0])
         try:
-            threading.Thread(target=_converse, args=(connection, disk_bytes), daemon=True).start()
+            threading.Thread(
+                target=_serve_operation, args=(connection, disk_bytes), daemon=True
+            ).start()
         except RuntimeError:  # The process limit.
             connection.close()
 
 
-def _converse(connection: socket.socket, disk_bytes: int) -> None:
+def _serve_operation(connection: socket.socket, disk_bytes: int) -> None:
     with connection, suppress(OSError):
         connection.sendall(frames.encode(frames.STARTED, 0))
         try:
@@ -71,32 +72,23 @@ def _converse(connection: socket.socket, disk_bytes: int) -> None:
         connection.sendall(result)
 
 
-def _perform(connection: socket.socket, disk_bytes: int) -> Message:
-    from . import workspace
+def _perform(connection: socket.socket, disk_bytes: int) -> messages.Performed:
+    from .workspace import perform
+    from .workspace.context import Context
 
     payloads = _payloads(connection)
-    call = frames.decode_message(next(payloads))
+    call: messages.Perform = frames.decode_message(next(payloads))
     source = io.BufferedReader(_Source(payloads if call["has_source"] else None))
-    sink = io.BufferedWriter(_Sink(connection), frames.MAX_PAYLOAD_BYTES)
-    place = workspace.WorkspaceContext(
-        layout.WORKSPACE, layout.STATE, layout.tool("git"), layout.tool("rg"), disk_bytes
-    )
-    try:
-        with sink:
-            return {"result": workspace.perform(call["name"], call["request"], source, sink, place)}
-    except workspace.Refusal as refusal:
-        raise Refusal(refusal.code, refusal.reason, refusal.message) from None
+    with io.BufferedWriter(_Sink(connection), frames.MAX_PAYLOAD_BYTES) as sink:
+        return {"result": perform(call["name"], call["request"], Context(source, sink, disk_bytes))}
 
 
-def _explain(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def _explain(error: Exception) -> RpcError:
+    if isinstance(error, RpcError):
         return error
     if isinstance(error, CutOff):
-        return Refusal("CANCELLED", "CUT_OFF", "The call ended before the operation did.")
-    if isinstance(error, OSError) and error.errno == errno.EAGAIN:
-        message = "The sandbox is at its process limit. Stop a command, or raise limits.processes."
-        return Refusal("RESOURCE_EXHAUSTED", "PROCESS_LIMIT", message)
-    return Refusal("INTERNAL", "OPERATION_FAILED", f"The operation failed: {error!r}")
+        return RpcError("CANCELLED", "CUT_OFF", "The call ended before the operation did.")
+    return RpcError("INTERNAL", "OPERATION_FAILED", f"The operation failed: {error!r}")
 
 
 def _payloads(connection: socket.socket) -> Iterator[bytes]:

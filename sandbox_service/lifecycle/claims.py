@@ -31,8 +31,8 @@ class SandboxClaim:
         return f"{instance.sign(f'claim {sandbox_id} {text}')} {text}"
 
     @classmethod
-    def unseal(cls, record: object, sandbox_id: str, instance: Instance) -> "SandboxClaim | None":
-        if not isinstance(record, str) or not record.isascii():
+    def unseal(cls, record: str, sandbox_id: str, instance: Instance) -> "SandboxClaim | None":
+        if not record.isascii():
             return None
         signature, _, text = record.partition(" ")
         if not hmac.compare_digest(signature, instance.sign(f"claim {sandbox_id} {text}")):

@@ -1,4 +1,4 @@
-"""Adds up the disk and memory that each tenant's sandboxes use, and holds tenants to their share.
+"""Shares the host among tenants: the number of sandboxes, and their disk and memory.
 
 A guest stops its own writers, which is quicker than the service could, and is told what its
 tenant stores elsewhere. For memory the service chooses a sandbox.
@@ -10,19 +10,59 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from sandbox_service import limits
+from sandbox_service import messages, metrics
 from sandbox_service.drivers.base import Driver
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import MIB, SandboxSettings
-from sandbox_service.transport.channel import Message
+from sandbox_service.transport.channel import Reply
 from workcell._server.auth import OPERATOR_TENANT
+from workcell._server.fair_queue import FairQueue
 from workcell.errors import WorkcellError
 
+# One slot in this many is kept for tenants that have fewer sandboxes than a task with checks needs.
+RESERVE_SHARE = 16
+FEW_SANDBOXES = 2
 POLL_SECONDS = 0.5
 # An idle guest is told again once its tenant's other sandboxes have changed by this much.
 NOTABLE_BYTES = MIB
 DEFAULT_MEMORY_SHARE = 0.8
+
+
+class Slots:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._queue: FairQueue[asyncio.Event] = FairQueue()
+
+    async def acquire(self, tenant: str) -> None:
+        self._queue.add(tenant, granted := asyncio.Event())
+        self._grant()
+        try:
+            await granted.wait()
+        except asyncio.CancelledError:
+            self._queue.discard(tenant, granted)
+            if granted.is_set():
+                self.release(tenant)
+            raise
+
+    def occupy(self, tenant: str) -> None:
+        """For a sandbox that exists already, whether or not there is room."""
+        self._queue.held[tenant] += 1
+
+    def release(self, tenant: str) -> None:
+        self._queue.release(tenant)
+        self._grant()
+
+    def _grant(self) -> None:
+        while turns := [turn for turn in self._queue.in_turn() if self._has_room(turn[0])]:
+            tenant, granted = turns[0]
+            self._queue.take(tenant, granted)
+            granted.set()
+
+    def _has_room(self, tenant: str) -> bool:
+        held = self._queue.held
+        may_use_reserve = tenant == OPERATOR_TENANT or held[tenant] < FEW_SANDBOXES
+        return held.total() < self._count - (0 if may_use_reserve else self._count // RESERVE_SHARE)
 
 
 @dataclass
@@ -51,7 +91,7 @@ class Quotas:
         if tenant != OPERATOR_TENANT and self._disk()[tenant] >= allowed.sandbox_disk_bytes:
             raise allowed.exceeded("sandbox_disk_bytes", "Delete a sandbox or its files")
 
-    def disk_share(self, tenant: str, elsewhere: int | None = None) -> Message | None:
+    def disk_share(self, tenant: str, elsewhere: int | None = None) -> messages.DiskShare | None:
         """What a guest needs to know of its tenant. By default, for a new sandbox."""
         if tenant == OPERATOR_TENANT:
             return None
@@ -61,7 +101,7 @@ class Quotas:
         }
 
     def watch(self, sandbox: LiveSandbox, tenant: str) -> None:
-        if not sandbox.has_ended:
+        if not sandbox.has_ended and sandbox.guest_version >= 1:  # Older ones report no usage.
             self._usage[sandbox] = _Usage(tenant)
             sandbox.on_end.append(partial(self._usage.pop, sandbox))
 
@@ -74,11 +114,13 @@ class Quotas:
                 elsewhere = (
                     0 if usage.tenant == OPERATOR_TENANT else disk[usage.tenant] - usage.disk
                 )
-                has_news = abs(elsewhere - usage.told_elsewhere) >= NOTABLE_BYTES
-                if _is_over(usage.poll) and (has_news or sandbox.was_used or not usage.is_settled):
+                has_changed = abs(elsewhere - usage.told_elsewhere) >= NOTABLE_BYTES
+                if _is_done(usage.poll) and (
+                    has_changed or sandbox.was_used or not usage.is_settled
+                ):
                     sandbox.was_used = False
                     usage.poll = sandbox.spawn(self._poll(sandbox, usage, elsewhere))
-                if _is_over(usage.measurement) and usage.needs_measuring:
+                if _is_done(usage.measurement) and usage.needs_measuring:
                     usage.needs_measuring = False
                     usage.measurement = sandbox.spawn(self._measure(sandbox, usage))
 
@@ -91,17 +133,16 @@ class Quotas:
     async def _poll(self, sandbox: LiveSandbox, usage: _Usage, elsewhere: int) -> None:
         usage.is_settled = False
         share = self.disk_share(usage.tenant, elsewhere)
-        # Not an operation of its own, which a guest of an earlier release would not survive.
-        if report := await _ask(sandbox, {"op": "describe", "disk_share": share}):
+        if report := await _ask(sandbox, {"op": "usage", "disk_share": share}, messages.Usage):
             usage.told_elsewhere = elsewhere
-            usage.disk, usage.memory = _size(report, "disk_bytes"), _size(report, "memory_bytes")
-            usage.is_settled = bool(report.get("is_settled", True))
-            usage.needs_measuring |= bool(report.get("needs_measuring"))
+            usage.disk, usage.memory = report["disk_bytes"], report["memory_bytes"]
+            usage.is_settled = report["is_settled"]
+            usage.needs_measuring |= report["needs_measuring"]
             await self._free_memory(usage.tenant)
 
     async def _measure(self, sandbox: LiveSandbox, usage: _Usage) -> None:
         if (size := await self._driver.measure_disk(sandbox.id)) is not None:
-            await _ask(sandbox, {"op": "measured", "disk_bytes": size})
+            await _ask(sandbox, {"op": "measured", "disk_bytes": size}, dict)
             usage.is_settled = False
 
     async def _free_memory(self, tenant: str) -> None:
@@ -120,21 +161,16 @@ class Quotas:
         largest = max(own, key=lambda sandbox: self._usage[sandbox].memory)
         usage = self._usage[largest]
         usage.memory, usage.is_settled = 0, False
-        limits.note_hit(largest.id, limit)
-        await _ask(largest, {"op": "free_memory"})
+        metrics.note_limit_hit(largest.id, limit)
+        await _ask(largest, {"op": "free_memory"}, dict)
 
 
-def _is_over(task: asyncio.Task[None] | None) -> bool:
+def _is_done(task: asyncio.Task[None] | None) -> bool:
     return task is None or task.done()
 
 
-def _size(report: Message, name: str) -> int:
-    size = report.get(name)
-    return size if isinstance(size, int) and 0 <= size < 1 << 63 else 0
-
-
-async def _ask(sandbox: LiveSandbox, request: Message) -> Message | None:
+async def _ask(sandbox: LiveSandbox, request: messages.Request, shape: type[Reply]) -> Reply | None:
     """None if the guest is away or broken, which its sandbox deals with."""
     with suppress(WorkcellError, ProtocolError), closing(sandbox.open(request)) as stream:
-        return await stream.finish()
+        return await stream.finish(shape)
     return None

@@ -10,7 +10,7 @@ from functools import partial
 import structlog
 from google.protobuf import json_format
 
-from sandbox_service import limits, metrics
+from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers.base import Driver
 from sandbox_service.egress.gate import Gate
@@ -19,19 +19,13 @@ from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.claims import SandboxClaim
 from sandbox_service.lifecycle.pool import Pool
 from sandbox_service.lifecycle.proxy import Proxy
-from sandbox_service.lifecycle.quotas import Quotas
-from sandbox_service.lifecycle.sandbox import LiveSandbox, Lost, not_found
-from sandbox_service.lifecycle.slots import Slots
+from sandbox_service.lifecycle.quotas import Quotas, Slots
+from sandbox_service.lifecycle.sandbox import LiveSandbox, SandboxEndedError, not_found
 from sandbox_service.settings import SandboxSettings
 from sandbox_service.transport.channel import interrupted
+from workcell import errors
 from workcell._server.auth import OPERATOR_TENANT, Caller
-from workcell.errors import (
-    AlreadyExistsError,
-    ConfigurationError,
-    NotFoundError,
-    ResourceExhaustedError,
-    WorkcellError,
-)
+from workcell.errors import NotFoundError, ResourceExhaustedError, WorkcellError
 from workcell.sandbox import v1 as pb
 
 DEFAULT_POOL_SIZE = 2
@@ -44,7 +38,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Lease:
-    """A sandbox in a caller's hands."""
+    """A sandbox that a caller has claimed."""
 
     sandbox: LiveSandbox
     claim: SandboxClaim
@@ -67,9 +61,9 @@ class SandboxRegistry:
         self._requests: dict[tuple[str, str], asyncio.Future[Lease]] = {}
         self._adoptions: dict[str, asyncio.Task[None]] = {}
         self._is_stopping = False
-        self._held: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
         self.pools = _pools(settings, instance)
-        metrics.SANDBOXES.set_function(lambda: sum(self._held.copy().values()))
+        metrics.SANDBOXES.set_function(lambda: sum(self._counts.copy().values()))
         metrics.POOL_READY.set_function(lambda: sum(len(pool.ready) for pool in self.pools))
 
     async def start(self) -> None:
@@ -104,7 +98,7 @@ class SandboxRegistry:
             self._requests[key] = self._tasks.spawn(self._lease_once(claim))
         lease = await asyncio.shield(self._requests[key])
         if lease.claim != claim:
-            raise AlreadyExistsError(
+            raise errors.AlreadyExistsError(
                 "REQUEST_ID_IN_USE", "This request_id was used with another spec. Choose a new one."
             )
         return lease
@@ -159,7 +153,7 @@ class SandboxRegistry:
         pooled = next(filter(None, (pool.take(spec, image) for pool in self.pools)), None)
         sandbox = pooled or self._new_sandbox(secrets.token_hex(12))
         sandbox.on_removed.append(partial(self._slots.release, claim.tenant))
-        sandbox.on_end.append(partial(self._let_go, claim.tenant))
+        sandbox.on_end.append(partial(self._uncount, claim.tenant))
         metrics.POOL_CLAIMS.labels("hit" if pooled else "miss").inc()
         try:
             if self._is_stopping:
@@ -179,39 +173,33 @@ class SandboxRegistry:
 
     async def _take_slot(self, tenant: str) -> None:
         allowed = self._settings.limits_of(tenant)
-        if tenant != OPERATOR_TENANT and self._held[tenant] >= allowed.sandboxes:
+        if tenant != OPERATOR_TENANT and self._counts[tenant] >= allowed.sandboxes:
             raise allowed.exceeded("sandboxes", "Delete one")
         self._quotas.check_room(tenant)
-        self._held[tenant] += 1  # before the wait, or many calls at once would all pass
-        try:
-            await self._wait_for_slot(tenant)
-        except BaseException:
-            self._let_go(tenant)
-            raise
-
-    def _let_go(self, tenant: str) -> None:
-        self._held -= Counter([tenant])
-
-    async def _wait_for_slot(self, tenant: str) -> None:
+        self._counts[tenant] += 1  # before the wait, or many calls at once would all pass
         try:
             async with asyncio.timeout(self._settings.sandbox_wait_seconds):
                 await self._slots.acquire(tenant)
-        except TimeoutError:
+        except BaseException as error:
+            self._uncount(tenant)
+            if not isinstance(error, TimeoutError):
+                raise
             raise _exhausted(
                 "TOO_MANY_SANDBOXES",
                 f"All {self._settings.max_sandboxes} sandboxes are in use or reserved. Try again, "
                 "delete one, or have the operator raise WORKCELL_MAX_SANDBOXES.",
             ) from None
 
+    def _uncount(self, tenant: str) -> None:
+        self._counts -= Counter([tenant])
+
     async def _claim(self, sandbox: LiveSandbox, claim: SandboxClaim, is_listed: bool) -> None:
         ttl = specs.seconds(claim.spec.ttl) if is_listed else THROWAWAY_TTL_SECONDS
         record = claim.seal(sandbox.id, self._instance) if is_listed else ""
         env = dict(claim.spec.env)
         share = self._quotas.disk_share(claim.tenant)
-        reply = await sandbox.ask(
-            {"op": "claim", "record": record, "ttl": ttl, "env": env, "disk_share": share}
-        )
-        if not reply["has_room"]:
+        request = messages.Claim(op="claim", record=record, ttl=ttl, env=env, disk_share=share)
+        if not (await sandbox.ask(request, messages.Claimed))["has_room"]:
             raise _exhausted(
                 "HOST_DISK_LOW",
                 "The host's disk is down to its reserve, or this tenant has its share. Free "
@@ -255,24 +243,23 @@ class SandboxRegistry:
     async def _adopt(self, sandbox_id: str) -> None:
         sandbox = self._new_sandbox(sandbox_id)
         try:
-            account = await sandbox.adopt()
-            claim = SandboxClaim.unseal(account.get("record"), sandbox_id, self._instance)
-            seconds_left = account.get("seconds_left")
-            if not claim or not isinstance(seconds_left, float) or not seconds_left > 0:
-                raise Lost("was never claimed")
+            found = await sandbox.adopt()
+            claim = SandboxClaim.unseal(found["record"], sandbox_id, self._instance)
+            if not claim or not found["seconds_left"] > 0:
+                raise SandboxEndedError("was never claimed")
             most = self._settings.max_ttl_seconds
-            sandbox.set_expiry(specs.seconds(claim.spec.ttl), min(seconds_left, most))
-            sandbox.expect_busy(self._settings.max_timeout_seconds * bool(account.get("is_busy")))
+            sandbox.set_expiry(specs.seconds(claim.spec.ttl), min(found["seconds_left"], most))
+            sandbox.expect_busy(self._settings.max_timeout_seconds * found["is_busy"])
             lease = self._make_lease(sandbox, claim)
             self._register(lease)
-            self._held[claim.tenant] += 1
-            sandbox.on_end.append(partial(self._let_go, claim.tenant))
+            self._counts[claim.tenant] += 1
+            sandbox.on_end.append(partial(self._uncount, claim.tenant))
             self._slots.occupy(claim.tenant)
             sandbox.on_removed.append(partial(self._slots.release, claim.tenant))
             if claim.spec.allowed_hosts:
                 lease.proxy.open()
             log.info("sandbox_adopted", sandbox_id=sandbox_id, tenant=claim.tenant)
-        except (Lost, WorkcellError) as error:
+        except (SandboxEndedError, WorkcellError) as error:
             if self._is_stopping:
                 return
             log.info("sandbox_not_adopted", sandbox_id=sandbox_id, cause=str(error))
@@ -290,12 +277,10 @@ def _pools(settings: SandboxSettings, instance: Instance) -> list[Pool]:
         ]
         return [Pool(specs.complete(spec, settings), size) for spec in [pb.SandboxSpec(), *listed]]
     except (json_format.ParseError, WorkcellError) as error:
-        cause = str(error).splitlines()[0]
-        raise ConfigurationError(
-            f"WORKCELL_POOL_SPECS or a ceiling is not valid: {cause}"
-        ) from None
+        message = f"WORKCELL_POOL_SPECS or a ceiling is not valid: {str(error).splitlines()[0]}"
+        raise errors.ConfigurationError(message) from None
 
 
 def _exhausted(reason: str, message: str) -> ResourceExhaustedError:
-    limits.note_hit("", reason)
+    metrics.note_limit_hit("", reason)
     return ResourceExhaustedError(reason, message)

@@ -1,20 +1,20 @@
-"""One sandbox: its link to the guest, its expiry and its end."""
+"""One sandbox: its connection to the guest, its expiry and its end."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import structlog
 
-from sandbox_service import limits
+from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers.base import Driver, Image
 from sandbox_service.guest import frames, layout
 from sandbox_service.guest.frames import ProtocolError
-from sandbox_service.transport.channel import Channel, Message, Stream, interrupted
+from sandbox_service.transport.channel import Channel, Reply, Stream, interrupted
 from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -32,12 +32,12 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 log = structlog.get_logger()
 
 
-class Lost(Exception):
-    """The sandbox is no more. The argument ends the sentence "The sandbox ..."."""
+class SandboxEndedError(Exception):
+    """The sandbox has gone. The argument ends the sentence "The sandbox ..."."""
 
 
-def not_found(sandbox_id: str, fate: str = "is unknown, expired or deleted") -> NotFoundError:
-    message = f"The sandbox {sandbox_id[:64]!r} {fate}. Create a new one."
+def not_found(sandbox_id: str, cause: str = "is unknown, expired or deleted") -> NotFoundError:
+    message = f"The sandbox {sandbox_id[:64]!r} {cause}. Create a new one."
     return NotFoundError("SANDBOX_NOT_FOUND", message)
 
 
@@ -45,6 +45,7 @@ class LiveSandbox:
     def __init__(self, sandbox_id: str, driver: Driver, tasks: BackgroundTasks) -> None:
         self.id = sandbox_id
         self.image_id = ""
+        self.guest_version = frames.VERSION
         self.has_ended = False
         self.was_used = False  # Since its use of disk and memory was last asked for.
         self.on_end: list[Callable[[], object]] = []
@@ -68,29 +69,41 @@ class LiveSandbox:
             async with asyncio.timeout(ANSWER_SECONDS):
                 await self._await_greeting(self._channel)
             if self._channel.closed.is_set():
-                last_words = self._channel.stderr.decode(errors="replace").strip().splitlines()
+                lines = self._channel.stderr.decode(errors="replace").strip().splitlines()
                 await self._driver.is_running(self.id)  # Raises if it is the engine that went.
-                raise Lost(f"stopped as it started ({''.join(last_words[-1:]) or 'silently'})")
+                raise SandboxEndedError(
+                    f"stopped as it started ({''.join(lines[-1:]) or 'silently'})"
+                )
             self._supervise()
-            await self.ask(_prepare_request(image, spec, host_reserve_bytes))
-        except (Lost, TimeoutError, NotFoundError) as error:
+            await self.ask(_prepare_request(image, spec, host_reserve_bytes), dict)
+        except (SandboxEndedError, TimeoutError, NotFoundError) as error:
             self.end()
-            fate = error if isinstance(error, Lost) else "did not start"
+            cause = error if isinstance(error, SandboxEndedError) else "did not start"
             raise FailedPreconditionError(
                 "SANDBOX_FAILED",
-                f"A sandbox from {image.name} {fate}. Try again, or raise its limits.",
+                f"A sandbox from {image.name} {cause}. Try again, or raise its limits.",
             ) from None
         except BaseException:
             self.end()
             raise
 
-    async def adopt(self) -> Message:
-        """Attaches to the guest of an earlier service, and gives its account of itself."""
+    async def adopt(self) -> messages.Description:
+        """Connects to the guest of an earlier service, which may be of an earlier release."""
         while True:
             await self._reconnect()
             with closing(self.open({"op": "describe"})) as stream:
-                if (account := await self._answer(stream, self._channel)) is not None:
-                    return account
+                if found := await self._answer(stream, self._channel, messages.Description):
+                    self.guest_version = found.get("version", 0)
+                    return found
+
+    def require_version(self, version: int, feature: str) -> None:
+        """An older guest would fail at the feature, or silently ignore it."""
+        if self.guest_version < version:
+            raise FailedPreconditionError(
+                "GUEST_OUTDATED",
+                f"This sandbox dates from a release without {feature}. Its files and commands "
+                "are intact. For this call, copy the files to a new sandbox.",
+            )
 
     def set_expiry(self, ttl: float, seconds_left: float) -> None:
         self._ttl, self.expire_time = ttl, time.time() + seconds_left
@@ -104,12 +117,12 @@ class LiveSandbox:
         """The idle timer waits for a command that no call is attached to."""
         self._busy_until = max(self._busy_until, time.time() + seconds)
 
-    def open(self, request: Message) -> Stream:
+    def open(self, request: messages.Request) -> Stream:
         """A stream of the service's own, which doesn't count as use."""
         return self._channel.open(request)
 
     @contextmanager
-    def call(self, request: Message) -> Iterator[Stream]:
+    def call(self, request: messages.Request) -> Iterator[Stream]:
         stream, started = self.open(request), time.monotonic()
         self._calls += 1
         self.was_used = True
@@ -119,6 +132,10 @@ class LiveSandbox:
         except ProtocolError as violation:
             self._channel.abort(violation)
             raise not_found(self.id, "broke the protocol and was removed") from None
+        except WorkcellError as error:
+            if request["op"] == "perform":
+                metrics.note_limit_hit(self.id, error.reason)
+            raise
         finally:
             stream.close()
             self._calls -= 1
@@ -128,27 +145,9 @@ class LiveSandbox:
                 with suppress(WorkcellError):
                     self.open({"op": "touch"}).close()
 
-    async def ask(self, request: Message) -> Message:
+    async def ask(self, request: messages.Request, shape: type[Reply]) -> Reply:
         with self.call(request) as stream:
-            return await stream.finish()
-
-    async def perform(
-        self, name: str, request: Message, source: AsyncIterable[bytes] | None = None
-    ) -> AsyncGenerator[bytes | Message, None]:
-        """Runs an operation of `guest.workspace`. Gives what it writes, then its result."""
-        call = {"op": "perform", "name": name, "request": request, "has_source": bool(source)}
-        call["epoch"] = request.get("epoch", 0)
-        with self.call(call) as stream, stream.feeding(source):
-            try:
-                while (frame := await stream.read())[0] != frames.END:
-                    yield frame[1]
-            except WorkcellError as error:
-                limits.note_hit(self.id, error.reason)
-                raise
-            result = (stream.result or {}).get("result")
-            if not isinstance(result, dict):
-                raise ProtocolError("an operation has no result")
-            yield result
+            return await stream.finish(shape)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self._tasks.spawn(work)
@@ -157,11 +156,11 @@ class LiveSandbox:
         """Ends the calls under way, and leaves the sandbox to the next service."""
         self._channel.fail(interrupted())
 
-    def end(self, fate: str = "was deleted") -> asyncio.Task[None]:
+    def end(self, cause: str = "was deleted") -> asyncio.Task[None]:
         """At once for callers. The task ends when the container and its volumes have gone."""
         if not self._removal:
             self.has_ended = True
-            self._channel.fail(not_found(self.id, fate))
+            self._channel.fail(not_found(self.id, cause))
             self._channel.close()
             if self._supervisor:
                 self._supervisor.cancel()
@@ -184,37 +183,38 @@ class LiveSandbox:
         if self._supervisor:
             self._supervisor.cancel()
         if not self.has_ended:
-            self._supervisor = self._tasks.spawn(self._keep_in_touch())
+            self._supervisor = self._tasks.spawn(self._stay_connected())
 
-    async def _keep_in_touch(self) -> None:
+    async def _stay_connected(self) -> None:
         try:
             while True:
-                await self._attend(self._channel)
+                await self._ping_until_closed(self._channel)
                 await self._reconnect()
-        except Lost as lost:
-            said = self._channel.stderr.decode(errors="replace")
-            log.info("sandbox_ended", sandbox_id=self.id, fate=str(lost), guest_stderr=said)
-            self.end(str(lost))
+        except SandboxEndedError as ended:
+            stderr = self._channel.stderr.decode(errors="replace")
+            log.info("sandbox_ended", sandbox_id=self.id, fate=str(ended), guest_stderr=stderr)
+            self.end(str(ended))
 
-    async def _attend(self, channel: Channel) -> None:
-        """Returns when the connection has ended."""
+    async def _ping_until_closed(self, channel: Channel) -> None:
         while True:
             with suppress(TimeoutError):
                 interval = min(self._ttl / 3 if self._ttl else MAX_PING_SECONDS, MAX_PING_SECONDS)
                 async with asyncio.timeout(interval):
                     await channel.closed.wait()
                 if channel.violation:
-                    raise Lost(f"broke the protocol ({channel.violation}) and was removed")
+                    raise SandboxEndedError(
+                        f"broke the protocol ({channel.violation}) and was removed"
+                    )
                 return
             if self._calls or self._ttl is None:
                 with suppress(WorkcellError), closing(channel.open({"op": "touch"})) as stream:
-                    await self._answer(stream, channel)
+                    await self._answer(stream, channel, dict)
             else:
                 self._check_expiry()
 
-    async def _answer(self, stream: Stream, channel: Channel) -> Message | None:
+    async def _answer(self, stream: Stream, channel: Channel, shape: type[Reply]) -> Reply | None:
         """None if the connection ends first."""
-        answer = asyncio.create_task(stream.finish())
+        answer = asyncio.create_task(stream.finish(shape))
         ended = asyncio.create_task(channel.closed.wait())
         try:
             done, _ = await asyncio.wait(
@@ -224,13 +224,13 @@ class LiveSandbox:
             answer.cancel()
             ended.cancel()
         if not done or channel.violation:
-            raise Lost("stopped answering and was removed")
+            raise SandboxEndedError("stopped answering and was removed")
         return answer.result() if answer in done else None
 
     def _check_expiry(self) -> None:
         last_moment = max(self.expire_time, self._busy_until + (self._ttl or 0))
         if time.time() > last_moment + EXPIRY_GRACE_SECONDS:
-            raise Lost("has expired")
+            raise SandboxEndedError("has expired")
 
     async def _reconnect(self) -> None:
         """The end of a connection doesn't say whether the guest died or the engine went away."""
@@ -238,13 +238,15 @@ class LiveSandbox:
         while time.monotonic() < deadline:
             try:
                 if not await self._driver.is_running(self.id):
-                    raise Lost("has expired, or its container has stopped")
+                    raise SandboxEndedError("has expired, or its container has stopped")
                 await self._driver.connect(self.id, channel := Channel(is_new=False))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(ANSWER_SECONDS):
                         await self._await_greeting(channel)
                 if channel.violation:
-                    raise Lost(f"broke the protocol ({channel.violation}) and was removed")
+                    raise SandboxEndedError(
+                        f"broke the protocol ({channel.violation}) and was removed"
+                    )
                 if not channel.closed.is_set():
                     self._channel.fail(interrupted())
                     self._channel = channel
@@ -255,23 +257,25 @@ class LiveSandbox:
                 self._channel.fail(error)
                 deadline = time.monotonic() + ANSWER_SECONDS
             await asyncio.sleep(RECONNECT_SECONDS)
-        raise Lost("stopped answering and was removed")
+        raise SandboxEndedError("stopped answering and was removed")
 
     async def _await_greeting(self, channel: Channel) -> None:
         """An attachment to a container that has just stopped would wait for it to start again."""
         try:
-            while not channel.settled.is_set():
+            while not channel.greeted.is_set():
                 with suppress(TimeoutError):
                     async with asyncio.timeout(GREETING_POLL_SECONDS):
-                        await channel.settled.wait()
-                if not channel.settled.is_set() and not await self._driver.is_running(self.id):
+                        await channel.greeted.wait()
+                if not channel.greeted.is_set() and not await self._driver.is_running(self.id):
                     channel.close()
         except BaseException:
             channel.close()
             raise
 
 
-def _prepare_request(image: Image, spec: pb.SandboxSpec, host_reserve_bytes: int) -> Message:
+def _prepare_request(
+    image: Image, spec: pb.SandboxSpec, host_reserve_bytes: int
+) -> messages.Prepare:
     fixed = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0", "HOME": layout.HOME}
     return {
         "op": "prepare",

@@ -1,4 +1,4 @@
-"""Fills in a spec's defaults, and holds it to the operator's ceilings and image policy."""
+"""Fills in a spec's defaults, and checks it against the operator's ceilings and image policy."""
 
 import re
 from collections.abc import Mapping

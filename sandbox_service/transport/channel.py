@@ -4,23 +4,18 @@ import asyncio
 import copy
 import secrets
 from collections import deque
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from pydantic import TypeAdapter, ValidationError
 
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
-from workcell.errors import (
-    AlreadyExistsError,
-    DeadlineExceededError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-    PermissionDeniedError,
-    ResourceExhaustedError,
-    UnavailableError,
-    WorkcellError,
-)
+from sandbox_service.messages import Request
+from workcell import errors
+from workcell.errors import UnavailableError, WorkcellError
 
 MAX_STREAMS = 1024
 MAX_UNSENT_BYTES = 64 << 20
@@ -30,25 +25,19 @@ MAX_STDERR_BYTES = 64 << 10
 # Any other code is INTERNAL. UNAVAILABLE or UNAUTHENTICATED would be false of the service itself.
 _ERRORS = {
     kind.code.name: kind
-    for kind in (
-        AlreadyExistsError,
-        DeadlineExceededError,
-        FailedPreconditionError,
-        InvalidArgumentError,
-        NotFoundError,
-        PermissionDeniedError,
-        ResourceExhaustedError,
-    )
+    for kind in WorkcellError.__subclasses__()
+    if kind not in (UnavailableError, errors.UnauthenticatedError, errors.ConfigurationError)
 }
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
-Message = dict[str, Any]
+Reply = TypeVar("Reply")
 
 
 class Stream:
     """One request to the guest, with bytes both ways and a result at the end."""
 
     def __init__(self, channel: "Channel", number: int) -> None:
-        self.result: Message | None = None
+        self._result: dict[str, object] | None = None
         self._channel = channel
         self._number = number
         self._error: BaseException | None = None
@@ -60,11 +49,11 @@ class Stream:
         self._changed = asyncio.Event()
 
     async def read(self) -> tuple[int, bytes]:
-        """The next frame's kind and payload. After END, `result` is set."""
+        """The next frame's kind and payload. After END, `finish` gives the result."""
         while not self._frames:
             if self._error:
                 raise self._error
-            if self.result is not None:
+            if self._result is not None:
                 return frames.END, b""
             await self._wait()
         kind, payload = self._frames.popleft()
@@ -75,12 +64,13 @@ class Stream:
             self._owed = 0
         return kind, payload
 
-    async def finish(self) -> Message:
-        """For a request that has only a result."""
+    async def finish(self, shape: type[Reply]) -> Reply:
+        """The result, once it has been checked. No bytes may be left before it."""
         await self.read()
-        if self.result is None:
-            raise self._channel.abort(ProtocolError("bytes came where a result was due"))
-        return self.result
+        try:
+            return cast(Reply, _adapter(shape).validate_python(self._result, strict=True))
+        except ValidationError:
+            raise self._channel.abort(ProtocolError("a result is missing or malformed")) from None
 
     async def write(self, data: bytes) -> None:
         """No data is the end of the input. Raises BrokenPipeError if the stream has ended."""
@@ -114,14 +104,14 @@ class Stream:
                 feeder.cancel()
 
     def close(self) -> None:
-        if not self._is_closed and self.result is None:
+        if not self._is_closed and self._result is None:
             self._channel.send(frames.encode(frames.CANCEL, self._number))
         self._is_closed = True
         self._frames.clear()
         self.fail(BrokenPipeError())
 
     def fail(self, error: BaseException) -> None:
-        if self.result is None and not self._error:
+        if self._result is None and not self._error:
             self._error = error
         self._changed.set()
 
@@ -131,7 +121,7 @@ class Stream:
             result = frames.decode_message(payload)
             if "refusal" in result:
                 self.fail(_error_from(result["refusal"]))
-            self.result = result
+            self._result = result
         elif kind == frames.CREDIT:
             granted = int.from_bytes(payload[:8])
             self._credit += granted
@@ -153,7 +143,7 @@ class Stream:
 
     @property
     def _is_open(self) -> bool:
-        return self.result is None and not self._error
+        return self._result is None and not self._error
 
     def _send(self, kind: int, payload: bytes) -> None:
         if self._is_open:
@@ -179,7 +169,7 @@ class Channel(Receiver):
     """
 
     def __init__(self, *, is_new: bool) -> None:
-        self.settled = asyncio.Event()  # The guest has answered, or the connection has ended.
+        self.greeted = asyncio.Event()  # The guest has answered, or the connection has ended.
         self.closed = asyncio.Event()
         self.writable = asyncio.Event()
         self.writable.set()
@@ -194,19 +184,19 @@ class Channel(Receiver):
         self._error: WorkcellError | None = None
         self._stale_tail, self._stale_bytes = b"", 0
 
-    def open(self, request: Message) -> Stream:
+    def open(self, request: Request) -> Stream:
         if self._error:
             raise copy.copy(self._error)
         unsent = self._transport.get_write_buffer_size() if self._transport else 0
         if len(self._streams) >= MAX_STREAMS or unsent > MAX_UNSENT_BYTES:
-            raise ResourceExhaustedError(
+            raise errors.ResourceExhaustedError(
                 "SANDBOX_BUSY", "The sandbox has too many calls under way. Wait for some to end."
             )
         self._last_number += 1
         try:
             self.send(frames.encode_message(frames.OPEN, self._last_number, request))
-        except frames.Refusal as refusal:
-            raise InvalidArgumentError("TOO_LARGE", str(refusal)) from None
+        except frames.RpcError as error:
+            raise errors.InvalidArgumentError("TOO_LARGE", str(error)) from None
         stream = self._streams[self._last_number] = Stream(self, self._last_number)
         return stream
 
@@ -230,7 +220,7 @@ class Channel(Receiver):
         if transport := self._transport:
             self._transport = None
             transport.abort()
-        for event in (self.settled, self.closed, self.writable):
+        for event in (self.greeted, self.closed, self.writable):
             event.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -251,7 +241,7 @@ class Channel(Receiver):
 
     def data_received(self, data: bytes | memoryview) -> None:
         try:
-            framed = data if self.settled.is_set() else self._after_greeting(data)
+            framed = data if self.greeted.is_set() else self._after_greeting(data)
             for kind, number, payload in self._reader.feed(framed):
                 if number not in self._streams:
                     raise ProtocolError("a frame belongs to no stream")
@@ -272,18 +262,20 @@ class Channel(Receiver):
         self._stale_tail = stale[-len(self._nonce) :]
         self._stale_bytes += len(piece)
         if found:
-            self.settled.set()
+            self.greeted.set()
         elif self._stale_bytes > MAX_STALE_BYTES:
             raise ProtocolError("it sent no greeting")
         return rest
 
 
 def interrupted() -> UnavailableError:
-    return UnavailableError("INTERRUPTED", "The link to the sandbox was cut. Repeat the call.")
+    return UnavailableError(
+        "INTERRUPTED", "The connection to the sandbox was cut. Repeat the call."
+    )
 
 
-def _error_from(refusal: object) -> WorkcellError:
-    match refusal:
+def _error_from(fields: object) -> WorkcellError:
+    match fields:
         case [str(code), str(reason), str(message)] if reason.isascii() and len(reason) < 64:
             return _ERRORS.get(code, WorkcellError)(reason, message)
-    raise ProtocolError("a refusal is malformed")
+    raise ProtocolError("an error is malformed")

@@ -9,15 +9,7 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import (
-    LIMITS,
-    OPTIONS,
-    Capabilities,
-    Driver,
-    Image,
-    R,
-    engine_away,
-)
+from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, Image, R, engine_away
 from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
 from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
@@ -80,11 +72,10 @@ class DockerDriver(Driver):
         self._tasks = BackgroundTasks()
         self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
         self.host_networks = Host(engine, self._toolbox).networks
-        cpus, memory_bytes = engine.info["NCPU"], engine.info["MemTotal"]
-        self.capabilities = Capabilities(LIMITS | OPTIONS, cpus, memory_bytes)
+        self.capabilities = Capabilities(FEATURES, engine.info["NCPU"], engine.info["MemTotal"])
 
     async def open(self) -> None:
-        _, leftovers = await self._survey()
+        _, leftovers = await self._list_own()
         self._sweep = self._tasks.spawn(self._remove_abandoned())
         self._tasks.spawn(self._remove_all(leftovers))
         self._tasks.spawn(self._volumes.keep_sweeping())
@@ -94,7 +85,7 @@ class DockerDriver(Driver):
         await asyncio.wait([self._sweep], timeout=SWEEP_WAIT_SECONDS)
         await self._tasks.cancel()
         await self._engine.finish_calls()
-        running, others = await self._survey()
+        running, others = await self._list_own()
         await self._remove_all([NAME_PREFIX + each for each in {*running} - keep] + others)
         await self._volumes.sweep()
 
@@ -128,7 +119,7 @@ class DockerDriver(Driver):
         await attach(self._engine.api, NAME_PREFIX + sandbox_id, receiver)
 
     async def list_running(self) -> list[str]:
-        return (await self._survey())[0]
+        return (await self._list_own())[0]
 
     async def is_running(self, sandbox_id: str) -> bool:
         inspect = self._engine.api.inspect_container
@@ -147,12 +138,10 @@ class DockerDriver(Driver):
 
     stop = remove  # The engine deletes a container's volumes as soon as it stops.
 
-    async def _survey(self) -> tuple[list[str], list[str]]:
+    async def _list_own(self) -> tuple[list[str], list[str]]:
         """This instance's running sandboxes, and its other containers."""
-        running, others = [], []
-        for container in await self._list(
-            f"{INSTANCE_LABEL}={self._engine.labels[INSTANCE_LABEL]}"
-        ):
+        running, others, instance_id = [], [], self._engine.labels[INSTANCE_LABEL]
+        for container in await self._list(f"{INSTANCE_LABEL}={instance_id}"):
             name = "".join(container["Names"][:1]).removeprefix("/")
             if name.startswith(NAME_PREFIX) and container["State"] in ("running", "paused"):
                 running.append(name.removeprefix(NAME_PREFIX))

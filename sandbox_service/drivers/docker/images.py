@@ -1,24 +1,30 @@
-"""Finds images, and derives from each the one that sandboxes run."""
+"""Builds the default image, finds others, and derives from each the one that sandboxes run."""
 
 import asyncio
 import hashlib
 import io
+import os
 import re
+import sys
 import tarfile
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
+from importlib import resources
+from pathlib import Path
 from typing import IO, Any
 
+import docker
+import filelock
 import structlog
+from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 
 from sandbox_service.drivers.base import Image
-from sandbox_service.drivers.docker.default_image import default_image_name, ensure_default_image
 from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
 from sandbox_service.guest import layout
 from sandbox_service.settings import SandboxSettings
-from workcell.errors import InvalidArgumentError
+from workcell.errors import FailedPreconditionError, InvalidArgumentError
 
 USER_ID = 1000
 DERIVED_REPOSITORY = "workcell/derived"
@@ -29,6 +35,9 @@ _MAX_ACCOUNTS_BYTES = 1 << 20
 _IMAGE_NAME = re.compile(r"(?!.*\.\.)[a-zA-Z0-9][a-zA-Z0-9_.:/@-]{0,511}")
 
 log = structlog.get_logger()
+# For a build that prints nothing, and for the wait on another process's build.
+BUILD_TIMEOUT_SECONDS = 30 * 60
+LOG_LINES_IN_ERROR = 4
 
 
 class Images:
@@ -166,3 +175,65 @@ def _add_account(api: Any, container: Any, archive: tarfile.TarFile, user_id: in
         member = tarfile.TarInfo(path)
         member.size = len(content)
         archive.addfile(member, io.BytesIO(content))
+
+
+def default_image_name(base_image: str) -> str:
+    digest = hashlib.sha256(_dockerfile() + base_image.encode()).hexdigest()
+    return f"workcell/sandbox:{digest[:16]}"
+
+
+def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
+    """Returns the image's name. Blocks, for minutes if it has to be built."""
+    name = default_image_name(base_image)
+    if client.api.images(name):
+        return name
+    print(
+        f"Building the sandbox image from {base_image}. This takes a few minutes, once.",
+        file=sys.stderr,
+        flush=True,
+    )
+    # A second build would take the tag from under the containers of the first.
+    lock = Path(tempfile.gettempdir(), f"workcell-image-{os.getuid()}.lock")
+    try:
+        with filelock.FileLock(lock, timeout=BUILD_TIMEOUT_SECONDS):
+            if not client.api.images(name):
+                _build(client, name, base_image)
+    except StoreError as error:
+        raise FailedPreconditionError(
+            "IMAGE_BUILD_FAILED",
+            f"Can't build the sandbox image, because Docker's credential helper failed: {error} "
+            "Repair it, or remove `credsStore` from Docker's config.json.",
+        ) from None
+    except (DockerException, OSError) as error:
+        cause = " ".join(str(error).split())
+        raise FailedPreconditionError(
+            "IMAGE_BUILD_FAILED",
+            f"Can't build the sandbox image from {base_image}: {cause}. Check Docker's network "
+            "access, or set WORKCELL_BASE_IMAGE or WORKCELL_SANDBOX_IMAGE to an image that it has.",
+        ) from None
+    return name
+
+
+def _dockerfile() -> bytes:
+    return resources.files("sandbox_service").joinpath("image/Dockerfile").read_bytes()
+
+
+def _build(client: docker.DockerClient, name: str, base_image: str) -> None:
+    has_bridge = any(network["Name"] == "bridge" for network in client.api.networks())
+    log: deque[str] = deque(maxlen=LOG_LINES_IN_ERROR)
+    for message in client.api.build(
+        fileobj=io.BytesIO(_dockerfile()),
+        tag=name,
+        buildargs={"BASE_IMAGE": base_image},
+        network_mode=None if has_bridge else "host",
+        rm=True,
+        forcerm=True,
+        decode=True,
+        timeout=BUILD_TIMEOUT_SECONDS,
+    ):
+        if "error" in message:
+            # After a failed command, its last lines say more than Docker's copy of the command.
+            failed_command = "code" in message.get("errorDetail", {})
+            raise DockerException(" ".join(log) if failed_command else message["error"])
+        lines = message.get("stream", "").replace("\x1b[91m", "").replace("\x1b[0m", "").split("\n")
+        log.extend(line for line in lines if line.strip() and "intermediate container" not in line)

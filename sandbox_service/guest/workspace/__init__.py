@@ -3,31 +3,24 @@
 import errno
 import importlib
 import os
-from typing import BinaryIO
+from types import SimpleNamespace
 
-from .context import Json, Refusal, WorkspaceContext, shown
+from ..frames import RpcError
+from ..layout import WORKSPACE
+from .context import Context, Json, shown
 
-__all__ = ["Refusal", "WorkspaceContext", "perform"]
-
-# An operation is the function of its name in this module, which is imported when first needed.
+# An operation is the function of its name in one of these, which is imported when first needed.
 _MODULES = {
-    "write_file": "files",
-    "read_file": "files",
-    "list_directory": "files",
-    "edit_file": "edits",
-    "upload_archive": "archives",
-    "download_archive": "archives",
-    "glob": "search",
-    "grep": "search",
-    "snapshot": "snapshots",
-    "diff": "patches",
-    "apply_patch": "patches",
-    "read_snapshot": "patches",
-    "track_files": "tracking",
-    "list_file_use": "tracking",
+    "files": ("write_file", "read_file", "list_directory"),
+    "edits": ("edit_file",),
+    "archives": ("upload_archive", "download_archive"),
+    "search": ("glob", "grep"),
+    "snapshots": ("snapshot",),
+    "patches": ("diff", "apply_patch", "read_snapshot"),
+    "tracking": ("track_files", "list_file_use"),
 }
 
-_REFUSALS = {
+_ERRORS = {
     errno.ENOENT: ("NOT_FOUND", "FILE_NOT_FOUND", "{} does not exist."),
     errno.ENOTDIR: ("FAILED_PRECONDITION", "NOT_A_DIRECTORY", "{} needs a folder where a file is."),
     errno.EISDIR: ("FAILED_PRECONDITION", "NOT_A_FILE", "{} is a folder, not a file."),
@@ -42,20 +35,16 @@ _REFUSALS = {
 }
 
 
-def perform(
-    name: str, request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
-) -> Json:
-    """The request and the result have the fields of the RPC's messages; unset ones may be absent.
-
-    Bulk data comes from `source` and goes to `sink`. A result stays under 64 KiB as JSON.
-    """
-    operation = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+def perform(name: str, fields: Json, context: Context) -> Json:
+    """The guest has no protobuf, so a namespace with every field stands in for the request."""
+    module = next(module for module, names in _MODULES.items() if name in names)
+    operation = getattr(importlib.import_module(f".{module}", __name__), name)
     try:
-        result: Json = operation(request, source, sink, place)
+        result: Json = operation(SimpleNamespace(**fields), context)
     except OSError as error:
-        if error.errno not in _REFUSALS:
+        if error.errno not in _ERRORS:
             raise
-        code, reason, message = _REFUSALS[error.errno]
-        path = request.get("path") or os.fsdecode(error.filename or place.workspace)
-        raise Refusal(code, reason, message.format(shown(path))) from None
+        code, reason, message = _ERRORS[error.errno]
+        path = fields.get("path") or os.fsdecode(error.filename or WORKSPACE)
+        raise RpcError(code, reason, message.format(shown(path))) from None
     return result

@@ -1,57 +1,71 @@
-"""Archives in and out. One is unpacked aside, and moves into place only if all of it is good."""
+"""Tar and zip archives. One is unpacked aside, and moved into place only if all of it is good."""
 
 import os
 import stat
 import tarfile
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO
+from importlib import import_module
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
-from .archive_formats import HARD_LINK, Member, bad_archive, reading
-from .context import (
-    CHUNK_BYTES,
-    DRAFT_PREFIX,
-    Json,
-    Refusal,
-    WorkspaceContext,
-    draft_folder,
-    open_folder,
-    shown,
-)
+from ..frames import RpcError
+from ..layout import DRAFT_PREFIX, STATE
+from .context import CHUNK_BYTES, Context, Json, open_folder, resolve, shown
 from .files import copy, open_regular
+
+if TYPE_CHECKING:
+    from workcell.sandbox import v1 as pb
 
 MAX_MEMBERS = 250_000
 MAX_DEPTH = 200
+MAX_HEADER_BYTES = 1024 * 1024  # tarfile reads a long name or a pax header whole
+MAX_LINK_BYTES = 4096
+MAX_PADDING_BYTES = 16 * 1024 * 1024
 
+HARD_LINK = -1
 _APPLE_DOUBLE = b"\0\5\x16\7"  # starts the `._NAME` file in which macOS keeps NAME's attributes
+_COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
+_TAR_KINDS = {
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.LNKTYPE: HARD_LINK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+}
+_ZIP_UNIX_SYSTEMS = (3, 19)
+_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 
 
-def upload_archive(
-    request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
-) -> Json:
-    folder = place.resolve(request)
-    with tempfile.TemporaryFile(dir=place.state_dir) as spool:
-        copy(source, spool, place.disk_bytes)
+def upload_archive(request: "pb.UploadArchiveRequest", context: Context) -> Json:
+    folder = resolve(request.path, request.allow_outside_workspace)
+    with TemporaryFile(dir=STATE) as spool:
+        copy(context.source, spool, context.disk_bytes)
         spool.seek(0)
-        with open_folder(folder, create=True), draft_folder(folder) as draft:
+        with (
+            open_folder(folder, create=True),
+            TemporaryDirectory("", DRAFT_PREFIX, folder) as draft,
+        ):
             unpacked = _Unpacked(draft)
-            with reading(spool, partial(_check_size, place)) as members:
+            with reading(spool, partial(_check_size, context)) as members:
                 for member in members:
                     unpacked.add(member)
-            top = unpacked.lone_folder() if request.get("unwrap") else None
+            top = unpacked.lone_folder() if request.unwrap else None
             for old, new in list(_moves(top or draft, folder)):
                 os.rename(old, new)
     return {"files": len(unpacked.sizes), "size_bytes": sum(unpacked.sizes.values())}
 
 
-def _check_size(place: WorkspaceContext, members: int, size: int) -> None:
-    if members > MAX_MEMBERS or size > place.disk_bytes:
-        raise Refusal(
+def _check_size(context: Context, members: int, size: int) -> None:
+    if members > MAX_MEMBERS or size > context.disk_bytes:
+        raise RpcError(
             "RESOURCE_EXHAUSTED",
             "ARCHIVE_TOO_LARGE",
             f"Nothing was unpacked: an archive may hold {MAX_MEMBERS:,} members, and as many "
-            f"bytes as the sandbox's disk limit ({place.disk_bytes:,}).",
+            f"bytes as the sandbox's disk limit ({context.disk_bytes:,}).",
         )
 
 
@@ -134,13 +148,13 @@ def _moves(draft: str, folder: str) -> Iterator[tuple[str, str]]:
     """The renames that merge the draft into the folder. Files replace files and links."""
     if not os.access(folder, os.W_OK | os.X_OK):
         message = f"Nothing was unpacked: the folder {shown(folder)} is not writable."
-        raise Refusal("PERMISSION_DENIED", "FILE_ACCESS", message)
+        raise RpcError("PERMISSION_DENIED", "FILE_ACCESS", message)
     for entry in list(os.scandir(draft)):
         target = os.path.join(folder, entry.name)
         is_folder = entry.is_dir(follow_symlinks=False)
         if os.path.lexists(target) and stat.S_ISDIR(os.lstat(target).st_mode) != is_folder:
             kinds = ["a folder", "a file or link"]
-            raise Refusal(
+            raise RpcError(
                 "FAILED_PRECONDITION",
                 "ARCHIVE_CONFLICT",
                 f"Nothing was unpacked: {shown(target)} is {kinds[is_folder]}, and the archive has "
@@ -152,13 +166,11 @@ def _moves(draft: str, folder: str) -> Iterator[tuple[str, str]]:
             yield entry.path, target
 
 
-def download_archive(
-    request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
-) -> Json:
-    folder = place.resolve(request)
+def download_archive(request: "pb.DownloadArchiveRequest", context: Context) -> Json:
+    folder = resolve(request.path, request.allow_outside_workspace)
     with (
         open_folder(folder),
-        tarfile.open(fileobj=sink, mode="w|", bufsize=CHUNK_BYTES // 4) as archive,
+        tarfile.open(fileobj=context.sink, mode="w|", bufsize=CHUNK_BYTES // 4) as archive,
     ):
         pending = [(folder, ".")]
         while pending:
@@ -169,7 +181,7 @@ def download_archive(
                 continue
             except PermissionError:
                 message = f"File permissions deny access to {shown(path)}."
-                raise Refusal("PERMISSION_DENIED", "FILE_ACCESS", message) from None
+                raise RpcError("PERMISSION_DENIED", "FILE_ACCESS", message) from None
     return {}
 
 
@@ -186,3 +198,102 @@ def _pack(archive: tarfile.TarFile, path: str, name: str) -> list[tuple[str, str
     names = sorted(os.listdir(path), reverse=True) if info.isdir() else []
     archive.addfile(info)
     return [(f"{path}/{n}", f"{name}/{n}") for n in names if not n.startswith(DRAFT_PREFIX)]
+
+
+@dataclass
+class Member:
+    name: str
+    kind: int  # one of stat's S_IF constants, or HARD_LINK
+    mode: int
+    size: int
+    open: Callable[[], IO[bytes] | None]
+    link: str = ""
+    mtime: float | None = None
+
+
+def bad_archive(why: str) -> RpcError:
+    return RpcError("INVALID_ARGUMENT", "BAD_ARCHIVE", f"Nothing was unpacked: {why}.")
+
+
+@contextmanager
+def reading(file: BinaryIO, check_size: Callable[[int, int], None]) -> Iterator[Iterator[Member]]:
+    """`check_size` gets a count of members and their bytes, as soon as the archive tells them."""
+    magic = file.read(6)
+    file.seek(0)
+    try:
+        if magic.startswith((b"PK\3\4", b"PK\5\6")):
+            yield _zip_members(file, check_size)
+        else:
+            names = [name for start, name in _COMPRESSORS.items() if magic.startswith(start)]
+            yield _tar_members(import_module(names[0]).open(file) if names else file, check_size)
+    except (RpcError, MemoryError):
+        raise
+    except Exception as error:  # each format and compressor has errors of its own
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise bad_archive(
+            f"this is not a whole tar (plain, gzip, bzip2 or xz) or zip archive ({error})"
+        ) from None
+
+
+class _TarSource:
+    """Bounds what tarfile reads at once, and keeps the last block for a look at the ending."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_HEADER_BYTES:
+            raise tarfile.ReadError("a header is too long")
+        self.last_read = self._stream.read(size)
+        return self.last_read
+
+
+def _tar_members(stream: BinaryIO, check_size: Callable[[int, int], None]) -> Iterator[Member]:
+    source: Any = _TarSource(stream)
+    total = 0
+    with tarfile.open(fileobj=source, mode="r:", encoding="utf-8") as archive:
+        for count, info in enumerate(archive, 1):  # the headers alone, before a byte is written
+            if info.size < 0:
+                raise tarfile.ReadError("a size is negative")
+            total += info.size
+            check_size(count, total)
+        # tarfile takes a missing or damaged header for the end.
+        if source.last_read != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it is cut short or damaged")
+        stream.read(MAX_PADDING_BYTES)  # a compressor checks its sum at the very end
+        for info in archive:
+            kind = _TAR_KINDS.get(info.type, stat.S_IFREG)
+            content = partial(archive.extractfile, info)
+            yield Member(info.name, kind, info.mode, info.size, content, info.linkname, info.mtime)
+
+
+def _zip_members(file: BinaryIO, check_size: Callable[[int, int], None]) -> Iterator[Member]:
+    import zipfile
+
+    with zipfile.ZipFile(file) as archive:
+        infos = archive.infolist()
+        check_size(len(infos), sum(info.file_size for info in infos))
+        for info in infos:
+            if info.flag_bits & _ZIP_ENCRYPTED:
+                raise bad_archive("the archive needs a password")
+            name = info.filename
+            if not info.flag_bits & _ZIP_UTF8:
+                with suppress(UnicodeError):  # macOS writes UTF-8 and doesn't say so
+                    name = name.encode("cp437").decode()
+            mode = 0
+            if info.create_system in _ZIP_UNIX_SYSTEMS:
+                mode = info.external_attr >> 16
+            else:
+                name = name.replace("\\", "/")
+            content = partial(archive.open, info)
+            if name.endswith("/"):
+                yield Member(name, stat.S_IFDIR, mode or 0o755, 0, content)
+            elif stat.S_ISLNK(mode):
+                with content() as link:
+                    target = os.fsdecode(link.read(MAX_LINK_BYTES))
+                yield Member(name, stat.S_IFLNK, mode, 0, content, target)
+            else:
+                yield Member(name, stat.S_IFREG, mode & 0o777 or 0o644, info.file_size, content)

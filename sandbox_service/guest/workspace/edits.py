@@ -3,12 +3,17 @@
 import json
 import re
 from bisect import bisect_left
-from typing import BinaryIO
+from typing import TYPE_CHECKING
 
-from .context import Json, Refusal, WorkspaceContext
+from ..frames import RpcError
+from ..layout import WORKSPACE
+from .context import Context, Json, lock, resolve
 from .excerpts import line_number, nearest_match, unified_diff
 from .files import MAX_TEXT_BYTES, open_regular, replacing, require_writable
 from .text_format import Text
+
+if TYPE_CHECKING:
+    from workcell.sandbox import v1 as pb
 
 MAX_REPLACEMENTS = 100_000
 MAX_LISTED_LINES = 20
@@ -17,11 +22,11 @@ NEARBY_BYTES = 4096  # how far to look for the ending of an edited line
 _LINE_BREAK = re.compile(rb"(\r\n|\n|\r)")
 
 
-def edit_file(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
+def edit_file(request: "pb.EditFileRequest", context: Context) -> Json:
     """The source is a JSON list of [old, new, replace_all]."""
-    edits = json.loads(b"".join(iter(lambda: source.read(MAX_TEXT_BYTES), b"")))
-    path, real = request["path"], place.resolve(request)
-    with place.lock("edits"):  # two edits of one file must not both start from its old content
+    edits = json.loads(b"".join(iter(lambda: context.source.read(MAX_TEXT_BYTES), b"")))
+    path, real = request.path, resolve(request.path)
+    with lock("edits"):  # two edits of one file must not both start from its old content
         with open_regular(real) as file:
             stored = file.read(MAX_TEXT_BYTES + 1)
         require_writable(real)
@@ -31,20 +36,20 @@ def edit_file(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceC
         for number, (old, new, replace_all) in enumerate(edits, 1):
             try:
                 content, count = _replace(content, old.encode(), new.encode(), replace_all, path)
-            except Refusal as refusal:
-                if refusal.reason == "NO_MATCH":  # the likelier cause, where it applies
+            except RpcError as error:
+                if error.reason == "NO_MATCH":  # the likelier cause, where it applies
                     text.require_storable(set(old), content)
                 if len(edits) > 1:
                     which = f"Edit {number} of {len(edits)} failed, so none was made"
-                    refusal.message = f"{which}: {refusal.message}"
+                    raise RpcError(error.code, error.reason, f"{which}: {error}") from None
                 raise
             replacements += count
         # A character that matched is in the file as UTF-8 already.
         text.require_storable({c for old, new, _ in edits for c in set(new) - set(old)}, content)
-        if not request.get("dry_run"):
+        if not request.dry_run:
             with replacing(real) as draft:
                 draft.write(text.stored(content))
-    name = real.removeprefix(f"{place.workspace}/")
+    name = real.removeprefix(f"{WORKSPACE}/")
     return {"replacements": replacements, "diff": unified_diff(name, text.content, content)}
 
 
@@ -52,13 +57,10 @@ def _replace(
     content: bytes, old: bytes, new: bytes, replace_all: bool, path: str
 ) -> tuple[bytes, int]:
     if old == new:
-        raise Refusal("INVALID_ARGUMENT", "BAD_EDIT", "old_string and new_string are the same.")
+        raise RpcError("INVALID_ARGUMENT", "BAD_EDIT", "old_string and new_string are the same.")
     if not old and content:
-        raise Refusal(
-            "INVALID_ARGUMENT",
-            "BAD_EDIT",
-            "old_string is empty. To insert text, replace a line next to it with both.",
-        )
+        message = "old_string is empty. To insert text, replace a line next to it with both."
+        raise RpcError("INVALID_ARGUMENT", "BAD_EDIT", message)
     if not old:
         return new, 1
     text, needle = _with_newlines(content), _with_newlines(old)
@@ -87,14 +89,14 @@ def _find(text: bytes, needle: bytes, replace_all: bool, path: str) -> list[int]
         starts.append(at)
     if not starts:
         message = f"old_string was not found in {path}. {nearest_match(text, needle)}"
-        raise Refusal("FAILED_PRECONDITION", "NO_MATCH", message)
+        raise RpcError("FAILED_PRECONDITION", "NO_MATCH", message)
     if replace_all and len(starts) > most:
         message = f"old_string matches more than {most:,} places. Use a command such as sed."
-        raise Refusal("INVALID_ARGUMENT", "BAD_EDIT", message)
+        raise RpcError("INVALID_ARGUMENT", "BAD_EDIT", message)
     if len(starts) > 1 and not replace_all:
         count = f"more than {most}" if len(starts) > most else len(starts)
         lines = ", ".join(map(str, sorted({line_number(text, at) for at in starts[:most]})))
-        raise Refusal(
+        raise RpcError(
             "FAILED_PRECONDITION",
             "AMBIGUOUS_MATCH",
             f"old_string matches {count} places in {path}, at lines {lines}. "
@@ -135,7 +137,7 @@ def _with_endings_of(matched: bytes, new: bytes, usual: bytes) -> bytes:
 
 def _require_editable(size: int, path: str) -> None:
     if size > MAX_TEXT_BYTES:
-        raise Refusal(
+        raise RpcError(
             "FAILED_PRECONDITION",
             "FILE_TOO_LARGE",
             f"An edit takes files of up to {MAX_TEXT_BYTES >> 20} MiB, before and after, and "

@@ -1,6 +1,5 @@
 """Keeps a set-up's edits to recorded files out of snapshots, also as those files change again."""
 
-from .context import WorkspaceContext
 from .objects import ObjectWriter
 
 MAX_MERGED_BYTES = 16 * 1024 * 1024
@@ -13,30 +12,26 @@ Version = tuple[bytes, bytes] | None
 Edits = dict[bytes, tuple[Version, Version, tuple[Version, Version]]]
 
 
-def recorded_version(
-    place: WorkspaceContext, objects: ObjectWriter, edits: Edits, path: bytes, on_disk: Version
-) -> Version:
+def recorded_version(objects: ObjectWriter, edits: Edits, path: bytes, on_disk: Version) -> Version:
     """The file as it would be without the excluded edit."""
     before, after, (last_on_disk, recorded) = edits[path]
     if on_disk != last_on_disk:
-        recorded = _merge(place, objects, after, before, on_disk)
+        recorded = _merge(objects, after, before, on_disk)
         edits[path] = (before, after, (on_disk, recorded))
     return recorded
 
 
 def version_for_disk(
-    place: WorkspaceContext, objects: ObjectWriter, edits: Edits, path: bytes, recorded: Version
+    objects: ObjectWriter, edits: Edits, path: bytes, recorded: Version
 ) -> Version:
     """The file with the excluded edit made again."""
     before, after, _ = edits[path]
-    on_disk = _merge(place, objects, before, after, recorded)
+    on_disk = _merge(objects, before, after, recorded)
     edits[path] = (before, after, (on_disk, recorded))
     return on_disk
 
 
-def _merge(
-    place: WorkspaceContext, objects: ObjectWriter, base: Version, ours: Version, theirs: Version
-) -> Version:
+def _merge(objects: ObjectWriter, base: Version, ours: Version, theirs: Version) -> Version:
     if theirs == base:
         return ours
     if not (base and ours and theirs) or _SYMLINK in (base[0], ours[0], theirs[0]):
@@ -46,19 +41,19 @@ def _merge(
         return mode, ours[1] if theirs[1] == base[1] else theirs[1]
     from .merge import merge
 
-    objects.finish()
-    contents = _read_blobs(place, [base[1], ours[1], theirs[1]])
+    objects.close()
+    contents = _read_blobs([base[1], ours[1], theirs[1]])
     return mode, objects.add(b"blob", merge(*contents)) if contents else theirs[1]
 
 
-def _read_blobs(place: WorkspaceContext, ids: list[bytes]) -> list[bytes]:
+def _read_blobs(ids: list[bytes]) -> list[bytes]:
     """Gives none if one is too large."""
     from subprocess import PIPE
 
     from .programs import git
 
     contents = []
-    with git(place, "cat-file", "--batch=%(objectsize)", stdin=PIPE) as program:
+    with git("cat-file", "--batch=%(objectsize)", stdin=PIPE) as program:
         for blob_id in ids:
             program.send(blob_id.hex().encode() + b"\n")
             if (size := int(program.output.readline())) > MAX_MERGED_BYTES:

@@ -7,36 +7,33 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from .context import (
-    CHUNK_BYTES,
-    MAX_LISTING_BYTES,
-    Json,
-    Refusal,
-    WorkspaceContext,
-    draft_name,
-    open_folder,
-    shown,
-)
+from ..frames import RpcError
+from .context import CHUNK_BYTES, Context, Json, draft_name, open_folder, resolve, shown
 from .text_format import Text
 
+if TYPE_CHECKING:
+    from workcell.sandbox import v1 as pb
+
 DEFAULT_PAGE_SIZE = 1000
+# For a listing or a search: leaves room in a reply of 1 MiB.
+MAX_LISTING_BYTES = 900_000
 MAX_TEXT_BYTES = 16 * 1024 * 1024
 
 _KINDS = {stat.S_IFREG: "FILE", stat.S_IFDIR: "DIRECTORY", stat.S_IFLNK: "SYMLINK"}
 
 
-def write_file(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    if request.get("path", "").endswith("/"):
+def write_file(request: "pb.WriteFileRequest", context: Context) -> Json:
+    if request.path.endswith("/"):
         raise OSError(errno.EISDIR, "The path names a folder")
-    real = place.resolve(request)
+    real = resolve(request.path, request.allow_outside_workspace)
     created = not os.path.lexists(real)
-    kept = ""
-    with replacing(real, request.get("mode")) as draft:
-        if request.get("keep_format") and not created:
-            source, kept = _in_format_of(real, request["path"], source)
-        size = copy(source, draft, place.disk_bytes)
+    source, kept = context.source, ""
+    with replacing(real, request.mode) as draft:
+        if request.keep_format and not created:
+            source, kept = _in_format_of(real, request.path, source)
+        size = copy(source, draft, context.disk_bytes)
     return {"size_bytes": size, "created": created, "kept_format": kept}
 
 
@@ -46,51 +43,45 @@ def _in_format_of(real: str, path: str, source: BinaryIO) -> tuple[BinaryIO, str
         new += chunk
         if len(new) > MAX_TEXT_BYTES:
             message = f"keep_format takes up to {MAX_TEXT_BYTES >> 20} MiB."
-            raise Refusal("FAILED_PRECONDITION", "FILE_TOO_LARGE", message)
+            raise RpcError("FAILED_PRECONDITION", "FILE_TOO_LARGE", message)
     with open_regular(real) as file:
         old = Text(file.read(MAX_TEXT_BYTES), path, is_whole=not file.read(1))
     data, kept = old.rewritten(bytes(new))
     return io.BytesIO(data), kept
 
 
-def read_file(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    with open_regular(place.resolve(request)) as file:
+def read_file(request: "pb.ReadFileRequest", context: Context) -> Json:
+    with open_regular(resolve(request.path, request.allow_outside_workspace)) as file:
         # Stops at today's size, so that a growing log ends. Files in /proc claim to be empty.
-        size = os.fstat(file.fileno()).st_size or place.disk_bytes
-        offset = min(request.get("offset", 0), size)
-        left = min(request.get("max_bytes") or size, size - offset)
+        size = os.fstat(file.fileno()).st_size or context.disk_bytes
+        offset = min(request.offset, size)
+        left = min(request.max_bytes or size, size - offset)
         file.seek(offset)
         while left and (chunk := file.read(min(left, CHUNK_BYTES))):
-            sink.write(chunk)
+            context.sink.write(chunk)
             left -= len(chunk)
     return {}
 
 
-def list_directory(
-    request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext
-) -> Json:
+def list_directory(request: "pb.ListDirectoryRequest", context: Context) -> Json:
     try:
-        after = bytes.fromhex(request.get("page_token", ""))
+        after = bytes.fromhex(request.page_token)
     except ValueError:
-        raise Refusal(
-            "INVALID_ARGUMENT", "BAD_PAGE_TOKEN", "Pass next_page_token on as it came."
-        ) from None
-    real = place.resolve(request)
+        message = "Pass next_page_token on as it came."
+        raise RpcError("INVALID_ARGUMENT", "BAD_PAGE_TOKEN", message) from None
+    real = resolve(request.path, request.allow_outside_workspace)
     entries: list[Json] = []
-    token, size = "", 0
+    token, size, page_size = "", 0, request.page_size or DEFAULT_PAGE_SIZE
     with open_folder(real) as folder:
         for name in sorted(name for name in os.listdir(os.fsencode(real)) if name > after):
-            if len(entries) == (request.get("page_size") or DEFAULT_PAGE_SIZE) or (
-                size > MAX_LISTING_BYTES
-            ):
+            if len(entries) == page_size or size > MAX_LISTING_BYTES:
                 token = after.hex()
                 break
             with suppress(FileNotFoundError):
                 entries.append(_describe(name, folder))
                 size += len(json.dumps(entries[-1])) + 2
             after = name
-    sink.write(json.dumps({"entries": entries, "next_page_token": token}).encode())
-    return {}
+    return context.long_reply({"entries": entries, "next_page_token": token})
 
 
 def _describe(name: bytes, folder: int) -> Json:
@@ -110,11 +101,8 @@ def copy(source: BinaryIO, target: BinaryIO, limit: int) -> int:
     while chunk := source.read(CHUNK_BYTES):
         size += len(chunk)
         if size > limit:
-            raise Refusal(
-                "RESOURCE_EXHAUSTED",
-                "DISK_LIMIT",
-                f"The upload is larger than the sandbox's disk limit of {limit:,} bytes.",
-            )
+            message = f"The upload is larger than the sandbox's disk limit of {limit:,} bytes."
+            raise RpcError("RESOURCE_EXHAUSTED", "DISK_LIMIT", message)
         target.write(chunk)
     return size
 
@@ -175,8 +163,5 @@ def _require_regular(real: str, status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, real)
     if not stat.S_ISREG(status.st_mode):
-        raise Refusal(
-            "FAILED_PRECONDITION",
-            "NOT_A_FILE",
-            f"{shown(real)} is a FIFO, socket or device, not a regular file.",
-        )
+        message = f"{shown(real)} is a FIFO, socket or device, not a regular file."
+        raise RpcError("FAILED_PRECONDITION", "NOT_A_FILE", message)

@@ -4,7 +4,8 @@ import re
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from .context import WorkspaceContext
+from ..layout import WORKSPACE, tool
+from .context import git_dir
 
 if TYPE_CHECKING:
     from .programs import Program
@@ -37,8 +38,7 @@ def git_refuses(name: bytes, is_symlink: bool) -> bool:
 class GitIgnores:
     """Asks git about the workspace's .gitignore files. It starts at the first question."""
 
-    def __init__(self, place: WorkspaceContext, stack: ExitStack) -> None:
-        self._place = place
+    def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
         self._git: Program | None = None
 
@@ -55,14 +55,13 @@ class GitIgnores:
 
         from .programs import running
 
-        place = self._place
         return self._stack.enter_context(
             running(
-                [*place.git, "check-ignore", "--no-index", "--stdin", "-z", "-v", "-n"],
-                place.workspace,
+                [*tool("git"), "check-ignore", "--no-index", "--stdin", "-z", "-v", "-n"],
+                WORKSPACE,
                 CHECK_SECONDS,
                 stdin=PIPE,
-                variables={"GIT_DIR": place.git_dir(), "GIT_WORK_TREE": place.workspace},
+                variables={"GIT_DIR": git_dir(), "GIT_WORK_TREE": WORKSPACE},
                 good_codes=(0, 1),
             )
         )

@@ -91,7 +91,7 @@ def _follow_moves(lines: list[bytes], ours: list[_Hunk], theirs: list[_Hunk]) ->
 def _overlaps(
     ours: list[_Hunk], theirs: list[_Hunk]
 ) -> list[tuple[int, int, list[_Hunk], list[_Hunk]]]:
-    """Stretches of the base, each with both sides' hunks in it. Neighbours don't overlap."""
+    """Stretches of the base, each with both sides' hunks in it. They don't overlap."""
     groups: list[tuple[int, int, list[_Hunk], list[_Hunk]]] = []
     sided = [(hunk, 0) for hunk in ours] + [(hunk, 1) for hunk in theirs]
     for hunk, side in sorted(sided, key=lambda each: each[0][:2]):

@@ -1,27 +1,28 @@
 """What git does with snapshots: reading from them, and making and applying patches."""
 
 import base64
-import json
 import os
 import re
 import shutil
-import struct
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from subprocess import PIPE
-from typing import BinaryIO, NamedTuple
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from .context import CHUNK_BYTES, Json, Refusal, WorkspaceContext, draft_folder, shown
+from ..frames import DIFF_HEADER, RpcError
+from ..layout import DRAFT_PREFIX, STATE, WORKSPACE
+from .context import CHUNK_BYTES, Context, Json, lock, shown
 from .excluded_edits import version_for_disk
 from .files import copy, postdate
 from .objects import ObjectWriter
 from .programs import Program, ProgramError, git
 from .snapshots import EXECUTABLE, FILE, SYMLINK, History, record
 
+if TYPE_CHECKING:
+    from workcell.sandbox import v1 as pb
+
 MAX_PATHSPECS = 100  # with more changed files, git compares everything and we pick
-# What starts each piece of a diff: the lengths of the path and of the data that follow.
-PIECE_HEADER = struct.Struct(">HI")
 MAX_READ_BYTES = 700_000  # in base64, it fits a reply of 1 MiB
 
 FOLDER_MODE = b"040000"
@@ -41,27 +42,27 @@ class Change(NamedTuple):
     blob_id: bytes
 
 
-def diff(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    old = request["from_snapshot_id"]
-    new = request.get("to_snapshot_id") or record(place)["snapshot_id"]
-    since = request.get("changed_since_snapshot_id") or old
-    with _snapshots(place, old, new, since):
+def diff(request: "pb.DiffRequest", context: Context) -> Json:
+    old = request.from_snapshot_id
+    new = request.to_snapshot_id or record(context)["snapshot_id"]
+    since = request.changed_since_snapshot_id or old
+    with _snapshots(old, new, since):
         wanted, pathspecs = None, []
         if since != old:
-            wanted = {change.path for change in changes_between(place, since, new)}
+            wanted = {change.path for change in changes_between(since, new)}
             if not wanted:
-                _require_snapshot(place, old)
+                _require_snapshot(old)
                 return {}
             if len(wanted) <= MAX_PATHSPECS:
                 pathspecs = list(map(os.fsdecode, wanted))
         options = ("--patch", "--binary", "--full-index")
-        with git(place, *_DIFF_TREE, *options, old, new, "--", *pathspecs) as program:
+        with git(*_DIFF_TREE, *options, old, new, "--", *pathspecs) as program:
             paths = [change.path for change in _read_changes(program)]
             for path, data in _pieces(program, paths):
                 if wanted is None or path in wanted:
-                    sink.write(PIECE_HEADER.pack(len(path), len(data)) + path + data)
+                    context.sink.write(DIFF_HEADER.pack(len(path), len(data)) + path + data)
     for path in sorted((wanted or set()).difference(paths)):
-        sink.write(PIECE_HEADER.pack(len(path), 0) + path)
+        context.sink.write(DIFF_HEADER.pack(len(path), 0) + path)
     return {}
 
 
@@ -82,81 +83,80 @@ def _pieces(program: Program, paths: list[bytes]) -> Iterator[tuple[bytes, bytea
         yield path, piece
 
 
-def read_snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    snapshot_id, path = request["snapshot_id"], os.path.normpath(request["path"])
+def read_snapshot(request: "pb.ReadSnapshotRequest", context: Context) -> Json:
+    snapshot_id, path = request.snapshot_id, os.path.normpath(request.path)
     if os.path.isabs(path) or path.split("/")[0] == "..":
-        raise Refusal("INVALID_ARGUMENT", "BAD_PATH", "Give a path within the workspace.")
-    with _snapshots(place, snapshot_id):
+        raise RpcError("INVALID_ARGUMENT", "BAD_PATH", "Give a path within the workspace.")
+    with _snapshots(snapshot_id):
         entry = [FOLDER_MODE, b"tree", snapshot_id.encode()]
         if path != ".":
-            with git(place, "ls-tree", "-z", "--long", snapshot_id, "--", path) as program:
+            with git("ls-tree", "-z", "--long", snapshot_id, "--", path) as program:
                 entry = program.output.read().partition(b"\t")[0].split()
         reply: Json = {}
         if entry:
-            data, size = _read_entry(place, entry)
+            data, size = _read_entry(entry)
             encoded = base64.b64encode(data).decode()
             reply = {"kind": _KINDS[entry[0]], "data": encoded, "size_bytes": size}
-    sink.write(json.dumps(reply).encode())
-    return {}
+    return context.long_reply(reply)
 
 
-def _read_entry(place: WorkspaceContext, entry: list[bytes]) -> tuple[bytes, int]:
+def _read_entry(entry: list[bytes]) -> tuple[bytes, int]:
     if entry[1] == b"tree":
-        with git(place, "ls-tree", "-r", "-z", "--name-only", entry[2].decode()) as program:
+        with git("ls-tree", "-r", "-z", "--name-only", entry[2].decode()) as program:
             paths = sorted(iter(program.read_field, b""), key=lambda path: path.count(b"/"))
         listing = b"".join(path + b"\0" for path in paths)
         return listing[: listing.rfind(b"\0", 0, MAX_READ_BYTES) + 1], len(listing)
-    with git(place, "cat-file", "blob", entry[2].decode()) as program:
+    with git("cat-file", "blob", entry[2].decode()) as program:
         data = program.output.read(MAX_READ_BYTES)
         program.stop()
     return data, int(entry[3])
 
 
-def apply_patch(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    base = request["base_snapshot_id"]
-    with _snapshots(place, base), tempfile.TemporaryDirectory(dir=place.state_dir) as scratch:
+def apply_patch(request: "pb.ApplyPatchRequest", context: Context) -> Json:
+    base = request.base_snapshot_id
+    with _snapshots(base), TemporaryDirectory(dir=STATE) as scratch:
         with open(f"{scratch}/patch", "w+b") as patch:
-            if not copy(source, patch, place.disk_bytes):
-                _require_snapshot(place, base)
+            if not copy(context.source, patch, context.disk_bytes):
+                _require_snapshot(base)
                 return {"snapshot_id": base}
             patch.seek(0)
-            result = _patched_tree(place, base, patch, f"{scratch}/index")
-        changes = changes_between(place, base, result)
+            result = _patched_tree(base, patch, f"{scratch}/index")
+        changes = changes_between(base, result)
         for change in changes:
             if change.mode not in (FILE, EXECUTABLE, SYMLINK, _ABSENT):
                 raise _does_not_apply(f"{shown(change.path)} is a submodule, not a file")
-        if not request.get("snapshot_only"):
-            _check_out(place, changes)
+        if not request.snapshot_only:
+            _check_out(changes)
     return {"snapshot_id": result}
 
 
-def _patched_tree(place: WorkspaceContext, base: str, patch: BinaryIO, index: str) -> str:
+def _patched_tree(base: str, patch: BinaryIO, index: str) -> str:
     """Git patches an index, never the workspace, and refuses paths in `.git` or outside."""
-    with git(place, "read-tree", base, index=index):
+    with git("read-tree", base, index=index):
         pass
     try:
-        with git(place, "apply", "--cached", "--whitespace=nowarn", stdin=patch, index=index):
+        with git("apply", "--cached", "--whitespace=nowarn", stdin=patch, index=index):
             pass
-        with git(place, "write-tree", index=index) as program:
+        with git("write-tree", index=index) as program:
             return program.output.read().decode().strip()
     except ProgramError as error:
         raise _does_not_apply(re.sub(r"(?m)^(error|fatal): ", "", error.complaint)) from None
 
 
-def _check_out(place: WorkspaceContext, changes: list[Change]) -> None:
+def _check_out(changes: list[Change]) -> None:
     """All that can fail comes first, and then only removals and renames are left."""
-    top = os.fsencode(place.workspace)
-    with place.lock(History.LOCK), draft_folder(place.workspace) as drafts:
-        history = History(place)
-        changes = _with_excluded_edits(place, history, changes)
+    top = os.fsencode(WORKSPACE)
+    with lock(History.LOCK), TemporaryDirectory("", DRAFT_PREFIX, WORKSPACE) as drafts:
+        history = History()
+        changes = _with_excluded_edits(history, changes)
         written = [change for change in changes if change.mode != _ABSENT]
-        with git(place, "cat-file", "--batch=%(objectsize)", stdin=PIPE) as program:
+        with git("cat-file", "--batch=%(objectsize)", stdin=PIPE) as program:
             for number, change in enumerate(written):
                 _write_blob(program, change, f"{drafts}/{number}")
         for change in changes:
             _require_writable(top, change.path)
         for change in written:
-            history.hold(change.path)
+            history.track(change.path)
         history.save()
 
         for change in changes:
@@ -169,17 +169,15 @@ def _check_out(place: WorkspaceContext, changes: list[Change]) -> None:
             os.rename(draft, target)
 
 
-def _with_excluded_edits(
-    place: WorkspaceContext, history: History, changes: list[Change]
-) -> list[Change]:
-    objects, merged = ObjectWriter(place.git_dir()), []
-    for path, mode, blob_id in changes:
-        if path in history.edits:
-            recorded = None if mode == _ABSENT else (mode, bytes.fromhex(blob_id.decode()))
-            on_disk = version_for_disk(place, objects, history.edits, path, recorded)
-            mode, blob_id = (on_disk[0], on_disk[1].hex().encode()) if on_disk else (_ABSENT, b"")
-        merged.append(Change(path, mode, blob_id))
-    objects.finish()
+def _with_excluded_edits(history: History, changes: list[Change]) -> list[Change]:
+    merged = []
+    with ObjectWriter() as objects:
+        for path, mode, blob_id in changes:
+            if path in history.edits:
+                recorded = None if mode == _ABSENT else (mode, bytes.fromhex(blob_id.decode()))
+                found = version_for_disk(objects, history.edits, path, recorded)
+                mode, blob_id = (found[0], found[1].hex().encode()) if found else (_ABSENT, b"")
+            merged.append(Change(path, mode, blob_id))
     return merged
 
 
@@ -246,8 +244,8 @@ def _make_way(top: bytes, path: bytes) -> None:
         shutil.rmtree(obstacle)
 
 
-def changes_between(place: WorkspaceContext, old: str, new: str) -> list[Change]:
-    with _snapshots(place, old, new), git(place, *_DIFF_TREE, old, new, "--") as program:
+def changes_between(old: str, new: str) -> list[Change]:
+    with _snapshots(old, new), git(*_DIFF_TREE, old, new, "--") as program:
         return _read_changes(program)
 
 
@@ -261,7 +259,7 @@ def _read_changes(program: Program) -> list[Change]:
 
 
 @contextmanager
-def _snapshots(place: WorkspaceContext, *ids: str) -> Iterator[None]:
+def _snapshots(*ids: str) -> Iterator[None]:
     """Looks the ids up only if git fails, which saves a process on every step."""
     for snapshot_id in ids:
         if not re.fullmatch("[0-9a-f]{40}", snapshot_id):
@@ -270,29 +268,23 @@ def _snapshots(place: WorkspaceContext, *ids: str) -> Iterator[None]:
         yield
     except ProgramError:
         for snapshot_id in ids:
-            _require_snapshot(place, snapshot_id)
+            _require_snapshot(snapshot_id)
         raise
 
 
-def _require_snapshot(place: WorkspaceContext, snapshot_id: str) -> None:
+def _require_snapshot(snapshot_id: str) -> None:
     try:
-        with git(place, "cat-file", "-e", snapshot_id + "^{tree}"):
+        with git("cat-file", "-e", snapshot_id + "^{tree}"):
             pass
     except ProgramError:
         raise _unknown(snapshot_id) from None
 
 
-def _unknown(snapshot_id: str) -> Refusal:
-    return Refusal(
-        "NOT_FOUND",
-        "SNAPSHOT_NOT_FOUND",
-        f"This sandbox has no snapshot {snapshot_id!r}. A snapshot lives where it was taken.",
-    )
+def _unknown(snapshot_id: str) -> RpcError:
+    message = f"This sandbox has no snapshot {snapshot_id!r}. A snapshot lives where it was taken."
+    return RpcError("NOT_FOUND", "SNAPSHOT_NOT_FOUND", message)
 
 
-def _does_not_apply(why: str) -> Refusal:
-    return Refusal(
-        "FAILED_PRECONDITION",
-        "PATCH_DOES_NOT_APPLY",
-        f"The patch does not apply, and nothing was changed: {why}",
-    )
+def _does_not_apply(why: str) -> RpcError:
+    message = f"The patch does not apply, and nothing was changed: {why}"
+    return RpcError("FAILED_PRECONDITION", "PATCH_DOES_NOT_APPLY", message)

@@ -8,7 +8,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from io import BufferedReader
 from typing import IO
 
-from .context import CHUNK_BYTES, Refusal, WorkspaceContext
+from ..frames import RpcError
+from ..layout import tool
+from .context import CHUNK_BYTES, git_dir
 
 GIT_SECONDS = 600
 MAX_COMPLAINT_BYTES = 1200
@@ -16,7 +18,7 @@ MAX_COMPLAINT_BYTES = 1200
 _ENVIRONMENT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1", "GIT_FLUSH": "1"}
 
 
-class ProgramError(Refusal):
+class ProgramError(RpcError):
     def __init__(self, status: int, complaint: str) -> None:
         message = f"The sandbox's git or rg ended with status {status}. {complaint}"
         super().__init__("FAILED_PRECONDITION", "PROGRAM_FAILED", message)
@@ -35,7 +37,8 @@ class Program:
     def send(self, data: bytes) -> None:
         assert self._process.stdin
         try:
-            os.write(self._process.stdin.fileno(), data)
+            while data:
+                data = data[os.write(self._process.stdin.fileno(), data) :]
         except BrokenPipeError:
             raise EOFError from None
 
@@ -95,7 +98,7 @@ def running(
         finally:
             watchdog.cancel()
         if program.is_late:
-            raise Refusal("DEADLINE_EXCEEDED", "TIMEOUT", f"This took more than {seconds} s.")
+            raise RpcError("DEADLINE_EXCEEDED", "TIMEOUT", f"This took more than {seconds} s.")
         if process.returncode not in good_codes and not program.is_stopped:
             complaints.seek(0)
             text = complaints.read(MAX_COMPLAINT_BYTES).decode(errors="replace").strip()
@@ -103,12 +106,10 @@ def running(
 
 
 def git(
-    place: WorkspaceContext,
-    *arguments: str,
-    stdin: IO[bytes] | int = subprocess.DEVNULL,
-    index: str = "index",
+    *arguments: str, stdin: IO[bytes] | int = subprocess.DEVNULL, index: str = "index"
 ) -> AbstractContextManager[Program]:
     """Runs away from the workspace, so that no .gitattributes has a say."""
-    folder = place.git_dir()
+    folder = git_dir()
     variables = {"GIT_DIR": folder, "GIT_INDEX_FILE": index, "GIT_LITERAL_PATHSPECS": "1"}
-    return running([*place.git, *arguments], folder, GIT_SECONDS, stdin=stdin, variables=variables)
+    argv = [*tool("git"), *arguments]
+    return running(argv, folder, GIT_SECONDS, stdin=stdin, variables=variables)

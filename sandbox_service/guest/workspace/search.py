@@ -5,19 +5,16 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from .context import (
-    DRAFT_PREFIX,
-    MAX_LISTING_BYTES,
-    Json,
-    Refusal,
-    WorkspaceContext,
-    clipped,
-    shown,
-)
-from .files import open_regular
+from ..frames import RpcError
+from ..layout import DRAFT_PREFIX, WORKSPACE, tool
+from .context import Context, Json, clipped, resolve, shown
+from .files import MAX_LISTING_BYTES, open_regular
 from .programs import Program, ProgramError, running
+
+if TYPE_CHECKING:
+    from workcell.sandbox import v1 as pb
 
 DEFAULT_PATHS = 1000
 DEFAULT_LINES = 200
@@ -35,49 +32,47 @@ _BINARY_NOTE = re.compile(rb"(?s).*?: (WARNING: stopped searching binary|binary 
 Item = TypeVar("Item")
 
 
-def glob(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    folder = place.resolve(request)
-    paths = sorted(_matching(place, folder, request["pattern"]))
-    found = (_from_top(place, folder, path) for path in paths)
-    kept, truncated = _first(found, request.get("max_results") or DEFAULT_PATHS)
-    sink.write(json.dumps({"paths": kept, "truncated": truncated}).encode())
-    return {}
+def glob(request: "pb.GlobRequest", context: Context) -> Json:
+    folder = resolve(request.path)
+    paths = sorted(_matching(folder, request.pattern))
+    found = (_from_top(folder, path) for path in paths)
+    kept, truncated = _first(found, request.max_results or DEFAULT_PATHS)
+    return context.long_reply({"paths": kept, "truncated": truncated})
 
 
-def grep(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    folder, target = place.resolve(request), "."
+def grep(request: "pb.GrepRequest", context: Context) -> Json:
+    folder, target = resolve(request.path), "."
     options = [
         *("--line-number", "--with-filename", "--no-heading", "--crlf", "--sort=path"),
         *("--max-columns-preview", f"--max-columns={MAX_LINE_BYTES * 2}"),
-        "--ignore-case" if request.get("ignore_case") else "--case-sensitive",
-        f"--regexp={request['pattern']}",
+        "--ignore-case" if request.ignore_case else "--case-sensitive",
+        f"--regexp={request.pattern}",
     ]
     only = None
     if not os.path.isdir(folder):
         open_regular(folder).close()
         folder, target = os.path.dirname(folder), f"./{os.path.basename(folder)}"
-    elif pattern := request.get("glob"):
-        only = _matching(place, folder, pattern)
+    elif pattern := request.glob:
+        only = _matching(folder, pattern)
         options.append(_glob_option(folder, pattern))
-    with _rg(place, folder, options, target) as program:
+    with _rg(folder, options, target) as program:
         found: Iterator[Json] = (
-            {"path": _from_top(place, folder, path), "line_number": number, "text": text}
+            {"path": _from_top(folder, path), "line_number": number, "text": text}
             for path, number, text in _read_matches(program)
             if only is None or path in only
         )
-        kept, truncated = _first(found, request.get("max_results") or DEFAULT_LINES)
+        kept, truncated = _first(found, request.max_results or DEFAULT_LINES)
         if truncated:
             program.stop()
     kept.sort(key=lambda match: match["path"])
-    sink.write(json.dumps({"matches": kept, "truncated": truncated}).encode())
-    return {}
+    return context.long_reply({"matches": kept, "truncated": truncated})
 
 
-def _matching(place: WorkspaceContext, folder: str, pattern: str) -> set[bytes]:
+def _matching(folder: str, pattern: str) -> set[bytes]:
     """rg lets a glob bring ignored files back, so a listing without the glob has its say too."""
     listings = []
     for options in (["--files", _glob_option(folder, pattern)], ["--files"]):
-        with _rg(place, folder, options, ".") as program:
+        with _rg(folder, options, ".") as program:
             listings.append(set(program.output.read().split(b"\0")[:-1]))
     return listings[0] & listings[1]
 
@@ -90,8 +85,8 @@ def _glob_option(folder: str, pattern: str) -> str:
 
 
 @contextmanager
-def _rg(place: WorkspaceContext, folder: str, options: list[str], target: str) -> Iterator[Program]:
-    argv = [*place.rg, *_OPTIONS, *options, "--glob=!.git", f"--glob=!{DRAFT_PREFIX}*", target]
+def _rg(folder: str, options: list[str], target: str) -> Iterator[Program]:
+    argv = [*tool("rg"), *_OPTIONS, *options, "--glob=!.git", f"--glob=!{DRAFT_PREFIX}*", target]
     try:
         with running(argv, folder, SEARCH_SECONDS, good_codes=(0, 1)) as program:
             yield program
@@ -100,7 +95,7 @@ def _rg(place: WorkspaceContext, folder: str, options: list[str], target: str) -
             raise
         if error.complaint:  # with none, some file was unreadable
             message = f"The pattern is not valid: {error.complaint}"
-            raise Refusal("INVALID_ARGUMENT", "BAD_PATTERN", message) from None
+            raise RpcError("INVALID_ARGUMENT", "BAD_PATTERN", message) from None
 
 
 def _read_matches(program: Program) -> Iterator[tuple[bytes, int, str]]:
@@ -112,9 +107,9 @@ def _read_matches(program: Program) -> Iterator[tuple[bytes, int, str]]:
             yield path, int(number), clipped(shown(text), MAX_LINE_BYTES)
 
 
-def _from_top(place: WorkspaceContext, folder: str, path: bytes) -> str:
+def _from_top(folder: str, path: bytes) -> str:
     whole = os.path.normpath(os.path.join(folder, os.fsdecode(path)))
-    return shown(whole.removeprefix(f"{place.workspace}/"))
+    return shown(whole.removeprefix(f"{WORKSPACE}/"))
 
 
 def _first(found: Iterator[Item], most: int) -> tuple[list[Item], bool]:

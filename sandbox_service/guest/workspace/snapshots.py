@@ -6,12 +6,17 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
-from .context import CHUNK_BYTES, DRAFT_PREFIX, Json, Refusal, WorkspaceContext, clipped, shown
+from ..frames import RpcError
+from ..layout import DRAFT_PREFIX, STATE, WORKSPACE
+from .context import CHUNK_BYTES, Context, Json, clipped, is_in_workspace, lock, shown
 from .excluded_edits import Edits, Version, recorded_version
 from .ignores import CACHE_MARKERS, GitIgnores, git_refuses, is_cache
 from .objects import ObjectWriter
+
+if TYPE_CHECKING:
+    from workcell.sandbox import v1 as pb
 
 MAX_EXCLUDED_PATHS = 100
 MAX_EXCLUDED_PATH_BYTES = 200
@@ -41,51 +46,50 @@ class History:
 
     LOCK = "snapshots"
 
-    def __init__(self, place: WorkspaceContext) -> None:
-        self._path = f"{place.state_dir}/history"
+    def __init__(self) -> None:
+        self._path = f"{STATE}/history"
         self.root: Record | None = None
-        self.held: set[bytes] = set()  # recorded whenever they exist, though `root` may lack them
+        self.tracked: set[bytes] = set()  # recorded whenever they exist, even if not in `root`
         self.excluded: set[bytes] = set()
         self.made: set[bytes] = set()  # folders whose first files are excluded, but no later ones
         self.edits: Edits = {}  # `root` has them, and the snapshots that callers get do not
         if os.path.exists(self._path):
             with open(self._path, "rb") as file:
                 stored = marshal.loads(file.read())
-            self.root, self.held, self.excluded, self.made, self.edits = stored
+            self.root, self.tracked, self.excluded, self.made, self.edits = stored
 
     def save(self) -> None:
         with open(f"{self._path}.draft", "wb") as draft:
-            draft.write(marshal.dumps((self.root, self.held, self.excluded, self.made, self.edits)))
+            marshal.dump((self.root, self.tracked, self.excluded, self.made, self.edits), draft)
         os.rename(draft.name, self._path)
 
-    def hold(self, path: bytes) -> None:
-        self.held.add(path)
-        self.held.update(path[: end + 1] for end, byte in enumerate(path) if byte == ord("/"))
+    def track(self, path: bytes) -> None:
+        self.tracked.add(path)
+        self.tracked.update(path[: end + 1] for end, byte in enumerate(path) if byte == ord("/"))
 
 
-def snapshot(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    return record(place, request.get("new_files", 0), request.get("paths", []))
+def snapshot(request: "pb.SnapshotRequest", context: Context) -> Json:
+    return record(context, request.new_files, request.paths)
 
 
-def record(place: WorkspaceContext, new_files: int = 0, paths: Iterable[str] = ()) -> Json:
-    with place.lock(History.LOCK):
-        history = History(place)
+def record(context: Context, new_files: int = 0, paths: Iterable[str] = ()) -> Json:
+    with lock(History.LOCK):
+        history = History()
         before = (history.root, len(history.excluded), dict(history.edits))
-        objects = ObjectWriter(place.git_dir())
+        objects = ObjectWriter()
         try:
-            with ExitStack() as stack:
-                walk = _Walk(place, history, objects, GitIgnores(place, stack), new_files)
-                focus = _focus(place, paths) if history.root else None
+            with objects, _Walk(context, history, objects, new_files) as walk:
+                focus = _focus(paths) if history.root else None
                 root = walk.folder(b"", history.root or _NO_FOLDER, focus, rules=0, closed=False)
             assert root
             if new_files == NEW_FILES_EXCLUDE_CHANGES and history.root:
                 _exclude_edits(history.edits, b"", history.root, root)
-            recorded = {
-                path: recorded_version(place, objects, history.edits, path, _version(root, path))
-                for path in history.edits
-            }
-            tree_id = _with_files(objects, root, recorded)[1]
-            objects.finish()
+            with objects:
+                recorded = {
+                    path: recorded_version(objects, history.edits, path, _version(root, path))
+                    for path in history.edits
+                }
+                tree_id = _with_files(objects, root, recorded)[1]
         except BaseException:
             objects.discard()
             raise
@@ -139,13 +143,13 @@ def _with_files(objects: ObjectWriter, folder: Record, files: dict[bytes, Versio
     return FOLDER, objects.add(b"tree", _tree(records), folder[1]), (records, frozenset(), 0)
 
 
-def _focus(place: WorkspaceContext, paths: Iterable[str]) -> Focus:
+def _focus(paths: Iterable[str]) -> Focus:
     focus: dict[bytes, Any] = {}
     for path in paths:
-        parent, name = os.path.split(os.path.join(place.workspace, path))
+        parent, name = os.path.split(os.path.join(WORKSPACE, path))
         link = os.path.normpath(os.path.join(os.path.realpath(parent), name))
-        for real in filter(place.holds, {link, os.path.realpath(link)}):
-            *folders, last = os.fsencode(os.path.relpath(real, place.workspace)).split(b"/")
+        for real in filter(is_in_workspace, {link, os.path.realpath(link)}):
+            *folders, last = os.fsencode(os.path.relpath(real, WORKSPACE)).split(b"/")
             if last in (b".", b".gitignore"):  # new rules can bring in files anywhere
                 return None
             level = focus
@@ -157,25 +161,21 @@ def _focus(place: WorkspaceContext, paths: Iterable[str]) -> Focus:
     return focus or None
 
 
-class _Walk:
+class _Walk(ExitStack):
     def __init__(
-        self,
-        place: WorkspaceContext,
-        history: History,
-        objects: ObjectWriter,
-        ignores: GitIgnores,
-        new_files: int,
+        self, context: Context, history: History, objects: ObjectWriter, new_files: int
     ) -> None:
+        super().__init__()
         self.left_out: list[bytes] = []
-        self._top = os.fsencode(place.workspace) + b"/"
+        self._top = os.fsencode(WORKSPACE) + b"/"
         self._history = history
         self._objects = objects
-        self._ignores = ignores
+        self._ignores = GitIgnores(self)
         self._exclude_new = bool(new_files)
         self._exclude_folders = new_files == NEW_FILES_EXCLUDE
         self._takes_all = history.root is None and not new_files
         self._started_ns = time.time_ns()
-        self._room = place.disk_bytes // 2  # the files take the other half
+        self._room = context.disk_bytes // 2  # the files take the other half
 
     def folder(
         self, path: bytes, old: Record, focus: Focus, rules: int, closed: bool
@@ -186,7 +186,7 @@ class _Walk:
             entries = {entry.name: entry for entry in listing}
         entries.pop(b".git", None)
         if path and not self._takes_all and any(name in entries for name in CACHE_MARKERS):
-            if old is _NO_FOLDER and path not in self._history.held:
+            if old is _NO_FOLDER and path not in self._history.tracked:
                 self.left_out.append(path)
                 return None
             closed = True
@@ -221,7 +221,7 @@ class _Walk:
             if new:
                 records[name] = new
 
-        if path in self._history.made and self.left_out[left_out_before:] and _holds_none(records):
+        if path in self._history.made and self.left_out[left_out_before:] and _no_files(records):
             self.left_out[left_out_before:] = [path]
         if old is not _NO_FOLDER and records == old_records:
             tree_id = old[1]
@@ -229,7 +229,7 @@ class _Walk:
             tree_id = self._objects.add(b"tree", _tree(records), old[1])
             for name, each in old_records.items():
                 if name not in records or (records[name][0] == FOLDER) != (each[0] == FOLDER):
-                    self._history.held.update(_paths(path + name, each))
+                    self._history.tracked.update(_paths(path + name, each))
         return FOLDER, tree_id, (records, ignored, rules if ignored else 0)
 
     def _admits(
@@ -249,8 +249,8 @@ class _Walk:
             pass
         elif self._takes_all:
             return True
-        elif path in self._history.held:
-            if is_folder and is_cache(name):  # back for the files that are held, and no others
+        elif path in self._history.tracked:
+            if is_folder and is_cache(name):  # back for the files that are tracked, and no others
                 self._history.excluded.add(path)
             return True
         elif closed or path in self._history.excluded or is_cache(name):
@@ -300,7 +300,7 @@ class _Walk:
             return None
         self._room -= status.st_size
         if self._room < 0:
-            raise Refusal(
+            raise RpcError(
                 "RESOURCE_EXHAUSTED",
                 "DISK_LIMIT",
                 "A snapshot keeps a copy of each file, and there is no room for one of "
@@ -347,7 +347,7 @@ def _paths(path: bytes, record: Record) -> Iterator[bytes]:
         yield from _paths(path + b"/" + name, each)
 
 
-def _holds_none(records: dict[bytes, Record]) -> bool:
+def _no_files(records: dict[bytes, Record]) -> bool:
     return all(each[1] == _EMPTY_TREE for each in records.values())
 
 

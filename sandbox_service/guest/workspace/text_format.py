@@ -8,7 +8,8 @@ import codecs
 import re
 from collections import Counter, defaultdict, deque
 
-from .context import Refusal, shown
+from ..frames import RpcError
+from .context import shown
 
 # UTF-32's little-endian mark starts with UTF-16's.
 _WIDE_ENCODINGS = ("UTF-32LE", "UTF-32BE", "UTF-16LE", "UTF-16BE")
@@ -61,7 +62,7 @@ class Text:
         try:
             self.require_storable(set(new.decode()), new)
         except UnicodeDecodeError:
-            raise Refusal("INVALID_ARGUMENT", "BAD_TEXT", "keep_format takes UTF-8.") from None
+            raise RpcError("INVALID_ARGUMENT", "BAD_TEXT", "keep_format takes UTF-8.") from None
         kept = [self._wide] if self._wide else []
         if self.content.startswith(codecs.BOM_UTF8):
             new = codecs.BOM_UTF8 + new.removeprefix(codecs.BOM_UTF8)
@@ -82,9 +83,9 @@ class Text:
             return f"is not UTF-8 (line {line} has the byte 0x{self.content[error.start]:02X})"
         return ""
 
-    def _refusal(self, cause: str, cure: str) -> Refusal:
+    def _refusal(self, cause: str, cure: str) -> RpcError:
         message = f"{self._path} {cause}. Nothing was changed. {cure}"
-        return Refusal("FAILED_PRECONDITION", "FILE_ENCODING", message)
+        return RpcError("FAILED_PRECONDITION", "FILE_ENCODING", message)
 
 
 def _with_endings_of(old: bytes, new: bytes) -> tuple[bytes, set[bytes]]:

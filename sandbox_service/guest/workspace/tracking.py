@@ -10,13 +10,18 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from subprocess import PIPE
-from typing import BinaryIO
+from typing import TYPE_CHECKING
 
-from .context import Json, Refusal, WorkspaceContext, draft_name
+from ..frames import RpcError
+from ..layout import STATE, WORKSPACE
+from .context import Context, Json, draft_name, lock
 from .ignores import CACHE_MARKERS, is_cache
 from .patches import changes_between
 from .programs import git
 from .snapshots import CLOCK_TICK_NS, EXECUTABLE, FILE
+
+if TYPE_CHECKING:
+    from workcell.sandbox import v1 as pb
 
 # For each of the three lists, as JSON: together they fit a reply of 1 MiB.
 MAX_LIST_BYTES = 300_000
@@ -26,10 +31,10 @@ PLACEHOLDER_AGE_SECONDS = 2
 _GIT = b".git"
 
 
-def track_files(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
-    top = os.fsencode(place.workspace) + b"/"
-    if patched := request.get("placeholder_snapshot_id"):
-        _write_placeholders(place, top, request["base_snapshot_id"], patched)
+def track_files(request: "pb.TrackFilesRequest", context: Context) -> Json:
+    top = os.fsencode(WORKSPACE) + b"/"
+    if patched := request.placeholder_snapshot_id:
+        _write_placeholders(top, request.base_snapshot_id, patched)
     stamps, reliable = {}, _keeps_access_times(top)
     for path, status in _walk(top, into_caches=True):
         try:
@@ -38,34 +43,34 @@ def track_files(request: Json, source: BinaryIO, sink: BinaryIO, place: Workspac
             stamps[path] = _stamp(os.lstat(top + path))
         except OSError:
             reliable = False
-    with open(f"{place.state_dir}/tracked", "wb") as file:
+    with open(f"{STATE}/tracked", "wb") as file:
         marshal.dump((stamps, reliable), file)
     with suppress(FileNotFoundError):
-        os.unlink(f"{place.state_dir}/file-use")
+        os.unlink(f"{STATE}/file-use")
     time.sleep(CLOCK_TICK_NS / 1e9)  # or a change could get the time that its file has now
     return {}
 
 
-def list_file_use(request: Json, source: BinaryIO, sink: BinaryIO, place: WorkspaceContext) -> Json:
+def list_file_use(request: "pb.ListFileUseRequest", context: Context) -> Json:
     """The first answer is kept, so that a repeat does not see what came after."""
-    kept = f"{place.state_dir}/file-use"
-    with place.lock("tracking"):
+    kept = f"{STATE}/file-use"
+    with lock("tracking"):
         if not os.path.exists(kept):
             with open(f"{kept}.draft", "w") as draft:
-                json.dump(_file_use(place), draft)
+                json.dump(_file_use(), draft)
             os.rename(draft.name, kept)
     with open(kept, "rb") as file:
-        sink.write(file.read())
+        context.sink.write(file.read())
     return {}
 
 
-def _file_use(place: WorkspaceContext) -> Json:
+def _file_use() -> Json:
     try:
-        with open(f"{place.state_dir}/tracked", "rb") as file:
+        with open(f"{STATE}/tracked", "rb") as file:
             stamps, reliable = marshal.load(file)
     except FileNotFoundError:
-        raise Refusal("FAILED_PRECONDITION", "NOT_TRACKING", "Call TrackFiles first.") from None
-    top = os.fsencode(place.workspace) + b"/"
+        raise RpcError("FAILED_PRECONDITION", "NOT_TRACKING", "Call TrackFiles first.") from None
+    top = os.fsencode(WORKSPACE) + b"/"
     reliable = reliable and not _commands_are_running()
     read: dict[bytes, None] = {}
     changed = []
@@ -147,11 +152,11 @@ def _commands_are_running() -> bool:
     return False
 
 
-def _write_placeholders(place: WorkspaceContext, top: bytes, base: str, patched: str) -> None:
+def _write_placeholders(top: bytes, base: str, patched: str) -> None:
     """Looking at a file's size leaves no trace, so each gets the size that it is going to have."""
-    changes = changes_between(place, base, patched)
+    changes = changes_between(base, patched)
     old = time.time() - PLACEHOLDER_AGE_SECONDS
-    with git(place, "cat-file", "--batch-check=%(objectsize)", stdin=PIPE) as program:
+    with git("cat-file", "--batch-check=%(objectsize)", stdin=PIPE) as program:
         for change in changes:
             if change.mode not in (FILE, EXECUTABLE):
                 continue

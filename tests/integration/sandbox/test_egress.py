@@ -17,8 +17,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from sandbox_service.drivers.docker.default_image import default_image_name
 from sandbox_service.drivers.docker.driver import DockerDriver
+from sandbox_service.drivers.docker.images import default_image_name
 from sandbox_service.egress.gate import Gate
 from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.settings import EgressSettings

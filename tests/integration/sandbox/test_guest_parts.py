@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sandbox_service.guest.counters import Counters
 
 from sandbox_service.guest import frames
-from sandbox_service.guest.counters import Counters
 from sandbox_service.guest.output import Output
 from sandbox_service.transport.channel import Channel
 

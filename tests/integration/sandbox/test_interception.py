@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import trustme
 
-from sandbox_service.drivers.docker.default_image import default_image_name
+from sandbox_service.drivers.docker.images import default_image_name
 from sandbox_service.settings import DEFAULT_BASE_IMAGE
 from tests.support import sandboxes
 from tests.support.registry import (

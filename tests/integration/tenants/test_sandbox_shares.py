@@ -9,7 +9,7 @@ from datetime import timedelta
 import docker
 import pytest
 
-from sandbox_service.lifecycle.slots import Slots
+from sandbox_service.lifecycle.quotas import Slots
 from tests.support.sandboxes import MIB, Stub, create, is_running, private_service, refused
 from tests.support.services import eventually
 

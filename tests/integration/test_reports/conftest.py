@@ -1,6 +1,6 @@
 import pytest
 
-from sandbox_service.drivers.docker.default_image import default_image_name
+from sandbox_service.drivers.docker.images import default_image_name
 from sandbox_service.settings import DEFAULT_BASE_IMAGE
 from tests.integration.test_reports.support import RUNNERS_IMAGE, open_project
 

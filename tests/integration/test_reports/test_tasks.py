@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from sandbox_service.drivers.docker.default_image import default_image_name
+from sandbox_service.drivers.docker.images import default_image_name
 from sandbox_service.settings import DEFAULT_BASE_IMAGE
 from tests.integration.test_reports import test_cargo as cargo
 from tests.integration.test_reports import test_go as go

@@ -2,7 +2,7 @@
 
 import json
 
-from sandbox_service.drivers.docker.default_image import default_image_name
+from sandbox_service.drivers.docker.images import default_image_name
 from sandbox_service.settings import DEFAULT_BASE_IMAGE
 from tests.support.stack import DONE, call, together, workspace
 from tests.support.web import THROUGH_THE_GATE

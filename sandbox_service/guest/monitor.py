@@ -1,19 +1,23 @@
-"""Watches the sandbox's limits while anything runs, and costs nothing while nothing does."""
+"""Enforces the sandbox's limits while anything runs, and costs nothing while nothing does."""
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from collections.abc import Callable
 
-from .counters import Counters
 from .disk import TOO_DEEP_BYTES, DiskMeter
 from .frames import TYPE_CHECKING
 from .loop import Callback, Loop
 from .processes import Processes
 
+# For each counter, its file under v2 and under v1, and the word before its value.
+_OOM_KILLS = ("memory.events", "memory/memory.oom_control"), b"oom_kill"
+_REFUSED_FORKS = ("pids.events", "pids/pids.events"), b"max"
+_MEMORY = ("memory.stat", "memory/memory.stat")
 if TYPE_CHECKING:
-    from .frames import Message
+    from sandbox_service import messages
 
 # The nearer the disk limit, the shorter the tick: it is the time that the fastest writer needs.
 _MIN_TICK_SECONDS, _MAX_TICK_SECONDS = 0.005, 0.1
@@ -32,13 +36,35 @@ _SHARE_RATIO = 4
 _MEASUREMENTS_PER_LIMIT = 16
 
 
-class Watch:
-    def __init__(self, loop: Loop, processes: Processes, settings: Message) -> None:
+class _Counter:
+    def __init__(self, root: str, names: tuple[str, str], key: bytes) -> None:
+        paths = [f"{root}/{name}" for name in names]
+        self._fd = os.open(next(filter(os.path.exists, paths), os.devnull), os.O_RDONLY)
+        self._key = key
+
+    def __call__(self) -> int:
+        """0 where the runtime shows no such counter."""
+        words = os.pread(self._fd, 4096, 0).split()
+        return int(words[words.index(self._key) + 1]) if self._key in words else 0
+
+
+class Counters:
+    def __init__(self, root: str = "/sys/fs/cgroup") -> None:
+        self.oom_kills = _Counter(root, *_OOM_KILLS)
+        self.refused_forks = _Counter(root, *_REFUSED_FORKS)
+        # What the kernel can't drop, as it can cached files. v1 says `rss` for `anon`.
+        self._memory = [_Counter(root, _MEMORY, key) for key in (b"anon", b"rss", b"shmem")]
+
+    def memory_bytes(self) -> int:
+        return sum(counter() for counter in self._memory)
+
+
+class Monitor:
+    def __init__(self, loop: Loop, processes: Processes, settings: messages.Prepare) -> None:
         self.on_disk_full: list[Callback] = []
         self.is_uploading: Callable[[], bool] = lambda: False
         self.disk_is_full = False
-        self.disk_share: Message | None = None
-        """The tenant's `quota`, and what it stores `elsewhere`."""
+        self.disk_share: messages.DiskShare | None = None
         self.disk = DiskMeter(settings["folders"])
         self._loop = loop
         self._processes = processes
@@ -74,8 +100,7 @@ class Watch:
         self.disk.poll()
         return self.disk.free >= self._host_reserve and self._limit > 0
 
-    def usage(self) -> Message:
-        """It is settled if it will stay as it is until something is started."""
+    def usage(self) -> messages.Usage:
         disk, is_busy = self.disk, self._is_busy()
         if is_busy or self._has_run:
             self._has_run, self._idle_since = is_busy, time.monotonic()
@@ -104,8 +129,7 @@ class Watch:
     def _limit(self) -> int:
         if not self.disk_share:
             return self._disk_limit
-        quota: int = self.disk_share["quota"]
-        elsewhere: int = self.disk_share["elsewhere"]
+        quota, elsewhere = self.disk_share["quota"], self.disk_share["elsewhere"]
         space = self.disk.free - self._host_reserve + self.disk.estimate
         share = (_SHARE_RATIO * space - elsewhere) // (_SHARE_RATIO + 1)
         return min(self._disk_limit, quota - elsewhere, share)
@@ -142,13 +166,13 @@ class Watch:
             self.make_room()
 
     def make_room(self) -> None:
-        """Kills the command that hogs the process slots, even if its shell is long gone."""
+        """Kills the command that has most of the process slots, even if its shell is long gone."""
         counts = self._processes.count_threads()
-        hog = max(counts, key=counts.__getitem__, default=0)
-        if counts.get(hog, 0) > self._process_limit // 4:
-            self._processes.signal(hog, signal.SIGKILL)
+        largest = max(counts, key=counts.__getitem__, default=0)
+        if counts.get(largest, 0) > self._process_limit // 4:
+            self._processes.signal(largest, signal.SIGKILL)
             deadline = time.monotonic() + _ROOM_WAIT_SECONDS
-            while self._processes.tagged(hog) and time.monotonic() < deadline:
+            while self._processes.tagged(largest) and time.monotonic() < deadline:
                 time.sleep(_MIN_TICK_SECONDS)
                 self._processes.reap()
         self._refused_forks = self._counters.refused_forks()

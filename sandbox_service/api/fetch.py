@@ -6,9 +6,8 @@ from contextlib import aclosing
 
 import httpx
 
-from sandbox_service.egress.access import Access
+from sandbox_service.egress.access import Access, unreachable
 from sandbox_service.egress.connections import CONNECT_SECONDS
-from sandbox_service.egress.errors import unreachable
 from sandbox_service.egress.gate import Gate
 from workcell._server.auth import Caller
 from workcell._server.hosts import canonical_host

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from . import frames
-from .frames import TYPE_CHECKING, Refusal
+from .frames import TYPE_CHECKING, RpcError
 from .loop import Callback, Loop, Writer, nothing, read
 
 if TYPE_CHECKING:
-    from .frames import Message
+    from sandbox_service import messages
 
 
 class Stream:
-    def __init__(self, link: Link, number: int) -> None:
+    def __init__(self, channel: Channel, number: int) -> None:
         self.on_credit: Callback = nothing
         self.on_cancel: Callback = nothing
         self.ended = False
-        self._link = link
+        self._channel = channel
         self._number = number
         self._credit = frames.WINDOW_BYTES
         self._owed = 0
@@ -32,7 +32,7 @@ class Stream:
     def send(self, kind: int, payload: bytes = b"") -> None:
         if not self.ended:
             self._credit -= frames.cost(payload)
-            self._link.writer.write(frames.encode(kind, self._number, payload))
+            self._channel.writer.write(frames.encode(kind, self._number, payload))
 
     def consume(self, consumer: Callable[[bytes], object]) -> None:
         """Hands over each chunk of input, then b"". The consumer acknowledges what it has used."""
@@ -44,13 +44,13 @@ class Stream:
         self._owed += frames.cost(chunk)
         if self._owed >= frames.CREDIT_STEP_BYTES and not self.ended:
             owed, self._owed = self._owed, 0
-            self._link.writer.write(frames.encode(frames.CREDIT, self._number, owed.to_bytes(4)))
+            self._channel.writer.write(frames.encode(frames.CREDIT, self._number, owed.to_bytes(4)))
 
-    def end(self, result: Message) -> None:
+    def end(self, result: Mapping[str, object]) -> None:
         if not self.ended:
             self.ended = True
-            del self._link.streams[self._number]
-            self._link.writer.write(frames.encode_message(frames.END, self._number, result))
+            del self._channel.streams[self._number]
+            self._channel.writer.write(frames.encode_message(frames.END, self._number, result))
             self.on_credit = self.on_cancel = nothing
             self._consumer = None
 
@@ -63,10 +63,10 @@ class Stream:
         """Ends the stream with the error, if the action fails."""
         try:
             action()
-        except Refusal as refusal:
-            self.end(refusal.result)
+        except RpcError as error:
+            self.end(error.result)
         except Exception as error:
-            self.end(Refusal("INTERNAL", "GUEST_FAILED", f"The sandbox failed: {error!r}").result)
+            self.end(RpcError("INTERNAL", "GUEST_FAILED", f"The sandbox failed: {error!r}").result)
             raise
 
     def receive(self, kind: int, payload: bytes) -> None:
@@ -85,8 +85,8 @@ class Stream:
             self._early.append(chunk)
 
 
-class Link:
-    def __init__(self, loop: Loop, dispatch: Callable[[Stream, Message], None]) -> None:
+class Channel:
+    def __init__(self, loop: Loop, dispatch: Callable[[Stream, messages.Request], None]) -> None:
         self.writer = Writer(loop, 1)
         self.streams: dict[int, Stream] = {}
         self._dispatch = dispatch
@@ -106,7 +106,7 @@ class Link:
             elif stream := self.streams.get(number):
                 stream.receive(kind, payload)
 
-    def _open(self, number: int, request: Message) -> None:
+    def _open(self, number: int, request: messages.Request) -> None:
         stream = self.streams[number] = Stream(self, number)
         stream.attempt(lambda: self._dispatch(stream, request))
 

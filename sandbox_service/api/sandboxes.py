@@ -1,40 +1,36 @@
-"""The RPCs of SandboxService."""
+"""The RPCs for sandboxes and their commands."""
 
 import asyncio
 import signal
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import aclosing
 
-from sandbox_service.api import commands as execs
-from sandbox_service.api.files import WorkspaceApi
+from sandbox_service import messages
+from sandbox_service.api import commands, files
 from sandbox_service.drivers.base import engine_away
-from sandbox_service.egress.fetch import FetchApi
-from sandbox_service.egress.gate import Gate
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.registry import Lease, SandboxRegistry
 from sandbox_service.settings import SandboxSettings
 from workcell._server.auth import Caller
+from workcell._server.paging import Page
 from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb
 
 DEFAULT_PAGE_SIZE = 100
-MAX_PAGE_BYTES = 512 * 1024
 MAX_SIGNAL = 64
 MAX_PORT = 65535
 DELETE_WAIT_SECONDS = 30
 
 
-class SandboxApi(WorkspaceApi):
-    def __init__(self, sandboxes: SandboxRegistry, gate: Gate, settings: SandboxSettings) -> None:
-        super().__init__(sandboxes)
-        self.fetch = FetchApi(gate).fetch
-        self._registry = sandboxes
+class SandboxApi:
+    def __init__(self, registry: SandboxRegistry, settings: SandboxSettings) -> None:
+        self._registry = registry
         self._settings = settings
 
     async def create_sandbox(
         self, request: pb.CreateSandboxRequest, caller: Caller
     ) -> pb.CreateSandboxResponse:
-        execs.check_id("request_id", request.request_id)
+        commands.check_id("request_id", request.request_id)
         lease = await self._registry.create(request.spec, request.request_id, caller)
         return pb.CreateSandboxResponse(sandbox=_describe(lease))
 
@@ -44,42 +40,34 @@ class SandboxApi(WorkspaceApi):
         asked = specs.seconds(request.keep_alive)
         keep_alive = specs.bounded("keep_alive", asked, 0, self._settings, "max_ttl_seconds")
         lease = await self._registry.find(request.sandbox_id, caller)
-        await lease.sandbox.ask({"op": "touch", "epoch": request.epoch, "keep_alive": keep_alive})
+        touch = messages.Touch(op="touch", epoch=request.epoch, keep_alive=keep_alive)
+        await lease.sandbox.ask(touch, dict)
         lease.sandbox.keep_alive(keep_alive)
         return pb.GetSandboxResponse(sandbox=_describe(lease))
 
     async def list_sandboxes(
         self, request: pb.ListSandboxesRequest, caller: Caller
     ) -> pb.ListSandboxesResponse:
-        if request.page_size < 0:
-            raise InvalidArgumentError("BAD_PAGE_SIZE", "page_size can't be negative.")
-        page, size = pb.ListSandboxesResponse(), 0
+        page: Page[pb.Sandbox] = Page(request, DEFAULT_PAGE_SIZE, reason="BAD_PAGE_SIZE")
         for lease in await self._registry.owned_by(caller):
-            if lease.sandbox.id <= request.page_token:
-                continue
-            if (
-                len(page.sandboxes) == (request.page_size or DEFAULT_PAGE_SIZE)
-                or size > MAX_PAGE_BYTES
-            ):
-                page.next_page_token = page.sandboxes[-1].id
+            sandbox_id = lease.sandbox.id
+            if sandbox_id > request.page_token and not page.add(_describe(lease), sandbox_id):
                 break
-            page.sandboxes.append(_describe(lease))
-            size += page.sandboxes[-1].ByteSize()
-        return page
+        return pb.ListSandboxesResponse(sandboxes=page.items, next_page_token=page.next_token)
 
     async def delete_sandbox(
         self, request: pb.DeleteSandboxRequest, caller: Caller
     ) -> pb.DeleteSandboxResponse:
         sandbox = await self._registry.get(request.sandbox_id, caller)
         if request.epoch:
-            await sandbox.ask({"op": "touch", "epoch": request.epoch})
+            await sandbox.ask({"op": "touch", "epoch": request.epoch}, dict)
         removed, _ = await asyncio.wait([sandbox.end()], timeout=DELETE_WAIT_SECONDS)
         if not removed:
             raise engine_away()
         return pb.DeleteSandboxResponse()
 
     async def exec(self, request: pb.ExecRequest, caller: Caller) -> AsyncIterator[pb.ExecResponse]:
-        call = execs.guest_request(request, self._settings)
+        call = commands.guest_request(request, self._settings)
         is_throwaway = request.WhichOneof("target") != "sandbox_id"
         if is_throwaway:
             lease = await self._registry.create_throwaway(request.spec, caller)
@@ -87,8 +75,8 @@ class SandboxApi(WorkspaceApi):
             lease = await self._registry.find(request.sandbox_id, caller)
         try:
             for path, content in sorted(request.files.items()):
-                await _seed(lease, path, content)
-            async with aclosing(execs.run(lease, request, call, self._settings)) as replies:
+                await files.seed(lease.sandbox, path, commands.once(content))
+            async with aclosing(commands.run(lease, request, call, self._settings)) as replies:
                 async for reply in replies:
                     yield reply
         finally:
@@ -99,9 +87,9 @@ class SandboxApi(WorkspaceApi):
         self, request: pb.WriteStdinRequest, caller: Caller
     ) -> pb.WriteStdinResponse:
         sandbox = await self._registry.get(request.sandbox_id, caller)
-        call = {"op": "write_stdin", "id": request.exec_id, "close": request.close}
-        with sandbox.call(call) as stream, stream.feeding(execs.once(request.data)):
-            await stream.finish()
+        call = messages.WriteStdin(op="write_stdin", id=request.exec_id, close=request.close)
+        with sandbox.call(call) as stream, stream.feeding(commands.once(request.data)):
+            await stream.finish(dict)
         return pb.WriteStdinResponse()
 
     async def signal(self, request: pb.SignalRequest, caller: Caller) -> pb.SignalResponse:
@@ -109,17 +97,16 @@ class SandboxApi(WorkspaceApi):
             raise InvalidArgumentError("BAD_SIGNAL", f"signal is a number from 1 to {MAX_SIGNAL}.")
         sandbox = await self._registry.get(request.sandbox_id, caller)
         number = request.signal or signal.SIGTERM
-        await sandbox.ask(
-            {"op": "signal", "id": request.exec_id, "signal": number, "epoch": request.epoch}
-        )
+        call = messages.Signal(op="signal", id=request.exec_id, signal=number, epoch=request.epoch)
+        await sandbox.ask(call, dict)
         return pb.SignalResponse()
 
     async def resize_terminal(
         self, request: pb.ResizeTerminalRequest, caller: Caller
     ) -> pb.ResizeTerminalResponse:
-        size = execs.terminal_size(request.size)
+        size = commands.terminal_size(request.size)
         sandbox = await self._registry.get(request.sandbox_id, caller)
-        await sandbox.ask({"op": "resize", "id": request.exec_id, "size": size})
+        await sandbox.ask({"op": "resize", "id": request.exec_id, "size": size}, dict)
         return pb.ResizeTerminalResponse()
 
     async def forward_port(
@@ -150,10 +137,3 @@ def _describe(lease: Lease) -> pb.Sandbox:
     specs.mask_secrets(described.spec)
     described.expire_time.FromNanoseconds(int(lease.sandbox.expire_time * 1e9))
     return described
-
-
-async def _seed(lease: Lease, path: str, content: bytes) -> None:
-    if not path or "\0" in path:
-        raise InvalidArgumentError("BAD_PATH", "Each of files needs a path, with no NUL.")
-    async for _ in lease.sandbox.perform("write_file", {"path": path}, execs.once(content)):
-        pass

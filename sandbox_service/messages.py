@@ -1,0 +1,158 @@
+"""The JSON messages between the service and a guest, which imports this only for mypy.
+
+A guest outlives an upgrade of the service. So a key keeps its name and meaning, and a change that
+an older guest would misread raises `guest.frames.VERSION`.
+"""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
+
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class DiskShare(TypedDict):
+    quota: int
+    elsewhere: int  # What the tenant's other sandboxes store.
+
+
+class Prepare(TypedDict):
+    op: Literal["prepare"]
+    env: dict[str, str]
+    folders: list[str]
+    disk_bytes: int
+    processes: int
+    host_reserve_bytes: int
+
+
+class Claim(TypedDict):
+    op: Literal["claim"]
+    record: str
+    ttl: float
+    env: dict[str, str]
+    disk_share: DiskShare | None
+
+
+class Touch(TypedDict):
+    op: Literal["touch"]
+    epoch: NotRequired[int]
+    keep_alive: NotRequired[float]
+
+
+class Control(TypedDict):
+    op: Literal["describe", "accept", "free_memory"]
+
+
+class PollUsage(TypedDict):
+    op: Literal["usage"]
+    disk_share: DiskShare | None
+
+
+class Measured(TypedDict):
+    op: Literal["measured"]
+    disk_bytes: int
+
+
+class Attachment(TypedDict):
+    id: str
+    epoch: int
+    offset: int
+    background: bool
+    announce: bool  # Whether to send STARTED.
+
+
+class Attach(Attachment):
+    op: Literal["attach"]
+
+
+class Run(Attachment):
+    op: Literal["run"]
+    fingerprint: str  # Empty for a command that no later call can name.
+    command: str
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]
+    has_stdin: bool
+    open_stdin: bool
+    terminal: list[int] | None
+    login_shell: bool
+    kill_descendants: bool
+    read_only: bool
+    timeout: float
+    cpu_limit: float
+    is_endless: bool
+    max_output_bytes: int
+    authorities: str | None  # Certificates to trust, in PEM. None if it has no network.
+
+
+class Wait(TypedDict):
+    op: Literal["wait"]
+    id: str
+
+
+class Signal(TypedDict):
+    op: Literal["signal"]
+    id: str
+    signal: int
+    epoch: int
+
+
+class WriteStdin(TypedDict):
+    op: Literal["write_stdin"]
+    id: str
+    close: bool
+
+
+class Resize(TypedDict):
+    op: Literal["resize"]
+    id: str
+    size: list[int]
+
+
+class Connect(TypedDict):
+    op: Literal["connect"]
+    port: int
+
+
+class Perform(TypedDict):
+    op: Literal["perform"]
+    name: str  # Of a function in `guest.workspace`.
+    request: dict[str, Any]  # Every field of the RPC's request, whose stub is their type.
+    has_source: bool
+    epoch: int
+
+
+class Claimed(TypedDict):
+    has_room: bool
+
+
+class Description(TypedDict):
+    version: NotRequired[int]  # The guest of 0.1.0 sends none.
+    record: str
+    seconds_left: float
+    is_busy: bool
+
+
+class Usage(TypedDict):
+    disk_bytes: Count
+    memory_bytes: Count
+    is_settled: bool  # It will stay as it is until something is started.
+    needs_measuring: bool
+
+
+class Exit(TypedDict):
+    code: int
+    reason: str
+    seconds: float
+    cpu_seconds: float
+    peak_memory_bytes: int
+    dropped_bytes: int
+
+
+class Performed(TypedDict):
+    result: dict[str, Any]  # The RPC's reply as JSON, which the service parses against its proto.
+
+
+_OfCommand = Attach | Run | Wait | Signal | WriteStdin | Resize
+Request = Prepare | Claim | Touch | Control | PollUsage | Measured | _OfCommand | Connect | Perform
