@@ -14,22 +14,23 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from ipaddress import ip_network
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import h11
+import httpx
 
 from sandbox_service.egress import connections
 from sandbox_service.egress.access import Access, Tunnel, error_response, refusal, unreachable
 from sandbox_service.egress.connections import Connection, Connector, Paced, Server, copy, relay
 from sandbox_service.egress.interception import MAX_HEAD_BYTES, Interceptor, Peer
 from sandbox_service.egress.resolver import interface_networks
-from sandbox_service.egress.roots import client_context, read_authorities
 from sandbox_service.egress.rules import Network, is_reachable, matches
 from sandbox_service.egress.settings import EgressSettings
 from workcell._server.credentials import parse_credentials
 from workcell._server.hosts import canonical_host
-from workcell.errors import InvalidArgumentError, WorkcellError
+from workcell.errors import ConfigurationError, InvalidArgumentError, WorkcellError
 from workcell.sandbox import v1 as pb
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ _HTTP_START = re.compile(rb"[A-Z]+ /")
 _HOP_HEADERS = {b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization"}
 _KEEP_ALIVE_LINE = re.compile(rb"(?im)^(connection|keep-alive):.*\n")
 _INTERIM_STATUS = re.compile(rb"HTTP/\S+ 1")
+MAX_CA_BYTES = 1024 * 1024
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\s\w+/=]+-----END CERTIFICATE-----")
 
 
 @dataclass(frozen=True)
@@ -257,3 +261,36 @@ async def _read_head(server: Server) -> bytes:
     head, _, rest = received.partition(b"\r\n\r\n")
     server.unread(rest)
     return head + b"\r\n"
+
+
+def read_authorities(path: Path) -> str:
+    """Only the certificates, since sandboxes get this text, and the file may hold a key too."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CA_BYTES + 1)
+    except OSError as error:
+        raise ConfigurationError(f"Can't read WORKCELL_SANDBOX_CA: {error}.") from None
+    if len(content) > MAX_CA_BYTES:
+        raise ConfigurationError(f"WORKCELL_SANDBOX_CA: {path} is over {MAX_CA_BYTES >> 20} MiB.")
+    text = "".join(
+        f"{line.strip()}\n"
+        for certificate in _CERTIFICATE.findall(content)
+        for line in certificate.decode().splitlines()
+        if line.strip()
+    )
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+    except (ssl.SSLError, ValueError):
+        raise ConfigurationError(
+            f"WORKCELL_SANDBOX_CA: {path} must hold valid certificates in PEM, each from a line "
+            "BEGIN CERTIFICATE to a line END CERTIFICATE."
+        ) from None
+    return text
+
+
+def client_context(authorities: str) -> ssl.SSLContext:
+    """It blocks, to read the public roots from disk. SSL_CERT_FILE replaces those."""
+    context = httpx.create_ssl_context()
+    if authorities:
+        context.load_verify_locations(cadata=authorities)
+    return context

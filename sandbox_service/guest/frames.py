@@ -68,8 +68,8 @@ def encode(kind: int, stream: int, payload: bytes = b"") -> bytes:
 def encode_message(kind: int, stream: int, message: Mapping[str, object]) -> bytes:
     text = json.dumps(message).encode()
     if len(text) > MAX_MESSAGE_BYTES:
-        message = f"The call is over {MAX_MESSAGE_BYTES >> 20} MiB. Send large content as a file."
-        raise RpcError("INVALID_ARGUMENT", "TOO_LARGE", message)
+        advice = f"The call is over {MAX_MESSAGE_BYTES >> 20} MiB. Send large content as a file."
+        raise RpcError("INVALID_ARGUMENT", "TOO_LARGE", advice)
     *parts, last = split(text)
     return b"".join([*(encode(PART, stream, part) for part in parts), encode(kind, stream, last)])
 

@@ -201,10 +201,7 @@ class LiveSandbox:
                 interval = min(self._ttl / 3 if self._ttl else MAX_PING_SECONDS, MAX_PING_SECONDS)
                 async with asyncio.timeout(interval):
                     await channel.closed.wait()
-                if channel.violation:
-                    raise SandboxEndedError(
-                        f"broke the protocol ({channel.violation}) and was removed"
-                    )
+                _check_protocol(channel)
                 return
             if self._calls or self._ttl is None:
                 with suppress(WorkcellError), closing(channel.open({"op": "touch"})) as stream:
@@ -243,10 +240,7 @@ class LiveSandbox:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(ANSWER_SECONDS):
                         await self._await_greeting(channel)
-                if channel.violation:
-                    raise SandboxEndedError(
-                        f"broke the protocol ({channel.violation}) and was removed"
-                    )
+                _check_protocol(channel)
                 if not channel.closed.is_set():
                     self._channel.fail(interrupted())
                     self._channel = channel
@@ -271,6 +265,11 @@ class LiveSandbox:
         except BaseException:
             channel.close()
             raise
+
+
+def _check_protocol(channel: Channel) -> None:
+    if channel.violation:
+        raise SandboxEndedError(f"broke the protocol ({channel.violation}) and was removed")
 
 
 def _prepare_request(

@@ -40,6 +40,17 @@ _ZIP_UNIX_SYSTEMS = (3, 19)
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 
 
+@dataclass
+class Member:
+    name: str
+    kind: int  # one of stat's S_IF constants, or HARD_LINK
+    mode: int
+    size: int
+    open: Callable[[], IO[bytes] | None]
+    link: str = ""
+    mtime: float | None = None
+
+
 def upload_archive(request: "pb.UploadArchiveRequest", context: Context) -> Json:
     folder = resolve(request.path, request.allow_outside_workspace)
     with TemporaryFile(dir=STATE) as spool:
@@ -50,7 +61,7 @@ def upload_archive(request: "pb.UploadArchiveRequest", context: Context) -> Json
             TemporaryDirectory("", DRAFT_PREFIX, folder) as draft,
         ):
             unpacked = _Unpacked(draft)
-            with reading(spool, partial(_check_size, context)) as members:
+            with _reading(spool, partial(_check_size, context)) as members:
                 for member in members:
                     unpacked.add(member)
             top = unpacked.lone_folder() if request.unwrap else None
@@ -88,7 +99,7 @@ class _Unpacked:
             self._make_folder(path, member)
             os.chmod(path, member.mode & 0o777 | stat.S_IRWXU)
         elif path in self._folders:
-            raise bad_archive(f"{shown(member.name)} is both a folder and a file")
+            raise _bad_archive(f"{shown(member.name)} is both a folder and a file")
         else:
             self._make_folder(os.path.dirname(path), member)
             if self.sizes.pop(path, None) is not None:  # the later of two members wins
@@ -103,16 +114,16 @@ class _Unpacked:
     def _path(self, name: str) -> str:
         parts = [part for part in name.split("/") if part not in ("", ".")]
         if name.startswith("/") or ".." in parts:
-            raise bad_archive(f"the member {shown(name)} would land outside the folder")
+            raise _bad_archive(f"the member {shown(name)} would land outside the folder")
         if len(parts) > MAX_DEPTH:
-            raise bad_archive(f"a member lies more than {MAX_DEPTH} folders deep")
+            raise _bad_archive(f"a member lies more than {MAX_DEPTH} folders deep")
         return "/".join([self._root, *parts])
 
     def _make_folder(self, path: str, member: Member) -> None:
         if path in self._folders:
             return
         if path in self.sizes:
-            raise bad_archive(f"the member {shown(member.name)} lies behind a link or a file")
+            raise _bad_archive(f"the member {shown(member.name)} lies behind a link or a file")
         self._make_folder(os.path.dirname(path), member)
         os.mkdir(path, 0o755)
         self._folders.add(path)
@@ -120,13 +131,13 @@ class _Unpacked:
     def _make_file(self, path: str, member: Member) -> None:
         if member.kind == stat.S_IFLNK:
             if not member.link:
-                raise bad_archive(f"the link {shown(member.name)} has no target")
+                raise _bad_archive(f"the link {shown(member.name)} has no target")
             os.symlink(member.link, path)
         elif member.kind == stat.S_IFIFO:
             os.mkfifo(path, member.mode & 0o777)
         elif member.kind == HARD_LINK:
             if (original := self._path(member.link)) not in self.sizes:
-                raise bad_archive(f"{shown(member.name)} links to a file that the archive lacks")
+                raise _bad_archive(f"{shown(member.name)} links to a file that the archive lacks")
             os.link(original, path, follow_symlinks=False)
         else:
             content = member.open()
@@ -200,23 +211,12 @@ def _pack(archive: tarfile.TarFile, path: str, name: str) -> list[tuple[str, str
     return [(f"{path}/{n}", f"{name}/{n}") for n in names if not n.startswith(DRAFT_PREFIX)]
 
 
-@dataclass
-class Member:
-    name: str
-    kind: int  # one of stat's S_IF constants, or HARD_LINK
-    mode: int
-    size: int
-    open: Callable[[], IO[bytes] | None]
-    link: str = ""
-    mtime: float | None = None
-
-
-def bad_archive(why: str) -> RpcError:
+def _bad_archive(why: str) -> RpcError:
     return RpcError("INVALID_ARGUMENT", "BAD_ARCHIVE", f"Nothing was unpacked: {why}.")
 
 
 @contextmanager
-def reading(file: BinaryIO, check_size: Callable[[int, int], None]) -> Iterator[Iterator[Member]]:
+def _reading(file: BinaryIO, check_size: Callable[[int, int], None]) -> Iterator[Iterator[Member]]:
     """`check_size` gets a count of members and their bytes, as soon as the archive tells them."""
     magic = file.read(6)
     file.seek(0)
@@ -231,7 +231,7 @@ def reading(file: BinaryIO, check_size: Callable[[int, int], None]) -> Iterator[
     except Exception as error:  # each format and compressor has errors of its own
         if isinstance(error, OSError) and error.errno:
             raise
-        raise bad_archive(
+        raise _bad_archive(
             f"this is not a whole tar (plain, gzip, bzip2 or xz) or zip archive ({error})"
         ) from None
 
@@ -278,7 +278,7 @@ def _zip_members(file: BinaryIO, check_size: Callable[[int, int], None]) -> Iter
         check_size(len(infos), sum(info.file_size for info in infos))
         for info in infos:
             if info.flag_bits & _ZIP_ENCRYPTED:
-                raise bad_archive("the archive needs a password")
+                raise _bad_archive("the archive needs a password")
             name = info.filename
             if not info.flag_bits & _ZIP_UTF8:
                 with suppress(UnicodeError):  # macOS writes UTF-8 and doesn't say so

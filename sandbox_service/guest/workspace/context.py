@@ -5,8 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from ..frames import RpcError
 from ..layout import DRAFT_PREFIX, STATE, WORKSPACE
@@ -16,8 +15,7 @@ Json = dict[str, Any]
 CHUNK_BYTES = 256 * 1024
 
 
-@dataclass
-class Context:
+class Context(NamedTuple):
     source: BinaryIO  # bulk data from the caller
     sink: BinaryIO  # and to it
     disk_bytes: int

@@ -1,4 +1,4 @@
-"""Stands in for a guest that has been taken over: `hostile_guest.py MISDEED RECORD`."""
+"""Stands in for a guest that has been taken over: `hostile_guest.py FAULT RECORD`."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import struct
 import sys
 import time
 
-misdeed, record = sys.argv[1:]
+fault, record = sys.argv[1:]
 HELLO, OPEN, END, DATA = 1, 2, 3, 7
 
 
@@ -23,15 +23,16 @@ while first := sys.stdin.buffer.read(1):
     if kind == HELLO:
         os.write(1, payload)
     elif kind == OPEN and json.loads(payload)["op"] != "run":
-        send(END, stream, json.dumps({"record": record, "seconds_left": 1e12}).encode())
-    elif kind == OPEN and misdeed == "internal-error":
+        description = {"record": record, "seconds_left": 1e12, "is_busy": False}
+        send(END, stream, json.dumps(description).encode())
+    elif kind == OPEN and fault == "internal-error":
         send(END, stream, b'{"refusal": ["INTERNAL", "GUEST_FAILED", "The cause."]}')
         continue
-    elif kind == OPEN and misdeed == "bad-exit":
+    elif kind == OPEN and fault == "bad-exit":
         send(END, stream, b'{"code": "zero"}')
         time.sleep(300)
     while kind == OPEN and b'"run"' in payload:
-        if misdeed == "flood":
+        if fault == "flood":
             send(DATA, stream, bytes(65536))
         else:
-            os.write({"garbage": 1, "stderr": 2}[misdeed], b"garbage" * 1000)
+            os.write({"garbage": 1, "stderr": 2}[fault], b"garbage" * 1000)

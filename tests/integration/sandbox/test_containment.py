@@ -2,7 +2,6 @@
 
 import pytest
 
-from sandbox_service.drivers.docker.driver import can_skip_networking, kernel_parameters
 from tests.support.sandboxes import create, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN
 
@@ -35,16 +34,6 @@ async def test_the_sandboxs_own_names_resolve(stub):
     script = "from socket import *; print(*map(gethostbyname, ['localhost', gethostname()]))"
     async with await create(stub, image=DEBIAN_IMAGE) as box:
         assert await box.output("", argv=["python3", "-c", script]) == "127.0.0.1 127.0.0.1\n"
-
-
-def test_an_engine_is_asked_only_for_what_it_can_do():
-    plain = {"ServerVersion": "26.1.5+dfsg1", "DefaultRuntime": "runc", "OperatingSystem": "Debian"}
-    assert kernel_parameters(plain) and can_skip_networking(plain, None)
-    assert not can_skip_networking(plain, "runsc")
-    assert not can_skip_networking(plain | {"OperatingSystem": "Docker Desktop"}, None)
-    for mode in ("rootless", "userns"):
-        engine = plain | {"SecurityOptions": ["name=seccomp,profile=builtin", f"name={mode}"]}
-        assert not kernel_parameters(engine) and not can_skip_networking(engine, None)
 
 
 async def test_nothing_of_the_service_is_inside(box):

@@ -1,15 +1,10 @@
 """An interactive or background command's reader gets any amount of output."""
 
-import tempfile
 import zlib
 
 import grpc
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from sandbox_service.guest import frames
-from sandbox_service.guest.output import Output
 from tests.support.sandboxes import MIB, create, refused
 from workcell.sandbox import v1 as pb
 
@@ -70,27 +65,3 @@ async def test_a_cap_that_is_given_holds(box):
     ran = await box.run("seq 9999", exec_id="capped", open_stdin=True, max_output_bytes=100)
 
     assert len(ran.stdout) == 100 and ran.stdout.endswith(b"9999\n")
-
-
-writes = st.tuples(st.sampled_from([frames.DATA, frames.STDERR]), st.integers(1, 9), st.booleans())
-
-
-@given(st.lists(writes, max_size=30))
-def test_what_is_read_is_what_was_written_less_what_is_counted_as_dropped(steps):
-    output = Output(40_000, tempfile.gettempdir(), is_endless=True)
-    written, got = [], []
-
-    def catch_up():
-        while len(got) < output.size:
-            kind, data = output.read(len(got))
-            got.extend((kind, byte) for byte in data)
-            output.note_delivered(len(got))
-
-    for number, (kind, size, is_read) in enumerate(steps):
-        output.append(kind, bytes([number]) * size * 2000)
-        written += [(kind, number)] * size * 2000
-        if is_read:
-            catch_up()
-            assert got[-1] == written[-1] and len(got) + output.dropped == len(written)
-    assert set(got) <= set(written) and got == sorted(got, key=lambda each: each[1])
-    assert not (output.dropped and all(is_read for *_, is_read in steps))

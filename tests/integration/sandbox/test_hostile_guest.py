@@ -14,7 +14,7 @@ from tests.support.services import DEBIAN_IMAGE, ServiceProcess, eventually
 from workcell.sandbox import v1 as pb
 
 GUEST = Path(__file__).with_name("hostile_guest.py").read_text()
-MISDEEDS = ["garbage", "flood", "stderr", "bad-exit"]
+FAULTS = ["garbage", "flood", "stderr", "bad-exit"]
 LIES = ["another-tenant", "another-sandboxs-record"]
 
 
@@ -24,7 +24,7 @@ async def adopter(tmp_path_factory, engine):
     data_dir = tmp_path_factory.mktemp("hostile")
     claim = SandboxClaim("operator", "", pb.SandboxSpec(ttl={"seconds": 600}))
     with closing(Instance(SandboxSettings(data_dir=data_dir), ephemeral=False)) as instance:
-        ids = {name: f"{instance.id}-{name}" for name in [*MISDEEDS, *LIES, "internal-error"]}
+        ids = {name: f"{instance.id}-{name}" for name in [*FAULTS, *LIES, "internal-error"]}
         records = {name: claim.seal(ids[name], instance) for name in ids}
     records["another-tenant"] = records["another-tenant"].replace("operator", "victim")
     records["another-sandboxs-record"] = records["flood"]
@@ -50,10 +50,10 @@ def is_removed(service, sandbox_id):
     return all(sandbox_id not in found["Names"][0] for found in containers_of(service))
 
 
-@pytest.mark.parametrize("misdeed", MISDEEDS)
-async def test_a_guest_that_breaks_the_protocol_is_removed(adopter, misdeed):
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_a_guest_that_breaks_the_protocol_is_removed(adopter, fault):
     service, bystander, ids = adopter
-    box, before = Box(bystander.stub, ids[misdeed]), resident_bytes(service, "VmHWM")
+    box, before = Box(bystander.stub, ids[fault]), resident_bytes(service, "VmHWM")
     await box.stub.GetSandbox(pb.GetSandboxRequest(sandbox_id=box.id))
     with refused("NOT_FOUND", "SANDBOX_NOT_FOUND") as error:
         await box.run("true")

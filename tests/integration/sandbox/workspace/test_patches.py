@@ -3,6 +3,7 @@
 import os
 import random
 
+from sandbox_service.guest import layout
 from tests.support.services import DEBIAN_IMAGE
 from tests.support.workspace import (
     applied,
@@ -11,6 +12,7 @@ from tests.support.workspace import (
     new_workspace,
     refused,
     tar_of,
+    tree_of_tar,
     write_tree,
 )
 from workcell.sandbox import v1 as pb
@@ -294,3 +296,14 @@ async def test_a_file_too_large_to_record_is_named(stub):
             await files.snapshot()
         await files.sh("rm dump")
         assert await files.snapshot() == base
+
+
+async def test_git_finds_no_fault_in_the_packs_of_a_large_snapshot(fresh, tmp_path):
+    await fresh.upload(tar_of({f"d{n % 7}/f{n}": b"%d\n" % (n % 150) for n in range(200)}))
+    snapshot = await fresh.snapshot()
+    state = await fresh.run(f"tar -cC {layout.STATE} git")
+    write_tree(tmp_path, tree_of_tar(state.stdout))
+    (tmp_path / "git/refs").mkdir()
+    assert list(tmp_path.glob("git/objects/pack/*.pack"))
+    host_git(tmp_path / "git", "fsck", "--full", snapshot)
+    assert len(host_git(tmp_path / "git", "ls-tree", "-r", snapshot).splitlines()) == 200

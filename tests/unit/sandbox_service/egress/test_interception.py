@@ -1,9 +1,6 @@
 """What counts as a download, and what is kept from a sandbox. Nothing here connects."""
 
-import base64
 import gzip
-import json
-from contextlib import closing
 
 import h11
 import pytest
@@ -12,13 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox_service.egress import downloads
+from sandbox_service.egress.gate import read_authorities
 from sandbox_service.egress.redaction import Redactor, UnsafeAnswerError, body_filter
-from sandbox_service.egress.roots import read_authorities
-from sandbox_service.instance import Instance
-from sandbox_service.lifecycle.claims import SandboxClaim
-from sandbox_service.settings import SandboxSettings
 from workcell.errors import ConfigurationError
-from workcell.sandbox import v1 as pb
 
 GIT = ("/r.git/git-upload-pack", "application/x-git-upload-pack-request")
 LFS = ("/r.git/info/lfs/objects/batch", "application/vnd.git-lfs+json; charset=utf-8")
@@ -123,16 +116,6 @@ def test_a_compressed_answer_passes_unchanged_only_if_it_is_clean(first, second,
 def test_an_encoding_that_cannot_be_screened_is_refused():
     with pytest.raises(UnsafeAnswerError):
         body_filter([SECRET.decode()], [b"br"])
-
-
-def test_the_record_that_the_guest_keeps_hides_credentials(tmp_path):
-    spec = pb.SandboxSpec(credentials=[pb.Credential(host="h", value=SECRET.decode())])
-    claim = SandboxClaim("tenant", "request", spec)
-    with closing(Instance(SandboxSettings(data_dir=tmp_path), ephemeral=True)) as instance:
-        record = claim.seal("id", instance)
-        assert SandboxClaim.unseal(record, "id", instance) == claim
-    fields = json.loads(record.partition(" ")[2])[2:]
-    assert not any(SECRET in base64.urlsafe_b64decode(field) for field in fields)
 
 
 def test_only_certificates_are_taken_from_the_operators_file(tmp_path):

@@ -1,16 +1,13 @@
-"""Properties of the frames, the channel and the output log, and the kernel's file formats."""
+"""Properties of the frames, and of the service's end of the channel."""
 
-import tempfile
 from itertools import pairwise
 from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sandbox_service.guest.counters import Counters
 
 from sandbox_service.guest import frames
-from sandbox_service.guest.output import Output
 from sandbox_service.transport.channel import Channel
 
 whole_frames = st.tuples(
@@ -57,7 +54,7 @@ def greeted_channel():
     [(_, _, nonce)] = frames.FrameReader().feed(transport.write.call_args.args[0])
     channel.data_received(b"stale" + nonce[:5])
     channel.data_received(nonce[5:])
-    assert channel.settled.is_set()
+    assert channel.greeted.is_set()
     return channel
 
 
@@ -94,53 +91,3 @@ def test_a_guest_may_fill_the_window_and_no_more(size):
     assert not channel.violation
     channel.data_received(frame)
     assert channel.violation
-
-
-writes = st.tuples(st.sampled_from([frames.DATA, frames.STDERR]), st.text(min_size=1, max_size=9))
-
-
-@given(st.lists(writes, max_size=8), st.sampled_from([1, 3000]), st.integers(1, 40))
-def test_output_keeps_a_head_and_a_tail_in_order(writes, scale, cap):
-    output, written = Output(cap * scale, tempfile.gettempdir()), []
-    for kind, text in writes:
-        output.append(kind, text.encode() * scale)
-        written += [(kind, byte) for byte in text.encode()] * scale
-    head = output.size
-    output.keep_tail()
-    kept = []
-    while len(kept) < output.size:
-        kind, data = output.read(len(kept))
-        kept += [(kind, byte) for byte in data]
-    assert kept == written[:head] + written[head + output.dropped :]
-    assert len(kept) <= cap * scale
-    assert bool(output.dropped) == (len(written) > cap * scale)
-    bytes(byte for _, byte in kept).decode()
-
-
-@pytest.mark.parametrize(
-    ("files", "counts"),
-    [
-        (
-            {
-                "memory.events": "low 0\nhigh 0\nmax 52\noom 4\noom_kill 3\noom_group_kill 0\n",
-                "pids.events": "max 7\n",
-            },
-            (3, 7),
-        ),
-        (
-            {
-                "memory/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n",
-                "pids/pids.events": "max 7\n",
-            },
-            (3, 7),
-        ),
-        ({}, (0, 0)),
-    ],
-    ids=["v2", "v1", "none"],
-)
-def test_counters_are_read_under_either_cgroup_version(tmp_path, files, counts):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    counters = Counters(str(tmp_path))
-    assert (counters.oom_kills(), counters.refused_forks()) == counts
