@@ -43,7 +43,7 @@ def row(name: str, kind: str, verdict: str, outcomes: list[Outcome]) -> None:
 
 
 async def evaluate(cases: list[Case]) -> None:
-    places = asyncio.Semaphore(TASKS_AT_ONCE)
+    slots = asyncio.Semaphore(TASKS_AT_ONCE)
     async with (
         private_services() as services,
         services.client() as agent,
@@ -51,7 +51,7 @@ async def evaluate(cases: list[Case]) -> None:
     ):
 
         async def report(case: Case) -> Outcome:
-            async with places:
+            async with slots:
                 outcome = await attempt(case, agent, sandboxes)
             # Quoted, as the agent's code may have written it.
             fault = f"failed: {outcome.fault[:SHOWN_FAULT_CHARS]!r}"

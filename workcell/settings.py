@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -73,10 +74,8 @@ def read_or_create_secret(path: Path) -> str:
             draft.write(secrets.token_urlsafe(32))
             draft.flush()
             os.fsync(draft.fileno())
-            try:
+            with suppress(FileExistsError):
                 os.link(draft.name, path)
-            except FileExistsError:
-                return path.read_text().strip()
     return path.read_text().strip()
 
 

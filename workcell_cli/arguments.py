@@ -29,20 +29,16 @@ class Parser(argparse.ArgumentParser):
             "--plaintext", action="store_true", help="reach another machine without TLS"
         )
 
-    def add_list(self, *flags: str, metavar: str, help: str) -> None:
-        self.add_argument(*flags, action="append", default=[], metavar=metavar, help=help)
+    def add_list(self, *flags: str, **options: Any) -> None:
+        self.add_argument(*flags, action="append", default=[], **options)
 
     def add_pairs(self, *flags: str, help: str) -> None:
-        self.add_argument(
-            *flags, action="append", default=[], type=_pair, metavar="NAME=VALUE", help=help
-        )
+        self.add_list(*flags, type=_pair, metavar="NAME=VALUE", help=help)
 
     def add_credentials(self) -> None:
-        self.add_argument(
+        self.add_list(
             "--credential",
             dest="credentials",
-            action="append",
-            default=[],
             type=_credential,
             metavar="HOST=[HEADER:]VARIABLE",
             help="a header for that host, which commands never see; VARIABLE holds its value",

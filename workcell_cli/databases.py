@@ -3,8 +3,6 @@
 from typing import TYPE_CHECKING
 
 from agent_service.settings import AgentSettings
-from agent_service.store.backup import Dumper
-from agent_service.store.sqlite.dump import SqliteDumper
 from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser
 
@@ -28,11 +26,3 @@ def postgres_of(settings: AgentSettings, *, plaintext: bool) -> "PostgresDatabas
         raise ConfigurationError("WORKCELL_DATABASE_URL needs the extra `cluster`.") from None
     url = settings.database_url.get_secret_value()
     return PostgresDatabase(url, connections=1, ca=settings.tls_ca, plaintext=plaintext)
-
-
-def dumper_of(settings: AgentSettings, *, plaintext: bool) -> Dumper:
-    if database := postgres_of(settings, plaintext=plaintext):
-        from agent_service.store.postgres.dump import PostgresDumper
-
-        return PostgresDumper(database)
-    return SqliteDumper(settings.data_dir, settings.disk_reserve_bytes)

@@ -1,93 +1,94 @@
-"""Follows a task to its end, and turns Ctrl-C into its cancellation."""
+"""Follows a task to its end: shows its events, asks for approvals, and cancels it on Ctrl-C."""
 
 import asyncio
-import math
-import signal
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import aclosing, contextmanager, suppress
-from typing import Any
+import json
+import sys
+import termios
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, nullcontext, suppress
+
+from google.protobuf.json_format import MessageToDict
 
 from workcell._client.client import Client
 from workcell.agent import v1 as pb
-from workcell.errors import WorkcellError
-from workcell_cli.arguments import COULD_NOT_START, FAILED, INTERRUPTED
-from workcell_cli.display import never_began
-from workcell_cli.terminal import discard_output
+from workcell.errors import AlreadyExistsError, FailedPreconditionError, WorkcellError
+from workcell_cli.arguments import COULD_NOT_START, FAILED
+from workcell_cli.display import Display, never_began
+from workcell_cli.signals import Stop
+from workcell_cli.terminal import discard_output, literal
 
-# `timeout` and its like signal the process and then its group, which is still one request.
-ECHO_SECONDS = 0.3
-
-Handler = Callable[[pb.Event], Awaitable[None]]
+Answer = dict[str, bool | str]
 
 
-class Stop:
-    """Ctrl-C, SIGTERM or a hang-up. It cancels the command, or first the tasks that it follows."""
+class Follower:
+    """With no display or terminal it denies every approval, or the task would wait a day."""
 
-    def __init__(self) -> None:
-        self.requested = asyncio.Event()
-        self.is_final = False  # Ctrl-C ends only a turn of a chat
-        self._followers = 0
-        self._command = asyncio.current_task()
-        self._last_signal = -math.inf
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+    def __init__(self, client: Client, stop: Stop, display: Display | None = None) -> None:
+        self._client = client
+        self._stop = stop
+        self._display = display
+        self._always_allowed: set[str] = set()
 
-    def _on_signal(self, number: int) -> None:
-        self.is_final |= number != signal.SIGINT
-        if time.monotonic() - self._last_signal < ECHO_SECONDS:
-            return
-        self._last_signal = time.monotonic()
-        if self._command and (self.requested.is_set() or not self._followers):
-            self._command.cancel()
-        self.requested.set()
+    async def follow(self, events: AsyncGenerator[pb.Event]) -> pb.Event:
+        """Returns the `finished` event, which after a stop has the patch so far."""
+        with self._display.working() if self._display else nullcontext(), self._stop.deferred():
+            async with aclosing(events):
+                event = await anext(events)
+                canceller = asyncio.create_task(self._cancel_on_stop(event.task_id))
+                try:
+                    while True:
+                        try:
+                            await self._handle(event)
+                        except OSError:  # the pipe or terminal is gone, but the patch is still due
+                            discard_output()
+                            self._stop.requested.set()
+                        if event.HasField("finished"):
+                            return event
+                        event = await anext(events)
+                finally:
+                    canceller.cancel()
 
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        self._followers += 1
-        try:
-            yield
-        finally:
-            self._followers -= 1
-
-
-def run_command(command: Callable[[Stop], Coroutine[Any, Any, int]]) -> int:
-    async def with_stop() -> int:
-        return await command(Stop())
-
-    try:
-        return asyncio.run(with_stop())
-    except asyncio.CancelledError:
-        return INTERRUPTED
-
-
-async def follow(
-    client: Client, events: AsyncGenerator[pb.Event], handle: Handler, stop: Stop
-) -> pb.Event:
-    """Returns the `finished` event, which after a stop has the patch so far."""
-
-    async def cancel_on_request(task_id: str) -> None:
-        await stop.requested.wait()
+    async def _cancel_on_stop(self, task_id: str) -> None:
+        await self._stop.requested.wait()
         with suppress(WorkcellError):  # the stream meets the same outage, and reports it
-            await client.cancel(task_id)
+            await self._client.cancel(task_id)
 
-    with stop.deferred():
-        async with aclosing(events):
-            event = await anext(events)
-            canceller = asyncio.create_task(cancel_on_request(event.task_id))
+    async def _handle(self, event: pb.Event) -> None:
+        if self._display:
+            self._display.show(event)
+        needed = event.input_needed
+        if needed.kind != pb.INPUT_KIND_APPROVAL or self._stop.requested.is_set():
+            return
+        answer: Answer = {"deny": "Nobody is there to approve this."}
+        if needed.name in self._always_allowed:
+            answer = {"approve": True}
+        elif self._display and self._display.is_interactive:
             try:
-                while True:
-                    try:
-                        await handle(event)
-                    except OSError:  # the pipe or the terminal is gone, but the patch is still due
-                        discard_output()
-                        stop.requested.set()
-                    if event.HasField("finished"):
-                        return event
-                    event = await anext(events)
-            finally:
-                canceller.cancel()
+                with self._display.paused():
+                    answer = await self._ask(needed, self._display)
+            except (KeyboardInterrupt, EOFError):
+                self._stop.requested.set()
+                return
+        with suppress(AlreadyExistsError, FailedPreconditionError):  # settled meanwhile
+            await self._client.answer(event.task_id, needed.call_id, **answer)
+
+    async def _ask(self, needed: pb.InputNeeded, display: Display) -> Answer:
+        from prompt_toolkit import PromptSession  # slow to import, and most runs never ask
+        from prompt_toolkit.input.typeahead import clear_typeahead
+
+        display.diff(needed.preview or json.dumps(MessageToDict(needed.input)), max_lines=None)
+        session: PromptSession[str] = PromptSession()
+        # What was typed before the question was shown is no answer to it.
+        clear_typeahead(session.input)
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        question = literal(f"Allow? y(es), n(o), a(lways {needed.name}), or say why not: ")
+        while not (reply := (await session.prompt_async(question, handle_sigint=False)).strip()):
+            pass
+        if reply.lower() in ("a", "always"):
+            self._always_allowed.add(needed.name)
+        if reply.lower() in ("y", "yes", "a", "always"):
+            return {"approve": True}
+        return {"approve": False} if reply.lower() in ("n", "no") else {"deny": reply}
 
 
 def exit_code(result: pb.Result) -> int:

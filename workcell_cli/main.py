@@ -10,23 +10,23 @@ from importlib import import_module
 from workcell_cli.arguments import COULD_NOT_START, INTERRUPTED, Parser, take_env_file
 from workcell_cli.terminal import discard_output, notify
 
-# Each module has `main(argv: list[str]) -> int`.
+# Each function takes the arguments and returns the exit code. A leading dot is `commands/`.
 COMMANDS = {
-    "run": ("workcell_cli.commands.run", "Do one task on a folder, and show the patch."),
-    "chat": ("workcell_cli.commands.chat", "Work on a folder in a conversation."),
-    "batch": ("workcell_cli.commands.batch", "Run a JSON Lines file of tasks."),
-    "exec": ("workcell_cli.commands.execute", "Run one command in a throwaway sandbox."),
-    "tasks": ("workcell_cli.commands.tasks", "List, show, watch, cancel, resume or delete tasks."),
-    "mcp": ("workcell_cli.commands.mcp", "Offer tasks and commands to an MCP client."),
-    "serve": ("workcell_cli.commands.serve", "Run both services."),
-    "agent": ("agent_service.main", "Run the agent service alone."),
-    "sandbox": ("sandbox_service.main", "Run the sandbox service alone."),
-    "token": ("workcell_cli.commands.token", "Create, list or revoke tenants' tokens."),
-    "backup": ("workcell_cli.commands.backup", "Copy the database and keys, while it serves."),
-    "restore": ("workcell_cli.commands.restore", "Fill an empty data folder from a backup."),
-    "health": ("workcell_cli.commands.health", "Ask a service whether it is serving."),
-    "scripted-model": ("workcell.testing.main", "Stand in for OpenRouter, in tests."),
-    "doctor": ("workcell_cli.commands.doctor", "Check the settings, Docker and the model."),
+    "run": (".run:main", "Do one task on a folder, and show the patch."),
+    "chat": (".chat:main", "Work on a folder in a conversation."),
+    "batch": (".batch:main", "Run a JSON Lines file of tasks."),
+    "exec": (".execute:main", "Run one command in a throwaway sandbox."),
+    "tasks": (".tasks:main", "List, show, watch, cancel, resume or delete tasks."),
+    "mcp": (".mcp:main", "Offer tasks and commands to an MCP client."),
+    "serve": (".serve:main", "Run both services."),
+    "agent": ("agent_service.main:main", "Run the agent service alone."),
+    "sandbox": ("sandbox_service.main:main", "Run the sandbox service alone."),
+    "token": (".token:main", "Create, list or revoke tenants' tokens."),
+    "backup": (".backup:backup", "Copy the database and keys, while it serves."),
+    "restore": (".backup:restore", "Fill an empty data folder from a backup."),
+    "health": (".health:main", "Ask a service whether it is serving."),
+    "scripted-model": (".scripted_model:main", "Stand in for OpenRouter, in tests."),
+    "doctor": (".doctor:main", "Check the settings, Docker and the model."),
 }
 
 
@@ -68,11 +68,12 @@ def main() -> int:
         return 128 + signal.SIGPIPE
 
 
-def _run(module: str, argv: list[str]) -> int:
+def _run(entry_point: str, argv: list[str]) -> int:
     from workcell.errors import WorkcellError
 
+    module, function = entry_point.split(":")
     try:
-        return int(import_module(module).main(argv))
+        return int(getattr(import_module(module, "workcell_cli.commands"), function)(argv))
     except WorkcellError as error:
         notify(f"error: {error}")
     except UnicodeEncodeError as error:  # protobuf's text is UTF-8, and an argument need not be

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from workcell._client.folder import fingerprints
-from workcell._client.git import blank_repository, git, place_in_repository
+from workcell._client.git import blank_repository, git, repository_prefix
 from workcell.errors import FailedPreconditionError, WorkcellError
 from workcell.settings import Settings
 
@@ -34,8 +34,8 @@ def apply_command(folder: Path, patch: Path) -> str:
     command = ["git"] if folder.resolve() == Path.cwd() else ["git", "-C", str(folder)]
     command.append("apply")
     with suppress(WorkcellError):
-        if place := place_in_repository(folder):
-            command.append(f"--directory={place}")
+        if prefix := repository_prefix(folder):
+            command.append(f"--directory={prefix}")
     return shlex.join([*command, str(patch)])
 
 
@@ -105,8 +105,8 @@ class _Originals:
             for number, path in enumerate(self._paths)
             if _is_file_or_link(path)
         }
-        places = {place for path in self._paths for place in (path, *path.parents)}
-        self._new_folders = sorted(p for p in places if os.path.islink(p) or not os.path.isdir(p))
+        paths = {each for path in self._paths for each in (path, *path.parents)}
+        self._new_folders = sorted(p for p in paths if os.path.islink(p) or not os.path.isdir(p))
 
     def restore(self) -> None:
         for path in self._paths:

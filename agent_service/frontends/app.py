@@ -32,9 +32,9 @@ async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[Fa
     @app.get("/healthz", openapi_extra={"security": []})
     async def health(response: Response) -> dict[str, str]:
         """Answers 503 with the cause if the service can't store a new task."""
-        if trouble := await gateway.health.trouble():
+        if problem := await gateway.health.problem():
             response.status_code = 503
-            return {"status": "not serving", "cause": trouble}
+            return {"status": "not serving", "cause": problem}
         return {"status": "serving"}
 
     @app.get("/metrics", response_class=Response)

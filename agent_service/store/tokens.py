@@ -17,7 +17,7 @@ from agent_service.store.database import Database
 from agent_service.store.schema import tokens
 from workcell._common.tenant_limits import TENANT_NAME
 from workcell._server.auth import OPERATOR_TENANT
-from workcell._server.tokens import TOKEN_PREFIX, Holder, TokenList, token_hash
+from workcell._server.tokens import TOKEN_PREFIX, TokenList, TokenOwner, token_hash
 from workcell.errors import (
     AlreadyExistsError,
     ConfigurationError,
@@ -80,7 +80,7 @@ class Tokens:
             # Locked from the reading on, or a slower writer could bring a revoked token back.
             async with filelock.AsyncFileLock(f"{path}.lock", timeout=LOCK_WAIT_SECONDS):
                 by_hash = {
-                    row.hash: Holder(name=row.name, tenant=row.tenant)
+                    row.hash: TokenOwner(name=row.name, tenant=row.tenant)
                     for row in await self.all()
                     if not row.revoked_at
                 }

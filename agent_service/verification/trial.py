@@ -11,9 +11,9 @@ from agent_service.workspace.patches import read_patch
 from agent_service.workspace.path_rules import PathRules
 from agent_service.workspace.provision import Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.sandbox_connection import source_of
 from agent_service.workspace.setup import PatchedSetupError
 from agent_service.workspace.workspace import Workspace
+from workcell._common.retries import source_of
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 

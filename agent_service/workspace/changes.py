@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.sandbox_connection import source_of
+from workcell._common.retries import source_of
 from workcell.sandbox import v1 as sandbox_pb
 
 

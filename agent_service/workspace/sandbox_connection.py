@@ -3,10 +3,8 @@
 Calls outlast a restart of that service. Every changing call has an id, so repeating it is safe.
 """
 
-from __future__ import annotations
-
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
@@ -14,9 +12,8 @@ import grpc
 
 from agent_service.interruptions import FencedError, TaskFailedError
 from agent_service.settings import AgentSettings
-from workcell._common.channels import CHUNK_BYTES
-from workcell._common.retries import Metadata, RetryingConnection, Source, T, is_outage
-from workcell._server.gateway import passed_on
+from workcell._common.retries import Metadata, RetryingConnection, T, is_outage
+from workcell._server.gateway import propagated_headers
 from workcell.errors import WorkcellError
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 
@@ -24,14 +21,6 @@ Confirm = Callable[[], Awaitable[None]]
 """Raises if the worker has lost its task."""
 
 RETRY_SECONDS = 0.2
-
-
-def source_of(data: bytes) -> Source:
-    async def pieces() -> AsyncGenerator[bytes, None]:
-        for start in range(0, len(data), CHUNK_BYTES):
-            yield data[start : start + CHUNK_BYTES]
-
-    return pieces
 
 
 class SandboxLostError(Exception):
@@ -66,7 +55,7 @@ class SandboxService(RetryingConnection):
 
     @property
     def metadata(self) -> Metadata:
-        return (*self.credentials, *passed_on())
+        return (*self.credentials, *propagated_headers())
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
         async with self.link.watched():
@@ -92,4 +81,5 @@ class SandboxService(RetryingConnection):
             )
         await asyncio.sleep(RETRY_SECONDS)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.link.channel.channel_ready(), timeout - failing_seconds)
+            async with asyncio.timeout(timeout - failing_seconds):
+                await self.link.channel.channel_ready()

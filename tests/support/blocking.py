@@ -42,15 +42,15 @@ class Detector:
         if not self.is_on or is_harmless(*arguments, **options):
             return True
         stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-        place = tuple(f"  {frame.filename}:{frame.lineno} in {frame.name}\n" for frame in stack)
-        if place not in self._seen and not any(
+        location = tuple(f"  {frame.filename}:{frame.lineno} in {frame.name}\n" for frame in stack)
+        if location not in self._seen and not any(
             frame.filename.endswith(file) and frame.name in functions
             for frame in stack
             for file, functions in allowed
         ):
-            self._seen.add(place)
+            self._seen.add(location)
             with self._report.open("a") as report:
-                report.write(f"{name} blocked the event loop:\n{''.join(place)}")
+                report.write(f"{name} blocked the event loop:\n{''.join(location)}")
         return True
 
 

@@ -7,16 +7,16 @@ import os
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, suppress
-from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
 
 from google.protobuf import json_format
 
 from workcell._client.client_tools import Function, FunctionTool
-from workcell._client.connection import RECONNECT_SECONDS, Connection, build, file_source, join_data
+from workcell._client.connection import RECONNECT_SECONDS, Connection, build, join_data
 from workcell._client.folder import pack
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS
+from workcell._common.retries import source_of
 from workcell.agent import v1 as pb
 from workcell.agent.v1.agent_pb2_grpc import AgentServiceStub
 from workcell.errors import (
@@ -97,7 +97,7 @@ class Client(Connection):
     ) -> AsyncGenerator[pb.Event]:
         """Yields a task's events, and answers its unanswered calls to `tools`."""
         functions = [FunctionTool(each) for each in tools]
-        # A call that still waits may be older than the place where the caller resumes.
+        # A call that still waits may be older than the point where the caller resumes.
         seen = 0 if functions else after_sequence
         request = pb.WatchTaskRequest(task_id=task_id, after_sequence=seen)
         async with aclosing(self._follow(request, functions)) as events:
@@ -141,11 +141,8 @@ class Client(Connection):
         await self.call(self.stub.AnswerToolCall, request)
 
     async def upload_artifact(self, content: bytes | IO[bytes]) -> str:
-        file = BytesIO(content) if isinstance(content, bytes) else content
-        reply = await self.send(
-            self.stub.UploadArtifact, pb.UploadArtifactRequest(), file_source(file)
-        )
-        return reply.artifact_id
+        first = pb.UploadArtifactRequest()
+        return (await self.send(self.stub.UploadArtifact, first, source_of(content))).artifact_id
 
     async def read_artifact(self, artifact_id: str) -> bytes:
         request = pb.ReadArtifactRequest(artifact_id=artifact_id)

@@ -2,20 +2,19 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import IO, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from workcell._common.channels import CHUNK_BYTES, open_channel
+from workcell._common.channels import open_channel
 from workcell._common.retries import (
     Metadata,
     Outage,
     Request,
     RetryingConnection,
-    Source,
     is_outage,
 )
 from workcell._common.tracing import trace_headers
@@ -45,15 +44,6 @@ def build(kind: type[Request], **fields: Any) -> Request:
         return kind(**fields)
     except (TypeError, ValueError, AttributeError) as error:
         raise InvalidArgumentError("BAD_REQUEST", f"Not a valid {kind.__name__}: {error}") from None
-
-
-def file_source(file: IO[bytes]) -> Source:
-    async def pieces() -> AsyncGenerator[bytes]:
-        file.seek(0)
-        while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
-            yield data
-
-    return pieces
 
 
 class Connection(RetryingConnection):

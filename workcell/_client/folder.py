@@ -14,7 +14,7 @@ from typing import IO, Self
 
 from pathspec import GitIgnoreSpec
 
-from workcell._client.git import blank_repository, git, place_in_repository
+from workcell._client.git import blank_repository, git, repository_prefix
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 
 MAX_FOLDER_BYTES = 1024**3
@@ -109,7 +109,7 @@ def _names(folder: Path) -> set[str]:
         names = listed(*repository, "ls-files", "-z", "--others", "--exclude-standard")
         return {name for name in names if not _LEFT_OUT.match_file(name)}
 
-    if place_in_repository(folder) is not None:
+    if repository_prefix(folder) is not None:
         names = listed("ls-files", "-z", "--cached") | addable()
         if names or not _is_ignored(folder):
             return names

@@ -41,7 +41,7 @@ def git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
     return done.stdout
 
 
-def place_in_repository(folder: Path) -> str | None:
+def repository_prefix(folder: Path) -> str | None:
     """Such as `src/`; empty at the top of a repository, and None outside of one."""
     try:
         return os.fsdecode(git(folder, "rev-parse", "--show-prefix")).removesuffix("\n")

@@ -11,10 +11,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from workcell._client.client import Client
 from workcell._client.processes import (
-    Service,
+    ServiceName,
     listening_address,
     sandbox_environment,
     service_process,
@@ -49,20 +50,13 @@ class PrivateServices:
     token: str
 
     def client(self) -> Client:
-        return Client(
-            self.agent_address,
-            token=self.token,
-            plaintext=True,
-            reconnect_seconds=RECONNECT_SECONDS,
-        )
+        return Client(self.agent_address, **self._options())
 
     def sandbox_client(self) -> SandboxClient:
-        return SandboxClient(
-            self.sandbox_address,
-            token=self.token,
-            plaintext=True,
-            reconnect_seconds=RECONNECT_SECONDS,
-        )
+        return SandboxClient(self.sandbox_address, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {"token": self.token, "plaintext": True, "reconnect_seconds": RECONNECT_SECONDS}
 
 
 @asynccontextmanager
@@ -124,15 +118,15 @@ async def _stop(running: list[asyncio.Task[None]]) -> None:
 
 class _Child:
     def __init__(
-        self, service: Service, arguments: list[str], env: dict[str, str], folder: Path, lock: int
+        self, name: ServiceName, arguments: list[str], env: dict[str, str], folder: Path, lock: int
     ) -> None:
-        self._service = service
+        self._name = name
         self._arguments = [*arguments, "--ephemeral"]
         # A session of its own, since Ctrl-C is for us, who stop the task first.
         self._options = {"env": env, "pass_fds": [lock], "start_new_session": True}
         self._is_verbose = bool(env.get("WORKCELL_LOG_LEVEL"))
         # A file, not a pipe: a service logs as it clears up, even once we are dead.
-        self._log = folder / f"{service}.log"
+        self._log = folder / f"{name}.log"
         self._log.touch()
         self._addresses: asyncio.Queue[str | None] = asyncio.Queue(MAX_STARTS)
 
@@ -141,7 +135,7 @@ class _Child:
         with self._log.open("ab") as log:
             for _ in range(MAX_STARTS):
                 async with service_process(
-                    self._service, *self._arguments, stderr=log, **self._options
+                    self._name, *self._arguments, stderr=log, **self._options
                 ) as process:
                     self._addresses.put_nowait(address := await listening_address(process))
                     if not address:
@@ -155,7 +149,7 @@ class _Child:
         cause = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         if cause.startswith("error: "):
             raise ConfigurationError(cause.removeprefix("error: "))
-        raise ConfigurationError(f"The {self._service} service did not start. {cause}")
+        raise ConfigurationError(f"The {self._name} service did not start. {cause}")
 
     async def relay_log(self) -> None:
         """Shows what the service says to people, and its errors; the rest if a log level is set."""

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from workcell.settings import ENV_FILE_VARIABLE
 
-Service = Literal["agent", "sandbox"]
+ServiceName = Literal["agent", "sandbox"]
 Process = asyncio.subprocess.Process
 
 STOP_SECONDS = 30
@@ -34,7 +34,7 @@ def sandbox_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 @asynccontextmanager
 async def service_process(
-    service: Service, *arguments: str, **options: Any
+    service: ServiceName, *arguments: str, **options: Any
 ) -> AsyncIterator[Process]:
     # Without -P, a module in the current folder, which may be anyone's repository, would run here.
     process = await asyncio.create_subprocess_exec(

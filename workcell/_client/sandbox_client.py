@@ -5,13 +5,13 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from workcell._client.connection import RECONNECT_SECONDS, Connection, build, file_source, join_data
+from workcell._client.connection import RECONNECT_SECONDS, Connection, build, join_data
 from workcell._client.folder import pack
 from workcell._common.channels import DEFAULT_SANDBOX_ADDRESS
+from workcell._common.retries import source_of
 from workcell.errors import NotFoundError, UnavailableError
 from workcell.sandbox import v1 as pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
@@ -86,15 +86,13 @@ class Sandbox:
 
     async def write_file(self, path: str, content: bytes) -> None:
         first = pb.WriteFileRequest(sandbox_id=self.id, path=path, operation_id=_new_id())
-        await self.client.send(self.client.stub.WriteFile, first, file_source(BytesIO(content)))
+        await self.client.send(self.client.stub.WriteFile, first, source_of(content))
 
     async def upload(self, folder: Path | str) -> None:
         """Copies what git would track or add there into the workspace."""
         first = pb.UploadArchiveRequest(sandbox_id=self.id, operation_id=_new_id())
         with await asyncio.to_thread(pack, Path(folder)) as packed:
-            await self.client.send(
-                self.client.stub.UploadArchive, first, file_source(packed.archive)
-            )
+            await self.client.send(self.client.stub.UploadArchive, first, source_of(packed.archive))
 
 
 def _new_id() -> str:

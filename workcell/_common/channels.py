@@ -13,6 +13,7 @@ DEFAULT_AGENT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_SANDBOX_ADDRESS = "127.0.0.1:50052"
 CHUNK_BYTES = 512 * 1024
 KEEPALIVE_MS = 20_000
+HEARTBEATS_HEADER = "workcell-heartbeats"
 
 _CHANNEL_OPTIONS = [
     # gRPC's own back-off grows to two minutes, long after a restarted service is back.

@@ -5,12 +5,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from workcell._common.keepalive import HEARTBEATS_HEADER
+from workcell._common.channels import CHUNK_BYTES, HEARTBEATS_HEADER
 from workcell.errors import UnavailableError, WorkcellError, from_rpc_error
 from workcell.sandbox.v1 import ExecRequest, ExecResponse
 
@@ -25,6 +25,19 @@ Consumer = Callable[[AsyncIterator[Reply]], Awaitable[T]]
 """Reads a stream. It may stop early, and is called afresh if the stream breaks."""
 Source = Callable[[], AsyncGenerator[bytes, None]]
 """Gives the same bytes from their start each time, so that an upload can be retried."""
+
+
+def source_of(content: bytes | IO[bytes]) -> Source:
+    async def pieces() -> AsyncGenerator[bytes]:
+        if isinstance(content, bytes):
+            for start in range(0, len(content), CHUNK_BYTES):
+                yield content[start : start + CHUNK_BYTES]
+        else:
+            content.seek(0)
+            while data := await asyncio.to_thread(content.read, CHUNK_BYTES):
+                yield data
+
+    return pieces
 
 
 def is_outage(error: WorkcellError) -> bool:

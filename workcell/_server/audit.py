@@ -1,17 +1,17 @@
-"""Who asked for what: a JSON line for each call, with its ids and none of its content."""
+"""The audit log: a JSON line for each call, with its ids and none of its content."""
 
 import atexit
 import errno
 import json
-import os
+import logging
 import queue
 import shutil
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import cache
-from itertools import pairwise
+from logging.handlers import RotatingFileHandler
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ OLDER_FILES = 15
 DISK_SHARE = 1 / 16  # the most that all of the files take
 MAX_ID_CHARS = 200
 MAX_WAITING_LINES = 10_000
+BATCH_LINES = 32  # files rotate between writes, so a write must be small beside a file
 # Between writes, so that a busy service opens the file once for many calls.
 PAUSE_SECONDS = 0.005
 STOP_SECONDS = 2
@@ -36,6 +37,11 @@ STOP_SECONDS = 2
 ANONYMOUS_BURST = 1000
 
 log = structlog.get_logger()
+
+
+class _RotatingFile(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise  # the error of the write, which `logging` would only print
 
 
 class AuditLog:
@@ -85,45 +91,32 @@ class AuditLog:
     def _keep_writing(self) -> None:
         while True:
             lines = [self._waiting.get()]
-            lines += [self._waiting.get() for _ in range(self._waiting.qsize())]
-            self._append(list(filter(None, lines)))
+            lines += [self._waiting.get() for _ in range(min(self._waiting.qsize(), BATCH_LINES))]
+            if batch := list(filter(None, lines)):
+                self._append(batch)
             if None in lines:
                 return
-            time.sleep(PAUSE_SECONDS)
+            if self._waiting.empty():
+                time.sleep(PAUSE_SECONDS)
 
     def _append(self, lines: list[str]) -> None:
         try:
-            while lines:
-                if shutil.disk_usage(self._path.parent).free < self._reserve_bytes:
-                    raise OSError(errno.ENOSPC, "Only the disk's reserve is free")
-                # Opened each time, so that the operator may move the file away.
-                with open(self._path, "ab") as file:
-                    room, batch = self._file_bytes - os.fstat(file.fileno()).st_size, []
-                    for line in lines:
-                        batch.append(f"{line}\n".encode())
-                        if (room := room - len(batch[-1])) < 0:
-                            break
-                    file.write(b"".join(batch))
-                lines = lines[len(batch) :]
-                if room < 0:
-                    self._rotate()
+            if shutil.disk_usage(self._path.parent).free < self._reserve_bytes:
+                raise OSError(errno.ENOSPC, "Only the disk's reserve is free")
+            # Opened each time, so that the operator may move the file away.
+            with closing(_RotatingFile(self._path, "a", self._file_bytes, OLDER_FILES)) as file:
+                file.emit(logging.makeLogRecord({"msg": "\n".join(lines)}))
         except OSError as error:
             for line in lines:
                 log.error("audit_not_written", cause=error, record=line)
 
-    def _rotate(self) -> None:
-        names = [str(self._path), *(f"{self._path}.{age + 1}" for age in range(OLDER_FILES))]
-        for older, newer in pairwise(reversed(names)):
-            with suppress(FileNotFoundError):
-                os.replace(newer, older)
-
-    def shown(self, value: str) -> str:
+    def masked(self, value: str) -> str:
         """Callers choose some ids, and may paste anything for the others."""
         return mask_well_known_keys(self._masker.text(value[: 4 * MAX_ID_CHARS]))[:MAX_ID_CHARS]
 
     def ids_in(self, message: Message) -> dict[str, str]:
         found = ((name, read(message)) for name, read in _id_fields(message.DESCRIPTOR))
-        return {name: self.shown(value) for name, value in found if value}
+        return {name: self.masked(value) for name, value in found if value}
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""Authentication: which token, and so which tenant, a call has."""
 
 import asyncio
 import hmac
@@ -47,13 +47,13 @@ class Authenticator:
         self._tenant_tokens = tenant_tokens
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
-        """The token's holder. See `acting` for the tenant that the call is for."""
+        """The token's owner. See `effective_caller` for the tenant that the call is for."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             if hmac.compare_digest(token.encode(), self._operator_token):
                 return Caller()
-            if token.startswith(TOKEN_PREFIX) and (holder := await self._tenant_tokens.find(token)):
-                return Caller(holder.tenant, holder.name)
+            if token.startswith(TOKEN_PREFIX) and (owner := await self._tenant_tokens.find(token)):
+                return Caller(owner.tenant, owner.name)
         raise UnauthenticatedError(
             "BAD_TOKEN",
             "The token is missing, wrong or revoked. Send `authorization: Bearer TOKEN`, with one "
@@ -62,24 +62,24 @@ class Authenticator:
         )
 
 
-def acting(holder: Caller, headers: Mapping[str, str]) -> Caller:
+def effective_caller(owner: Caller, headers: Mapping[str, str]) -> Caller:
     """The operator's token may act for a tenant, as the agent service does for its callers."""
-    tenant = headers.get(TENANT_HEADER, holder.tenant)
-    if tenant == holder.tenant:
-        return holder
-    if holder.token_name:
+    tenant = headers.get(TENANT_HEADER, owner.tenant)
+    if tenant == owner.tenant:
+        return owner
+    if owner.token_name:
         raise PermissionDeniedError(
-            "NOT_YOUR_TENANT", f"This token is for {holder.tenant} alone. Drop {TENANT_HEADER}."
+            "NOT_YOUR_TENANT", f"This token is for {owner.tenant} alone. Drop {TENANT_HEADER}."
         )
     if not re.fullmatch(TENANT_NAME, tenant):
         raise InvalidArgumentError("BAD_TENANT", f"{TENANT_HEADER} is not a tenant's name.")
     return Caller(tenant)
 
 
-class Revocable:
+class RevocationWatch:
     """Ends an open call once its token is no longer good.
 
-    Only the call's own steps are interrupted. Between two replies the task is the door's, which
+    Only the call's own steps are interrupted. Between two replies the front end has the task, and
     could not tell that cancellation from a hang-up.
     """
 

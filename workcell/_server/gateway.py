@@ -1,4 +1,4 @@
-"""The one way in. gRPC and every other door reach a service's RPCs through its `Gateway`.
+"""Authenticates, limits and audits every call, whichever front end it came through.
 
 Each RPC is a method of one of the API objects, named in snake case, that takes `(request, caller)`.
 A streamed request is an async iterator, and a streamed reply an async generator. It raises
@@ -27,7 +27,6 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from pydantic.alias_generators import to_snake
 
-from workcell._common.tenant_limits import Throttle
 from workcell._common.tracing import mark_failed, span, trace_headers
 from workcell._server.audit import AuditLog
 from workcell._server.auth import (
@@ -35,13 +34,14 @@ from workcell._server.auth import (
     TASK_HEADER,
     Authenticator,
     Caller,
-    Revocable,
-    acting,
+    RevocationWatch,
+    effective_caller,
 )
 from workcell._server.health import Health
 from workcell._server.masking import Masker
 from workcell._server.metrics import CALLS, LIMIT_HITS, reason_label
 from workcell._server.request_size import parse_message
+from workcell._server.throttle import Throttle
 from workcell._server.tokens import TokenFile
 from workcell.errors import (
     DeadlineExceededError,
@@ -55,19 +55,19 @@ Headers = Mapping[str, str]
 """gRPC's metadata or HTTP's headers, with names in lower case."""
 
 PEER = ":peer"
-"""A door puts the caller's address under this name, which no header can have."""
+"""A front end puts the caller's address under this name, which no header can have."""
 
 # For one request to come whole, with the wait behind its tenant's others.
 RECEIVE_SECONDS = 600
 
 # The codes that OpenTelemetry counts as a server's own failures.
-_OUR_FAULTS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+_SERVER_ERRORS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Unread:
+class RawRequest:
     """A call's messages in binary form. They are read only once the caller has been admitted."""
 
     messages: AsyncIterator[bytes]
@@ -79,7 +79,7 @@ class _Call:
     headers: Headers
     caller: Caller | None = None
     ids: dict[str, str] = field(default_factory=dict)
-    token: Revocable = field(default_factory=Revocable)
+    token: RevocationWatch = field(default_factory=RevocationWatch)
     started: float = field(default_factory=time.monotonic)
 
 
@@ -103,7 +103,7 @@ class Gateway:
         self._audit = AuditLog(path, masker, settings.disk_reserve_bytes)
 
     async def identify(self, headers: Headers) -> Caller:
-        """For a door that must know its caller before it reads a body, or that calls no RPC."""
+        """For a front end that needs the caller before it reads a body, or calls no RPC."""
         call = _Call("", headers)
         try:
             return await self._identify(call)
@@ -124,12 +124,16 @@ class Gateway:
                 f"The request had not come after {RECEIVE_SECONDS} s. Send it again.",
             ) from None
 
-    def holding(self, caller: Caller, size: int) -> AbstractContextManager[None]:
+    def reserve_memory(self, caller: Caller, size: int) -> AbstractContextManager[None]:
         """Surrounds the time for which a request is in memory."""
-        return self._throttle.holding(caller.tenant, size) if caller.token_name else nullcontext()
+        return (
+            self._throttle.reserve_memory(caller.tenant, size)
+            if caller.token_name
+            else nullcontext()
+        )
 
     async def call(self, method: str, request: Any, headers: Headers) -> Any:
-        """Of a streamed reply it gives the first message, for a door that only starts a task."""
+        """Of a streamed reply it gives the first message, which is enough to start a task."""
         async with self._admitted(method, request, headers) as (call, start):
             is_stream = self.service.methods_by_name[method].server_streaming
             reply = await call.token.step(partial(_first, start) if is_stream else start)
@@ -159,42 +163,44 @@ class Gateway:
         """Surrounds every call. Gives it, and the function that starts its work."""
         call = _Call(method, headers)
         async with AsyncExitStack() as stack:
-            stack.enter_context(self._accounted_for(call))
+            stack.enter_context(self._observed(call))
             caller = await self._identify(call)
             stack.enter_context(structlog.contextvars.bound_contextvars(tenant=caller.tenant))
             if caller.token_name:
                 stack.enter_context(self._throttle.call(caller.tenant))
                 recheck = partial(self._authenticator.identify, headers)
                 await stack.enter_async_context(call.token.checking(recheck))
-            if isinstance(request, Unread):
+            if isinstance(request, RawRequest):
                 request = await call.token.step(partial(self._read, method, request, caller, stack))
             if isinstance(request, Message):
                 call.ids |= self._audit.ids_in(request)
             else:
-                request = self._noting_ids(request, call)
+                request = self._collecting_ids(request, call)
             if not caller.token_name and (task_id := headers.get(TASK_HEADER)):
-                call.ids["task_id"] = self._audit.shown(task_id)
+                call.ids["task_id"] = self._audit.masked(task_id)
             if task_id := call.ids.get("task_id"):
                 stack.enter_context(structlog.contextvars.bound_contextvars(task_id=task_id))
             yield call, partial(self._methods[method], request, caller)
 
-    async def _read(self, method: str, unread: Unread, caller: Caller, call: AsyncExitStack) -> Any:
+    async def _read(
+        self, method: str, raw: RawRequest, caller: Caller, call: AsyncExitStack
+    ) -> Any:
         described = self.service.methods_by_name[method]
         kind = GetMessageClass(described.input_type)
         if described.client_streaming:
-            return self._read_each(kind, unread, caller, call.enter_context(ExitStack()))
+            return self._read_each(kind, raw, caller, call.enter_context(ExitStack()))
         async with self.receiving(caller):
-            if (data := await anext(unread.messages, None)) is None:
+            if (data := await anext(raw.messages, None)) is None:
                 raise InvalidArgumentError("CUT_OFF", "The call ended before its request came.")
-            call.enter_context(self.holding(caller, len(data)))
+            call.enter_context(self.reserve_memory(caller, len(data)))
             return await self._parse(kind, data, caller)
 
     async def _read_each(
-        self, kind: type[Message], unread: Unread, caller: Caller, held: ExitStack
+        self, kind: type[Message], raw: RawRequest, caller: Caller, reserved: ExitStack
     ) -> AsyncIterator[Message]:
-        async for data in unread.messages:
-            held.close()
-            held.enter_context(self.holding(caller, len(data)))
+        async for data in raw.messages:
+            reserved.close()
+            reserved.enter_context(self.reserve_memory(caller, len(data)))
             yield await self._parse(kind, data, caller)
 
     async def _parse(self, kind: type[Message], data: bytes, caller: Caller) -> Message:
@@ -205,16 +211,16 @@ class Gateway:
     async def _identify(self, call: _Call) -> Caller:
         # In two steps, so that the record of a refusal names the token.
         call.caller = await self._authenticator.identify(call.headers)
-        call.caller = acting(call.caller, call.headers)
+        call.caller = effective_caller(call.caller, call.headers)
         return call.caller
 
-    async def _noting_ids(self, requests: Any, call: _Call) -> AsyncIterator[Message]:
+    async def _collecting_ids(self, requests: Any, call: _Call) -> AsyncIterator[Message]:
         async for request in requests:
             call.ids = self._audit.ids_in(request) | call.ids
             yield request
 
     @contextmanager
-    def _accounted_for(self, call: _Call) -> Iterator[None]:
+    def _observed(self, call: _Call) -> Iterator[None]:
         """It also logs a fault of ours, and keeps the details from the caller."""
         name = f"{self.service.full_name}/{call.method}"
         attributes = {"rpc.system.name": "grpc", "rpc.method": name}
@@ -238,7 +244,7 @@ class Gateway:
                     about = call.ids | ({"tenant": call.caller.tenant} if call.caller else {})
                     traced.set_attributes({f"workcell.{k}": v for k, v in about.items()})
                     traced.set_attribute("rpc.status_code", code)
-                    if code in _OUR_FAULTS:
+                    if code in _SERVER_ERRORS:
                         mark_failed(traced, reason)
 
     def _ended(self, call: _Call, code: str, reason: str) -> None:
@@ -268,7 +274,7 @@ async def _first(start: Callable[[], AsyncGenerator[Any, None]]) -> Any:
         return await anext(replies)
 
 
-def passed_on() -> list[tuple[str, str]]:
+def propagated_headers() -> list[tuple[str, str]]:
     """The headers that let the next service's logs and spans name the present task and trace."""
     task_id = structlog.contextvars.get_contextvars().get("task_id")
     return [*trace_headers().items(), *([(TASK_HEADER, task_id)] if task_id else [])]

@@ -12,19 +12,19 @@ CHECK_SECONDS = 5.0
 WATCH_SECONDS = 2.0
 
 Check = Callable[[], Awaitable[str]]
-"""Gives the trouble, in words that anybody may see, or an empty string."""
+"""Gives the problem, in words that anybody may see, or an empty string."""
 
 
-async def _no_trouble() -> str:
+async def _no_problem() -> str:
     return ""
 
 
 class Health:
-    def __init__(self, check: Check = _no_trouble) -> None:
+    def __init__(self, check: Check = _no_problem) -> None:
         self._check = check
         self._checking: asyncio.Future[str] | None = None
 
-    async def trouble(self) -> str:
+    async def problem(self) -> str:
         """Callers need no token, so all who ask at once share one check."""
         if not self._checking or self._checking.done():
             self._checking = asyncio.ensure_future(self._check())
@@ -42,18 +42,18 @@ class HealthServicer(health.aio.HealthServicer):
         self._published: int | None = None
 
     async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> Any:
-        if trouble := await self.refresh():
-            context.set_trailing_metadata([(CAUSE_TRAILER, trouble)])
+        if problem := await self.refresh():
+            context.set_trailing_metadata([(CAUSE_TRAILER, problem)])
         return await super().Check(request, context)
 
     async def refresh(self) -> str:
-        trouble = await self._source.trouble()
+        problem = await self._source.problem()
         reply = health_pb2.HealthCheckResponse
-        if (status := reply.NOT_SERVING if trouble else reply.SERVING) != self._published:
+        if (status := reply.NOT_SERVING if problem else reply.SERVING) != self._published:
             self._published = status
             for name in self._names:
                 await self.set(name, status)
-        return trouble
+        return problem
 
     async def keep_fresh(self) -> None:
         """For callers of `Watch`."""

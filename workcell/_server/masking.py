@@ -16,7 +16,7 @@ CONTEXT_CHARS = 32
 MAX_CHARS_OF_COLOUR = 32
 
 # What takes no room on a screen: colour codes, and the NULs between the letters of UTF-16.
-_UNSEEN = re.compile(r"(?:\x1b\[[0-9;:]{0,40}[mK]|\x1b\(B|\0)++")
+_INVISIBLE = re.compile(r"(?:\x1b\[[0-9;:]{0,40}[mK]|\x1b\(B|\0)++")
 _UNFINISHED_CODE = re.compile(r"\x1b(?:\[[0-9;:]{0,40}|\()?\Z")
 _WORD = re.compile(r"[A-Za-z]{1,15}|.{1,7}")
 _WELL_KNOWN_KEYS = re.compile(
@@ -90,10 +90,10 @@ class Masker:
         text = _valid(text)
         found = list(self._index.find(text))
         if "\x1b" in text or "\0" in text:
-            seen = _Seen(text)
+            visible = _VisibleText(text)
             found += [
-                (seen.offset(start), seen.offset(end - 1) + 1)
-                for start, end in self._index.find(seen.text)
+                (visible.offset(start), visible.offset(end - 1) + 1)
+                for start, end in self._index.find(visible.text)
             ]
         spans: list[Span] = []
         for start, end in sorted(found):
@@ -107,11 +107,11 @@ class Masker:
         """Where the end of `text` starts that what follows could make part of a secret."""
         if not self.secrets:
             return len(text)
-        seen = _Seen(_UNFINISHED_CODE.sub("", _valid(text)))
-        return seen.offset(self._index.unfinished(seen.text))
+        visible = _VisibleText(_UNFINISHED_CODE.sub("", _valid(text)))
+        return visible.offset(self._index.unfinished(visible.text))
 
     @property
-    def most_held(self) -> int:
+    def max_pending(self) -> int:
         """Room for the longest form, with colour codes round each of its characters."""
         return self._index.most_awaited * MAX_CHARS_OF_COLOUR
 
@@ -126,48 +126,48 @@ class StreamMasker:
     def __init__(self, masker: Masker, *, by_line: bool = False) -> None:
         self._masker = masker
         self._by_line = by_line
-        self._context = self._held = ""
+        self._context = self._pending = ""
 
     def feed(self, piece: str) -> str:
-        text = self._context + self._held + piece
+        text = self._context + self._pending + piece
         return self._release(text, self._masker.unfinished(text))
 
     def flush(self) -> str:
-        text = self._context + self._held
+        text = self._context + self._pending
         rest = self._release(text, len(text))
         self._context = ""
         return rest
 
     def _release(self, text: str, cut: int) -> str:
         done, spans = len(self._context), self._masker.spans(text)
-        earliest = max(done, len(text) - self._masker.most_held)
+        earliest = max(done, len(text) - self._masker.max_pending)
         cut = max(cut, earliest)
         for start, end in spans:
             if start < cut < end:
                 cut = max(start, done) if max(start, done) >= earliest else end
         due = [(max(start - done, 0), end - done) for start, end in spans if done < end <= cut]
-        self._context, self._held = text[max(cut - CONTEXT_CHARS, 0) : cut], text[cut:]
+        self._context, self._pending = text[max(cut - CONTEXT_CHARS, 0) : cut], text[cut:]
         return _replaced(text[done:cut], due, self._by_line)
 
 
-class _Seen:
+class _VisibleText:
     """A text as it looks on a screen, and the way back to offsets in the original."""
 
     def __init__(self, original: str) -> None:
-        self.text = _UNSEEN.sub("", original)
+        self.text = _INVISIBLE.sub("", original)
         self._original = original
 
     def offset(self, index: int) -> int:
-        places, skipped = self._gaps
-        return index + skipped[bisect_right(places, index)]
+        offsets, skipped = self._gaps
+        return index + skipped[bisect_right(offsets, index)]
 
     @cached_property
     def _gaps(self) -> tuple[list[int], list[int]]:
-        places, skipped = [], [0]
-        for gap in _UNSEEN.finditer(self._original):
-            places.append(gap.start() - skipped[-1])
+        offsets, skipped = [], [0]
+        for gap in _INVISIBLE.finditer(self._original):
+            offsets.append(gap.start() - skipped[-1])
             skipped.append(skipped[-1] + len(gap[0]))
-        return places, skipped
+        return offsets, skipped
 
 
 def _valid(text: str) -> str:

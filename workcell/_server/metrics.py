@@ -6,7 +6,7 @@ MAX_LABEL_VALUES = 100
 MAX_LABEL_CHARS = 100
 OTHER = "other"
 
-CALLS = Counter("workcell_calls", "Calls that ended, by any door.", ["method", "code"])
+CALLS = Counter("workcell_calls", "Calls that ended, by any front end.", ["method", "code"])
 LIMIT_HITS = Counter("workcell_limit_hits", "Calls and tasks that a limit stopped.", ["limit"])
 
 

@@ -16,10 +16,16 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from workcell._common.channels import KEEPALIVE_MS, check_tls_files, is_local, read_pem
-from workcell._common.keepalive import HEARTBEATS_HEADER, Sender, ping_options
-from workcell._server.gateway import PEER, Gateway, Unread
+from workcell._common.channels import (
+    HEARTBEATS_HEADER,
+    KEEPALIVE_MS,
+    check_tls_files,
+    is_local,
+    read_pem,
+)
+from workcell._server.gateway import PEER, Gateway, RawRequest
 from workcell._server.health import HealthServicer
+from workcell._server.keepalive import Sender, ping_options
 from workcell.errors import ConfigurationError, WorkcellError, to_status
 from workcell.settings import Settings
 
@@ -60,7 +66,7 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
         heartbeat = reply_type() if beats else None
         try:
             async with Sender(context, keepalive_seconds, heartbeat) as sender:
-                request = Unread(_whole(messages, sender) if is_upload else messages)
+                request = RawRequest(_whole(messages, sender) if is_upload else messages)
                 if not is_upload:  # whose headers must wait for its end
                     sender.keep_alive()
                 if not method.server_streaming:

@@ -21,13 +21,13 @@ def token_hash(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-class Holder(BaseModel):
+class TokenOwner(BaseModel):
     name: str
     tenant: str
 
 
 class TokenList(BaseModel):
-    by_hash: dict[str, Holder] = {}
+    by_hash: dict[str, TokenOwner] = {}
     expires: float | None = None
     """Set in a cluster, where a copy that nobody refreshes would miss revocations."""
 
@@ -38,14 +38,14 @@ class TokenFile:
         self._list = TokenList()
         self._version: tuple[int, ...] = ()
 
-    async def find(self, token: str) -> Holder | None:
+    async def find(self, token: str) -> TokenOwner | None:
         tokens = await self._current()
-        holder = tokens.by_hash.get(token_hash(token))
-        if holder and tokens.expires and tokens.expires < time.time():
+        owner = tokens.by_hash.get(token_hash(token))
+        if owner and tokens.expires and tokens.expires < time.time():
             raise UnavailableError(
                 "TOKENS_STALE", "This replica can't tell which tokens are revoked. Try again."
             )
-        return holder
+        return owner
 
     async def _current(self) -> TokenList:
         try:

@@ -104,8 +104,8 @@ class Completion:
 
 def _call_id(body: Json, index: int) -> str:
     """The same for a repeated request, and new for each turn."""
-    place = [len(body["messages"]), body["messages"][-3:], index]
-    return hashlib.sha256(json.dumps(place).encode()).hexdigest()[:24]
+    position = [len(body["messages"]), body["messages"][-3:], index]
+    return hashlib.sha256(json.dumps(position).encode()).hexdigest()[:24]
 
 
 def _usage(given: Json, model: ListedModel) -> Json:

@@ -28,8 +28,10 @@ class _Part(BaseModel):
             return cls.model_validate(value)
         except ValidationError as error:
             problem = error.errors()[0]
-            place = ".".join(map(str, problem["loc"]))
-            raise ConfigurationError(f"{where} is not valid: {place}: {problem['msg']}.") from None
+            position = ".".join(map(str, problem["loc"]))
+            raise ConfigurationError(
+                f"{where} is not valid: {position}: {problem['msg']}."
+            ) from None
 
 
 class Fault(_Part):

@@ -15,10 +15,10 @@ from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 from workcell.settings import Settings
 from workcell_cli import patches
-from workcell_cli.approvals import Approver
 from workcell_cli.arguments import Parser
 from workcell_cli.display import Display, count, describe_usage
-from workcell_cli.following import Stop, follow, run_command
+from workcell_cli.following import Follower
+from workcell_cli.signals import Stop, run_command
 from workcell_cli.task_options import add_task_options, task_request
 from workcell_cli.terminal import notify
 
@@ -71,7 +71,7 @@ class Chat:
         self._display = Display()
         self._turns: list[pb.Event] = []  # each turn's `finished`
         self._spent: list[pb.Usage] = []  # undone turns too
-        self._approver = Approver(client, stop, self._display)
+        self._follower = Follower(client, stop, self._display)
 
     @property
     def _result(self) -> pb.Result:
@@ -93,7 +93,7 @@ class Chat:
             if line in ("/exit", "/quit"):
                 return
             try:
-                await self._obey(line)
+                await self._handle(line)
             except (WorkcellError, OSError) as error:
                 self._display.say(str(error), "red")
 
@@ -107,7 +107,7 @@ class Chat:
                 command = patches.apply_command(self._checkout.folder, saved)
                 notify(f"The patch is saved. To apply it: {command}")
 
-    async def _obey(self, line: str) -> None:
+    async def _handle(self, line: str) -> None:
         say = self._display.say
         match line:
             case "":
@@ -138,10 +138,8 @@ class Chat:
         else:
             request = self._first
         self._stop.requested.clear()
-        with self._display.working():
-            request.goal = goal
-            events = self._client.stream(request)
-            last = await follow(self._client, events, self._approver.handle, self._stop)
+        request.goal = goal
+        last = await self._follower.follow(self._client.stream(request))
         self._spent.append(last.finished.result.usage)
         # A turn that failed before the model answered is nothing to build on.
         if last.finished.result.steps:

@@ -17,7 +17,7 @@ from workcell._client.git import git
 from workcell._client.launcher import private_services
 from workcell.errors import ConfigurationError, WorkcellError
 from workcell_cli.arguments import FAILED, Parser
-from workcell_cli.following import run_command
+from workcell_cli.signals import run_command
 from workcell_cli.terminal import readable
 
 MODEL_SECONDS = 15

@@ -24,7 +24,7 @@ from workcell.errors import ConfigurationError, FailedPreconditionError
 from workcell.sandbox import v1 as pb
 from workcell_cli.arguments import Parser, positive, sandbox_spec
 from workcell_cli.display import reason_name
-from workcell_cli.following import run_command
+from workcell_cli.signals import run_command
 from workcell_cli.terminal import notify, readable
 
 EXEC_ID = "workcell-exec"
@@ -136,8 +136,8 @@ def _explain(ending: pb.Exit, downloads_only: bool) -> None:
     if ending.dropped_bytes:
         notify(f"workcell: {ending.dropped_bytes:,} bytes were cut from the middle of the output")
     if ending.refused_hosts:
-        cure = "--allow-host and --downloads-only" if downloads_only else "--allow-host"
-        notify(f"workcell: refused {', '.join(ending.refused_hosts)}; see {cure}")
+        options = "--allow-host and --downloads-only" if downloads_only else "--allow-host"
+        notify(f"workcell: refused {', '.join(ending.refused_hosts)}; see {options}")
     if ending.reason != pb.EXIT_REASON_EXITED:
         notify(f"workcell: the command was stopped: {reason_name(ending.reason)}")
 

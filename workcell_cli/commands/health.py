@@ -22,14 +22,14 @@ def main(argv: list[str]) -> int:
     parser = Parser("health", DESCRIPTION)
     parser.add_server("either service (%(default)s)", DEFAULT_AGENT_ADDRESS)
     options = parser.parse_args(argv)
-    if problem := asyncio.run(trouble_with(options.server, plaintext=options.plaintext)):
+    if problem := asyncio.run(health_problem(options.server, plaintext=options.plaintext)):
         notify(f"error: {options.server} is not serving: {problem}")
         return FAILED
     print("serving")
     return 0
 
 
-async def trouble_with(address: str, *, plaintext: bool) -> str:
+async def health_problem(address: str, *, plaintext: bool) -> str:
     """Empty if there is none."""
     async with open_channel(address, Settings.load(), plaintext=plaintext) as channel:
         health: Any = health_pb2_grpc.HealthStub(channel)

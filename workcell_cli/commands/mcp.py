@@ -15,7 +15,7 @@ from workcell._client.client import Client
 from workcell._client.launcher import agent_client
 from workcell.agent import v1 as pb
 from workcell_cli.arguments import Parser
-from workcell_cli.following import run_command
+from workcell_cli.signals import run_command
 
 CANCEL_SECONDS = 5
 DESCRIPTION = """\

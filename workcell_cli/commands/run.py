@@ -10,10 +10,10 @@ from workcell._client.launcher import agent_client
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 from workcell_cli import patches
-from workcell_cli.approvals import Approver
 from workcell_cli.arguments import FAILED, INTERRUPTED, Parser
 from workcell_cli.display import Display, count
-from workcell_cli.following import Stop, exit_code, follow, run_command
+from workcell_cli.following import Follower, exit_code
+from workcell_cli.signals import Stop, run_command
 from workcell_cli.task_options import add_task_options, task_request
 from workcell_cli.terminal import notify
 
@@ -44,9 +44,7 @@ async def _run(
     display = Display(as_json=options.json)
     async with agent_client(options.server, options.plaintext) as client:
         request.workspace.artifact_id = await client.upload_artifact(packed.archive)
-        with display.working():
-            handle = Approver(client, stop, display).handle
-            last = await follow(client, client.stream(request), handle, stop)
+        last = await Follower(client, stop, display).follow(client.stream(request))
         result = last.finished.result
         code = INTERRUPTED if stop.requested.is_set() else exit_code(result)
         if not result.patch.diff:

@@ -10,8 +10,8 @@ from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADD
 from workcell.errors import ConfigurationError
 from workcell.settings import read_environment
 from workcell_cli.arguments import COULD_NOT_START, FAILED, Parser
-from workcell_cli.commands.health import trouble_with
-from workcell_cli.following import Stop, run_command
+from workcell_cli.commands.health import health_problem
+from workcell_cli.signals import Stop, run_command
 from workcell_cli.terminal import notify
 
 DESCRIPTION = """\
@@ -59,7 +59,7 @@ async def _serve(options: argparse.Namespace, for_agent: list[str], stop: Stop) 
         )
         if not (sandbox_address := await listening_address(sandbox)):
             return COULD_NOT_START
-        if not is_plain and (problem := await trouble_with(sandbox_address, plaintext=False)):
+        if not is_plain and (problem := await health_problem(sandbox_address, plaintext=False)):
             raise ConfigurationError(
                 f"The agent service could not reach the sandbox service at {sandbox_address}. "
                 f"Check WORKCELL_TLS_CA, and set WORKCELL_TLS_SERVER_NAME if the certificate does "

@@ -7,10 +7,10 @@ from datetime import UTC
 from workcell._client.client import Client
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell.agent import v1 as pb
-from workcell_cli.approvals import Approver
 from workcell_cli.arguments import Parser, positive
 from workcell_cli.display import Display, status_name, to_json
-from workcell_cli.following import Stop, exit_code, follow, run_command
+from workcell_cli.following import Follower, exit_code
+from workcell_cli.signals import Stop, run_command
 from workcell_cli.terminal import literal, notify
 
 GOAL_COLUMN_CHARACTERS = 60
@@ -104,9 +104,7 @@ async def _resume(client: Client, options: argparse.Namespace, stop: Stop) -> in
         return await _watch(client, options, stop)
     goal = options.message or "Carry on with the task."
     events = client.stream(goal, continue_task_id=task.id, at_sequence=options.at)
-    display = Display(as_json=options.json)
-    with display.working():
-        last = await follow(client, events, Approver(client, stop, display).handle, stop)
+    last = await Follower(client, stop, Display(as_json=options.json)).follow(events)
     return exit_code(last.finished.result)
 
 

@@ -32,5 +32,5 @@ async def admitted_body(
     async with gateway.receiving(caller):
         body = await read(request)
         await offload(check_json, body, most, tenant=caller.tenant)
-    with gateway.holding(caller, len(body)):
+    with gateway.reserve_memory(caller, len(body)):
         yield body

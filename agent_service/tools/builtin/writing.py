@@ -18,7 +18,7 @@ from agent_service.tools.builtin.placeholders import (
 from agent_service.tools.builtin.reading import Path, encoding_of
 from agent_service.tools.context import ToolContext
 from agent_service.tools.tool import Effect, ToolError, tool
-from agent_service.workspace.sandbox_connection import source_of
+from workcell._common.retries import source_of
 from workcell._server.masking import MASK
 from workcell._server.offloading import offload_if_long
 from workcell.errors import FailedPreconditionError, NotFoundError

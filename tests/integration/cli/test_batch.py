@@ -7,7 +7,7 @@ from tests.support.folders import write
 from tests.support.services import eventually
 from tests.support.stack import DONE, bash, call
 from workcell.errors import InvalidArgumentError
-from workcell_cli.batch_file import read_jobs
+from workcell_cli.commands.batch import read_jobs
 
 
 def lines(*tasks):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.integration.cluster.support import ASK, as_tenant
 from tests.integration.telemetry.support import Receiver
-from tests.integration.tenants import places
+from tests.integration.tenants import slots
 from tests.integration.tenants.support import Tenant
 from tests.integration.tenants.walk import (
     AGENT,
@@ -159,5 +159,5 @@ async def test_stored_bytes_hold_and_all_come_back(cluster):
 
 
 async def test_places_are_shared_fairly(postgres, temporal, tmp_path):
-    async with running_cluster(postgres, temporal, tmp_path, **places.settings(2)) as cluster:
-        await places.check_sharing(cluster.replicas)
+    async with running_cluster(postgres, temporal, tmp_path, **slots.settings(2)) as cluster:
+        await slots.check_sharing(cluster.replicas)

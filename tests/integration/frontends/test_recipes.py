@@ -1,4 +1,4 @@
-"""`make test-recipes`: the pages on doors and telemetry, run as they are written."""
+"""`make test-recipes`: the pages on front ends and telemetry, run as they are written."""
 
 import base64
 import json

@@ -121,7 +121,8 @@ async def test_the_command_serves_a_file_as_windows_saves_it(tmp_path):
     script.write_bytes('\ufeff[\r\n\r\n{"text": "héllo"}\r\n]\r\n'.encode())
 
     def start(*more):
-        command, pipe = ("-m", "workcell.testing", script, *more), asyncio.subprocess.PIPE
+        command = ("-m", "workcell_cli", "scripted-model", script, *more)
+        pipe = asyncio.subprocess.PIPE
         return asyncio.create_subprocess_exec(sys.executable, *command, stdout=pipe, stderr=pipe)
 
     process = await start()

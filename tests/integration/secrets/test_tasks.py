@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from tests.integration.secrets.test_masker import BODY, PEM
 
 from agent_service.settings.mcp_servers import ServerConfig
 from agent_service.workspace.patch_secrets import LostSecrets, adds_mask, shows_secret
-from tests.integration.secrets.test_masker import BODY, PEM
 from tests.integration.tasks.test_secrets import database_bytes
 from tests.support.stack import DONE, MODEL_KEY, apply_patch, bash, call, workspace
 from tests.support.workspace import host_git

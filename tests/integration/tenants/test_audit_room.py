@@ -21,8 +21,8 @@ def test_it_takes_a_small_share_of_a_small_disk(tmp_path):
         write(disk / "audit.jsonl", 5000)
 
         assert free(disk) > 14 * MIB
-        newest = (disk / "audit.jsonl.1").read_text().splitlines()[-1]
-        assert json.loads(newest)["number"] > 4900
+        newest = (disk / "audit.jsonl").read_text().splitlines()[-1]
+        assert json.loads(newest)["number"] == 4999
 
 
 def test_it_leaves_the_reserve_alone_and_loses_no_line(tmp_path):

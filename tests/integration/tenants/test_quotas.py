@@ -1,24 +1,18 @@
 """Each of a tenant's limits. The front ends' support.py sets them, by the tenant's name."""
 
 import asyncio
-import os
-import re
 
 import grpc
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.integration.tenants.support import sql
 from tests.support.sandboxes import Stub, collect, create, private_service, refused
-from tests.support.services import ROOT, eventually
+from tests.support.services import eventually
 from tests.support.stack import DONE, bash, call, refusal, workspace
 from workcell import Client
-from workcell._common.tenant_limits import BURST_SECONDS, TenantLimits, Throttle
+from workcell._server.throttle import BURST_SECONDS
 from workcell.agent import v1 as pb
-from workcell.errors import ConfigurationError, ResourceExhaustedError
+from workcell.errors import ResourceExhaustedError
 from workcell.sandbox import v1 as sandbox_pb
-from workcell.settings import Settings
 
 ASKS = [call("ask"), DONE]
 ASK = {"client_tools": [pb.ClientTool(name="ask")]}
@@ -31,11 +25,11 @@ async def exhausted(awaitable):
     return error.reason
 
 
-def thinking(number, **fields):
+def math_turn(number, **fields):
     return call("math", expression=f"{number} + 1") | fields
 
 
-async def test_the_rate_is_shared_by_a_tenants_tokens_and_doors(frontend, operator):
+async def test_the_rate_is_shared_by_a_tenants_tokens_and_front_ends(frontend, operator):
     first, second, other = [await operator.tenant(name) for name in ("hasty", "hasty", "")]
     await first.agent.rpc("ListTasks")
 
@@ -51,20 +45,6 @@ async def test_the_client_waits_out_the_rate(frontend, operator):
         found = await asyncio.gather(*(client.get(task.id) for _ in range(2 * BURST_SECONDS + 1)))
 
     assert {each.id for each in found} == {task.id}
-
-
-@given(st.floats(0.1, 100), st.lists(st.floats(0, 0.5), max_size=300))
-def test_no_pattern_of_calls_beats_the_rate_by_more_than_a_burst(rate, gaps):
-    now, admitted = 0.0, 0
-    throttle = Throttle(lambda _: TenantLimits(requests_per_second=rate), lambda: now)
-    for gap in gaps:
-        now += gap
-        try:
-            with throttle.call("tenant"):
-                admitted += 1
-        except ResourceExhaustedError:
-            assert admitted >= BURST_SECONDS * rate - 1e-6
-    assert admitted <= (now + BURST_SECONDS) * rate + 1
 
 
 async def test_open_calls_are_bounded(operator):
@@ -135,7 +115,7 @@ async def test_memory_and_notes_count_as_stored_until_they_are_deleted(frontend,
 
 async def test_a_task_that_fills_the_storage_is_stopped(operator):
     agent = (await operator.tenant("talker")).agent
-    task = await agent.run([thinking(1, text="word " * 25_000), DONE], tools=["math"])
+    task = await agent.run([math_turn(1, text="word " * 25_000), DONE], tools=["math"])
 
     assert (task.result.error.reason, task.result.steps) == ("TENANT_STORED_BYTES", 1)
 
@@ -145,7 +125,7 @@ async def test_spend_stops_every_task_outlives_deletion_and_ends_with_the_day(fr
     bystander = agent.start([call("ask") | {"usage": {"cost": 0}}, DONE], **ASK)
     needed = await bystander.until("input_needed")
 
-    costly = [thinking(number, usage={"cost": 0.4}) for number in range(9)]
+    costly = [math_turn(number, usage={"cost": 0.4}) for number in range(9)]
     task = await agent.run(costly, tools=["math"])
     assert (task.result.error.reason, task.result.steps) == ("TENANT_DAILY_USD", 3)
     await bystander.answer(needed, output="7")
@@ -160,7 +140,7 @@ async def test_spend_stops_every_task_outlives_deletion_and_ends_with_the_day(fr
 
 async def test_a_model_with_no_price_is_no_way_round(operator):
     agent = (await operator.tenant("unpriced")).agent
-    turns = [thinking(number, usage={"prompt_tokens": 600}) for number in range(9)]
+    turns = [math_turn(number, usage={"prompt_tokens": 600}) for number in range(9)]
     task = await agent.run(
         turns, tools=["math"], model=pb.ModelOptions(primary="scripted/unpriced")
     )
@@ -189,35 +169,3 @@ async def test_one_tenant_cannot_take_all_sandboxes(tmp_path):
         await box.delete()
         for _ in range(2):
             assert (await collect(greedy.Exec(throwaway))).code == 0
-
-
-def load_limits(monkeypatch, text):
-    monkeypatch.setenv("WORKCELL_ENV_FILE", os.devnull)
-    monkeypatch.setenv("WORKCELL_TENANT_LIMITS", text)
-    return Settings.load()
-
-
-def test_a_tenants_entry_builds_on_the_shared_one(monkeypatch):
-    (example,) = re.findall(
-        r"WORKCELL_TENANT_LIMITS='(.*)'", (ROOT / "docs/operate/tenants.md").read_text()
-    )
-    settings = load_limits(monkeypatch, example)
-
-    assert settings.limits_of("acme") == TenantLimits(daily_usd=500, running_tasks=4)
-    assert settings.limits_of("other") == TenantLimits(daily_usd=20, running_tasks=4)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("50", "object"),
-        ("{acme}", "Invalid JSON"),
-        ('{"Acme": {}}', "Acme"),
-        ('{"acme": {"daily": 1}}', "acme: daily"),
-        ('{"acme": {"daily_usd": -1}}', "acme: daily_usd"),
-        ('{"acme": {"daily_usd": NaN}}', "acme: daily_usd"),
-    ],
-)
-def test_a_mistake_in_the_limits_is_named(monkeypatch, text, cause):
-    with pytest.raises(ConfigurationError, match=f"WORKCELL_TENANT_LIMITS is not valid.*{cause}"):
-        load_limits(monkeypatch, text)

@@ -17,14 +17,14 @@ LIMITS = {
     "writer": {"sandbox_disk_bytes": 64 * MIB},
     "hog": {"sandbox_memory_bytes": 150 * MIB},
 }
-PATIENCE = timedelta(seconds=60)
+TIMEOUT = timedelta(seconds=60)
 
 
 def filling(mib):
     return f"for i in $(seq 1000); do head -c {mib * MIB} /dev/zero >$i || exit; sleep 0.01; done"
 
 
-def holding(mib):
+def allocating(mib):
     return f"dd if=/dev/zero bs={mib}M count=1 | sleep 300"
 
 
@@ -58,8 +58,8 @@ async def test_a_tenants_sandboxes_share_its_disk_quota(as_tenant):
         await eventually(is_stopped)
         assert (await second.run(filling(1))).reason == "DISK_LIMIT"
         await eventually(is_refused)
-        async with await create(as_tenant("neighbour")) as neighbour:
-            await neighbour.output(f"head -c {80 * MIB} /dev/zero >big")
+        async with await create(as_tenant("bystander")) as bystander:
+            await bystander.output(f"head -c {80 * MIB} /dev/zero >big")
         await first.output("rm big")
         await eventually(can_write)
 
@@ -73,7 +73,7 @@ async def test_the_tenant_that_fills_the_disk_is_stopped_while_others_can_write(
         variables = {"WORKCELL_HOST_RESERVE_BYTES": reserve}
         async with private_service(tmp_path / str(attempt), **variables) as (_, stub):
             greedy, quiet = [await create(Stub(stub.channel, name)) for name in ("greedy", "quiet")]
-            assert (await greedy.run(filling(32), timeout=PATIENCE)).reason == "DISK_LIMIT"
+            assert (await greedy.run(filling(32), timeout=TIMEOUT)).reason == "DISK_LIMIT"
             wrote = await quiet.run(f"head -c {8 * MIB} /dev/zero >file; sleep 0.2")
             used = int((await greedy.output("du -sk")).split()[0]) * 1024
             if abs(shutil.disk_usage(disk).free + used - reserve - room) < 100 * MIB:
@@ -85,7 +85,7 @@ async def test_the_tenant_that_fills_the_disk_is_stopped_while_others_can_write(
 
 @pytest.mark.parametrize(
     ("small", "large", "other", "mib"),
-    [("hog", "hog", "neighbour", (60, 110, 115)), ("large", "large", "neighbour", (90, 110, 130))],
+    [("hog", "hog", "bystander", (60, 110, 115)), ("large", "large", "bystander", (90, 110, 130))],
     ids=["its quota", "the engine's memory"],
 )
 async def test_the_largest_sandbox_of_the_largest_user_loses_its_commands(
@@ -94,15 +94,15 @@ async def test_the_largest_sandbox_of_the_largest_user_loses_its_commands(
     async with (
         await create(as_tenant(small)) as spared,
         await create(as_tenant(large)) as stopped,
-        await create(as_tenant(other)) as neighbour,
+        await create(as_tenant(other)) as bystander,
     ):
-        await spared.run(holding(mib[0]), background=True, exec_id="hold")
-        await neighbour.run(holding(mib[2]), background=True, exec_id="hold")
+        await spared.run(allocating(mib[0]), background=True, exec_id="hold")
+        await bystander.run(allocating(mib[2]), background=True, exec_id="hold")
 
-        assert (await stopped.run(holding(mib[1]), timeout=PATIENCE)).reason == "OUT_OF_MEMORY"
+        assert (await stopped.run(allocating(mib[1]), timeout=TIMEOUT)).reason == "OUT_OF_MEMORY"
         assert await stopped.output("echo ok") == "ok\n"
         assert await is_running(spared, "dd if")
-        assert await is_running(neighbour, "dd if")
+        assert await is_running(bystander, "dd if")
 
 
 async def test_a_tenant_with_no_sandbox_gets_one_from_the_reserve_and_else_the_next():

@@ -21,7 +21,7 @@ from workcell._server.serving import serving
 from workcell.errors import ConfigurationError, UnavailableError
 from workcell.sandbox.v1 import sandbox_pb2
 from workcell.settings import Settings
-from workcell_cli.commands.health import trouble_with
+from workcell_cli.commands.health import health_problem
 
 NAME = "workcell.example.com"
 
@@ -75,7 +75,7 @@ async def test_callers_need_a_token_and_the_sandbox_service_a_certificate_too(
         agent, url = [(await command.read_until(serve.stdout, "\n")).split()[-1] for _ in "12"]
         sandbox = (await command.read_until(serve.stderr, ".\n")).split()[-1].rstrip(".")
         become(own | named)
-        assert await trouble_with(sandbox, plaintext=False) == ""
+        assert await health_problem(sandbox, plaintext=False) == ""
 
         become(trusting)
         async with Client(agent) as client:
@@ -94,7 +94,7 @@ async def test_callers_need_a_token_and_the_sandbox_service_a_certificate_too(
             (sandbox, strangers | trusting),
         ]:
             become(variables)
-            assert await trouble_with(address, plaintext=False), variables
+            assert await health_problem(address, plaintext=False), variables
         async with SandboxClient(sandbox, reconnect_seconds=0) as client:
             with pytest.raises(UnavailableError):
                 await client.run("true")

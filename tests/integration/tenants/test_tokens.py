@@ -12,10 +12,8 @@ from tests.support import command
 from tests.support.sandboxes import Stub, create, private_service, refused
 from tests.support.services import TOKEN, eventually
 from tests.support.stack import DONE, bash, call, refusal
-from workcell._server.audit import OLDER_FILES, AuditLog
 from workcell._server.auth import TENANT_HEADER, Authenticator
-from workcell._server.masking import Masker
-from workcell._server.tokens import Holder, TokenFile, TokenList, token_hash
+from workcell._server.tokens import TokenFile, TokenList, TokenOwner, token_hash
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError, InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as sandbox_pb
@@ -67,7 +65,7 @@ async def test_a_tenants_tokens_share_its_tasks_and_name_no_other_tenant(fronten
     await eventually(lambda: len(audit(frontend.agent, **wanted)) == 2)
 
 
-async def test_revocation_ends_open_streams_on_every_door_and_no_task(frontend, operator):
+async def test_revocation_ends_open_streams_on_every_front_end_and_no_task(frontend, operator):
     tenant = await operator.tenant()
     successor = await operator.tenant(tenant.name)
     task = tenant.agent.start([call("ask"), DONE], client_tools=[pb.ClientTool(name="ask")])
@@ -106,7 +104,7 @@ def test_an_emptied_token_file_stops_a_start(tmp_path):
 
 
 async def test_a_list_of_tokens_that_is_stale_or_broken_lets_nobody_in(tmp_path):
-    path, holder = tmp_path / "tokens.json", Holder(name="ci", tenant="acme")
+    path, holder = tmp_path / "tokens.json", TokenOwner(name="ci", tenant="acme")
     tokens = TokenFile(path)
 
     def write(expires):
@@ -154,16 +152,3 @@ async def test_the_audit_log_has_who_what_and_the_outcome_but_no_content(fronten
     written = str(audit(frontend.agent) + audit(sandbox))
     for private in (task.goal, "plaintext", "hunter2", tenant.token, TOKEN, "a-wrong-token"):
         assert private not in written
-
-
-def test_the_audit_log_keeps_its_newest_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("workcell._server.audit.FILE_BYTES", 1)
-    written = AuditLog(path := tmp_path / "audit.jsonl", Masker())
-    for number in range(2 * OLDER_FILES):
-        written.write({}, number=number)
-    written.close()
-
-    kept = [tmp_path / f"{path.name}.{age + 1}" for age in range(OLDER_FILES)]
-    assert set(tmp_path.iterdir()) == set(kept)
-    numbers = [json.loads(file.read_text())["number"] for file in kept]
-    assert numbers == list(reversed(range(OLDER_FILES, 2 * OLDER_FILES)))

@@ -75,7 +75,7 @@ async def belongings(owner):
 
 
 def id_paths(kind, above=()):
-    """Every place in a request that names something of a tenant's."""
+    """Every field in a request that names something of a tenant's."""
     for field in kind.fields:
         path = (*above, field.name)
         if field.name in OWNED:

@@ -13,7 +13,6 @@ from google.protobuf.message import Message
 
 from workcell.errors import UnavailableError
 
-HEARTBEATS_HEADER = "workcell-heartbeats"
 # A caller that is suspended, or held in a debugger, answers no ping and should keep its calls.
 PING_TIMEOUT_MS = 3_600_000
 

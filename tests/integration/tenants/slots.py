@@ -1,4 +1,4 @@
-"""The same rules for sharing places, checked on one machine and in a cluster."""
+"""The same rules for sharing slots, checked on one machine and in a cluster."""
 
 import asyncio
 
@@ -6,12 +6,12 @@ from tests.integration.cluster.support import ENDLESS, as_tenant
 from tests.support.services import eventually
 from tests.support.stack import refusal
 
-PLACES = 4
+SLOTS = 4
 
 
 def settings(replicas):
     return {
-        "WORKCELL_MAX_RUNNING_TASKS": PLACES // replicas,
+        "WORKCELL_MAX_RUNNING_TASKS": SLOTS // replicas,
         "WORKCELL_RESERVED_TASKS": 1,
         "WORKCELL_MAX_QUEUED_TASKS": 6,
     }
@@ -42,13 +42,13 @@ async def next_to_run(tasks):
 
 async def check_sharing(replicas):
     greedy, modest = (as_tenant(replicas[0], name) for name in ("greedy", "modest"))
-    held = [await running(greedy.start(ENDLESS)) for _ in range(PLACES - 1)]
+    occupying = [await running(greedy.start(ENDLESS)) for _ in range(SLOTS - 1)]
     modests = [await running(modest.start(ENDLESS))]
     backlog = [await queued(greedy) for _ in range(5)]
     second = await queued(modest)
     assert (await refusal(queued(greedy))).reason == "QUEUE_FULL"
 
-    await cancel(held.pop())
+    await cancel(occupying.pop())
     assert await next_to_run([*backlog, second]) is second
 
     backlog.append(await queued(greedy))
@@ -57,7 +57,7 @@ async def check_sharing(replicas):
     late = await queued(newcomers[-1])
     assert late.requests == []
 
-    await cancel(held.pop())
+    await cancel(occupying.pop())
     assert await next_to_run([*backlog, late]) is late
     assert [task.requests for task in backlog] == [[]] * len(backlog)
-    await cancel(*backlog, *held, *modests, second, *reserved, late)
+    await cancel(*backlog, *occupying, *modests, second, *reserved, late)

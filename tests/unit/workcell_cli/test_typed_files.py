@@ -7,7 +7,7 @@ import pytest
 from agent_service.tools.permissions.rules import read_rules
 from workcell.errors import ConfigurationError, InvalidArgumentError
 from workcell.settings import ENV_FILE_VARIABLE, read_environment
-from workcell_cli.batch_file import read_jobs
+from workcell_cli.commands.batch import read_jobs
 
 
 @pytest.fixture

@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 from pathspec import GitIgnoreSpec
 
 from agent_service.path_patterns import PathPatterns, check_size
-from tests.support.stack import DONE, bash, call
-from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
 
 PIECES = ["a", "b", ".", "*", "*", "?", "[ab]", "[a-b]", r"\*"]
+
+
 GLOB_NAMES = st.just("**") | st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join)
+
+
 NAMES = st.text("ab*", min_size=1, max_size=4)
 
 
@@ -65,15 +67,3 @@ def test_wildcards_do_not_multiply(pattern, path):
     """With backtracking, neither would end in a lifetime."""
     assert not PathPatterns([pattern]).match(path)
     assert PathPatterns([pattern]).match(path[:-1] + "b")
-
-
-async def test_nor_do_they_in_a_task(stack):
-    glob, name = "*a" * 50 + "*b", "a" * 250
-    deny = {"action": pb.PERMISSION_ACTION_DENY}
-    task = await stack.run(
-        [call("write_file", path=name, content="1"), bash(f"cat {name}"), DONE],
-        protected_paths=[glob],
-        permission_rules=[deny | {field: glob} for field in ("tool", "path", "command")],
-    )
-
-    assert list(task.assert_succeeded().result.patch.changed_files) == [name]

@@ -1,13 +1,6 @@
-"""No tenant's tasks keep another's from running."""
+"""The order in which waiting tenants get slots."""
 
-from tests.integration.tenants import places
-from tests.support.stack import another_agent
 from workcell._server.fair_queue import FairQueue
-
-
-async def test_places_are_shared_fairly(stack, tmp_path):
-    async with another_agent(stack, tmp_path, **places.settings(1)) as other:
-        await places.check_sharing([other])
 
 
 def test_tenants_that_hold_as_many_take_turns():
