@@ -30,7 +30,7 @@ listening() { until grep -qs 'listening on' "$1"; do sleep 0.1; done; }
 
 
 def as_script(page):
-    file_names = iter(re.findall(r"save this as `(.*?)`", page.read_text()))
+    file_names = iter(re.findall(r"save\s+this\s+as\s+`(.*?)`", page.read_text()))
     script = PRELUDE
     for number, (language, text) in enumerate(code_blocks(page)):
         if language == "sh":
