@@ -43,18 +43,6 @@ async def violations(schema: dict[str, Any], value: Any) -> list[str]:
     return await offload(_judge, schema, {"value": value})
 
 
-def whole_numbers(value: Any) -> Any:
-    """Undoes protobuf's Struct, which makes 3 into 3.0 and gives keys in any order."""
-    match value:
-        case float() if value.is_integer() and abs(value) <= 2**53:
-            return int(value)
-        case dict():
-            return {key: whole_numbers(value[key]) for key in sorted(value)}
-        case list():
-            return [whole_numbers(item) for item in value]
-    return value
-
-
 def parse_json_answer(text: str) -> Any:
     """The JSON in an answer, bare or in one code fence. Raises ValueError."""
     parts = _FENCE.split(text)
@@ -85,7 +73,7 @@ def _check_sendable(value: Any, depth: int) -> None:
 
 def _judge(schema: dict[str, Any], job: dict[str, Any]) -> list[str]:
     """It is called in the tenant's own thread, so no tenant has more than one of the workers."""
-    return _threads.submit(_ask_worker, job | {"schema": whole_numbers(schema)}).result()
+    return _threads.submit(_ask_worker, job | {"schema": schema}).result()
 
 
 def _ask_worker(job: dict[str, Any]) -> list[str]:

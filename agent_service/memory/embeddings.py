@@ -16,7 +16,7 @@ import platformdirs
 from agent_service.model.connections import Connections
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import from_response
-from agent_service.settings.memory import MemorySettings
+from agent_service.settings import AgentSettings
 from agent_service.store.database import Vector
 from workcell.errors import ConfigurationError
 
@@ -28,7 +28,7 @@ MAX_BODY_BYTES = 32 * 1024 * 1024
 
 @contextlib.asynccontextmanager
 async def open_embeddings(
-    settings: MemorySettings, primary: Endpoint
+    settings: AgentSettings, primary: Endpoint
 ) -> AsyncIterator[Embed | None]:
     name, key = settings.embedding_model, settings.embedding_api_key
     if not name:

@@ -13,7 +13,7 @@ from sqlalchemy import Row
 from agent_service.interruptions import Interruption
 from agent_service.memory.embeddings import Embed
 from agent_service.memory.wording import MAX_QUERY_CHARS, search_words
-from agent_service.settings.memory import MemorySettings
+from agent_service.settings import AgentSettings
 from agent_service.store.accounts import DAY_SECONDS
 from agent_service.store.database import Vector
 from agent_service.store.memories import Memories, Space
@@ -35,7 +35,7 @@ log = structlog.get_logger()
 
 
 class Memory:
-    def __init__(self, store: Memories, settings: MemorySettings, embed: Embed | None) -> None:
+    def __init__(self, store: Memories, settings: AgentSettings, embed: Embed | None) -> None:
         self._store = store
         self._settings = settings
         self._embed = embed

@@ -4,8 +4,7 @@ from asyncio import sleep
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-
-import tenacity
+from random import uniform
 
 from agent_service.model.failures import TRANSIENT, CallError, Reason
 from agent_service.model.outgoing import FRESH_START
@@ -31,48 +30,26 @@ class Retrying:
     """Whether to leave a failure to another model, given what all the waits would add up to."""
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        notices: list[Retry] = []
-
-        def announce(state: tenacity.RetryCallState) -> None:
-            error, wait = _error(state), state.upcoming_sleep
-            notices.append(Retry(request.model, request.model, error.message, wait, error.usage))
-
-        for attempt in tenacity.Retrying(
-            retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, CallError) and error.reason in TRANSIENT
-            ),
-            wait=self._wait,
-            stop=self._stop,
-            before_sleep=announce,
-            sleep=lambda _: None,  # the wait comes below, once the caller has been told of it
-            reraise=True,
-        ):
-            if notices:
-                yield notices[-1]
-                await sleep(notices[-1].wait_seconds)
-            with attempt:
+        waited = 0.0
+        for attempt in range(self.retries + 1):
+            try:
                 async with aclosing(self.inner.stream(request)) as events:
                     async for event in events:
                         yield event
-
-    def _wait(self, state: tenacity.RetryCallState) -> float:
-        backoff = tenacity.wait_exponential(self.first_wait_seconds)(state)
-        jitter = tenacity.wait_random(1, 1 + JITTER)(state)
-        return max(backoff, _error(state).retry_after or 0) * jitter
-
-    def _stop(self, state: tenacity.RetryCallState) -> bool:
-        error = _error(state)
-        return (
-            state.attempt_number > self.retries
-            or (error.retry_after or 0) > MAX_RETRY_AFTER_SECONDS
-            or self.better_elsewhere(error, state.idle_for + state.upcoming_sleep)
-        )
-
-
-def _error(state: tenacity.RetryCallState) -> CallError:
-    error = state.outcome and state.outcome.exception()
-    assert isinstance(error, CallError)
-    return error
+                return
+            except CallError as error:
+                asked = error.retry_after or 0
+                wait = max(self.first_wait_seconds * 2**attempt, asked) * uniform(1, 1 + JITTER)
+                waited += wait
+                if (
+                    error.reason not in TRANSIENT
+                    or attempt == self.retries
+                    or asked > MAX_RETRY_AFTER_SECONDS
+                    or self.better_elsewhere(error, waited)
+                ):
+                    raise
+                yield Retry(request.model, request.model, error.message, wait, error.usage)
+            await sleep(wait)
 
 
 @dataclass(frozen=True)

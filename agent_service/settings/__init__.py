@@ -1,16 +1,16 @@
 """The agent service's settings; docs/reference/settings.md describes them."""
 
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 
-from agent_service.settings.memory import MemorySettings
-from agent_service.settings.model import ModelSettings
+from agent_service.settings.mcp_servers import ServerConfig, read_servers
+from agent_service.settings.model import ApiKey, BaseUrl, ModelSettings, Seconds
 from agent_service.settings.telemetry import TelemetrySettings
-from agent_service.settings.tools import ToolSettings
 
 
-class AgentSettings(ModelSettings, ToolSettings, MemorySettings, TelemetrySettings):
+class AgentSettings(ModelSettings, TelemetrySettings):
     secret_key: SecretStr | None = None
     accept_new_secret_key: bool = False
     max_running_tasks: PositiveInt = 50
@@ -29,3 +29,22 @@ class AgentSettings(ModelSettings, ToolSettings, MemorySettings, TelemetrySettin
     temporal_address: str | None = None
     temporal_namespace: str = Field("default", min_length=1)
     temporal_tls: bool | None = None
+
+    memory_fade_days: PositiveFloat = 180
+    embedding_model: str = ""
+    embedding_base_url: BaseUrl | None = None
+    embedding_api_key: ApiKey | None = None
+    embedding_min_similarity: float = Field(0.25, gt=0, lt=1)
+
+    searxng_url: BaseUrl | None = None
+    search_model: str = ""
+    mcp_servers_path: Path | None = None
+    mcp_timeout_seconds: Seconds = 120
+
+    @cached_property
+    def mcp_servers(self) -> dict[str, ServerConfig]:
+        return read_servers(self.mcp_servers_path) if self.mcp_servers_path else {}
+
+    def secret_values(self) -> list[str]:
+        servers = self.mcp_servers.values()
+        return [*super().secret_values(), *(value for each in servers for value in each.secrets())]

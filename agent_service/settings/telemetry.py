@@ -1,7 +1,6 @@
 """Where events are published, and whether traces hold text."""
 
 import base64
-import binascii
 from typing import Self
 
 import httpx
@@ -26,7 +25,7 @@ def signing_key(secret: SecretStr) -> bytes:
         return base64.b64decode(
             secret.get_secret_value().strip().removeprefix(SECRET_PREFIX), validate=True
         )
-    except (binascii.Error, ValueError):
+    except ValueError:
         return b""
 
 

@@ -1,6 +1,7 @@
 """What a tool can reach during one call. Its other needs are given when the catalog is built."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from agent_service.journal.conversation import CallState, Conversation
@@ -27,30 +28,23 @@ LOST_IN_CALL = (
 )
 
 
+@dataclass
 class ToolContext:
-    def __init__(
-        self,
-        call: CallState,
-        conversation: Conversation,
-        workspace: Workspace,
-        inbox: Inbox,
-        policy: Policy,
-        delegate: Delegate,
-    ) -> None:
-        self._call = call
-        self._conversation = conversation
-        self._workspace = workspace
-        self._journal = workspace.journal
-        self._inbox = inbox
-        self._policy = policy
-        self._delegate = delegate
+    _call: CallState
+    _conversation: Conversation
+    _workspace: Workspace
+    _inbox: Inbox
+    _policy: Policy
+    _delegate: Delegate
 
-        self.request = workspace.request
+    def __post_init__(self) -> None:
+        self._journal = self._workspace.journal
+        self.request = self._workspace.request
         self.claim = self._journal.claim
         self.masker = self._journal.masker
-        self.key = f"{self.claim.task_id}-{call.id}"
+        self.key = f"{self.claim.task_id}-{self._call.id}"
         """Unique to this call, and the same after a crash."""
-        self.model = conversation.model(self.request)
+        self.model = self._conversation.model(self.request)
         """The calling agent's. Empty for the service's default."""
         self.changed_paths: list[str] | None = None
         """Set once the call may have changed files. Empty if it could be any of them."""

@@ -10,10 +10,10 @@ from agent_service.verification.reports.names import full_name, shape, suite_sha
 from workcell.agent import v1 as pb
 
 MAX_LISTED = 200
+MAX_CHARS_IN_A_LIST = 2500
 
 Key = tuple[str, str]
 """A suite's name and a test's."""
-MAX_CHARS_IN_A_LIST = 2500
 
 
 @dataclass(slots=True)

@@ -5,17 +5,18 @@ import hashlib
 import io
 import re
 import tarfile
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import cache
 from pathlib import Path
-from typing import Protocol, TypeVar
 
 from agent_service.journal.test_report import TestReport
 from agent_service.verification.reports.collected import read_collected
 from agent_service.verification.reports.names import clean
 from agent_service.verification.reports.probes.limits import MAX_BYTES
 from agent_service.verification.reports.probes.toolbox import command_for
+from agent_service.workspace.commands import CommandResult
 from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.sandbox_connection import source_of
 from workcell import errors
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -36,14 +37,6 @@ _TOKEN = re.compile(
 )
 
 
-class Finished(Protocol):
-    @property
-    def exit(self) -> sandbox_pb.Exit: ...
-
-
-R = TypeVar("R", bound=Finished)
-
-
 class _StepFailedError(Exception):
     pass
 
@@ -51,8 +44,8 @@ class _StepFailedError(Exception):
 async def run_check(
     sandbox: SandboxHandle,
     request: sandbox_pb.ExecRequest,
-    run: Callable[[sandbox_pb.ExecRequest], Awaitable[R]],
-) -> tuple[R, TestReport | None]:
+    run: Callable[[sandbox_pb.ExecRequest], Awaitable[CommandResult]],
+) -> tuple[CommandResult, TestReport | None]:
     """The report is None if no known runner ran and no JUnit XML was written.
 
     Every step has an id that comes from the request's, so a second call only attaches.
@@ -79,9 +72,7 @@ async def run_check(
 async def _upload_probes(
     sandbox: SandboxHandle, check: sandbox_pb.ExecRequest, folder: str
 ) -> None:
-    async def source() -> AsyncGenerator[bytes, None]:
-        yield await asyncio.to_thread(_probes)
-
+    source = source_of(await asyncio.to_thread(_probes))
     upload = sandbox_pb.UploadArchiveRequest(
         path=folder, operation_id=f"{check.exec_id}-probes", allow_outside_workspace=True
     )

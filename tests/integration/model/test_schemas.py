@@ -8,7 +8,7 @@ from workcell.errors import InvalidArgumentError
 TREE = {
     "type": "object",
     "properties": {
-        "name": {"type": "string", "maxLength": 3.0},
+        "name": {"type": "string", "maxLength": 3},
         "children": {"type": "array", "items": {"$ref": "#"}},
         "$ref": {"const": {"$ref": "data, not a reference"}},
     },
