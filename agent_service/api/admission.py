@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from agent_service.api.continuation import inherit, origin_after
+from agent_service.api.continuation import inherit, initial_state_after
 from agent_service.api.validation import validate
 from agent_service.dispatch.protocol import Dispatcher
 from agent_service.journal.journal import stored
@@ -22,11 +22,9 @@ from agent_service.proto_values import from_struct
 from agent_service.request_rules import check_id, require, secrets_of
 from agent_service.runner.model_turn import model_request
 from agent_service.runner.services import Services
-from agent_service.store import Store
 from agent_service.store.continuations import Continuation
 from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask
-from agent_service.tools.tool import Tool
 from workcell._common.tracing import trace_headers
 from workcell._server.masking import Masker
 from workcell._server.offloading import offload
@@ -56,9 +54,9 @@ class Admission:
         """Gives the id of the new task, or of the first one that had this request id."""
         check_id("request_id", asked.request_id)
         digest = await offload(_digest, asked)
-        if earlier := await _earlier_task(self._store, tenant, asked, digest):
+        if earlier := await self._earlier_task(tenant, asked, digest):
             return earlier
-        task = await _draft(self._services, tenant, asked, digest)
+        task = await self._draft(tenant, asked, digest)
         try:
             async with dispatcher.admitting(task.id, tenant):
                 if not await self._store.tasks.create(task):
@@ -72,7 +70,127 @@ class Admission:
 
     async def dry_run(self, tenant: str, asked: pb.RunTaskRequest) -> None:
         """Refuses a request as `admit` would for its content, and keeps nothing."""
-        await self._discard(await _draft(self._services, tenant, asked, ""))
+        await self._discard(await self._draft(tenant, asked, ""))
+
+    async def _earlier_task(self, tenant: str, asked: pb.RunTaskRequest, digest: str) -> str:
+        earlier = asked.request_id and await self._store.tasks.find(tenant, asked.request_id)
+        if not earlier:
+            return ""
+        if digest.startswith(_BY_FILE) and not earlier.request_hash.startswith(_BY_FILE):
+            digest = await offload(_hash, asked)  # as the first stored format has it
+        if earlier.request_hash != digest:
+            raise AlreadyExistsError(
+                "REQUEST_ID_REUSED",
+                f"This request_id started task {earlier.id}, with other content. Use a new one.",
+            )
+        return str(earlier.id)
+
+    async def _draft(self, tenant: str, asked: pb.RunTaskRequest, digest: str) -> NewTask:
+        request, initial, epoch = asked, InitialState(), 0
+        if parent_id := asked.continue_task_id:
+            task = await self._store.tasks.get(tenant, parent_id)
+            # The parent's sandbox has seen the parent's epochs, and would refuse a lower one.
+            epoch = task.epoch
+            parent = await self._store.tasks.request(parent_id)
+            request = await offload(inherit, parent, asked)
+            initial = await initial_state_after(self._store, task, parent, request)
+            initial.plan_approved &= asked.permission_mode != pb.PERMISSION_MODE_PLAN
+        else:
+            require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
+        initial.trace = trace_headers()
+        await validate(request)
+        files, request = request.workspace.files, await offload(_without_files, request)
+        await self._check_models(request)
+        masker = await offload(self._services.masker.including, secrets_of(request))
+        await self._open_conversation(tenant, request, initial, masker)
+
+        if files:
+            archive = await offload(_pack, files)
+            request.workspace.artifact_id = await self._store.artifacts.put(
+                tenant, archive, sealed=True, draft=True
+            )
+        request.ClearField("images")  # the first message has them
+        if not initial.workspace_artifact_id:
+            initial.workspace_artifact_id = request.workspace.artifact_id
+        used = {initial.workspace_artifact_id, *initial.output_artifact_ids}
+        used |= {section.artifact_id for section in initial.files.values()}
+
+        # Ids sort by time, which is the order of a list of tasks.
+        task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+        started = pb.Started(
+            goal=await offload(masker.text, request.goal),
+            tools=[spec.name for spec in initial.tools],
+            model=request.model.primary or self._services.models.primary,
+            continue_task_id=parent_id,
+        )
+        event = pb.Event(task_id=task_id, sequence=1, started=started)
+        event.time.GetCurrentTime()
+        continuation = None
+        if parent_id:
+            whole = await offload(lambda: initial.model_dump_json(exclude_defaults=True))
+            continuation = Continuation(parent_id, whole.encode(), sealed=bool(secrets_of(request)))
+        metadata = EventMetadata(origin=None if parent_id else initial)
+        return NewTask(
+            id=task_id,
+            tenant=tenant,
+            request=request,
+            request_hash=digest,
+            sealed=await offload(holds_secret, request.SerializeToString(), masker),
+            labels=masker.json(dict(request.labels)),
+            started=await offload(stored, event, metadata),
+            artifact_ids=used - {""},
+            epoch=epoch,
+            continuation=continuation,
+            draft_ids=[request.workspace.artifact_id] if asked.workspace.files else [],
+        )
+
+    async def _check_models(self, request: pb.RunTaskRequest) -> None:
+        models, probe = self._services.models, model_request(request)
+        await models.check(probe)
+        require(
+            not request.budget.HasField("max_cost_usd") or await models.priced(probe),
+            "The price of this task's models is not known, so max_cost_usd can't be enforced. Use "
+            "budget.max_tokens instead.",
+            "PRICE_UNKNOWN",
+        )
+        primary = request.model.primary or models.primary
+        require(
+            not request.images or await models.can_see(primary),
+            f"The model {primary} can't see images. Choose one that can.",
+        )
+
+    async def _open_conversation(
+        self, tenant: str, request: pb.RunTaskRequest, initial: InitialState, masker: Masker
+    ) -> None:
+        """Fixes the prompt and the tools for the task's life, so that prompt caching works."""
+        template = request.template or "default"
+        prompt = await self._services.prompts.render(template, request.variables)
+        offered = await self._services.catalog.for_tenant(tenant).offer(request)
+        recalled = ""
+        if request.memory:
+            goal = await offload(masker.text, request.goal)
+            recalled = await self._services.memory.recall(Space(tenant, request.memory), goal)
+
+        def write_opening() -> None:
+            system = masker.text(prompt)
+            tools = [
+                ToolSpec(tool.name, masker.text(tool.description), masker.json(tool.parameters))
+                for tool in offered
+            ]
+            inherited = [decode(message) for message in initial.messages]
+            messages = [masked(message, masker) for message in inherited]
+            if (system, tools, messages) != (initial.system, initial.tools, inherited):
+                # Providers bind reasoning to the prompt, the tools and the messages before it.
+                initial.messages = [
+                    encode(replace(m, private={}) if isinstance(m, AssistantMessage) else m)
+                    for m in messages
+                ]
+            initial.system, initial.tools = system, tools
+            initial.goal = masker.text(_briefing(request, initial, recalled))
+            images = tuple(Image(image_type(data), data) for data in request.images)
+            initial.messages.append(encode(UserMessage(initial.goal, images)))
+
+        await offload(write_opening)
 
     async def _discard(self, task: NewTask) -> None:
         for artifact_id in task.draft_ids:
@@ -100,140 +218,7 @@ def _digest(asked: pb.RunTaskRequest) -> str:
     return _BY_FILE + digest.hexdigest()
 
 
-async def _earlier_task(store: Store, tenant: str, asked: pb.RunTaskRequest, digest: str) -> str:
-    earlier = asked.request_id and await store.tasks.find(tenant, asked.request_id)
-    if not earlier:
-        return ""
-    if digest.startswith(_BY_FILE) and not earlier.request_hash.startswith(_BY_FILE):
-        digest = await offload(_hash, asked)  # as the first stored format has it
-    if earlier.request_hash != digest:
-        raise AlreadyExistsError(
-            "REQUEST_ID_REUSED",
-            f"This request_id started task {earlier.id}, with other content. Use a new one.",
-        )
-    return str(earlier.id)
-
-
-async def _draft(services: Services, tenant: str, asked: pb.RunTaskRequest, digest: str) -> NewTask:
-    store = services.store
-    request, origin, epoch = asked, InitialState(), 0
-    if parent_id := asked.continue_task_id:
-        task = await store.tasks.get(tenant, parent_id)
-        # The parent's sandbox has seen the parent's epochs, and would refuse a lower one.
-        epoch = task.epoch
-        parent = await store.tasks.request(parent_id)
-        request = await offload(inherit, parent, asked)
-        origin = await origin_after(store, task, parent, request)
-        origin.plan_approved &= asked.permission_mode != pb.PERMISSION_MODE_PLAN
-    else:
-        require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
-    origin.trace = trace_headers()
-    await validate(request)
-    files, request = request.workspace.files, await offload(_without_files, request)
-    await _check_models(services, request)
-    masker = await offload(services.masker.including, secrets_of(request))
-    await _open_conversation(services, tenant, request, origin, masker)
-
-    if files:
-        archive = await offload(_pack, files)
-        request.workspace.artifact_id = await store.artifacts.put(
-            tenant, archive, sealed=True, draft=True
-        )
-    request.ClearField("images")  # the first message has them
-    origin.workspace_artifact_id = origin.workspace_artifact_id or request.workspace.artifact_id
-    used = {origin.workspace_artifact_id, *origin.output_artifact_ids}
-    used |= {section.artifact_id for section in origin.files.values()}
-
-    # Ids sort by time, which is the order of a list of tasks.
-    task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
-    started = pb.Started(
-        goal=await offload(masker.text, request.goal),
-        tools=[spec.name for spec in origin.tools],
-        model=request.model.primary or services.models.primary,
-        continue_task_id=parent_id,
-    )
-    event = pb.Event(task_id=task_id, sequence=1, started=started)
-    event.time.GetCurrentTime()
-    continuation = None
-    if parent_id:
-        whole = await offload(lambda: origin.model_dump_json(exclude_defaults=True))
-        continuation = Continuation(parent_id, whole.encode(), sealed=bool(secrets_of(request)))
-    return NewTask(
-        id=task_id,
-        tenant=tenant,
-        request=request,
-        request_hash=digest,
-        sealed=await offload(holds_secret, request.SerializeToString(), masker),
-        labels=masker.json(dict(request.labels)),
-        started=await offload(stored, event, EventMetadata(origin=None if parent_id else origin)),
-        artifact_ids=used - {""},
-        epoch=epoch,
-        continuation=continuation,
-        draft_ids=[request.workspace.artifact_id] if asked.workspace.files else [],
-    )
-
-
-async def _check_models(services: Services, request: pb.RunTaskRequest) -> None:
-    models, probe = services.models, model_request(request)
-    await models.check(probe)
-    require(
-        not request.budget.HasField("max_cost_usd") or await models.priced(probe),
-        "The price of this task's models is not known, so max_cost_usd can't be enforced. Use "
-        "budget.max_tokens instead.",
-        "PRICE_UNKNOWN",
-    )
-    primary = request.model.primary or models.primary
-    require(
-        not request.images or await models.can_see(primary),
-        f"The model {primary} can't see images. Choose one that can.",
-    )
-
-
-async def _open_conversation(
-    services: Services,
-    tenant: str,
-    request: pb.RunTaskRequest,
-    origin: InitialState,
-    masker: Masker,
-) -> None:
-    """Fixes the prompt and the tools for the task's whole life, so that prompt caching works."""
-    system = await services.prompts.render(request.template or "default", request.variables)
-    offered = await services.catalog.for_tenant(tenant).offer(request)
-    recalled = ""
-    if request.memory:
-        goal = await offload(masker.text, request.goal)
-        recalled = await services.memory.recall(Space(tenant, request.memory), goal)
-    await offload(_write_opening, request, origin, masker, system, offered, recalled)
-
-
-def _write_opening(
-    request: pb.RunTaskRequest,
-    origin: InitialState,
-    masker: Masker,
-    prompt: str,
-    offered: list[Tool],
-    recalled: str,
-) -> None:
-    system = masker.text(prompt)
-    tools = [
-        ToolSpec(tool.name, masker.text(tool.description), masker.json(tool.parameters))
-        for tool in offered
-    ]
-    inherited = [decode(message) for message in origin.messages]
-    messages = [masked(message, masker) for message in inherited]
-    if (system, tools, messages) != (origin.system, origin.tools, inherited):
-        # Providers bind reasoning to the prompt, the tools and the messages that came before it.
-        origin.messages = [
-            encode(replace(m, private={}) if isinstance(m, AssistantMessage) else m)
-            for m in messages
-        ]
-    origin.system, origin.tools = system, tools
-    origin.goal = masker.text(_briefing(request, origin, recalled))
-    images = tuple(Image(image_type(data), data) for data in request.images)
-    origin.messages.append(encode(UserMessage(origin.goal, images)))
-
-
-def _briefing(request: pb.RunTaskRequest, origin: InitialState, recalled: str) -> str:
+def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) -> str:
     parts = [request.goal]
     if request.context:
         parts.append(f"Context:\n{request.context}")
@@ -249,7 +234,7 @@ def _briefing(request: pb.RunTaskRequest, origin: InitialState, recalled: str) -
         parts.append(_note_on_tests(request))
     if protected := ", ".join(request.protected_paths):
         parts.append(f"Protected, so that you may not change them: {protected}.")
-    if not (origin.plan_approved and request.permission_mode == pb.PERMISSION_MODE_PLAN):
+    if not (initial.plan_approved and request.permission_mode == pb.PERMISSION_MODE_PLAN):
         parts.append(_MODE_NOTES.get(request.permission_mode, ""))
     if request.HasField("output_schema"):
         parts.append(
@@ -263,13 +248,11 @@ def _note_on_tests(request: pb.RunTaskRequest) -> str:
     if request.no_default_protected_paths:
         return "You may change the tests where the goal needs it."
     editable = ", ".join(request.editable_paths)
+    exception = f" That does not apply to these, which the goal may change: {editable}."
     return (
         "You may add and edit tests. The checks must then also pass with the original tests, their "
         "settings and scripts put back, and no test that runs now may go or be skipped."
-        + (
-            f" That does not apply to these, which the goal may change: {editable}."
-            * bool(editable)
-        )
+        + (exception if editable else "")
     )
 
 

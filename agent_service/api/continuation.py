@@ -42,7 +42,7 @@ def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRe
     return merged
 
 
-async def origin_after(
+async def initial_state_after(
     store: Store, task: Row[Any], parent: pb.RunTaskRequest, request: pb.RunTaskRequest
 ) -> InitialState:
     rewound = request.HasField("at_sequence")
@@ -68,7 +68,7 @@ async def origin_after(
             conversation.add_result(call, result, "")
 
     same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
-    held = state.sandbox if task.finished_at and state.finished and same_sandbox else None
+    kept = state.sandbox if task.finished_at and state.finished and same_sandbox else None
     baseline = state.trials[BASELINE].patched.checks
     if not same_sandbox or parent.checks != request.checks or len(baseline) < len(request.checks):
         baseline = []
@@ -78,8 +78,8 @@ async def origin_after(
         base_commit=state.base_commit,
         files=state.files,
         withheld=sorted(withheld(parent, state.files)),
-        sandbox=held and held.model_copy(update={"inherited": True}),
-        loss=state.loss_notice() if state.sandbox and not held else conversation.loss,
+        sandbox=kept and kept.model_copy(update={"inherited": True}),
+        loss=state.loss_notice() if state.sandbox and not kept else conversation.loss,
         baseline=[MessageToDict(check.run) for check in baseline],
         untouched_reports=state.untouched_reports if same_sandbox else {},
         setup_record=state.setup_record if same_sandbox else None,
@@ -96,18 +96,18 @@ async def origin_after(
 async def _state_at(store: Store, task_id: str, last: int) -> State:
     """Its `unsaved` names the calls whose changes may be missing."""
     state, lost = State(InitialState()), False
-    async for event, detail in replay(store.events, task_id):
-        if detail.origin:
-            state = State(detail.origin)
+    async for event, metadata in replay(store.events, task_id):
+        if metadata.origin:
+            state = State(metadata.origin)
         if event.sequence <= last or event.HasField("cloned"):
-            state.apply(event, detail)
+            state.apply(event, metadata)
         elif event.HasField("attempt_started"):
             break
-        elif event.HasField("files_changed") and detail.through <= last:
-            # A step's changes are stored a moment after its result, while the model thinks.
-            state.apply_files(event, detail)
+        elif event.HasField("files_changed") and metadata.through <= last:
+            # A step's changes are stored a moment after its result, during the model's turn.
+            state.apply_files(event, metadata)
         elif event.HasField("sandbox_changed"):
             lost = True
-        elif not lost and (detail.changed_paths is not None or event.HasField("finished")):
+        elif not lost and (metadata.changed_paths is not None or event.HasField("finished")):
             state.unsaved = {}  # a save came before this, and found no change
     return state

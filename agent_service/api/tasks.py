@@ -76,7 +76,7 @@ class TasksApi:
         check_id("page_token", request.page_token)
         check_labels(request.labels)
         for row in await self._store.tasks.page(caller.tenant, request, page.limit):
-            if not page.add(_in_brief(await self._describe(row)), page_token_after(row, request)):
+            if not page.add(_shortened(await self._describe(row)), page_token_after(row, request)):
                 break
         reply = pb.ListTasksResponse(tasks=page.items, next_page_token=page.next_token)
         if request.count:
@@ -219,7 +219,7 @@ class TasksApi:
         return await asyncio.shield(post_and_wake())
 
 
-def _in_brief(task: pb.Task) -> pb.Task:
+def _shortened(task: pb.Task) -> pb.Task:
     if task.HasField("result"):
         whole = task.result
         brief = pb.Result(

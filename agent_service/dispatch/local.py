@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import filelock
 import structlog
@@ -24,6 +25,9 @@ from workcell._common.channels import open_channel
 from workcell._server.fair_queue import FairQueue
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError, FailedPreconditionError
+
+Work = Callable[[str], Awaitable[float | None]]
+"""Runs a task. Gives None once it has ended, or the time at which its wait expires."""
 
 RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
 """For a run that fails, as on a database error. The last repeats until the task ends."""
@@ -73,13 +77,14 @@ class LocalBackend:
             yield LocalHub(), LocalPlacement(Link(self._address, settings, channel))
 
     def dispatcher(self, services: Services, admitter: Admitter) -> "LocalDispatcher":
-        return LocalDispatcher(services)
+        return LocalDispatcher(services.store, self._settings, partial(work_on, services))
 
 
 class LocalDispatcher:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._settings = services.settings
+    def __init__(self, store: Store, settings: AgentSettings, work_on: Work) -> None:
+        self._store = store
+        self._settings = settings
+        self._work_on = work_on
         self._queue: FairQueue[str] = FairQueue()
         self._tenants: dict[str, str] = {}  # of the unfinished tasks
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -92,11 +97,10 @@ class LocalDispatcher:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Resumes what the last process left, and leaves its own tasks likewise."""
-        store = self._services.store
-        unfinished = await store.tasks.unfinished()
+        unfinished = await self._store.tasks.unfinished()
         for task in sorted(unfinished, key=lambda task: task.status == pb.TASK_STATUS_QUEUED):
             self._tenants[task.id] = task.tenant
-            messages = await store.inboxes.read(task.id)
+            messages = await self._store.inboxes.read(task.id)
             if any(message.key == CANCEL_KEY for message in messages):
                 self._start(task.id, task.tenant, cancelled=True)
             else:
@@ -181,7 +185,7 @@ class LocalDispatcher:
         self._woken_while_running.discard(task_id)
         failures = self._failures.pop(task_id, 0)
         try:
-            expires = await work_on(self._services, task_id)
+            expires = await self._work_on(task_id)
         except Exception:
             self._failures[task_id] = failures + 1
             wait = RETRY_WAITS_SECONDS[min(failures, len(RETRY_WAITS_SECONDS) - 1)]

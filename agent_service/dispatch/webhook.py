@@ -23,7 +23,7 @@ from workcell.agent import v1 as pb
 AT_ONCE = 16
 POLL_SECONDS = 0.25
 MAX_WAIT_SECONDS = 3600
-LAST_CHANCE_SECONDS = 5.0
+DRAIN_SECONDS = 5.0
 MAX_REPLY_BYTES = 64 * 1024
 
 _EVENTS = Counter("workcell_webhook_events", "What became of each try to send one.", ["outcome"])
@@ -45,15 +45,15 @@ async def publishing(
         try:
             yield
             if ephemeral:  # its outbox ends with it
-                await _last_chance(outbox)
+                await _drain(outbox)
         finally:
             sending.cancel()
             await asyncio.wait([sending])
 
 
-async def _last_chance(outbox: Outbox) -> None:
+async def _drain(outbox: Outbox) -> None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(LAST_CHANCE_SECONDS):
+        async with asyncio.timeout(DRAIN_SECONDS):
             while await outbox.size():  # noqa: ASYNC110
                 await asyncio.sleep(POLL_SECONDS / 5)
     if left := await outbox.size():

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from agent_service.frontends.extras import cure, has_extra
+from agent_service.frontends.extras import has_extra, install_hint
 from agent_service.frontends.http import openapi, routes, websocket
 from agent_service.frontends.http.middleware import RequestMiddleware, error_response
 from agent_service.frontends.settings import HttpSettings
@@ -27,7 +27,7 @@ async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[Fa
     app = FastAPI(title="Workcell", version=version("workcell"), docs_url=None, redoc_url=None)
     app.state.settings = settings
     routes.add_routes(app)
-    app.add_api_websocket_route("/tasks/{task_id}/socket", websocket.run_agent)
+    app.add_api_websocket_route("/tasks/{task_id}/socket", websocket.serve_socket)
 
     @app.get("/healthz", openapi_extra={"security": []})
     async def health(response: Response) -> dict[str, str]:
@@ -76,5 +76,5 @@ async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[Fa
 
 def _is_available(frontend: str) -> bool:
     if not (available := has_extra(frontend)):
-        log.info("door_absent", frontend=frontend, cure=cure(frontend))
+        log.info("door_absent", frontend=frontend, cure=install_hint(frontend))
     return available

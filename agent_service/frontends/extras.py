@@ -11,10 +11,10 @@ def has_extra(extra: str) -> bool:
     return all(map(find_spec, _MODULES[extra]))
 
 
-def cure(extra: str) -> str:
+def install_hint(extra: str) -> str:
     return f'In Workcell\'s checkout, run: pip install ".[{extra}]"'
 
 
 def require_extra(extra: str, user: str) -> None:
     if not has_extra(extra):
-        raise ConfigurationError(f"{user} needs the `{extra}` extra. {cure(extra)}")
+        raise ConfigurationError(f"{user} needs the `{extra}` extra. {install_hint(extra)}")

@@ -7,6 +7,7 @@ Names are in snake case and 64-bit integers are numbers. An enum may be given by
 import base64
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from google.protobuf import json_format
@@ -48,7 +49,8 @@ def text_twin(field: Any) -> str | None:
     return TEXT_TWINS.get(field.name) if element(field).type == field.TYPE_BYTES else None
 
 
-def to_json(message: Any) -> Any:
+def to_json(message: Any, *, camel: bool = False) -> Any:
+    """`camel` spells field names as A2A does. A map's keys and a Struct's are data, and stay."""
     if isinstance(message, Struct):
         return from_struct(message)
     if isinstance(message, Value):
@@ -60,7 +62,8 @@ def to_json(message: Any) -> Any:
         if field.has_presence and not message.HasField(field.name):
             continue
         value = getattr(message, field.name)
-        fields[field.name] = _each(field, value, _written)
+        name = field.json_name if camel else field.name
+        fields[name] = _each(field, value, partial(_written, camel))
         if twin := text_twin(field):
             with suppress(UnicodeDecodeError):
                 fields[twin] = _each(field, value, lambda _, data: data.decode())
@@ -110,9 +113,9 @@ def _each(field: Any, value: Any, convert: Any) -> Any:
     return [convert(field, item) for item in value] if field.is_repeated else convert(field, value)
 
 
-def _written(field: Any, value: Any) -> Any:
+def _written(camel: bool, field: Any, value: Any) -> Any:
     if field.message_type:
-        return to_json(value)
+        return to_json(value, camel=camel)
     if field.enum_type:
         return field.enum_type.values_by_number[value].name
     return base64.b64encode(value).decode() if isinstance(value, bytes) else value

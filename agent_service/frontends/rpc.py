@@ -1,4 +1,4 @@
-"""The agent service's RPCs as one caller makes them, and the sequences that the doors share."""
+"""The agent service's RPCs as one caller makes them, and the sequences that front ends share."""
 
 import asyncio
 import codecs
@@ -20,7 +20,7 @@ PROGRESS_CHARS = 200
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Calls(ABC):
+class RpcClient(ABC):
     @abstractmethod
     async def call(self, method: str, request: Any) -> Any:
         """Of `RunTask`, it gives the first reply."""
@@ -100,7 +100,7 @@ class Calls(ABC):
 
 
 @dataclass(frozen=True)
-class LocalCalls(Calls):
+class GatewayRpcClient(RpcClient):
     gateway: Gateway
     headers: Headers
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from agent_service.frontends.extras import require_extra
-from agent_service.frontends.rpc import Calls
+from agent_service.frontends.rpc import RpcClient
 from workcell._client.client import Client
 from workcell._client.launcher import agent_client
 from workcell.agent import v1 as pb
@@ -46,7 +46,7 @@ async def _serve(options: argparse.Namespace) -> int:
 
     async with agent_client(options.server, options.plaintext) as client:
         await client.connect()
-        calls = _RemoteCalls(client, options.folder)
+        calls = _RemoteRpcClient(client, options.folder)
         note = options.folder and f"Given no files, run_task works on a copy of {options.folder}."
         server = mcp_server(lambda _: calls, note)
         try:
@@ -66,7 +66,7 @@ async def _input_lines() -> AsyncGenerator[str, None]:
         yield line.decode(errors="replace")
 
 
-class _RemoteCalls(Calls):
+class _RemoteRpcClient(RpcClient):
     def __init__(self, client: Client, folder: Path | None) -> None:
         self._client, self._folder = client, folder
         self.cancellations: set[asyncio.Task[None]] = set()

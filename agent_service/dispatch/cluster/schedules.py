@@ -111,7 +111,7 @@ class Schedules:
         await self._unregister(schedule_id)
 
     async def restore(self) -> None:
-        for schedule in await self._rows.of_all_tenants():
+        for schedule in await self._rows.all():
             await self._register(schedule)
 
     @activity.defn

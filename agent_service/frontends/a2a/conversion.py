@@ -3,7 +3,6 @@
 import hashlib
 import json
 import uuid
-from typing import Any
 
 from a2a import types as a2a
 from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
@@ -11,7 +10,7 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Value
 
-from agent_service.frontends.json_format import Json, from_json, is_well_known, to_json
+from agent_service.frontends.json_format import Json, from_json, to_json
 from agent_service.frontends.rpc import brief_check
 from workcell.agent import v1 as pb
 
@@ -94,11 +93,12 @@ def a2a_task(task: pb.Task, base_url: str) -> a2a.Task:
     described = a2a.Task(id=task.id, context_id=context_of(task), status=_status(task, parts))
     if task.HasField("result"):
         described.artifacts.extend(_artifacts(result, base_url))
-        described.metadata.update({"verified": result.verified, "usage": _camel(result.usage)})
+        usage = to_json(result.usage, camel=True)
+        described.metadata.update({"verified": result.verified, "usage": usage})
         findings: Json = {
             "unverifiedReason": result.unverified_reason,
             "changedTests": list(result.changed_tests),
-            "checks": [_camel(brief_check(check)) for check in result.checks],
+            "checks": [to_json(brief_check(check), camel=True) for check in result.checks],
         }
         described.metadata.update({name: value for name, value in findings.items() if value})
     return described
@@ -158,21 +158,5 @@ def _data_of(message: a2a.Message) -> list[Json]:
 
 
 def _data_part(message: Message) -> a2a.Part:
-    return a2a.Part(data=ParseDict(_camel(message), Value()), media_type="application/json")
-
-
-def _camel(message: Message) -> Json:
-    """With A2A's own spelling of field names. A map's keys and a tool's input are data."""
-
-    def renamed(kind: Any, value: Any) -> Any:
-        if not kind or is_well_known(kind):
-            return value
-        if isinstance(value, list):
-            return [renamed(kind, each) for each in value]
-        fields = kind.fields_by_name
-        if kind.GetOptions().map_entry:
-            return {key: renamed(fields["value"].message_type, each) for key, each in value.items()}
-        return {fields[k].json_name: renamed(fields[k].message_type, v) for k, v in value.items()}
-
-    described: Json = renamed(message.DESCRIPTOR, to_json(message))
-    return described
+    data = ParseDict(to_json(message, camel=True), Value())
+    return a2a.Part(data=data, media_type="application/json")

@@ -22,9 +22,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from agent_service.frontends.a2a import conversion as form
+from agent_service.frontends.a2a import conversion
 from agent_service.frontends.http.streams import SlowJson
-from agent_service.frontends.rpc import Calls
+from agent_service.frontends.rpc import RpcClient
 from agent_service.frontends.settings import HttpSettings
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError, NotFoundError, WorkcellError
@@ -116,13 +116,13 @@ def _card(base_url: str) -> a2a.AgentCard:
         security_schemes={"token": a2a.SecurityScheme(http_auth_security_scheme=bearer)},
         security_requirements=[a2a.SecurityRequirement(schemes={"token": a2a.StringList()})],
         default_input_modes=["text/plain", "application/json", "application/octet-stream"],
-        default_output_modes=["text/plain", "application/json", form.PATCH_TYPE],
+        default_output_modes=["text/plain", "application/json", conversion.PATCH_TYPE],
         skills=[skill],
     )
 
 
 @contextmanager
-def _calling(params: Any, context: ServerCallContext) -> Iterator[Calls]:
+def _calling(params: Any, context: ServerCallContext) -> Iterator[RpcClient]:
     """Checks A2A's own required fields, and gives our errors A2A's form."""
     validate_proto_required_fields(params)
     if getattr(getattr(params, "configuration", params), "history_length", 0) < 0:
@@ -145,7 +145,7 @@ class _Handler(RequestHandler):
             if not params.configuration.return_immediately:
                 async for _ in calls.progress(task):
                     pass
-            return form.a2a_task(await calls.task(task.id), context.state["base_url"])
+            return conversion.a2a_task(await calls.task(task.id), context.state["base_url"])
 
     async def on_message_send_stream(
         self, params: a2a.SendMessageRequest, context: ServerCallContext
@@ -166,14 +166,14 @@ class _Handler(RequestHandler):
 
     async def on_get_task(self, params: a2a.GetTaskRequest, context: ServerCallContext) -> a2a.Task:
         with _calling(params, context) as calls:
-            return form.a2a_task(await calls.task(params.id), context.state["base_url"])
+            return conversion.a2a_task(await calls.task(params.id), context.state["base_url"])
 
     async def on_cancel_task(
         self, params: a2a.CancelTaskRequest, context: ServerCallContext
     ) -> a2a.Task:
         with _calling(params, context) as calls:
             task = _unfinished(await calls.task(params.id), errors.TaskNotCancelableError)
-            return form.a2a_task(await calls.cancel(task), context.state["base_url"])
+            return conversion.a2a_task(await calls.cancel(task), context.state["base_url"])
 
     async def on_list_tasks(
         self, params: a2a.ListTasksRequest, context: ServerCallContext
@@ -181,12 +181,12 @@ class _Handler(RequestHandler):
         size = params.page_size if params.HasField("page_size") else DEFAULT_PAGE_SIZE
         if not 1 <= size <= MAX_PAGE_SIZE:
             raise errors.InvalidParamsError(f"pageSize must be from 1 to {MAX_PAGE_SIZE}.")
-        statuses = {state: status for status, state in form.STATES.items()}
+        statuses = {state: status for status, state in conversion.STATES.items()}
         if params.status and params.status not in statuses:
             return a2a.ListTasksResponse(page_size=size)
         request = pb.ListTasksRequest(
             status=statuses.get(params.status, pb.TASK_STATUS_UNSPECIFIED),
-            labels={form.CONTEXT_LABEL: params.context_id} if params.context_id else None,
+            labels={conversion.CONTEXT_LABEL: params.context_id} if params.context_id else None,
             page_size=size,
             page_token=params.page_token,
             order_by_status_time=True,
@@ -199,7 +199,7 @@ class _Handler(RequestHandler):
             # A list has only the start of each answer.
             tasks = [await calls.task(t.id) if params.include_artifacts else t for t in page.tasks]
         return a2a.ListTasksResponse(
-            tasks=[form.a2a_task(task, context.state["base_url"]) for task in tasks],
+            tasks=[conversion.a2a_task(task, context.state["base_url"]) for task in tasks],
             next_page_token=page.next_page_token,
             page_size=size,
             total_size=page.total_size,
@@ -221,7 +221,7 @@ def _unfinished(task: pb.Task, refusal: type[errors.A2AError]) -> pb.Task:
     return task
 
 
-async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
+async def _deliver(calls: RpcClient, params: a2a.SendMessageRequest) -> pb.Task:
     """Starts a task, answers one or steers one."""
     message = params.message
     if params.configuration.HasField("task_push_notification_config"):
@@ -229,22 +229,22 @@ async def _deliver(calls: Calls, params: a2a.SendMessageRequest) -> pb.Task:
     if not message.task_id:
         return await _start(calls, message)
     task = await calls.task(message.task_id)
-    if message.context_id not in ("", form.context_of(task)):
+    if message.context_id not in ("", conversion.context_of(task)):
         raise errors.InvalidParamsError("The task has another contextId. Give its own, or none.")
     _unfinished(task, errors.UnsupportedOperationError)
     if any(part.filename or part.raw or part.url for part in message.parts):
         raise errors.ContentTypeNotSupportedError("A task that has begun takes no more files.")
     try:
-        await _tell(calls, message, task)
+        await _answer_or_steer(calls, message, task)
     except AlreadyExistsError as error:
         if error.reason != "REQUEST_ID_REUSED":  # if it is, this message was delivered before
             raise
     return task
 
 
-async def _tell(calls: Calls, message: a2a.Message, task: pb.Task) -> None:
+async def _answer_or_steer(calls: RpcClient, message: a2a.Message, task: pb.Task) -> None:
     """Brings `task` up to date with it too."""
-    if answer := form.answer_request(message, task):
+    if answer := conversion.answer_request(message, task):
         await calls.call("AnswerToolCall", answer)
         others = [each for each in task.pending_inputs if each.call_id != answer.call_id]
         del task.pending_inputs[:]
@@ -252,12 +252,12 @@ async def _tell(calls: Calls, message: a2a.Message, task: pb.Task) -> None:
         task.status_time.GetCurrentTime()
     else:
         steering = pb.SendMessageRequest(
-            task_id=task.id, request_id=form.digest(message), text=form.text_of(message)
+            task_id=task.id, request_id=conversion.digest(message), text=conversion.text_of(message)
         )
         await calls.call("SendMessage", steering)
 
 
-async def _start(calls: Calls, message: a2a.Message) -> pb.Task:
+async def _start(calls: RpcClient, message: a2a.Message) -> pb.Task:
     """Some clients number their messages afresh in each run, so an id alone marks no repeat."""
     request = await _request(calls, message, message.message_id)
     try:
@@ -266,30 +266,30 @@ async def _start(calls: Calls, message: a2a.Message) -> pb.Task:
         same = (await calls.call("ListTasks", pb.ListTasksRequest(labels=request.labels))).tasks
         if any(each.goal == request.goal for each in same):
             raise  # it may be a repeat whose context has changed since
-        request = await _request(calls, message, form.digest(message))
+        request = await _request(calls, message, conversion.digest(message))
         task = await calls.start(request)
     task.MergeFrom(pb.Task(status=pb.TASK_STATUS_QUEUED, labels=request.labels))
     return task
 
 
-async def _request(calls: Calls, message: a2a.Message, key: str) -> pb.RunTaskRequest:
-    request = form.task_request(message, key)
+async def _request(calls: RpcClient, message: a2a.Message, key: str) -> pb.RunTaskRequest:
+    request = conversion.task_request(message, key)
     request.continue_task_id = request.continue_task_id or await _predecessor(calls, message, key)
     return request
 
 
-async def _predecessor(calls: Calls, message: a2a.Message, key: str) -> str:
+async def _predecessor(calls: RpcClient, message: a2a.Message, key: str) -> str:
     """The task that a message follows up: the one that it refers to, or its context's latest."""
     if message.reference_task_ids or not message.context_id:
         return message.reference_task_ids[-1] if message.reference_task_ids else ""
-    request = pb.ListTasksRequest(labels={form.CONTEXT_LABEL: message.context_id})
+    request = pb.ListTasksRequest(labels={conversion.CONTEXT_LABEL: message.context_id})
     tasks = list((await calls.call("ListTasks", request)).tasks)
-    sent = [task.labels.get(form.MESSAGE_LABEL) for task in tasks]
+    sent = [task.labels.get(conversion.MESSAGE_LABEL) for task in tasks]
     if key in sent:  # a repeat follows what it followed the first time
         del tasks[: sent.index(key) + 1]
     if tasks:
         return str(tasks[0].id)
-    # A task that came through another door is a context by itself.
+    # A task that came through another front end is a context by itself.
     if message.context_id.startswith("task_"):
         with suppress(NotFoundError):
             return (await calls.task(message.context_id)).id
@@ -300,15 +300,15 @@ async def _updates(
     task: pb.Task, context: ServerCallContext, *, outlast_wait: bool = False
 ) -> AsyncGenerator[Any]:
     calls, base_url = context.state["calls"], context.state["base_url"]
-    described = form.a2a_task(task, base_url)
+    described = conversion.a2a_task(task, base_url)
     ids: Any = {"task_id": described.id, "context_id": described.context_id}
     yield described
     if outlast_wait:
         del task.pending_inputs[:]
     async with aclosing(calls.progress(task)) as lines:
         async for event, line in lines:
-            yield a2a.TaskStatusUpdateEvent(**ids, status=form.working(task, event, line))
-    last = form.a2a_task(await calls.task(task.id), base_url)
+            yield a2a.TaskStatusUpdateEvent(**ids, status=conversion.working(task, event, line))
+    last = conversion.a2a_task(await calls.task(task.id), base_url)
     for artifact in last.artifacts:
         yield a2a.TaskArtifactUpdateEvent(**ids, artifact=artifact, last_chunk=True)
     yield a2a.TaskStatusUpdateEvent(**ids, status=last.status, metadata=last.metadata)

@@ -1,20 +1,22 @@
 """What every HTTP request passes first: its origin, its token and its size. Also errors' form."""
 
 import asyncio
+import ipaddress
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import grpc
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from agent_service.frontends.http.body_limits import admitted_body
-from agent_service.frontends.http.origins import is_allowed_origin
 from agent_service.frontends.json_format import error_json
-from agent_service.frontends.rpc import LocalCalls
+from agent_service.frontends.rpc import GatewayRpcClient
 from agent_service.frontends.settings import HttpSettings
 from workcell._server.gateway import PEER, Gateway
+from workcell._server.offloading import offload
+from workcell._server.request_size import MAX_VALUES, check_json
 from workcell._server.serving import MAX_REQUEST_BYTES
 from workcell.errors import (
     DeadlineExceededError,
@@ -28,7 +30,11 @@ UPLOAD_PATH = "/artifacts"
 # A browser can't set a WebSocket's headers, and a token in a URL ends up in logs.
 TOKEN_PROTOCOL = "bearer."
 BODY_STALL_SECONDS = 60
+# The libraries of MCP and A2A parse on the event loop.
+MAX_VALUES_ON_THE_LOOP = 10_000
+PARSED_ON_THE_LOOP = ("/mcp", "/a2a")
 
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 # As google/rpc/code.proto maps them.
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -79,9 +85,7 @@ class RequestMiddleware:
             elif scope["path"] in PUBLIC_PATHS:
                 await self._serve(Request(scope, receive), [], reply)
             else:
-                request = Request(scope, receive)
-                async with admitted_body(self.gateway, request, _bounded_body) as body:
-                    await self._serve(request, [body], reply)
+                await self._serve_with_body(Request(scope, receive), reply)
         except WorkcellError as error:
             if reply.has_begun:
                 raise  # breaks the connection, so that half a reply can't pass for a whole one
@@ -90,7 +94,7 @@ class RequestMiddleware:
     async def _admit(self, connection: HTTPConnection) -> None:
         headers = dict(connection.headers) | {PEER: ":".join(map(str, connection.client or ()))}
         # CORS only hides replies from a page, and does not cover WebSockets.
-        if "origin" in headers and not is_allowed_origin(connection, self.settings):
+        if "origin" in headers and not _is_allowed_origin(connection, self.settings):
             raise PermissionDeniedError(
                 "ORIGIN_NOT_ALLOWED", "This page's origin is not in WORKCELL_HTTP_ORIGINS."
             )
@@ -99,7 +103,21 @@ class RequestMiddleware:
                 headers["authorization"] = f"Bearer {protocol.removeprefix(TOKEN_PROTOCOL)}"
         if connection.scope["path"] not in PUBLIC_PATHS:
             connection.state.caller = await self.gateway.identify(headers)
-            connection.state.calls = LocalCalls(self.gateway, headers)
+            connection.state.calls = GatewayRpcClient(self.gateway, headers)
+
+    async def _serve_with_body(self, request: Request, reply: "_Reply") -> None:
+        """A large body has a gRPC message's limits, and counts against its tenant meanwhile."""
+        caller, length = request.state.caller, request.headers.get("content-length")
+        is_chunked = not length and "transfer-encoding" in request.headers
+        if not is_chunked and int(length or 0) <= MAX_VALUES_ON_THE_LOOP:
+            return await self._serve(request, [await _bounded_body(request)], reply)
+        is_on_the_loop = request.scope["path"].startswith(PARSED_ON_THE_LOOP)
+        most = MAX_VALUES_ON_THE_LOOP if is_on_the_loop else MAX_VALUES
+        async with self.gateway.receiving(caller):
+            body = await _bounded_body(request)
+            await offload(check_json, body, most, tenant=caller.tenant)
+        with self.gateway.reserve_memory(caller, len(body)):
+            return await self._serve(request, [body], reply)
 
     async def _serve(self, request: Request, unread: list[bytes], reply: "_Reply") -> None:
         """Cancels the handler if its caller hangs up, as gRPC does."""
@@ -154,3 +172,29 @@ async def _bounded_body(request: Request) -> bytes:
         if len(body) > MAX_REQUEST_BYTES:
             raise too_large
     return bytes(body)
+
+
+def _is_allowed_origin(connection: HTTPConnection, settings: HttpSettings) -> bool:
+    origin = connection.headers["origin"]
+    if "*" in settings.http_origins or origin in settings.http_origins:
+        return True
+    has_tls = connection.scope["scheme"] in ("https", "wss")
+    asked_for = f"{'https' if has_tls else 'http'}://{connection.headers.get('host', '')}"
+    try:
+        if settings.http_public_url and origin == _origin_of(settings.http_public_url):
+            return True
+        # Anybody can point a name of their own at this port, but they have no certificate for it.
+        return origin == _origin_of(asked_for) and (has_tls or _needs_no_dns(origin))
+    except ValueError:
+        return False
+
+
+def _origin_of(url: str) -> str:
+    parts = urlsplit(url.lower())
+    return f"{parts.scheme}://{parts.netloc.removesuffix(_DEFAULT_PORTS[parts.scheme])}"
+
+
+def _needs_no_dns(origin: str) -> bool:
+    """Raises ValueError for any other name."""
+    host = urlsplit(origin).hostname or ""
+    return host == "localhost" or not ipaddress.ip_address(host).is_unspecified

@@ -1,13 +1,10 @@
 """The OpenAPI description's schemas, derived from the protos."""
 
-import ast
+import json
 import re
-from functools import cache
-from itertools import pairwise
-from pathlib import Path
+from importlib.resources import files
 from typing import Any
 
-import workcell
 from agent_service.frontends.json_format import Json, element, text_twin
 from workcell.agent.v1 import agent_pb2
 
@@ -15,6 +12,7 @@ SERVICE = agent_pb2.DESCRIPTOR.services_by_name["AgentService"]
 TEXT: Json = {"type": "string"}
 BYTES: Json = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
+_COMMENTS = json.loads((files("workcell.agent.v1") / "field_comments.json").read_bytes())
 _WELL_KNOWN: dict[str, Json] = {
     "google.protobuf.Duration": {"type": "string", "examples": ["90s"]},
     "google.protobuf.Timestamp": {"type": "string", "format": "date-time"},
@@ -100,30 +98,14 @@ def _collect(message_type: Any, schemas: Json) -> None:
         return
     properties: Json = {}
     schemas[_name(message_type)] = {"type": "object", "properties": properties}
-    comments = _comments(message_type.file.name)
     for field in message_type.fields:
-        comment = comments.get((message_type.name, field.name), "")
-        properties[field.name] = _schema(field) | {"description": comment}
+        properties[field.name] = _schema(field) | {
+            "description": _COMMENTS.get(field.full_name, "")
+        }
         if twin := text_twin(field):
             properties[twin] = _schema(field, TEXT)
         if inner := element(field).message_type:
             _collect(inner, schemas)
-
-
-@cache
-def _comments(proto_file: str) -> dict[tuple[str, str], str]:
-    """By message and field. The type stubs keep the protos' comments; descriptors don't."""
-    stubs = Path(workcell.__file__).parents[1] / proto_file.replace(".proto", "_pb2.pyi")
-    found = {}
-    for message in ast.parse(stubs.read_bytes()).body:
-        if isinstance(message, ast.ClassDef):
-            for member, following in pairwise(message.body):
-                match member, following:
-                    case ast.FunctionDef(name=name, body=[ast.Expr(ast.Constant(text)), *_]), _:
-                        found[message.name, name] = " ".join(str(text).split())
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(text)):
-                        found[message.name, name] = " ".join(str(text).split())
-    return found
 
 
 def _schema(field: Any, each: Json | None = None) -> Json:

@@ -30,7 +30,7 @@ from agent_service.frontends.http.streams import (
     task_event,
 )
 from agent_service.frontends.json_format import Json, from_json, parse_object, to_json
-from agent_service.frontends.rpc import Calls
+from agent_service.frontends.rpc import RpcClient
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
@@ -84,7 +84,7 @@ def add_routes(app: FastAPI) -> None:
 
 async def run_task(request: Request) -> Response:
     """Runs a task to its end, or streams its events. Hanging up does not stop the task."""
-    calls: Calls = request.state.calls
+    calls: RpcClient = request.state.calls
     replies = calls.stream("RunTask", await _read("RunTask", request))
     if EVENT_STREAM in request.headers.get("accept", ""):
         return EventStream(replies, task_event)

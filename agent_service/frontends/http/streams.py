@@ -23,7 +23,7 @@ _HEADERS = {
 }
 
 
-class _Pieces(Response):
+class _StreamedResponse(Response):
     def __init__(self, media_type: str) -> None:
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers(_HEADERS)
@@ -53,7 +53,7 @@ class _Pieces(Response):
         return asyncio.create_task(fill())
 
 
-class SlowJson(_Pieces):
+class SlowJson(_StreamedResponse):
     """A JSON reply that may take long. Meanwhile it sends blank lines, which parsers skip."""
 
     def __init__(self, reply: Callable[[], Awaitable[Response]]) -> None:
@@ -76,7 +76,7 @@ class SlowJson(_Pieces):
             await reply(scope, receive, send)
 
 
-class Download(_Pieces):
+class Download(_StreamedResponse):
     def __init__(self, source: AsyncGenerator[bytes, None], media_type: str) -> None:
         super().__init__(media_type)
         self._source = source
@@ -88,7 +88,7 @@ class Download(_Pieces):
         await self._write(send, b"", more=False)
 
 
-class EventStream(_Pieces):
+class EventStream(_StreamedResponse):
     """Server-sent events, from a streamed RPC's replies."""
 
     def __init__(self, replies: AsyncGenerator[Any, None], render: Callable[[Any], bytes]) -> None:

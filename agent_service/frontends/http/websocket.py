@@ -15,15 +15,15 @@ ACTIONS = {"steer": "SendMessage", "answer": "AnswerToolCall", "cancel": "Cancel
 REFUSED = 1008
 
 
-async def run_agent(socket: WebSocket) -> None:
+async def serve_socket(socket: WebSocket) -> None:
     request = watch_request(socket)
     # A task that is not the caller's is refused with the handshake, as on any other route.
     await socket.state.calls.call("GetTask", pb.GetTaskRequest(task_id=request.task_id))
     await socket.accept(PROTOCOL if PROTOCOL in socket.scope["subprotocols"] else None)
     answering = asyncio.Lock()
     halves = [
-        asyncio.create_task(_speak(socket, request, answering)),
-        asyncio.create_task(_listen(socket, request.task_id, answering)),
+        asyncio.create_task(_send_events(socket, request, answering)),
+        asyncio.create_task(_answer_frames(socket, request.task_id, answering)),
     ]
     try:
         with suppress(WebSocketDisconnect):
@@ -33,7 +33,9 @@ async def run_agent(socket: WebSocket) -> None:
             half.cancel()
 
 
-async def _speak(socket: WebSocket, request: pb.WatchTaskRequest, answering: asyncio.Lock) -> None:
+async def _send_events(
+    socket: WebSocket, request: pb.WatchTaskRequest, answering: asyncio.Lock
+) -> None:
     code = 1000
     try:
         async with aclosing(socket.state.calls.stream("WatchTask", request)) as replies:
@@ -46,7 +48,7 @@ async def _speak(socket: WebSocket, request: pb.WatchTaskRequest, answering: asy
         await socket.close(code)
 
 
-async def _listen(socket: WebSocket, task_id: str, answering: asyncio.Lock) -> None:
+async def _answer_frames(socket: WebSocket, task_id: str, answering: asyncio.Lock) -> None:
     """Each frame gets one reply, in order."""
     while (frame := await socket.receive())["type"] == "websocket.receive":
         async with answering:

@@ -16,8 +16,8 @@ from pydantic import ValidationError
 from starlette.routing import Route
 
 from agent_service.frontends.json_format import Json, error_json
-from agent_service.frontends.mcp.tools import TOOLS, GetTask, ReadPatch, Tool
-from agent_service.frontends.rpc import Calls
+from agent_service.frontends.mcp.tools import TOOLS, GetTask, ReadPatch, ServedTool
+from agent_service.frontends.rpc import RpcClient
 from workcell._server.serving import MAX_REQUEST_BYTES
 from workcell.errors import InvalidArgumentError, WorkcellError
 
@@ -25,7 +25,7 @@ Context = ServerRequestContext[Any, Any]
 
 
 def mcp_server(
-    calls_of: Callable[[Context], Calls], instructions: str | None = None
+    calls_of: Callable[[Context], RpcClient], instructions: str | None = None
 ) -> Server[Any]:
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(name, tool) for name, tool in TOOLS.items()])
@@ -77,7 +77,7 @@ async def mcp_routes() -> AsyncIterator[list[Route]]:
         raise failure
 
 
-def _describe(name: str, tool: type[Tool]) -> types.Tool:
+def _describe(name: str, tool: type[ServedTool]) -> types.Tool:
     return types.Tool(
         name=name,
         description=" ".join((inspect.getdoc(tool) or "").split()),
@@ -86,7 +86,7 @@ def _describe(name: str, tool: type[Tool]) -> types.Tool:
     )
 
 
-def _parse(tool: type[Tool], arguments: Json) -> Tool:
+def _parse(tool: type[ServedTool], arguments: Json) -> ServedTool:
     try:
         return tool.model_validate(arguments)
     except ValidationError as error:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from agent_service.frontends.json_format import Json, error_json, from_json, to_json
-from agent_service.frontends.rpc import PROGRESS_CHARS, Calls, brief_check
+from agent_service.frontends.rpc import PROGRESS_CHARS, RpcClient, brief_check
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
@@ -23,8 +23,8 @@ CALL_SECONDS = 50
 UNFINISHED = "It has not finished. Call get_task to wait on, and don't start it again."
 
 
-def _about(description: str, default: Any = None) -> Any:
-    return Field(default, description=description)
+def _optional(description: str) -> Any:
+    return Field(None, description=description)
 
 
 Wait = Annotated[
@@ -37,17 +37,17 @@ Wait = Annotated[
 ]
 
 
-class Tool(BaseModel, ABC):
+class ServedTool(BaseModel, ABC):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @abstractmethod
-    async def run(self, calls: Calls, report: Report) -> Json: ...
+    async def run(self, calls: RpcClient, report: Report) -> Json: ...
 
 
-class _InSandbox(Tool):
-    files: dict[str, str] | None = _about("The text of files to start with, by relative path.")
-    image: str | None = _about("A container image; a Debian with Python and git if unset.")
-    allowed_hosts: list[str] | None = _about("Hosts that commands may reach. None: no network.")
+class _InSandbox(ServedTool):
+    files: dict[str, str] | None = _optional("The text of files to start with, by relative path.")
+    image: str | None = _optional("A container image; a Debian with Python and git if unset.")
+    allowed_hosts: list[str] | None = _optional("Hosts that commands may reach. None: no network.")
 
     def sandbox(self) -> Json | None:
         return self.model_dump(include={"image", "allowed_hosts"}, exclude_none=True) or None
@@ -59,18 +59,22 @@ class RunTask(_InSandbox):
     call returns, wait on with get_task."""
 
     goal: str = Field(description="What the agent should do.")
-    context: str | None = _about("Background that it should know.")
-    git_url: str | None = _about("A repository to work on, in place of files.")
-    git_ref: str | None = _about("Its branch, tag or commit.")
-    setup: list[str] | None = _about("Commands that prepare the sandbox, such as `npm ci`.")
-    checks: list[str] | None = _about("Commands that must pass with the patch, such as `pytest`.")
-    continue_task_id: str | None = _about(
+    context: str | None = _optional("Background that it should know.")
+    git_url: str | None = _optional("A repository to work on, in place of files.")
+    git_ref: str | None = _optional("Its branch, tag or commit.")
+    setup: list[str] | None = _optional("Commands that prepare the sandbox, such as `npm ci`.")
+    checks: list[str] | None = _optional(
+        "Commands that must pass with the patch, such as `pytest`."
+    )
+    continue_task_id: str | None = _optional(
         "An earlier task, whose messages and files to go on from."
     )
-    options: Json | None = _about('Other fields of RunTask, such as {"budget": {"max_steps": 20}}.')
+    options: Json | None = _optional(
+        'Other fields of RunTask, such as {"budget": {"max_steps": 20}}.'
+    )
     wait_seconds: Wait = None
 
-    async def run(self, calls: Calls, report: Report) -> Json:
+    async def run(self, calls: RpcClient, report: Report) -> Json:
         deadline = _deadline(self.wait_seconds)
         fields = self.model_dump(include={"goal", "context", "setup", "checks", "continue_task_id"})
         git = {"url": self.git_url, "ref": self.git_ref} if self.git_url or self.git_ref else None
@@ -89,55 +93,55 @@ class RunTask(_InSandbox):
             return error_json(error) | {"task_id": task.id, "note": "It started: use get_task."}
 
 
-class GetTask(Tool):
+class GetTask(ServedTool):
     """Wait for a task that run_task started, and return where it stands."""
 
     task_id: str
     wait_seconds: Wait = None
 
-    async def run(self, calls: Calls, report: Report) -> Json:
+    async def run(self, calls: RpcClient, report: Report) -> Json:
         deadline = _deadline(self.wait_seconds)
         return await _follow(calls, await calls.task(self.task_id), report, deadline)
 
 
-class AnswerTask(Tool):
+class AnswerTask(ServedTool):
     """Answer one of a waiting task's pending_inputs, and wait for the task again. Approve only
     what your user would. Give one of approve, deny, output and error."""
 
     task_id: str
     call_id: str
-    approve: bool | None = _about("For an approval: lets the call run.")
-    deny: str | None = _about("For an approval: why the call may not run.")
-    output: str | None = _about("For a client tool: what it returned.")
-    error: str | None = _about("For a client tool: why it failed.")
+    approve: bool | None = _optional("For an approval: lets the call run.")
+    deny: str | None = _optional("For an approval: why the call may not run.")
+    output: str | None = _optional("For a client tool: what it returned.")
+    error: str | None = _optional("For a client tool: why it failed.")
     wait_seconds: Wait = None
 
-    async def run(self, calls: Calls, report: Report) -> Json:
+    async def run(self, calls: RpcClient, report: Report) -> Json:
         deadline = _deadline(self.wait_seconds)
         answer = from_json(pb.AnswerToolCallRequest, self.model_dump(exclude={"wait_seconds"}))
         await calls.call("AnswerToolCall", answer)
         return await _follow(calls, await calls.task(self.task_id), report, deadline)
 
 
-class CancelTask(Tool):
+class CancelTask(ServedTool):
     """Stop a task, and return its patch so far."""
 
     task_id: str
 
-    async def run(self, calls: Calls, report: Report) -> Json:
+    async def run(self, calls: RpcClient, report: Report) -> Json:
         with suppress(TimeoutError):
             async with asyncio.timeout(CALL_SECONDS):
                 return _summary(await calls.cancel(await calls.task(self.task_id)))
         return _summary(await calls.task(self.task_id))
 
 
-class ReadPatch(Tool):
+class ReadPatch(ServedTool):
     """Read a finished task's patch piece by piece, if it was too large to come with the result."""
 
     task_id: str
     offset: int = Field(0, ge=0, description="The next_offset of the piece before.")
 
-    async def run(self, calls: Calls, report: Report) -> Json:
+    async def run(self, calls: RpcClient, report: Report) -> Json:
         data, position = b"", 0
         async with aclosing(calls.patch(self.task_id)) as pieces:
             async for piece in pieces:
@@ -160,14 +164,14 @@ class RunCommand(_InSandbox):
     for code that you don't trust. Nothing is kept from one call to the next."""
 
     command: str = Field(description="A script for bash, run in /workspace.")
-    stdin: str | None = _about("Its standard input.")
+    stdin: str | None = _optional("Its standard input.")
     timeout_seconds: float = Field(
         CALL_SECONDS,
         gt=0,
         description="After this, it is killed. Many clients give up on a call after 60.",
     )
 
-    async def run(self, calls: Calls, report: Report) -> Json:
+    async def run(self, calls: RpcClient, report: Report) -> Json:
         fields = {
             "command": self.command,
             "sandbox": self.sandbox(),
@@ -185,13 +189,13 @@ class RunCommand(_InSandbox):
         ending = piece["exit"]
         return output | {
             "exit_code": ending["code"],
-            "reason": _last_words(ending["reason"]),
+            "reason": _short_name(ending["reason"]),
             "dropped_bytes": ending["dropped_bytes"],
             "refused_hosts": ending["refused_hosts"],
         }
 
 
-TOOLS: dict[str, type[Tool]] = {
+TOOLS: dict[str, type[ServedTool]] = {
     "run_task": RunTask,
     "get_task": GetTask,
     "answer_task": AnswerTask,
@@ -206,7 +210,7 @@ def _deadline(wait_seconds: float | None) -> float:
     return asyncio.get_running_loop().time() + seconds
 
 
-async def _follow(calls: Calls, task: pb.Task, report: Report, deadline: float) -> Json:
+async def _follow(calls: RpcClient, task: pb.Task, report: Report, deadline: float) -> Json:
     with suppress(TimeoutError):
         async with asyncio.timeout_at(deadline), aclosing(calls.progress(task)) as lines:
             async for _, line in lines:
@@ -215,7 +219,7 @@ async def _follow(calls: Calls, task: pb.Task, report: Report, deadline: float) 
 
 
 def _summary(task: pb.Task) -> Json:
-    summary: Json = {"task_id": task.id, "status": _last_words(pb.TaskStatus.Name(task.status))}
+    summary: Json = {"task_id": task.id, "status": _short_name(pb.TaskStatus.Name(task.status))}
     if task.pending_inputs:
         summary |= {"status": "waiting", "pending_inputs": list(map(to_json, task.pending_inputs))}
     elif not task.HasField("result"):
@@ -233,5 +237,5 @@ def _summary(task: pb.Task) -> Json:
     return summary
 
 
-def _last_words(enum_value: str) -> str:
+def _short_name(enum_value: str) -> str:
     return enum_value.split("_", 2)[2].lower()

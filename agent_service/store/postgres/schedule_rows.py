@@ -1,6 +1,5 @@
 """Schedules as the database keeps them. Temporal knows only their ids and times."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
@@ -14,6 +13,8 @@ from workcell.errors import ResourceExhaustedError
 
 MAX_SCHEDULES = 100
 """Of one tenant."""
+
+_SHOWN = select(*(column for column in schedules.c if column.name != "request"))
 
 
 def _shown(row: Row[Any]) -> pb.Schedule:
@@ -65,16 +66,17 @@ class ScheduleRows:
     async def find(self, tenant: str, request_id: str) -> tuple[pb.Schedule, str] | None:
         """The schedule that has this request id, and the hash of its request."""
         same = (schedules.c.tenant == tenant) & (schedules.c.request_id == request_id)
-        return next(((_shown(row), row.request_hash) for row in await self._read(same)), None)
+        row = await self._database.first(_SHOWN.where(same))
+        return (_shown(row), row.request_hash) if row else None
 
     async def page(self, tenant: str, before: str) -> list[pb.Schedule]:
         """All of the tenant's from there on, newest first."""
         own = schedules.c.tenant == tenant
-        rows = await self._read(own & (schedules.c.id < before) if before else own)
-        return [_shown(row) for row in rows]
+        return await self.all(own & (schedules.c.id < before) if before else own)
 
-    async def of_all_tenants(self) -> list[pb.Schedule]:
-        return [_shown(row) for row in await self._read()]
+    async def all(self, *among: Filter) -> list[pb.Schedule]:
+        rows = await self._database.all(_SHOWN.where(*among).order_by(schedules.c.id.desc()))
+        return [_shown(row) for row in rows]
 
     async def delete(self, tenant: str, schedule_id: str) -> bool:
         this = (schedules.c.tenant == tenant) & (schedules.c.id == schedule_id)
@@ -102,10 +104,4 @@ class ScheduleRows:
         )
         await self._database.change(
             update(schedules).where(schedules.c.id == schedule_id).values(changes)
-        )
-
-    async def _read(self, *among: Filter) -> Sequence[Row[Any]]:
-        shown = [column for column in schedules.c if column.name != "request"]
-        return await self._database.all(
-            select(*shown).where(*among).order_by(schedules.c.id.desc())
         )

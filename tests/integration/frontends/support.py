@@ -1,4 +1,4 @@
-"""An agent service's HTTP port, and what the tests of several doors need."""
+"""An agent service's HTTP port, and what the tests of several front ends need."""
 
 import asyncio
 import json
@@ -82,7 +82,7 @@ async def open_frontend(stack, data_dir, **variables):
         yield frontend
 
 
-class HeldTurn:
+class PausedTurn:
     """A model's turn that comes only when the test lets it."""
 
     def __init__(self, turn=DONE):

@@ -20,7 +20,7 @@ from tests.integration.frontends.support import (
     STRANGER,
     TESTS,
     UNITTEST,
-    HeldTurn,
+    PausedTurn,
 )
 from tests.support.stack import DONE, apply_patch, bash, call
 
@@ -160,15 +160,15 @@ async def test_only_a_plain_yes_approves(frontend, streaming):
 
 
 async def test_a_yes_that_is_sent_again_approves_nothing_more(frontend, blocking):
-    held = HeldTurn(bash("echo 1 >one"))
-    goal = frontend.script([held.turn, bash("echo 2 >two"), DONE])
+    paused = PausedTurn(bash("echo 1 >one"))
+    goal = frontend.script([paused.turn, bash("echo 2 >two"), DONE])
     start = message(goal, options={"permission_mode": "ask"})
     start.configuration.return_immediately = True
     task_id = (await send(blocking, start))[0].task.id
     steering, approval = (message("yes", task_id=task_id) for _ in range(2))
     steering.configuration.return_immediately = True
     await send(blocking, steering)
-    held.released.set()
+    paused.released.set()
     await frontend.task_with(f"/tasks/{task_id}", "pending_inputs")
 
     replies = [(await send(blocking, each))[0] for each in (steering, approval, approval)]
@@ -179,8 +179,8 @@ async def test_a_yes_that_is_sent_again_approves_nothing_more(frontend, blocking
 
 
 async def test_a_running_task_is_steered_watched_and_cancelled(frontend, blocking, streaming):
-    held = HeldTurn()
-    request = message(frontend.script([held.turn]))
+    paused = PausedTurn()
+    request = message(frontend.script([paused.turn]))
     request.configuration.return_immediately = True
     task_id = (await send(blocking, request))[0].task.id
     steering = message("Be brief.", task_id=task_id)
@@ -190,7 +190,7 @@ async def test_a_running_task_is_steered_watched_and_cancelled(frontend, blockin
     assert (await anext(watching)).task.id == task_id
 
     cancelled = await blocking.cancel_task(a2a.CancelTaskRequest(id=task_id))
-    held.released.set()
+    paused.released.set()
 
     last = [update async for update in watching][-1]
     assert cancelled.status.state == last.status_update.status.state == STATE.TASK_STATE_CANCELED

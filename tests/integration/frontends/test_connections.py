@@ -7,7 +7,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from agent_service.frontends import server
-from tests.integration.frontends.support import HeldTurn
+from tests.integration.frontends.support import PausedTurn
 from tests.support.services import AUTH, TOKEN, WAIT_SECONDS
 from workcell import Client
 from workcell.agent import v1 as pb
@@ -81,11 +81,11 @@ async def test_only_a_caller_that_asks_gets_empty_messages_and_the_client_hides_
 
 
 async def test_a_reply_that_waits_for_its_task_begins_with_blank_lines(frontend):
-    held = HeldTurn()
+    paused = PausedTurn()
     async with frontend.http.stream(
-        "POST", "/run-task", json={"goal": frontend.script([held.turn])}
+        "POST", "/run-task", json={"goal": frontend.script([paused.turn])}
     ) as r:
-        held.released.set()
+        paused.released.set()
         await asyncio.wait_for(r.aread(), WAIT_SECONDS)
 
     assert r.text.startswith("\n") and r.json()["output"] == "Done."

@@ -22,7 +22,7 @@ from tests.integration.frontends.support import (
     LOOKUP,
     ORIGIN,
     STRANGER,
-    HeldTurn,
+    PausedTurn,
     server_sent,
 )
 from tests.support.services import TOKEN
@@ -137,12 +137,12 @@ async def test_a_task_is_started_steered_answered_listed_and_deleted(frontend, a
 
 
 async def test_hanging_up_stops_no_task_and_a_repeat_finds_it(frontend):
-    held = HeldTurn()
-    request = {"goal": frontend.script([held.turn]), "request_id": "hung-up"}
+    paused = PausedTurn()
+    request = {"goal": frontend.script([paused.turn]), "request_id": "hung-up"}
     waiting = asyncio.create_task(frontend.http.post("/run-task", json=request))
-    await held.asked.wait()
+    await paused.asked.wait()
     waiting.cancel()
-    held.released.set()
+    paused.released.set()
 
     assert (await frontend.http.post("/run-task", json=request)).json()["status"] == "success"
     assert len(frontend.stack.model.requests_for(request["goal"])) == 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.frontends.support import HeldTurn
+from tests.integration.frontends.support import PausedTurn
 from tests.support import command
 from tests.support.services import ROOT, TOKEN, clean_environment
 from tests.support.stack import DONE, bash, call
@@ -55,14 +55,14 @@ async def fragile(address):
 
 async def run_with_a_drop(stack, program, last_call):
     """The connection is cut after the first tool call, and the task goes on meanwhile."""
-    held = HeldTurn(last_call)
-    goal = stack.script([bash("echo once | tee -a log"), held.turn, DONE])
+    paused = PausedTurn(last_call)
+    goal = stack.script([bash("echo once | tee -a log"), paused.turn, DONE])
     async with fragile(stack.agent.address) as (address, cut):
         environment = clean_environment(WORKCELL_TOKEN=TOKEN)
         client = await command.start(*program, address, goal, env=environment)
         before = await command.read_until(client.stdout, 'result "once')
         cut()
-        held.released.set()
+        paused.released.set()
         ended = await command.finish(client)
 
     printed = before + ended.out

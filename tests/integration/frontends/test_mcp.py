@@ -19,7 +19,7 @@ from tests.integration.frontends.support import (
     STRANGER,
     TESTS,
     UNITTEST,
-    HeldTurn,
+    PausedTurn,
     examples,
 )
 from tests.support import command
@@ -120,13 +120,13 @@ async def test_a_caller_is_its_tenant(frontend):
 
 
 async def test_a_task_is_left_running_then_answered_then_cancelled(frontend):
-    held = HeldTurn(bash("echo 1 >one"))
-    goal = frontend.script([held.turn, bash("echo 2 >two"), DONE])
+    paused = PausedTurn(bash("echo 1 >one"))
+    goal = frontend.script([paused.turn, bash("echo 2 >two"), DONE])
     async with over_http(frontend) as client:
         options = {"permission_mode": "ask"}
         task = await use(client, "run_task", goal=goal, options=options, wait_seconds=0)
         assert task["status"] in ("queued", "running") and "get_task" in task["note"]
-        held.released.set()
+        paused.released.set()
         named = {"task_id": task["task_id"]}
         (first,) = (await use(client, "get_task", **named))["pending_inputs"]
         task = await use(client, "answer_task", **named, call_id=first["call_id"], approve=True)
@@ -173,24 +173,24 @@ async def test_stdio_starts_the_services_and_works_on_a_folder(stack, tmp_path):
 
 
 async def test_stdio_uses_a_server_and_stops_a_task_whose_call_is_cancelled(frontend):
-    held, started = HeldTurn(), asyncio.Queue()
+    paused, started = PausedTurn(), asyncio.Queue()
 
     async def note(_count, _total, line):
         started.put_nowait(line.split()[-1])
 
     words = ["mcp", "--server", frontend.agent.address]
     async with over_stdio("workcell", words, WORKCELL_TOKEN=TOKEN) as client:
-        arguments = {"goal": frontend.script([held.turn])}
+        arguments = {"goal": frontend.script([paused.turn])}
         calling = asyncio.create_task(client.call_tool("run_task", arguments, None, note))
         path = f"/tasks/{await started.get()}"
         calling.cancel()
 
         assert (await frontend.task_with(path, "result"))["status"] == "TASK_STATUS_CANCELLED"
-    held.released.set()
+    paused.released.set()
 
 
 async def test_a_signal_stops_stdio_and_its_task_while_the_input_is_open(frontend):
-    held = HeldTurn()
+    paused = PausedTurn()
     words = (WORKCELL, "mcp", "--server", frontend.agent.address)
     server = await command.start(*words, env=clean_environment(WORKCELL_TOKEN=TOKEN))
 
@@ -202,7 +202,7 @@ async def test_a_signal_stops_stdio_and_its_task_while_the_input_is_open(fronten
     client = {"name": "test", "version": "1"}
     await ask("initialize", "\n", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
     server.stdin.write(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}\n')
-    call = {"name": "run_task", "arguments": {"goal": frontend.script([held.turn])}}
+    call = {"name": "run_task", "arguments": {"goal": frontend.script([paused.turn])}}
     await ask("tools/call", "Started ", **call, _meta={"progressToken": 1})
     task_id = (await command.read_until(server.stdout, '"')).rstrip('"')
     server.terminate()
@@ -210,7 +210,7 @@ async def test_a_signal_stops_stdio_and_its_task_while_the_input_is_open(fronten
     await asyncio.wait_for(server.wait(), WAIT_SECONDS)
     task = await frontend.task_with(f"/tasks/{task_id}", "result")
     assert task["status"] == "TASK_STATUS_CANCELLED"
-    held.released.set()
+    paused.released.set()
 
 
 async def test_a_result_says_what_the_tests_did_and_why_it_is_unverified(frontend):

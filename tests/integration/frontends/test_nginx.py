@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 async def proxied(tmp_path_factory):
-    """A door, and the proxy's addresses for its gRPC, its HTTP and its sandbox service."""
+    """A front end, and the proxy's addresses for its gRPC, its HTTP and its sandbox service."""
     async with (
         running_stack(tmp_path_factory.mktemp("stack"), KEEPALIVE) as stack,
         open_frontend(stack, tmp_path_factory.mktemp("frontend"), **KEEPALIVE) as frontend,

@@ -109,7 +109,7 @@ async def test_writers_and_deleters_of_the_same_chunks_lose_none(store, database
 
 
 @pytest.fixture
-def held_at_each_commit(database):
+def stored_at_each_commit(database):
     """The bytes of artifacts and events that are in the database, commit by commit."""
     blobs = (schema.artifact_chunks.c.data, schema.shared_chunk_data.c.data, schema.events.c.event)
     sizes = []
@@ -138,12 +138,12 @@ async def large_task(store):
 
 
 @pytest.mark.parametrize("way", ["task", "artifact", "age"])
-async def test_no_transaction_of_a_deletion_is_large(store, database, held_at_each_commit, way):
+async def test_no_transaction_of_a_deletion_is_large(store, database, stored_at_each_commit, way):
     if way == "task":
         task_id = await large_task(store)
     else:
         upload = await store.artifacts.put(TENANT, bytes(9 * MIB))
-    sizes = held_at_each_commit()
+    sizes = stored_at_each_commit()
 
     if way == "task":
         await store.deletion.delete(task_id)

@@ -14,9 +14,9 @@ from tests.integration.store.test_store import TENANT, claimed, count, draft, fi
 from workcell.errors import NotFoundError
 
 
-async def continued(store, parent_id, origin=b"{}", inherited=()):
+async def continued(store, parent_id, initial=b"{}", inherited=()):
     task = replace(
-        draft(artifact_ids=inherited), continuation=Continuation(parent_id, origin, sealed=False)
+        draft(artifact_ids=inherited), continuation=Continuation(parent_id, initial, sealed=False)
     )
     await store.tasks.create(task)
     return await store.tasks.claim(task.id)
@@ -24,14 +24,14 @@ async def continued(store, parent_id, origin=b"{}", inherited=()):
 
 async def test_each_turn_costs_the_same_whatever_the_origin_carries(store, database):
     chance, claim = random.Random(1), await claimed(store)
-    origin = {"messages": [], "report": chance.randbytes(500_000).hex(), "outputs": []}
+    initial = {"messages": [], "report": chance.randbytes(500_000).hex(), "outputs": []}
     totals = []
     for _ in range(30):
-        origin["outputs"].append(await store.artifacts.put(TENANT, b"output", claim=claim))
-        origin["messages"].append(chance.randbytes(10_000).hex())
+        initial["outputs"].append(await store.artifacts.put(TENANT, b"output", claim=claim))
+        initial["messages"].append(chance.randbytes(10_000).hex())
         await finish(store, claim)
-        whole = json.dumps(origin).encode()
-        claim = await continued(store, claim.task_id, whole, origin["outputs"])
+        whole = json.dumps(initial).encode()
+        claim = await continued(store, claim.task_id, whole, initial["outputs"])
         totals.append(await charged(database))
 
     assert await store.events.initial_state(claim.task_id) == whole

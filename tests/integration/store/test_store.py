@@ -107,9 +107,9 @@ async def test_one_request_id_makes_one_task(store):
 
 async def test_letters_get_one_place_each(store):
     task_id = (await claimed(store)).task_id
-    letters = [InboxMessage(f"key-{n % ROUNDS}", b"%d" % n) for n in range(2 * ROUNDS)]
+    messages = [InboxMessage(f"key-{n % ROUNDS}", b"%d" % n) for n in range(2 * ROUNDS)]
 
-    firsts = await asyncio.gather(*(store.inboxes.post(task_id, letter) for letter in letters))
+    firsts = await asyncio.gather(*(store.inboxes.post(task_id, message) for message in messages))
 
     read = await store.inboxes.read(task_id)
     assert len(read) == ROUNDS and set(read) == set(firsts)

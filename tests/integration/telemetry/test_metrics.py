@@ -6,7 +6,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.integration.frontends.support import HeldTurn
+from tests.integration.frontends.support import PausedTurn
 from tests.support.services import ROOT, eventually
 from tests.support.stack import DONE, bash, call, refusal
 from workcell._server.metrics import MAX_LABEL_VALUES, BoundedLabel
@@ -61,7 +61,7 @@ async def test_tokens_cost_failovers_and_the_breaker(observed):
 
 
 async def test_the_queue_and_its_limit(observed):
-    stack, held = observed.stack, HeldTurn()
+    stack, held = observed.stack, PausedTurn()
     running = stack.start([held.turn])
     await held.asked.wait()
     queued = stack.start([DONE])

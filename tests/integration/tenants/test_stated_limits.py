@@ -8,7 +8,7 @@ import pytest
 from agent_service import path_patterns, request_rules, schemas
 from agent_service.api import validation
 from agent_service.api.tasks import MAX_TOOL_OUTPUT_BYTES
-from agent_service.frontends.http.body_limits import MAX_VALUES_ON_THE_LOOP
+from agent_service.frontends.http.middleware import MAX_VALUES_ON_THE_LOOP
 from agent_service.settings import AgentSettings
 from agent_service.store.inboxes import MAX_MESSAGES
 from sandbox_service.guest.workspace import archives, edits
