@@ -78,14 +78,38 @@ async def _serve(
     vault: Vault,
     masker: Masker,
 ) -> AsyncIterator[Addresses]:
+    """Wires the service by hand, from the bottom up."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(backend.database.close)
         await backend.database.migrate()
         store = Store(backend.database, vault, settings)
-        services = await _open_services(stack, settings, backend, store, masker)
+        hub, placement = await stack.enter_async_context(backend.connected(store))
         await stack.enter_async_context(
             publishing(store.outbox, settings, ephemeral=options.ephemeral)
         )
+        sandboxes = SandboxClients(placement, store.leases, settings)
+        stack.callback(asyncio.create_task(keep_counting(store.tasks.count_unfinished)).cancel)
+        janitor = Janitor(store, sandboxes, settings)
+        stack.callback(asyncio.create_task(janitor.run()).cancel)
+
+        models = await stack.enter_async_context(open_models(settings, store.replies))
+        embed = await stack.enter_async_context(open_embeddings(settings, models.endpoint))
+        memory = Memory(store.memories, settings, embed)
+        catalog = open_catalog(settings, models, store, memory, sandboxes)
+        services = Services(
+            settings=settings,
+            store=store,
+            hub=hub,
+            models=models,
+            prompts=Prompts(settings.prompts_dir),
+            sandboxes=sandboxes,
+            janitor=janitor,
+            catalog=await stack.enter_async_context(catalog),
+            memory=memory,
+            operator_rules=read_rules(settings.permission_rules_path),
+            masker=masker.without_words(),
+        )
+
         admission = Admission(services)
         dispatcher = backend.dispatcher(services, admission)
         gateway = Gateway(
@@ -93,7 +117,7 @@ async def _serve(
             [
                 TasksApi(services, admission, dispatcher),
                 StorageApi(store, settings.max_upload_bytes),
-                CommandsApi(services.sandboxes),
+                CommandsApi(sandboxes),
             ],
             settings.operator_token(),
             settings,
@@ -105,30 +129,3 @@ async def _serve(
             dispatcher.running(),
         ):
             yield {"listening": address, "http": url}
-
-
-async def _open_services(
-    stack: AsyncExitStack, settings: AgentSettings, backend: Backend, store: Store, masker: Masker
-) -> Services:
-    hub, placement = await stack.enter_async_context(backend.connected(store))
-    sandboxes = SandboxClients(placement, store.leases, settings)
-    stack.callback(asyncio.create_task(keep_counting(store.tasks.count_unfinished)).cancel)
-    janitor = Janitor(store, sandboxes, settings)
-    stack.callback(asyncio.create_task(janitor.run()).cancel)
-    models = await stack.enter_async_context(open_models(settings, store.replies))
-    embed = await stack.enter_async_context(open_embeddings(settings, models.endpoint))
-    memory = Memory(store.memories, settings, embed)
-    catalog = open_catalog(settings, models, store, memory, sandboxes)
-    return Services(
-        settings=settings,
-        store=store,
-        hub=hub,
-        models=models,
-        prompts=Prompts(settings.prompts_dir),
-        sandboxes=sandboxes,
-        janitor=janitor,
-        catalog=await stack.enter_async_context(catalog),
-        memory=memory,
-        operator_rules=read_rules(settings.permission_rules_path),
-        masker=masker.without_words(),
-    )

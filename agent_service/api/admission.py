@@ -62,7 +62,7 @@ class Admission:
                 if not await self._store.tasks.create(task):
                     raise _RepeatedRequestError
         except BaseException as error:
-            await self._discard(task)
+            await self._store.artifacts.discard(*task.draft_ids)
             if not isinstance(error, _RepeatedRequestError):
                 raise
             return await self.admit(dispatcher, tenant, asked)
@@ -70,7 +70,8 @@ class Admission:
 
     async def dry_run(self, tenant: str, asked: pb.RunTaskRequest) -> None:
         """Refuses a request as `admit` would for its content, and keeps nothing."""
-        await self._discard(await self._draft(tenant, asked, ""))
+        task = await self._draft(tenant, asked, "")
+        await self._store.artifacts.discard(*task.draft_ids)
 
     async def _earlier_task(self, tenant: str, asked: pb.RunTaskRequest, digest: str) -> str:
         earlier = asked.request_id and await self._store.tasks.find(tenant, asked.request_id)
@@ -191,10 +192,6 @@ class Admission:
             initial.messages.append(encode(UserMessage(initial.goal, images)))
 
         await offload(write_opening)
-
-    async def _discard(self, task: NewTask) -> None:
-        for artifact_id in task.draft_ids:
-            await self._store.artifacts.discard(artifact_id)
 
 
 def _without_files(request: pb.RunTaskRequest) -> pb.RunTaskRequest:

@@ -273,7 +273,8 @@ class Artifacts:
 
     async def discard(self, *ids: str) -> None:
         """Deletes those of them that nothing uses."""
-        await self._delete_among(artifacts.c.id.in_(ids))
+        if ids:
+            await self._delete_among(artifacts.c.id.in_(ids))
 
     async def delete_unused(self, before: float, *, complete: bool) -> None:
         await self._delete_among(

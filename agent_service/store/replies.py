@@ -17,11 +17,8 @@ class Replies:
         self._database = database
 
     async def get(self, tenant: str, key: str) -> bytes | None:
-        row = await self._database.first(
-            select(replies.c.reply).where(
-                replies.c.tenant == tenant, replies.c.key == key, replies.c.expires_at > time.time()
-            )
-        )
+        this = select(replies.c.reply).where(replies.c.tenant == tenant, replies.c.key == key)
+        row = await self._database.first(this.where(replies.c.expires_at > time.time()))
         return row.reply if row else None
 
     async def put(

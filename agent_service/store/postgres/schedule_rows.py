@@ -97,11 +97,8 @@ class ScheduleRows:
         return row.tenant, pb.RunTaskRequest.FromString(self._vault.unseal(row.request)), row.busy
 
     async def note_firing(self, schedule_id: str, outcome: str | pb.TaskError) -> None:
-        changes: dict[str, Any] = (
-            {"last_task_id": outcome, "last_error": b""}
-            if isinstance(outcome, str)
-            else {"last_error": outcome.SerializeToString()}
-        )
-        await self._database.change(
-            update(schedules).where(schedules.c.id == schedule_id).values(changes)
-        )
+        this = update(schedules).where(schedules.c.id == schedule_id)
+        if isinstance(outcome, str):
+            await self._database.change(this.values(last_task_id=outcome, last_error=b""))
+        else:
+            await self._database.change(this.values(last_error=outcome.SerializeToString()))
