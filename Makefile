@@ -4,8 +4,11 @@ UV := .tools/uv/bin/uv
 WITH_DOCKER := scripts/docker-engine run
 PYTEST := $(WITH_DOCKER) $(BIN)/pytest
 WORKERS ?= 2
+PARALLEL := --numprocesses $(WORKERS) --dist loadfile
+# The tests start hundreds of services, each of which would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel test-verdicts bench eval release-database lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -15,7 +18,7 @@ $(UV):
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
-# Compiled, or under PYTHONDONTWRITEBYTECODE every start of a service takes a second longer.
+# Compiled, or a service that may write no bytecode takes a second longer to start.
 .venv/installed: requirements.txt pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --quiet --compile-bytecode --python .venv -r requirements.txt --editable .
@@ -32,21 +35,37 @@ demo: install
 readme: images
 	$(WITH_DOCKER) $(BIN)/python scripts/record_readme.py
 
+# All of tests/ that is not marked slow or live.
 test: images
-	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile
+	$(PYTEST) $(PARALLEL)
+
+test-unit: install
+	$(BIN)/pytest $(PARALLEL) tests/unit
+
+# It misses what runs in a container, in a process that a test kills, or in a sandbox service
+# that the command line starts, which is given few variables.
+coverage: images
+	$(BIN)/coverage erase
+	$(WITH_DOCKER) $(BIN)/coverage run -m pytest $(PARALLEL)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 test-chaos: images
 	scripts/with-servers $(PYTEST) -m slow --capture=no tests/chaos
 
 # The cluster's own tests, and then one machine's, on a cluster.
 test-cluster: images
-	scripts/with-tools scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
+	scripts/with-tools scripts/with-servers $(PYTEST) $(PARALLEL) \
 		-m slow tests/integration/store tests/integration/cluster
-	scripts/with-servers $(PYTEST) --numprocesses $(WORKERS) --dist loadfile \
+	scripts/with-servers $(PYTEST) $(PARALLEL) \
 		-p tests.integration.cluster.everywhere tests/integration/tasks tests/integration/tools/test_memory.py tests/integration/tools/test_notes.py
 
 release-database: images
 	$(PYTEST) tests/store/write_database.py
+
+# What `buf breaking` compares with. It is committed, since a checkout may have no history.
+release-protos: install
+	$(BIN)/buf build --exclude-source-info --output protos/release.binpb
 
 test-compose: images
 	scripts/with-tools $(PYTEST) -m slow tests/integration/packaging/test_compose.py
@@ -77,11 +96,11 @@ test-protocols: images .tools/protocols/installed
 	$(PYTEST) -m slow tests/integration/frontends/test_nginx.py tests/integration/frontends/test_mcp_peers.py
 
 # The folders whose tests lean most on libraries.
-LOWEST_TESTS := $(addprefix tests/integration/,cli client frontends model tools test_reports secrets store telemetry)
+LOWEST_TESTS := tests/unit $(addprefix tests/integration/,cli client frontends model tools test_reports secrets store telemetry)
 test-lowest: images
 	scripts/lowest-versions $(UV) .venv-lowest
 	.venv-lowest/bin/pytest -m slow tests/integration/packaging/test_lowest.py
-	$(WITH_DOCKER) .venv-lowest/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(LOWEST_TESTS)
+	$(WITH_DOCKER) .venv-lowest/bin/pytest $(PARALLEL) $(LOWEST_TESTS)
 	scripts/with-servers $(WITH_DOCKER) .venv-lowest/bin/pytest -m slow \
 		tests/integration/store/test_store.py tests/integration/cluster/test_replicas.py
 
@@ -108,11 +127,11 @@ test-recipes: images
 	scripts/with-tools $(PYTEST) -m slow tests/integration/frontends/test_recipes.py tests/integration/packaging/test_recipes.py
 
 test-verdicts: images
-	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/verification
+	$(PYTEST) $(PARALLEL) -m slow tests/integration/verification
 
 test-runners: images
 	$(WITH_DOCKER) scripts/build-runners-image
-	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/test_reports
+	$(PYTEST) $(PARALLEL) -m slow tests/integration/test_reports
 
 test-live: images
 	$(PYTEST) -m live
@@ -150,6 +169,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against protos/release.binpb
 	scripts/check-protos
 
 protos: install

@@ -16,7 +16,7 @@ from agent_service.store.memories import Entry, Memories, Space
 from agent_service.store.sqlite.database import SqliteDatabase
 from benchmarks.measure import Figure, ms
 from tests.support.stack import DONE, call, running_stack
-from workcell._common.tenant_limits import TenantLimits
+from workcell._tenant_limits import TenantLimits
 
 ENTRIES, PASSAGES, QUERIES = 10_000, 5000, 90
 ENTRY_WORDS, PASSAGE_WORDS, QUERY_WORDS, VOCABULARY = 20, 120, 8, 5000

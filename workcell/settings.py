@@ -13,7 +13,7 @@ from dotenv.parser import Binding, parse_stream
 from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from workcell._common.tenant_limits import EVERY_TENANT, LimitsByTenant, TenantLimits
+from workcell._tenant_limits import EVERY_TENANT, LimitsByTenant, TenantLimits
 from workcell.errors import ConfigurationError
 
 PREFIX = "WORKCELL_"

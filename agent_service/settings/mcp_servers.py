@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from workcell._common.tenant_limits import EVERY_TENANT, TenantOrAll
 from workcell._server.auth import OPERATOR_TENANT
+from workcell._tenant_limits import EVERY_TENANT, TenantOrAll
 from workcell.errors import ConfigurationError
 from workcell.settings import read_environment
 

@@ -14,8 +14,8 @@ from sqlalchemy import Connection, Row, case, select, update
 from agent_service.proto_values import usage_in
 from agent_service.store.database import Database
 from agent_service.store.schema import accounts
-from workcell._common.tenant_limits import LimitsOf
 from workcell._server.auth import OPERATOR_TENANT
+from workcell._tenant_limits import LimitsOf
 from workcell.agent import v1 as pb
 
 DAY_SECONDS = 24 * 3600

@@ -15,9 +15,9 @@ from sqlalchemy import Row, func, select, update
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.database import Database
 from agent_service.store.schema import tokens
-from workcell._common.tenant_limits import TENANT_NAME
 from workcell._server.auth import OPERATOR_TENANT
 from workcell._server.tokens import TOKEN_PREFIX, TokenList, TokenOwner, token_hash
+from workcell._tenant_limits import TENANT_NAME
 from workcell.errors import (
     AlreadyExistsError,
     ConfigurationError,

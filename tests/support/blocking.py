@@ -17,6 +17,7 @@ from blockbuster import BlockBuster
 # These read the program's own code, once.
 READING_CODE = [
     ("<frozen importlib._bootstrap>", ["_find_and_load"]),
+    ("coverage/control.py", ["_should_trace"]),
     ("fastapi/routing.py", ["_extract_endpoint_context"]),
     ("temporalio/worker/_worker.py", ["load_default_build_id"]),
 ]

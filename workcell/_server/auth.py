@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from workcell._common.tenant_limits import TENANT_NAME
 from workcell._server.tokens import TOKEN_PREFIX, TokenFile
+from workcell._tenant_limits import TENANT_NAME
 from workcell.errors import (
     ConfigurationError,
     InvalidArgumentError,

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from workcell._common.tenant_limits import LimitsOf
+from workcell._tenant_limits import LimitsOf
 
 BURST_SECONDS = 4
 # A request's size is known only once it has come, so only this many of a tenant's are read at once.

@@ -19,9 +19,9 @@ from tests.support.services import ROOT
 from tests.support.stack import DONE, call, refusal, workspace
 from tests.support.workspace import tar_of
 from workcell._client.folder import MAX_FOLDER_BYTES
-from workcell._common.tenant_limits import TenantLimits
 from workcell._server.request_size import MAX_VALUES
 from workcell._server.serving import MAX_REQUEST_BYTES
+from workcell._tenant_limits import TenantLimits
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 

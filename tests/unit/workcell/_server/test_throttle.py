@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workcell._common.tenant_limits import TenantLimits
 from workcell._server.throttle import BURST_SECONDS, Throttle
+from workcell._tenant_limits import TenantLimits
 from workcell.errors import ResourceExhaustedError
 
 

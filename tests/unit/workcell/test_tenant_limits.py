@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.services import ROOT
-from workcell._common.tenant_limits import TenantLimits
+from workcell._tenant_limits import TenantLimits
 from workcell.errors import ConfigurationError
 from workcell.settings import Settings
 
