@@ -16,8 +16,8 @@ from agent_service.verification.reports.probes.limits import MAX_BYTES
 from agent_service.verification.reports.probes.toolbox import command_for
 from agent_service.workspace.commands import CommandResult
 from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.sandbox_connection import source_of
 from workcell import errors
+from workcell._common.retries import source_of
 from workcell.sandbox import v1 as sandbox_pb
 
 # Its name starts with a dot, so that it outlasts a check's `rm -rf /tmp/*`.
