@@ -5,6 +5,7 @@ Every call here has a fixed id, so after a crash the same steps attach to what i
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
@@ -91,11 +92,15 @@ class Provisioner:
         """Does the work in a new sandbox, and starts over in another if that one is lost."""
         for tries_left in reversed(range(MAX_TRIES)):
             try:
-                return await work(await self._create(purpose, spec))
+                sandbox = await self._create(purpose, spec)
+                return await work(sandbox)
             except SandboxLostError:
                 continue
             except FailedPreconditionError as error:
-                if error.reason != "SANDBOX_FAILED" or not tries_left:  # lost as it started
+                if error.reason == "GUEST_OUTDATED":  # made before an upgrade, and has no work yet
+                    with suppress(SandboxLostError):
+                        await sandbox.delete()
+                elif error.reason != "SANDBOX_FAILED" or not tries_left:  # lost as it started
                     raise
         raise TaskFailedError(
             "SANDBOX_LOST",
