@@ -70,7 +70,8 @@ class Janitor:
                 self._woken.clear()
                 await _attempt("sandboxes", partial(self._delete_sandboxes, background))
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), SWEEP_SECONDS)
+                    async with asyncio.timeout(SWEEP_SECONDS):
+                        await self._woken.wait()
 
     async def _delete_sandboxes(self, background: asyncio.TaskGroup) -> None:
         """Other replicas' sidecars are cleared in the background, as one may be dead."""

@@ -131,7 +131,8 @@ async def fail(run: Run, error: WorkcellError) -> None:
     result.output = run.state.main.answer or ""
     if run.request.continue_task_id and run.workspace.current():
         with suppress(TimeoutError, SandboxLostError, WorkcellError):
-            await asyncio.wait_for(_add_turn_patch(run, result), WIND_DOWN_SECONDS)
+            async with asyncio.timeout(WIND_DOWN_SECONDS):
+                await _add_turn_patch(run, result)
     await _finish(run, result, inbox_read=None)
 
 

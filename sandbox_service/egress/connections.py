@@ -174,7 +174,8 @@ async def both_ways(upload: Coroutine[Any, Any, None], download: Coroutine[Any, 
         done, _ = await asyncio.wait([up, down], return_when=asyncio.FIRST_COMPLETED)
         if up in done:
             up.result()
-        await asyncio.wait_for(down, HALF_CLOSED_SECONDS)
+        async with asyncio.timeout(HALF_CLOSED_SECONDS):
+            await down
     finally:
         up.cancel()
         down.cancel()

@@ -144,8 +144,9 @@ class _Child:
 
     async def until_ready(self) -> None:
         with suppress(TimeoutError):
-            if await asyncio.wait_for(self._addresses.get(), START_SECONDS):
-                return
+            async with asyncio.timeout(START_SECONDS):
+                if await self._addresses.get():
+                    return
         cause = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         if cause.startswith("error: "):
             raise ConfigurationError(cause.removeprefix("error: "))

@@ -51,7 +51,7 @@ async def service_process(
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGTERM)
         try:
-            await asyncio.wait_for(process.wait(), STOP_SECONDS)
+            await asyncio.wait_for(process.wait(), STOP_SECONDS)  # noqa: TID251 (a clean-up)
         except TimeoutError:
             process.kill()
             await process.wait()

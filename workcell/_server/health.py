@@ -29,7 +29,8 @@ class Health:
         if not self._checking or self._checking.done():
             self._checking = asyncio.ensure_future(self._check())
         try:
-            return await asyncio.wait_for(asyncio.shield(self._checking), CHECK_SECONDS)
+            async with asyncio.timeout(CHECK_SECONDS):
+                return await asyncio.shield(self._checking)
         except TimeoutError:
             return "its own check does not answer"
 

@@ -194,7 +194,7 @@ async def _run_while(worker: Worker, waiting: Callable[[], Awaitable[object]]) -
     finally:
         wait.cancel()
         with suppress(TimeoutError):  # only if Temporal is away
-            await asyncio.wait_for(worker.shutdown(), STOP_SECONDS)
+            await asyncio.wait_for(worker.shutdown(), STOP_SECONDS)  # noqa: TID251 (a clean-up)
         run.cancel()
 
 

@@ -66,7 +66,8 @@ class ClusterHub:
         ]
         try:
             with suppress(TimeoutError):  # readers poll until it does
-                await asyncio.wait_for(self._listening.wait(), LISTEN_WAIT_SECONDS)
+                async with asyncio.timeout(LISTEN_WAIT_SECONDS):
+                    await self._listening.wait()
             yield self
         finally:
             for job in jobs:

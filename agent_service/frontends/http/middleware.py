@@ -58,7 +58,10 @@ def error_response(error: WorkcellError, status: int = 0) -> Response:
 async def body_pieces(request: Request) -> AsyncGenerator[bytes, None]:
     pieces = request.stream()
     try:
-        while piece := await asyncio.wait_for(anext(pieces), BODY_STALL_SECONDS):
+        while True:
+            async with asyncio.timeout(BODY_STALL_SECONDS):
+                if not (piece := await anext(pieces)):
+                    return
             yield piece
     except ClientDisconnect:
         raise InvalidArgumentError("CUT_OFF", "The body was cut off. Send it again.") from None

@@ -38,7 +38,8 @@ async def web_fetch(context: ToolContext, url: str, *, sandboxes: SandboxClients
         return Output(f"[{page.url}: {kind}]", (Image(kind, page.body),))
     reading = asyncio.get_running_loop().run_in_executor(_extractors, _readable, page)
     try:
-        text = await asyncio.wait_for(reading, EXTRACT_SECONDS)
+        async with asyncio.timeout(EXTRACT_SECONDS):
+            text = await reading
     except TimeoutError:
         raise ToolError(f"{page.url} could not be read within {EXTRACT_SECONDS} s.") from None
     if page.status >= 300:

@@ -57,7 +57,8 @@ class McpServer:
     async def discover(self) -> None:
         """A server that is down keeps its last list, and fails only when it is called."""
         with suppress(ToolError, TimeoutError):
-            await asyncio.wait_for(self._live_client(), DISCOVERY_SECONDS)
+            async with asyncio.timeout(DISCOVERY_SECONDS):
+                await self._live_client()
 
     def tool(self, name: str) -> Tool:
         async def run(context: ToolContext, arguments: Json) -> Output:
@@ -82,7 +83,8 @@ class McpServer:
             raise ToolError(f"The MCP server {self.name} does not have this tool.")
         self._calls_under_way += 1
         try:
-            return await asyncio.wait_for(client.call_tool(listed.name, arguments), self._seconds)
+            async with asyncio.timeout(self._seconds):
+                return await client.call_tool(listed.name, arguments)
         except Exception as error:
             raise ToolError(
                 f"The MCP server {self.name} failed in this call: {self._cause(error)}. The call "
@@ -97,7 +99,8 @@ class McpServer:
             connection = self._connection = self._connection or self._new_connection()
             try:
                 client = await connection.client()
-                self.listed = await asyncio.wait_for(self._list(client), self._seconds)
+                async with asyncio.timeout(self._seconds):
+                    self.listed = await self._list(client)
                 return client
             except Exception as error:
                 cause = self._cause(error)

@@ -30,7 +30,8 @@ async def attach(api: Any, container: str, receiver: Receiver) -> asyncio.Transp
             lambda: Demultiplexer(receiver), url.hostname or "", url.port or 0, ssl=tls
         )
     try:
-        transport, _ = await asyncio.wait_for(connecting, CALL_TIMEOUT_SECONDS)
+        async with asyncio.timeout(CALL_TIMEOUT_SECONDS):
+            transport, _ = await connecting
     except OSError:
         raise engine_away() from None
     transport.write(
