@@ -117,7 +117,7 @@ class LocalDispatcher:
     @asynccontextmanager
     async def admitting(self, task_id: str, tenant: str) -> AsyncIterator[None]:
         room = self._settings.max_running_tasks + self._settings.max_queued_tasks
-        is_first = not self._queue.knows(tenant) and not self._admitting[tenant]
+        is_first = not self._queue.is_active(tenant) and not self._admitting[tenant]
         if not is_first and len(self._running) + len(self._queue) + self._admitting.total() >= room:
             raise queue_full(self._settings.max_queued_tasks)
         self._admitting[tenant] += 1
@@ -154,9 +154,9 @@ class LocalDispatcher:
         self._fill_slots()
 
     def _fill_slots(self) -> None:
-        while not self._stopped and (waiting := self._queue.in_turn()):
+        while not self._stopped and (waiting := self._queue.heads()):
             tenant, task_id = waiting[0]
-            reserve = 0 if self._queue.held[tenant] else self._settings.reserved_tasks
+            reserve = 0 if self._queue.in_use[tenant] else self._settings.reserved_tasks
             if len(self._running) >= self._settings.max_running_tasks + reserve:
                 return
             self._start(task_id, tenant)

@@ -47,20 +47,20 @@ class Slots:
 
     def occupy(self, tenant: str) -> None:
         """For a sandbox that exists already, whether or not there is room."""
-        self._queue.held[tenant] += 1
+        self._queue.in_use[tenant] += 1
 
     def release(self, tenant: str) -> None:
         self._queue.release(tenant)
         self._grant()
 
     def _grant(self) -> None:
-        while turns := [turn for turn in self._queue.in_turn() if self._has_room(turn[0])]:
+        while turns := [turn for turn in self._queue.heads() if self._has_room(turn[0])]:
             tenant, granted = turns[0]
             self._queue.take(tenant, granted)
             granted.set()
 
     def _has_room(self, tenant: str) -> bool:
-        held = self._queue.held
+        held = self._queue.in_use
         may_use_reserve = tenant == OPERATOR_TENANT or held[tenant] < FEW_SANDBOXES
         return held.total() < self._count - (0 if may_use_reserve else self._count // RESERVE_SHARE)
 

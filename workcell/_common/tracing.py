@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -74,6 +74,7 @@ def _provider(service_name: str, otel: Mapping[str, str]) -> Any:
     return provider
 
 
+@contextmanager
 def span(
     name: str,
     attributes: Mapping[str, Any],
@@ -81,24 +82,15 @@ def span(
     *,
     parent: Mapping[str, str] | None = None,
     current: bool = True,
-) -> AbstractContextManager["Span | None"]:
+) -> Iterator["Span | None"]:
     """Gives None while traces are off. `parent` is headers, in place of the current span."""
-    return _span(_tracer, name, attributes, kind, parent, current) if _tracer else nullcontext()
-
-
-@contextmanager
-def _span(
-    tracer: "Tracer",
-    name: str,
-    attributes: Mapping[str, Any],
-    kind: str,
-    parent: Mapping[str, str] | None,
-    current: bool,
-) -> Iterator["Span"]:
+    if not _tracer:
+        yield None
+        return
     from opentelemetry import trace
 
     context = None if parent is None else _propagator().extract(parent)
-    started = tracer.start_span(name, context, trace.SpanKind[kind], attributes)
+    started = _tracer.start_span(name, context, trace.SpanKind[kind], attributes)
     try:
         # An exception's message may quote a prompt, so only a reason is ever recorded.
         with (

@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from tests.integration.secrets.test_masker import BODY, PEM
 
 from agent_service.settings.mcp_servers import ServerConfig
 from agent_service.workspace.patch_secrets import LostSecrets, adds_mask, shows_secret
 from tests.integration.tasks.test_secrets import database_bytes
 from tests.support.stack import DONE, MODEL_KEY, apply_patch, bash, call, workspace
 from tests.support.workspace import host_git
+from tests.unit.workcell._server.test_masking import BODY, PEM
 from workcell._server.masking import MASK, Masker
 
 TOKEN = "Zk3j9QpL2mXv7Rt5Yw8Nb1Hc"

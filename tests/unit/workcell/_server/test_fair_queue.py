@@ -8,7 +8,7 @@ def test_tenants_that_hold_as_many_take_turns():
     for item in ("a1", "a2", "a3", "b1", "b2", "c1"):
         queue.add(item[0], item)
     queue.add("b", "b0", first=True)
-    while waiting := queue.in_turn():
+    while waiting := queue.heads():
         tenant, item = waiting[0]
         queue.take(tenant, item)
         queue.release(tenant)
