@@ -1,6 +1,7 @@
 """What a tool can reach during one call. Its other needs are given when the catalog is built."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,12 +14,11 @@ from agent_service.tools.tool import Tool, ToolError
 from agent_service.workspace.commands import CommandResult, run_command
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import SandboxLostError
-from agent_service.workspace.workspace import Workspace
+from agent_service.workspace.workspace import Operation, Workspace
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
 T = TypeVar("T")
-Operation = Callable[[SandboxHandle], Awaitable[T]]
 Delegate = Callable[[CallState, str, bool, bool], Awaitable[str]]
 
 MAX_READ_TRIES = 2
@@ -61,22 +61,17 @@ class ToolContext:
     async def read(self, operation: Operation[T]) -> T:
         """Reads from the sandbox, or from a rebuilt one if that is gone."""
         for _ in range(MAX_READ_TRIES):
-            sandbox = await self._workspace.ready()
-            try:
-                return await operation(sandbox)
-            except SandboxLostError:
-                await self._workspace.lose(sandbox)
+            with suppress(SandboxLostError):
+                return await self._workspace.use(operation)
         raise ToolError("The sandbox was lost during this call. Try again.")
 
     async def change(self, operation: Operation[T], path: str = "") -> T:
         """Changes the sandbox, at most once. Give `path` if that is the only file it touches."""
         if self._call.released_at < self._journal.state.sandbox_lost_at:
             raise ToolError(LOST_IN_CALL)
-        sandbox = await self._workspace.ready()
         try:
-            result = await operation(sandbox)
+            result = await self._workspace.use(operation)
         except SandboxLostError:
-            await self._workspace.lose(sandbox)
             raise ToolError(LOST_IN_CALL) from None
         self.changed_paths = [path] if path else []
         return result

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import structlog
 
@@ -21,8 +22,11 @@ from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.setup import PatchedSetupError, Setup
 from workcell.agent import v1 as pb
-from workcell.errors import WorkcellError
+from workcell.errors import FailedPreconditionError, WorkcellError
 from workcell.sandbox import v1 as sandbox_pb
+
+T = TypeVar("T")
+Operation = Callable[[SandboxHandle], Awaitable[T]]
 
 MAX_PATHS_IN_EVENT = 100
 
@@ -89,6 +93,27 @@ class Workspace:
                 await self.with_prepared(purpose, self.adopt)
             return sandbox
 
+    async def use(self, operation: Operation[T], *, may_replace: bool = True) -> T:
+        """Runs it in the task's sandbox. A `SandboxLostError` has been journaled already."""
+        sandbox = await self.ready()
+        try:
+            return await operation(sandbox)
+        except SandboxLostError:
+            await self.lose(sandbox)
+            raise
+        except FailedPreconditionError as error:
+            if error.reason != "GUEST_OUTDATED" or not may_replace:
+                raise
+        # It dates from before an upgrade, and refused before it had done anything.
+        await self.save(everything=True)
+        await self.lose(sandbox)
+        return await self.use(operation, may_replace=False)
+
+    @property
+    def _attached(self) -> AttachedSandbox:
+        assert self.state.sandbox
+        return self.state.sandbox
+
     async def with_prepared(
         self, purpose: str, work: Callable[[Prepared], Awaitable[None]], *, offline: bool = False
     ) -> None:
@@ -125,12 +150,11 @@ class Workspace:
             await self.provisioner.with_untouched(purpose, move)
 
     async def _lock_commands(self) -> list[str]:
-        sandbox, attached = await self.ready(), self.state.sandbox
-        assert attached
         try:
-            return await lock_commands(sandbox, attached.snapshot, self.state.files)
+            return await self.use(
+                lambda sandbox: lock_commands(sandbox, self._attached.snapshot, self.state.files)
+            )
         except SandboxLostError:
-            await self.lose(sandbox)
             raise PatchedSetupError("The sandbox was lost during this call. Try again.") from None
 
     async def _patch_and_set_up(self, fresh: Untouched, locks: Sequence[str] = ()) -> Prepared:
@@ -218,8 +242,7 @@ class Workspace:
                     await self.lose(sandbox)
 
     async def _store_changes(self, sandbox: SandboxHandle, everything: bool) -> None:
-        state, attached = self.state, self.state.sandbox
-        assert attached
+        state, attached = self.state, self._attached
         named = state.unsaved.values()
         paths = [] if everything or not all(named) else [path for some in named for path in some]
         through = state.unsaved_through if state.unsaved else state.sequence
@@ -247,20 +270,17 @@ class Workspace:
 
     async def revert(self, paths: Collection[str]) -> None:
         """Puts these files back as they were in the untouched workspace."""
-        sandbox, attached = await self.ready(), self.state.sandbox
-        assert attached
-        try:
-            await undo(sandbox, attached.snapshot, attached.base, paths)
-        except SandboxLostError:
-            await self.lose(sandbox)
+        with suppress(SandboxLostError):
+            await self.use(
+                lambda sandbox: undo(sandbox, self._attached.snapshot, self._attached.base, paths)
+            )
         await self.save(everything=True)
 
     async def between(self, before: Files, after: Files) -> Files:
         """The change from one stored state to another."""
         if not before or before == after:
             return {} if before else after
-        sandbox, attached = await self.ready(), self.state.sandbox
-        assert attached
+        sandbox, attached = await self.ready(), self._attached
         start, end = [
             await sandbox.apply_patch(
                 attached.base, partial(read_patch, self.journal, files), snapshot_only=True

@@ -20,8 +20,10 @@ def release(tmp_path):
     """The release's source, from this repository's history."""
     (folder := tmp_path / "release").mkdir()
     command = ["git", "archive", RELEASE, "sandbox_service", "workcell"]
-    archive = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-    subprocess.run(["tar", "-x"], cwd=folder, check=True, input=archive)
+    archive = subprocess.run(command, cwd=ROOT, check=False, stdout=subprocess.PIPE)
+    if archive.returncode:
+        pytest.skip(f"This checkout's history does not reach the release, {RELEASE}.")
+    subprocess.run(["tar", "-x"], cwd=folder, check=True, input=archive.stdout)
     return folder
 
 

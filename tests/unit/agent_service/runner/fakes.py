@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from agent_service.model.protocol import AssistantMessage, Reply, ToolCall, Usage
 from agent_service.store.leases import SandboxRef
 from agent_service.workspace.sandbox_connection import SandboxLostError
+from workcell.errors import FailedPreconditionError
 from workcell.sandbox import v1 as sandbox_pb
 
 _call_ids = itertools.count()
@@ -53,6 +54,7 @@ class FakeSandbox:
     sleeping: asyncio.Event = field(default_factory=asyncio.Event)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     is_lost: bool = False
+    is_outdated: bool = False
     was_killed: bool = False
 
     async def touch(self, keep_alive=None):
@@ -64,6 +66,8 @@ class FakeSandbox:
         return sandbox_pb.SnapshotResponse(snapshot_id="unchanged")
 
     async def exec(self, request, on_output):
+        if self.is_outdated:
+            raise FailedPreconditionError("GUEST_OUTDATED", "An older release made it.")
         program, _, text = self.commands.setdefault(request.exec_id, request.command).partition(" ")
         self.is_lost |= program == "crash"
         await self.touch()

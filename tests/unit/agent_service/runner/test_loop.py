@@ -4,6 +4,7 @@ import asyncio
 
 from agent_service.journal.inbox import MESSAGE_PREFIX, answer_key
 from agent_service.journal.repetition import STOP_AT_REPEATS, WARN_AT_REPEATS
+from agent_service.journal.state import REBUILT
 from agent_service.model.protocol import ModelError
 from agent_service.runner.loop import REPETITION_WARNING
 from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
@@ -118,6 +119,14 @@ async def test_a_command_whose_sandbox_is_lost_is_not_repeated(runner, model, sa
     assert "outcome is unknown" in result.trace[0].error
     assert "sandbox was replaced" in model.histories[1][-1].text
     assert [*sandboxes[1].commands.values()] == ["echo again"]
+
+
+async def test_a_call_that_an_older_guest_refuses_runs_in_a_new_sandbox(runner, model, sandboxes):
+    sandboxes[0].is_outdated = True
+    result = await runner.run(bash("echo new"), DONE)
+
+    assert result.trace[0].output == "new"
+    assert model.histories[1][-1].text == REBUILT
 
 
 async def test_cancelling_kills_the_command_and_closes_its_call(runner, sandboxes):
