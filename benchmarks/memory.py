@@ -10,10 +10,9 @@ from pathlib import Path
 
 from sqlalchemy import text
 
-from agent_service.main import DATABASE_FILE
 from agent_service.store.accounts import Accounts
 from agent_service.store.memories import Entry, Memories, Space
-from agent_service.store.sqlite.database import SqliteDatabase
+from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
 from benchmarks.measure import Figure, ms
 from tests.support.stack import DONE, call, running_stack
 from workcell._tenant_limits import TenantLimits

@@ -5,6 +5,7 @@ import time
 from contextlib import asynccontextmanager
 
 import pytest
+from structlog.testing import capture_logs
 
 from agent_service.dispatch import local
 from agent_service.settings import AgentSettings
@@ -45,6 +46,10 @@ class Machine:
 
     async def end_run(self, task_id, wait_until=None):
         self.running[task_id].set_result(wait_until)
+        await settle()
+
+    async def fail_run(self, task_id):
+        self.running[task_id].set_exception(OSError("disk I/O error"))
         await settle()
 
     async def wake(self, task_id, **options):
@@ -154,15 +159,27 @@ async def test_a_cancelled_task_needs_no_slot_to_end_and_leaves_the_queue(store)
         assert machine.started == ["a1", "a2"]
 
 
-async def test_a_failed_run_frees_its_slot_and_is_tried_again(store, monkeypatch):
-    monkeypatch.setattr(local, "RETRY_WAITS_SECONDS", (0.01,))
+async def test_a_run_that_keeps_failing_is_never_given_up(store, monkeypatch):
+    monkeypatch.setattr(local, "RETRY_WAITS_SECONDS", (0, 0))
+    async with machine_with(store, slots=1) as machine:
+        await machine.admit("a1")
+        with capture_logs() as logged:
+            for _ in range(5):
+                await machine.fail_run("a1")
+                await eventually(lambda: machine.running, 5)
+
+        assert [each["event"] for each in logged] == ["run_failed"] * 5
+
+
+async def test_a_failed_run_frees_its_slot_and_a_cancellation_ends_its_pause(store, monkeypatch):
+    monkeypatch.setattr(local, "RETRY_WAITS_SECONDS", (3600,))
     async with machine_with(store, slots=1) as machine:
         await machine.admit("a1", "a2")
-        machine.running["a1"].set_exception(OSError())
-        await settle()
-        await machine.end_run("a2")
+        await machine.fail_run("a1")
+        assert list(machine.running) == ["a2"]
 
-        await eventually(lambda: machine.started == ["a1", "a2", "a1"], 5)
+        await machine.wake("a1", cancelled=True)
+        assert list(machine.running) == ["a2", "a1"]
 
 
 async def test_a_restart_resumes_begun_tasks_first_and_ends_cancelled_ones_at_once(store):
