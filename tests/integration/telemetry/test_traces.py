@@ -110,7 +110,7 @@ async def test_a_trace_survives_a_kill_and_holds_masked_text_if_asked(
 
 async def test_while_traces_are_off_nothing_of_them_is_imported():
     code = """
-import sys, agent_service.main, sandbox_service.main, workcell.client
+import sys, agent_service.main, sandbox_service.main, workcell._client.client
 from workcell._common.tracing import span, trace_headers, tracing
 with tracing("service"), span("name", {}) as nothing:
     print(nothing, trace_headers(), [name for name in sys.modules if "opentelemetry" in name])
