@@ -151,7 +151,7 @@ async def test_traces_and_the_webhook(tmp_path):
 
     drawn = re.findall(r"[└├]─ (\S+ ?\S*)", (ROOT / "docs" / page).read_text())
     assert len(drawn) == 5 and set(map(str.strip, drawn)) <= {s.name for s in collector.spans}
-    shown = json.loads(*examples(page, "json"))
+    shown = json.loads(examples(page, "json")[-1])
     (sent,) = [each for each in receiver.taken.values() if each["type"] == shown["type"]]
     assert has_fields(sent, shown)
 
