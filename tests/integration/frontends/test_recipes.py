@@ -141,7 +141,7 @@ async def test_traces_and_the_webhook(tmp_path):
         try:
             address = (await command.read_until(serve.stdout, "\n")).split()[-1]
             async with Client(address, token=TOKEN, plaintext=True) as client:
-                await client.run("Write hello.txt")
+                await client.run("Write hello.txt", labels={"ticket": "7"})
             await eventually(lambda: len(receiver.taken) == 3)
         finally:
             serve.terminate()
