@@ -66,7 +66,7 @@ class Attach(Attachment):
     op: Literal["attach"]
 
 
-class Run(Attachment):
+class Exec(Attachment):
     op: Literal["run"]
     fingerprint: str  # Empty for a command that no later call can name.
     command: str
@@ -134,7 +134,7 @@ class Description(TypedDict):
     is_busy: bool
 
 
-class Usage(TypedDict):
+class UsageReport(TypedDict):
     disk_bytes: Count
     memory_bytes: Count
     is_settled: bool  # It will stay as it is until something is started.
@@ -154,5 +154,5 @@ class Performed(TypedDict):
     result: dict[str, Any]  # The RPC's reply as JSON, which the service parses against its proto.
 
 
-_OfCommand = Attach | Run | Wait | Signal | WriteStdin | Resize
+_OfCommand = Attach | Exec | Wait | Signal | WriteStdin | Resize
 Request = Prepare | Claim | Touch | Control | PollUsage | Measured | _OfCommand | Connect | Perform

@@ -31,7 +31,7 @@ GRANT_GRACE_SECONDS = 5
 # A repeat may differ in these and still be the same command.
 _NOT_PART_OF_COMMAND: Final = ("offset", "epoch", "timeout", "background", "max_output_bytes")
 
-_Call = messages.Attach | messages.Run
+_Call = messages.Attach | messages.Exec
 
 
 def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> _Call:

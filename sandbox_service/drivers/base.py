@@ -15,7 +15,7 @@ R = TypeVar("R", bound=Receiver)
 
 
 @dataclass(frozen=True)
-class Image:
+class ImageInfo:
     name: str
     id: str  # Changes with the content.
     env: dict[str, str]
@@ -56,11 +56,11 @@ class Driver(Protocol):
 
     def is_default_image(self, name: str) -> bool: ...
 
-    async def resolve_image(self, name: str) -> Image:
+    async def resolve_image(self, name: str) -> ImageInfo:
         """Pulls it if need be, or raises IMAGE_NOT_FOUND."""
 
     async def start(
-        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
+        self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
     ) -> R:
         """Runs the guest with no network, connected from its first byte. Checks the spec first."""
 

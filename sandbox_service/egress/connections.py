@@ -15,7 +15,7 @@ CONNECT_SECONDS = 10
 HALF_CLOSED_SECONDS = 300
 
 
-class Connection(Protocol):
+class ByteStream(Protocol):
     async def read(self) -> bytes:
         """The next bytes, or none once the peer has stopped sending. Cancelling it loses none."""
 
@@ -26,7 +26,7 @@ class Connection(Protocol):
 class Paced:
     """Writes within the sandbox's bandwidth, and can take back what was read."""
 
-    def __init__(self, connection: Connection, access: Access, tunnel: Tunnel) -> None:
+    def __init__(self, connection: ByteStream, access: Access, tunnel: Tunnel) -> None:
         self._connection = connection
         self._access = access
         self._tunnel = tunnel
@@ -87,7 +87,7 @@ class Server(Paced):
         self._writer.transport.abort()
 
 
-Download = Callable[[Server, Connection], Coroutine[Any, Any, None]]
+Download = Callable[[Server, ByteStream], Coroutine[Any, Any, None]]
 
 
 class Connector(Protocol):
@@ -122,7 +122,7 @@ async def connect(
 class TlsClient:
     """A command's connection, with the gate as the TLS server. asyncio's TLS needs a socket."""
 
-    def __init__(self, connection: Connection, context: ssl.SSLContext) -> None:
+    def __init__(self, connection: ByteStream, context: ssl.SSLContext) -> None:
         self._connection = connection
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
@@ -182,12 +182,12 @@ async def both_ways(upload: Coroutine[Any, Any, None], download: Coroutine[Any, 
         await asyncio.gather(up, down, return_exceptions=True)
 
 
-async def copy(source: Connection, sink: Connection) -> None:
+async def copy(source: ByteStream, sink: ByteStream) -> None:
     while data := await source.read():
         await sink.write(data)
 
 
-async def relay(client: Connection, server: Server, download: Download = copy) -> None:
+async def relay(client: ByteStream, server: Server, download: Download = copy) -> None:
     async def upload() -> None:
         with suppress(OSError):
             await copy(client, server)

@@ -23,7 +23,7 @@ import httpx
 
 from sandbox_service.egress import connections
 from sandbox_service.egress.access import Access, Tunnel, error_response, refusal, unreachable
-from sandbox_service.egress.connections import Connection, Connector, Paced, Server, copy, relay
+from sandbox_service.egress.connections import ByteStream, Connector, Paced, Server, copy, relay
 from sandbox_service.egress.interception import MAX_HEAD_BYTES, Interceptor, Peer
 from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.rules import Network, is_reachable, matches
@@ -121,7 +121,7 @@ class Gate:
             host, access, "it has no public address, nor one in WORKCELL_EGRESS_PRIVATE_ADDRESSES"
         )
 
-    async def serve(self, connection: Connection, access: Access) -> None:
+    async def serve(self, connection: ByteStream, access: Access) -> None:
         """Carries one request or tunnel. The caller closes the connection afterwards."""
         with suppress(OSError):  # either end hung up, a wait ran out, or the tunnel was cut
             try:
@@ -187,7 +187,7 @@ class Gate:
         return await secured.close()
 
 
-async def _read_request(connection: Connection) -> _Request:
+async def _read_request(connection: ByteStream) -> _Request:
     client = Peer(connection, h11.SERVER)
     try:
         async with asyncio.timeout(HEAD_SECONDS):
@@ -243,7 +243,7 @@ async def _speaks_first(server: Server, client: Paced) -> bool:
     return peeks[0] in done
 
 
-async def _last_answer(server: Server, client: Connection) -> None:
+async def _last_answer(server: Server, client: ByteStream) -> None:
     """The client's next request may be for another host, so it needs a new connection."""
     while _INTERIM_STATUS.match(head := await _read_head(server)):
         await client.write(head + b"\r\n")

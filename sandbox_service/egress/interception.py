@@ -14,7 +14,7 @@ import h11
 
 from sandbox_service.egress import downloads
 from sandbox_service.egress.access import Access, Tunnel, error_response, refusal, unreachable
-from sandbox_service.egress.connections import Connection, Connector, Server, both_ways, relay
+from sandbox_service.egress.connections import ByteStream, Connector, Server, both_ways, relay
 from sandbox_service.egress.redaction import Redactor, UnsafeAnswerError, body_filter
 from workcell._server.credentials import HostCredential
 from workcell._server.hosts import canonical_host
@@ -39,7 +39,7 @@ Headers = list[tuple[bytes, bytes]]
 class Peer:
     """One end of an HTTP/1.1 connection."""
 
-    def __init__(self, connection: Connection, role: type[h11.CLIENT | h11.SERVER]) -> None:
+    def __init__(self, connection: ByteStream, role: type[h11.CLIENT | h11.SERVER]) -> None:
         self.connection = connection
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
 
@@ -75,7 +75,7 @@ class _NoAnswerError(Exception):
 class Interceptor:
     def __init__(
         self,
-        client: Connection,
+        client: ByteStream,
         connect: Connector,
         access: Access,
         tunnel: Tunnel,

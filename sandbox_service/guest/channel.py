@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Stream:
-    def __init__(self, channel: Channel, number: int) -> None:
+    def __init__(self, channel: StdioChannel, number: int) -> None:
         self.on_credit: Callback = nothing
         self.on_cancel: Callback = nothing
         self.ended = False
@@ -85,7 +85,7 @@ class Stream:
             self._early.append(chunk)
 
 
-class Channel:
+class StdioChannel:
     def __init__(self, loop: Loop, dispatch: Callable[[Stream, messages.Request], None]) -> None:
         self.writer = Writer(loop, 1)
         self.streams: dict[int, Stream] = {}

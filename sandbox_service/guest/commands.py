@@ -18,7 +18,7 @@ from .launch import Launch, resize_terminal
 from .layout import WORKSPACE
 from .loop import Callback, Loop, Writer, read
 from .monitor import Monitor
-from .output import Output, unnamed_file
+from .output import OutputLog, unnamed_file
 from .processes import Processes
 
 if TYPE_CHECKING:
@@ -48,12 +48,12 @@ _TERMINAL_ENV = {"TERM": "xterm-256color"}
 
 class Command:
     def __init__(
-        self, loop: Loop, processes: Processes, monitor: Monitor, request: messages.Run
+        self, loop: Loop, processes: Processes, monitor: Monitor, request: messages.Exec
     ) -> None:
         self.tag = processes.new_tag()
         self.is_background: bool = request["background"]
         self.has_terminal = bool(request["terminal"])
-        self.output = Output(request["max_output_bytes"], is_endless=request["is_endless"])
+        self.output = OutputLog(request["max_output_bytes"], is_endless=request["is_endless"])
         self.stdin: Writer | None = None
         self.exit: messages.Exit | None = None
         self.on_exit: list[Callback] = []
@@ -283,7 +283,7 @@ class Commands:
     def are_running_in_foreground(self) -> bool:
         return any(not command.is_background for command in self._running.values())
 
-    def run(self, stream: Stream, request: messages.Run, may_start: Callback) -> None:
+    def run(self, stream: Stream, request: messages.Exec, may_start: Callback) -> None:
         """Input is gathered first, so a caller that vanishes midway has started nothing."""
         if not request["has_stdin"] or request["id"] in self._known:
             self._run(stream, request, None)
@@ -370,7 +370,7 @@ class Commands:
             raise RpcError("NOT_FOUND", "EXEC_NOT_FOUND", message)
         return self._known[name][1]
 
-    def _run(self, stream: Stream, request: messages.Run, stdin: io.FileIO | None) -> None:
+    def _run(self, stream: Stream, request: messages.Exec, stdin: io.FileIO | None) -> None:
         name = request["id"]
         if name in self._known:
             if self._known[name][0] != request["fingerprint"]:
@@ -390,7 +390,7 @@ class Commands:
         else:
             command.on_exit.append(partial(self._retire, name))
 
-    def _start(self, request: messages.Run, stdin: io.FileIO | None) -> Command:
+    def _start(self, request: messages.Exec, stdin: io.FileIO | None) -> Command:
         env = (_TERMINAL_ENV if request["terminal"] else {}) | self.env | request["env"]
         command = Command(self._loop, self._processes, self._monitor, request)
 
@@ -437,7 +437,7 @@ class Commands:
                 command.stop("DISK_LIMIT")
 
 
-def _network_variables(request: messages.Run, env: dict[str, str]) -> dict[str, str]:
+def _network_variables(request: messages.Exec, env: dict[str, str]) -> dict[str, str]:
     """Imports late, so that a sandbox with no network never pays for it."""
     if request["authorities"] is None:
         return {}

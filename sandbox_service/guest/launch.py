@@ -46,7 +46,7 @@ class Launch:
         self,
         processes: Processes,
         tag: int,
-        request: messages.Run,
+        request: messages.Exec,
         env: dict[str, str],
         shell: str,
         stdin: io.FileIO | None,
@@ -109,7 +109,7 @@ class Launch:
             (os.POSIX_SPAWN_DUP2, 0, 2),
         ]
 
-    def _shell_argv(self, shell: str, request: messages.Run) -> list[str]:
+    def _shell_argv(self, shell: str, request: messages.Exec) -> list[str]:
         script = request["command"]
         if len(encoded := script.encode()) > _MAX_SCRIPT_ARGUMENT_BYTES:
             with unnamed_file() as file:

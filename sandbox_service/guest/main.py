@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 
 from . import kernel
-from .channel import Channel, Stream
+from .channel import StdioChannel, Stream
 from .commands import Commands
 from .frames import TYPE_CHECKING, VERSION, RpcError
 from .launch import find_shell
@@ -158,5 +158,5 @@ def main() -> None:
     loop = Loop()
     guest = Guest(loop)
     kernel.protect_guest()
-    Channel(loop, guest.dispatch)
+    StdioChannel(loop, guest.dispatch)
     loop.run()

@@ -100,7 +100,7 @@ class Monitor:
         self.disk.poll()
         return self.disk.free >= self._host_reserve and self._limit > 0
 
-    def usage(self) -> messages.Usage:
+    def usage(self) -> messages.UsageReport:
         disk, is_busy = self.disk, self._is_busy()
         if is_busy or self._has_run:
             self._has_run, self._idle_since = is_busy, time.monotonic()

@@ -18,7 +18,7 @@ def _continues_character(byte: int) -> bool:
     return byte & 0xC0 == 0x80
 
 
-class Output:
+class OutputLog:
     """Stdout and stderr in one sequence. Over the cap, the middle is cut out between characters.
 
     In an endless one the cap counts only what no reader has had, and the file is a ring that also

@@ -16,7 +16,7 @@ _PROXY_ADDRESS = ("127.0.0.1", PROXY_PORT)
 _PROXY_BACKLOG = 4096
 
 
-class Tunnel:
+class TcpRelay:
     def __init__(self, loop: Loop, stream: Stream, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._loop = loop
@@ -85,7 +85,7 @@ class Tunnels:
                 connection.connect((host, port))
             except OSError:
                 continue
-            Tunnel(self._loop, stream, connection)
+            TcpRelay(self._loop, stream, connection)
             return
         raise RpcError(
             "FAILED_PRECONDITION",
@@ -105,6 +105,6 @@ class Tunnels:
 
         def take() -> None:
             stop_waiting()
-            Tunnel(self._loop, stream, proxy.accept()[0])
+            TcpRelay(self._loop, stream, proxy.accept()[0])
 
         self._loop.on_readable(proxy.fileno(), partial(stream.attempt, take))

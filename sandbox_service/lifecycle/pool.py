@@ -6,7 +6,7 @@ from functools import partial
 
 import structlog
 
-from sandbox_service.drivers.base import Image
+from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as pb
@@ -34,7 +34,7 @@ class Pool:
         self._size = size
         self._has_room = asyncio.Event()
 
-    def take(self, spec: pb.SandboxSpec, image: Image) -> LiveSandbox | None:
+    def take(self, spec: pb.SandboxSpec, image: ImageInfo) -> LiveSandbox | None:
         while self.ready and _shape(spec) == _shape(self.spec):
             sandbox = self.ready[0]
             self._forget(sandbox)

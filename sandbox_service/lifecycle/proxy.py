@@ -9,7 +9,7 @@ from sandbox_service.egress.access import Access
 from sandbox_service.egress.gate import Gate
 from sandbox_service.guest import frames, layout
 from sandbox_service.lifecycle.sandbox import LiveSandbox
-from sandbox_service.transport.channel import Stream
+from sandbox_service.transport.channel import GuestStream
 from workcell.errors import WorkcellError
 
 MAX_CONNECTIONS = 128  # of one sandbox at once; more wait in the guest's listen backlog
@@ -32,7 +32,7 @@ PROXY_ENV = {
 class _Connection:
     """A stream, as the gate sees a connection."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: GuestStream) -> None:
         self._stream = stream
         self._has_ended = False
 
@@ -88,7 +88,7 @@ class Proxy:
             task.cancel()
         self._acceptor = None
 
-    async def _accept(self, stream: Stream) -> None:
+    async def _accept(self, stream: GuestStream) -> None:
         pace = AsyncLimiter(MAX_CONNECTIONS_PER_SECOND, 1)
         while (await stream.read())[0] == frames.STARTED:
             while len(self._serving) >= MAX_CONNECTIONS:
@@ -102,6 +102,6 @@ class Proxy:
             await pace.acquire()
             stream = self._sandbox.open({"op": "accept"})
 
-    async def _serve(self, stream: Stream) -> None:
+    async def _serve(self, stream: GuestStream) -> None:
         with closing(stream):
             await self._gate.serve(_Connection(stream), self.access)

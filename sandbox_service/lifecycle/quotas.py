@@ -130,11 +130,11 @@ class Quotas:
             totals[usage.tenant] += usage.disk
         return totals
 
-    async def _poll(self, sandbox: LiveSandbox, usage: _Usage, elsewhere: int) -> None:
+    async def _poll(self, sandbox: LiveSandbox, usage: _Usage, others: int) -> None:
         usage.is_settled = False
-        share = self.disk_share(usage.tenant, elsewhere)
-        if report := await _ask(sandbox, {"op": "usage", "disk_share": share}, messages.Usage):
-            usage.told_elsewhere = elsewhere
+        request = messages.PollUsage(op="usage", disk_share=self.disk_share(usage.tenant, others))
+        if report := await _ask(sandbox, request, messages.UsageReport):
+            usage.told_elsewhere = others
             usage.disk, usage.memory = report["disk_bytes"], report["memory_bytes"]
             usage.is_settled = report["is_settled"]
             usage.needs_measuring |= report["needs_measuring"]

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,10 @@ import structlog
 
 from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import Driver, Image
+from sandbox_service.drivers.base import Driver, ImageInfo
 from sandbox_service.guest import frames, layout
 from sandbox_service.guest.frames import ProtocolError
-from sandbox_service.transport.channel import Channel, Reply, Stream, interrupted
+from sandbox_service.transport.channel import Channel, GuestStream, Reply, interrupted
 from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -61,7 +61,7 @@ class LiveSandbox:
         self._supervisor: asyncio.Task[None] | None = None
         self._removal: asyncio.Task[None] | None = None
 
-    async def start(self, image: Image, spec: pb.SandboxSpec, host_reserve_bytes: int) -> None:
+    async def start(self, image: ImageInfo, spec: pb.SandboxSpec, host_reserve_bytes: int) -> None:
         self.image_id = image.id
         try:
             new_channel = partial(Channel, is_new=True)
@@ -91,10 +91,9 @@ class LiveSandbox:
         """Connects to the guest of an earlier service, which may be of an earlier release."""
         while True:
             await self._reconnect()
-            with closing(self.open({"op": "describe"})) as stream:
-                if found := await self._answer(stream, self._channel, messages.Description):
-                    self.guest_version = found.get("version", 0)
-                    return found
+            if found := await self._probe({"op": "describe"}, messages.Description):
+                self.guest_version = found.get("version", 0)
+                return found
 
     def require_version(self, version: int, feature: str) -> None:
         """An older guest would fail at the feature, or silently ignore it."""
@@ -117,12 +116,12 @@ class LiveSandbox:
         """The idle timer waits for a command that no call is attached to."""
         self._busy_until = max(self._busy_until, time.time() + seconds)
 
-    def open(self, request: messages.Request) -> Stream:
+    def open(self, request: messages.Request) -> GuestStream:
         """A stream of the service's own, which doesn't count as use."""
         return self._channel.open(request)
 
     @contextmanager
-    def call(self, request: messages.Request) -> Iterator[Stream]:
+    def call(self, request: messages.Request) -> Iterator[GuestStream]:
         stream, started = self.open(request), time.monotonic()
         self._calls += 1
         self.was_used = True
@@ -204,13 +203,14 @@ class LiveSandbox:
                 _check_protocol(channel)
                 return
             if self._calls or self._ttl is None:
-                with suppress(WorkcellError), closing(channel.open({"op": "touch"})) as stream:
-                    await self._answer(stream, channel, dict)
+                with suppress(WorkcellError):
+                    await self._probe({"op": "touch"}, dict)
             else:
                 self._check_expiry()
 
-    async def _answer(self, stream: Stream, channel: Channel, shape: type[Reply]) -> Reply | None:
+    async def _probe(self, request: messages.Request, shape: type[Reply]) -> Reply | None:
         """None if the connection ends first."""
+        channel, stream = self._channel, self.open(request)
         answer = asyncio.create_task(stream.finish(shape))
         ended = asyncio.create_task(channel.closed.wait())
         try:
@@ -220,6 +220,7 @@ class LiveSandbox:
         finally:
             answer.cancel()
             ended.cancel()
+            stream.close()
         if not done or channel.violation:
             raise SandboxEndedError("stopped answering and was removed")
         return answer.result() if answer in done else None
@@ -272,9 +273,7 @@ def _check_protocol(channel: Channel) -> None:
         raise SandboxEndedError(f"broke the protocol ({channel.violation}) and was removed")
 
 
-def _prepare_request(
-    image: Image, spec: pb.SandboxSpec, host_reserve_bytes: int
-) -> messages.Prepare:
+def _prepare_request(image: ImageInfo, spec: pb.SandboxSpec, reserve: int) -> messages.Prepare:
     fixed = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0", "HOME": layout.HOME}
     return {
         "op": "prepare",
@@ -282,5 +281,5 @@ def _prepare_request(
         "folders": sorted({*layout.WRITABLE, *image.volumes, *["/"] * spec.writable_root}),
         "disk_bytes": spec.limits.disk_bytes,
         "processes": spec.limits.processes,
-        "host_reserve_bytes": host_reserve_bytes,
+        "host_reserve_bytes": reserve,
     }

@@ -33,7 +33,7 @@ _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 Reply = TypeVar("Reply")
 
 
-class Stream:
+class GuestStream:
     """One request to the guest, with bytes both ways and a result at the end."""
 
     def __init__(self, channel: "Channel", number: int) -> None:
@@ -179,12 +179,12 @@ class Channel(Receiver):
         self._nonce = secrets.token_bytes(16)
         self._transport: asyncio.Transport | None = None
         self._reader = frames.FrameReader()
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, GuestStream] = {}
         self._last_number = 0
         self._error: WorkcellError | None = None
         self._stale_tail, self._stale_bytes = b"", 0
 
-    def open(self, request: Request) -> Stream:
+    def open(self, request: Request) -> GuestStream:
         if self._error:
             raise copy.copy(self._error)
         unsent = self._transport.get_write_buffer_size() if self._transport else 0
@@ -197,7 +197,7 @@ class Channel(Receiver):
             self.send(frames.encode_message(frames.OPEN, self._last_number, request))
         except frames.RpcError as error:
             raise errors.InvalidArgumentError("TOO_LARGE", str(error)) from None
-        stream = self._streams[self._last_number] = Stream(self, self._last_number)
+        stream = self._streams[self._last_number] = GuestStream(self, self._last_number)
         return stream
 
     def send(self, data: bytes) -> None:

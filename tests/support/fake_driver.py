@@ -2,9 +2,9 @@
 
 import asyncio
 
-from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, Image
+from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, ImageInfo
 from sandbox_service.guest import frames
-from sandbox_service.messages import Description, Usage
+from sandbox_service.messages import Description, UsageReport
 
 
 class FakeGuest(asyncio.Transport):
@@ -46,7 +46,7 @@ class FakeGuest(asyncio.Transport):
             self.description["record"] = request["record"]
             return {"has_room": True}
         if request["op"] == "usage":
-            return Usage(disk_bytes=0, memory_bytes=0, is_settled=True, needs_measuring=False)
+            return UsageReport(disk_bytes=0, memory_bytes=0, is_settled=True, needs_measuring=False)
         return self.description if request["op"] == "describe" else {}
 
 
@@ -69,7 +69,7 @@ class FakeDriver(Driver):
         return name == "default"
 
     async def resolve_image(self, name):
-        return Image(name, f"{name}@{self.image_version}", {}, [])
+        return ImageInfo(name, f"{name}@{self.image_version}", {}, [])
 
     async def start(self, sandbox_id, image, spec, new_receiver):
         self.starts += 1

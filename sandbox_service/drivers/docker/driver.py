@@ -9,7 +9,7 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, Image, R, engine_away
+from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, ImageInfo, R, engine_away
 from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
 from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
@@ -95,11 +95,11 @@ class DockerDriver(Driver):
     def is_default_image(self, name: str) -> bool:
         return self._images.is_default(name)
 
-    async def resolve_image(self, name: str) -> Image:
+    async def resolve_image(self, name: str) -> ImageInfo:
         return await self._images.find(name)
 
     async def start(
-        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
+        self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
     ) -> R:
         self.capabilities.check(spec)
         try:
@@ -158,7 +158,7 @@ class DockerDriver(Driver):
         await self._remove_all(dead)
 
     async def _start(
-        self, sandbox_id: str, image: Image, spec: pb.SandboxSpec, receiver: R, *, verify: bool
+        self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, receiver: R, *, verify: bool
     ) -> R:
         api, name = self._engine.api, NAME_PREFIX + sandbox_id
         user_id = 0 if spec.run_as_root else USER_ID

@@ -19,7 +19,7 @@ import structlog
 from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 
-from sandbox_service.drivers.base import Image
+from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
 from sandbox_service.guest import layout
@@ -59,7 +59,7 @@ class Images:
     def is_default(self, name: str) -> bool:
         return name == (self._default_name or self._built_name)
 
-    async def find(self, name: str) -> Image:
+    async def find(self, name: str) -> ImageInfo:
         """Pulls the image if the engine lacks it."""
         if not _IMAGE_NAME.fullmatch(name):
             raise _unknown_image(repr(name[:100]), "that is not an image's name")
@@ -74,9 +74,9 @@ class Images:
             raise _unknown_image(name, str(error)) from None
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
-        return Image(name, found["Id"], env, list(config.get("Volumes") or []))
+        return ImageInfo(name, found["Id"], env, list(config.get("Volumes") or []))
 
-    async def derived(self, image: Image, user_id: int, *, verify: bool = False) -> str:
+    async def derived(self, image: ImageInfo, user_id: int, *, verify: bool = False) -> str:
         """A new volume takes its owner from the image's folder, so the image needs them."""
         tag = hashlib.sha256(f"{_DERIVED_VERSION} {image.id} {user_id}".encode()).hexdigest()[:16]
         name = f"{DERIVED_REPOSITORY}:{tag}"
@@ -106,7 +106,7 @@ class Images:
 
         await self._engine.long_call(pull)
 
-    def _derive(self, image: Image, user_id: int, tag: str) -> None:
+    def _derive(self, image: ImageInfo, user_id: int, tag: str) -> None:
         api, labels = self._engine.api, self._engine.labels
         volumes = api.create_host_config(mounts=anonymous_volumes(image.volumes, labels))
         container = api.create_container(

@@ -12,7 +12,7 @@ from docker.errors import APIError
 from docker.types import Mount
 
 from sandbox_service import guest
-from sandbox_service.drivers.base import Image
+from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.images import Images
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
@@ -65,7 +65,7 @@ class Toolbox:
             self._volume = ToolboxVolume(volume, hosts, image.id)
             return self._volume
 
-    async def _fill(self, volume: str, image: Image) -> None:
+    async def _fill(self, volume: str, image: ImageInfo) -> None:
         log.info("filling_toolbox", volume=volume, image=image.name)
         engine, api = self._engine, self._engine.api
         mount = Mount(layout.TOOLBOX_MOUNT, volume, labels={TOOLBOX_LABEL: image.id})

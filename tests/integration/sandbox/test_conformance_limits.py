@@ -20,7 +20,7 @@ async def shared_small(stub, image):
 
 @pytest.fixture
 async def small(shared_small, box):
-    """Afterwards it must work as before, and so must its neighbour's process."""
+    """Afterwards it must work as before, and so must another sandbox's process."""
     await box.run("sleep 300 &")
     yield shared_small
     await shared_small.run(CLEAN_UP)

@@ -77,7 +77,7 @@ async def test_an_image_with_no_shell_is_refused_at_creation(stub, build_image):
 
 
 @pytest.mark.parametrize("field", ["run_as_root", "writable_root"])
-async def test_root_needs_the_operators_leave(stub, field):
+async def test_root_needs_the_operators_permission(stub, field):
     with refused("PERMISSION_DENIED") as error:
         await create(stub, **{field: True})
     assert "WORKCELL_ALLOW_" in error.message

@@ -28,14 +28,14 @@ async def test_volumes_that_outlive_their_container_are_swept(
         names = {mount["Name"] for mount in container["Mounts"] if mount["RW"]}
         assert {volume.name for volume in engine.volumes.list(filters=label)} == names
         assert len(names) == 5
-        holder = engine.containers.create(image, "true", volumes=[f"{n}:/{n}" for n in names])
+        user = engine.containers.create(image, "true", volumes=[f"{n}:/{n}" for n in names])
         if service_dies:
             await service.kill()
         with suppress(NotFound):
             engine.api.kill(container["Id"])
             engine.api.wait(container["Id"], condition="removed")
         assert len(engine.volumes.list(filters=label)) == 5
-        holder.remove()
+        user.remove()
 
         if service_dies:
             await service.start()
@@ -47,26 +47,26 @@ async def test_volumes_that_outlive_their_container_are_swept(
 
 
 async def test_caches_go_once_they_are_long_unused(tmp_path, engine, build_image):
-    old, recent, held = (f"workcell-toolbox-test{secrets.token_hex(6)}" for _ in range(3))
-    volumes = {name: engine.volumes.create(name) for name in (old, recent, held)}
-    holder = engine.containers.create(BUSYBOX_IMAGE, "true", volumes=[f"{held}:/held"])
+    old, recent, in_use = (f"workcell-toolbox-test{secrets.token_hex(6)}" for _ in range(3))
+    volumes = {name: engine.volumes.create(name) for name in (old, recent, in_use)}
+    user = engine.containers.create(BUSYBOX_IMAGE, "true", volumes=[f"{in_use}:/in_use"])
     old_image, unknown_image = (
         build_image(f"FROM {BUSYBOX_IMAGE}", f"workcell/derived:test{secrets.token_hex(6)}")
         for _ in range(2)
     )
     (records := tmp_path / caches.FOLDER).mkdir()
-    for name, days in {old: 31, held: 31, old_image: 31, recent: 29}.items():
+    for name, days in {old: 31, in_use: 31, old_image: 31, recent: 29}.items():
         (record := records / quote(name, safe="")).touch()
         os.utime(record, (time.time() - days * 24 * 3600,) * 2)
     try:
         async with private_service(tmp_path) as (service, _):
             await eventually(lambda: service.log().count("cache_removed") == 2)
-            await eventually(lambda: (records / held).stat().st_mtime > time.time() - 3600)
+            await eventually(lambda: (records / in_use).stat().st_mtime > time.time() - 3600)
 
-        assert {volume.name for volume in engine.volumes.list()} & {*volumes} == {recent, held}
+        assert {volume.name for volume in engine.volumes.list()} & {*volumes} == {recent, in_use}
         assert [bool(engine.images.list(name)) for name in (old_image, unknown_image)] == [0, 1]
     finally:
-        holder.remove()
+        user.remove()
         for volume in volumes.values():
             with suppress(NotFound):
                 volume.remove()

@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_service.guest import frames
-from sandbox_service.guest.output import Output
+from sandbox_service.guest.output import OutputLog
 
 writes = st.tuples(st.sampled_from([frames.DATA, frames.STDERR]), st.text(min_size=1, max_size=9))
 
 
 @given(st.lists(writes, max_size=8), st.sampled_from([1, 3000]), st.integers(1, 40))
 def test_output_keeps_a_head_and_a_tail_in_order(writes, scale, cap):
-    output, written = Output(cap * scale, tempfile.gettempdir()), []
+    output, written = OutputLog(cap * scale, tempfile.gettempdir()), []
     for kind, text in writes:
         output.append(kind, text.encode() * scale)
         written += [(kind, byte) for byte in text.encode()] * scale
@@ -35,7 +35,7 @@ steps = st.tuples(st.sampled_from([frames.DATA, frames.STDERR]), st.integers(1, 
 @settings(max_examples=25)
 @given(st.lists(steps, max_size=30))
 def test_what_is_read_is_what_was_written_less_what_is_counted_as_dropped(steps):
-    output = Output(40_000, tempfile.gettempdir(), is_endless=True)
+    output = OutputLog(40_000, tempfile.gettempdir(), is_endless=True)
     written, got = [], []
 
     def catch_up():
