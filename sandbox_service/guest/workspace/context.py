@@ -43,7 +43,7 @@ def git_dir() -> str:
     """The shadow repository. It holds only objects, and owes nothing to any `.git`."""
     path = f"{STATE}/git"
     if not os.path.exists(f"{path}/HEAD"):
-        for folder in ("objects/pack", "refs"):
+        for folder in ("objects", "refs"):
             os.makedirs(f"{path}/{folder}", exist_ok=True)
         with open(f"{path}/HEAD", "w") as head:
             head.write("ref: refs/heads/none\n")

@@ -41,7 +41,6 @@ def _merge(objects: ObjectWriter, base: Version, ours: Version, theirs: Version)
         return mode, ours[1] if theirs[1] == base[1] else theirs[1]
     from .merge import merge
 
-    objects.close()
     contents = _read_blobs([base[1], ours[1], theirs[1]])
     return mode, objects.add(b"blob", merge(*contents)) if contents else theirs[1]
 

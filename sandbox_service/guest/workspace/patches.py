@@ -120,7 +120,8 @@ def apply_patch(request: "pb.ApplyPatchRequest", context: Context) -> Json:
                 _require_snapshot(base)
                 return {"snapshot_id": base}
             patch.seek(0)
-            result = _patched_tree(base, patch, f"{scratch}/index")
+            with lock(History.LOCK):  # or git could count on an object that is then discarded
+                result = _patched_tree(base, patch, f"{scratch}/index")
         changes = changes_between(base, result)
         for change in changes:
             if change.mode not in (FILE, EXECUTABLE, SYMLINK, _ABSENT):
@@ -170,14 +171,13 @@ def _check_out(changes: list[Change]) -> None:
 
 
 def _with_excluded_edits(history: History, changes: list[Change]) -> list[Change]:
-    merged = []
-    with ObjectWriter() as objects:
-        for path, mode, blob_id in changes:
-            if path in history.edits:
-                recorded = None if mode == _ABSENT else (mode, bytes.fromhex(blob_id.decode()))
-                found = version_for_disk(objects, history.edits, path, recorded)
-                mode, blob_id = (found[0], found[1].hex().encode()) if found else (_ABSENT, b"")
-            merged.append(Change(path, mode, blob_id))
+    objects, merged = ObjectWriter(), []
+    for path, mode, blob_id in changes:
+        if path in history.edits:
+            recorded = None if mode == _ABSENT else (mode, bytes.fromhex(blob_id.decode()))
+            on_disk = version_for_disk(objects, history.edits, path, recorded)
+            mode, blob_id = (on_disk[0], on_disk[1].hex().encode()) if on_disk else (_ABSENT, b"")
+        merged.append(Change(path, mode, blob_id))
     return merged
 
 

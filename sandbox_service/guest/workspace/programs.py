@@ -37,8 +37,7 @@ class Program:
     def send(self, data: bytes) -> None:
         assert self._process.stdin
         try:
-            while data:
-                data = data[os.write(self._process.stdin.fileno(), data) :]
+            os.write(self._process.stdin.fileno(), data)
         except BrokenPipeError:
             raise EOFError from None
 

@@ -78,18 +78,17 @@ def record(context: Context, new_files: int = 0, paths: Iterable[str] = ()) -> J
         before = (history.root, len(history.excluded), dict(history.edits))
         objects = ObjectWriter()
         try:
-            with objects, _Walk(context, history, objects, new_files) as walk:
+            with _Walk(context, history, objects, new_files) as walk:
                 focus = _focus(paths) if history.root else None
                 root = walk.folder(b"", history.root or _NO_FOLDER, focus, rules=0, closed=False)
             assert root
             if new_files == NEW_FILES_EXCLUDE_CHANGES and history.root:
                 _exclude_edits(history.edits, b"", history.root, root)
-            with objects:
-                recorded = {
-                    path: recorded_version(objects, history.edits, path, _version(root, path))
-                    for path in history.edits
-                }
-                tree_id = _with_files(objects, root, recorded)[1]
+            recorded = {
+                path: recorded_version(objects, history.edits, path, _version(root, path))
+                for path in history.edits
+            }
+            tree_id = _with_files(objects, root, recorded)[1]
         except BaseException:
             objects.discard()
             raise
@@ -140,7 +139,7 @@ def _with_files(objects: ObjectWriter, folder: Record, files: dict[bytes, Versio
     for name, within in below.items():
         if any(within.values()) or _children(records.get(name)):
             records[name] = _with_files(objects, records.get(name, _NO_FOLDER), within)
-    return FOLDER, objects.add(b"tree", _tree(records), folder[1]), (records, frozenset(), 0)
+    return FOLDER, objects.add(b"tree", _tree(records)), (records, frozenset(), 0)
 
 
 def _focus(paths: Iterable[str]) -> Focus:
@@ -226,7 +225,7 @@ class _Walk(ExitStack):
         if old is not _NO_FOLDER and records == old_records:
             tree_id = old[1]
         else:
-            tree_id = self._objects.add(b"tree", _tree(records), old[1])
+            tree_id = self._objects.add(b"tree", _tree(records))
             for name, each in old_records.items():
                 if name not in records or (records[name][0] == FOLDER) != (each[0] == FOLDER):
                     self._history.tracked.update(_paths(path + name, each))
@@ -292,9 +291,8 @@ class _Walk(ExitStack):
         stamp = self._stamp(status)
         if known and stamp and stamp == known[2]:
             return known
-        stored = known[1] if known else None
         if stat.S_ISLNK(status.st_mode) and not git_refuses(entry.name, True):
-            return SYMLINK, self._objects.add(b"blob", os.readlink(entry.path), stored), stamp
+            return SYMLINK, self._objects.add(b"blob", os.readlink(entry.path)), stamp
         if not stat.S_ISREG(status.st_mode):
             self.left_out.append(entry.path.removeprefix(self._top))
             return None
@@ -310,9 +308,9 @@ class _Walk(ExitStack):
         try:
             chunks = _chunks(descriptor, status.st_size)
             if status.st_size <= WHOLE_FILE_BYTES:
-                blob_id = self._objects.add(b"blob", b"".join(chunks), stored)
+                blob_id = self._objects.add(b"blob", b"".join(chunks))
             else:
-                blob_id = self._objects.add_loose(b"blob", status.st_size, chunks)
+                blob_id = self._objects.add_large_blob(status.st_size, chunks)
         except EOFError:  # a running command cut it short; the next snapshot reads it again
             return known
         finally:

@@ -298,12 +298,22 @@ async def test_a_file_too_large_to_record_is_named(stub):
         assert await files.snapshot() == base
 
 
-async def test_git_finds_no_fault_in_the_packs_of_a_large_snapshot(fresh, tmp_path):
+async def test_git_finds_no_fault_in_the_objects_of_a_large_snapshot(fresh, tmp_path):
     await fresh.upload(tar_of({f"d{n % 7}/f{n}": b"%d\n" % (n % 150) for n in range(200)}))
     snapshot = await fresh.snapshot()
     state = await fresh.run(f"tar -cC {layout.STATE} git")
     write_tree(tmp_path, tree_of_tar(state.stdout))
     (tmp_path / "git/refs").mkdir()
-    assert list(tmp_path.glob("git/objects/pack/*.pack"))
     host_git(tmp_path / "git", "fsck", "--full", snapshot)
     assert len(host_git(tmp_path / "git", "ls-tree", "-r", snapshot).splitlines()) == 200
+
+
+async def test_a_snapshot_that_finds_no_room_frees_what_it_copied_and_no_more(stub):
+    async with new_workspace(stub, {"kept": b"1\n"}, limits={"disk_bytes": 32 << 20}) as box:
+        base, objects = await box.snapshot(), f"find {layout.STATE}/git -type f | sort"
+        before = await box.sh(objects)
+        await box.sh("cp kept copy; for n in $(seq 17); do echo $n >$n; truncate -s 1M $n; done")
+        with refused("RESOURCE_EXHAUSTED", "DISK_LIMIT"):
+            await box.snapshot()
+        assert await box.sh(objects) == before
+        assert (await box.call("ReadSnapshot", snapshot_id=base, path="kept")).data == b"1\n"
