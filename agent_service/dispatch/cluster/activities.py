@@ -44,7 +44,7 @@ class TaskActivities:
             await self._check_turn(task_id)
         self.running.add(task_id)
         try:
-            async with _heartbeats(), _retried(task_id):
+            async with _reporting(task_id):
                 give_up = time.monotonic() + APPEAR_SECONDS
                 while not await self._backlog.status(task_id):
                     if time.monotonic() > give_up:
@@ -59,13 +59,13 @@ class TaskActivities:
     @activity.defn
     async def end(self, task_id: str) -> None:
         """Ends a cancelled task without waiting for a slot, unless its worker does so first."""
-        async with _heartbeats(), _retried(task_id):
+        async with _reporting(task_id):
             if await self._backlog.status(task_id) == pb.TASK_STATUS_RUNNING:
                 await asyncio.sleep(OWN_ENDING_SECONDS)
             await self._work_on(task_id)
 
     async def _check_turn(self, task_id: str) -> None:
-        async with _heartbeats(), _retried(task_id):
+        async with _reporting(task_id):
             is_queued = await self._backlog.status(task_id) == pb.TASK_STATUS_QUEUED
             if not (is_queued and await self._backlog.is_out_of_turn(task_id)):
                 return
@@ -75,23 +75,16 @@ class TaskActivities:
         return await work_on(self._services, task_id, activity.info().started_time.timestamp())
 
 
-@asynccontextmanager
-async def _heartbeats() -> AsyncIterator[None]:
-    async def beat() -> None:
-        while True:
-            activity.heartbeat()
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-
-    beating = asyncio.create_task(beat())
-    try:
-        yield
-    finally:
-        beating.cancel()
+async def _send_heartbeats() -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 @asynccontextmanager
-async def _retried(task_id: str) -> AsyncIterator[None]:
-    """Temporal learns only the kind of a failure, since a message may quote a caller's text."""
+async def _reporting(task_id: str) -> AsyncIterator[None]:
+    """Temporal gets heartbeats, and only the kind of a failure: its text may quote a caller's."""
+    heartbeats = asyncio.create_task(_send_heartbeats())
     try:
         yield
     except asyncio.CancelledError:
@@ -105,3 +98,5 @@ async def _retried(task_id: str) -> AsyncIterator[None]:
         log.exception("run_failed", task_id=task_id, retry_in=wait)
         delay = timedelta(seconds=wait)
         raise ApplicationError(type(error).__name__, next_retry_delay=delay) from None
+    finally:
+        heartbeats.cancel()
