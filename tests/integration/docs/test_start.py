@@ -1,4 +1,4 @@
-"""The Start pages, followed from top to bottom in one shell. Only ports and paths are replaced."""
+"""The Start pages, followed from top to bottom in one shell. Only addresses and paths change."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from tests.integration.docs.support import (
 )
 from tests.integration.frontends.support import typed
 from tests.support import command
-from tests.support.services import ROOT
+from tests.support.services import ROOT, TOKEN
 from tests.support.stack import containers_of, docker
 
 # A reader goes on after a command fails, and waits for a server to say that it is listening.
@@ -55,7 +55,7 @@ async def environment(tmp_path):
 def follow(environment, tmp_path):
     """Gives what a page's commands print, having compared that with what the page shows."""
 
-    async def run(name):
+    async def run(name, more=None):
         page, service = DOCS / "start" / name, free_address()
         ours = {
             "/tmp/": f"{tmp_path}/",
@@ -64,6 +64,7 @@ def follow(environment, tmp_path):
             "127.0.0.1:50052": service,
             "workcell serve": f"workcell serve --listen {service} --sandbox-listen 127.0.0.1:0",
             "tasks list": f"tasks list --server {service}",
+            **(more or {}),
         }
         (tmp_path / "examples").symlink_to(ROOT / "examples")
         shell = await command.start(
@@ -99,8 +100,10 @@ async def test_first_task(follow, tmp_path):
     assert re.search(r"Verified: True\ndiff --git.*\ntask_\w+ +succeeded", printed, re.S)
 
 
-async def test_first_sandbox(follow):
-    printed = await follow("first-sandbox.md")
+async def test_first_sandbox(follow, stack):
+    """The five `exec` commands use the shared service, which saves starting one for each."""
+    shared = f"WORKCELL_TOKEN={TOKEN} workcell exec --server {stack.sandbox.address}"
+    printed = await follow("first-sandbox.md", {"workcell exec": shared})
 
     assert [each.split(" -- ")[1] for each in failures(printed)] == ["touch /etc/hello", "sleep 60"]
     assert_shown("42\nbill.py\napple", printed)
