@@ -74,11 +74,8 @@ class Driver(Protocol):
     async def measure_disk(self, sandbox_id: str) -> int | None:
         """The bytes that it stores, also where its own user can't look. None if that fails."""
 
-    async def stop(self, sandbox_id: str) -> None:
-        """Kills every process. The files may go too. Stopping it again is no error."""
-
     async def remove(self, sandbox_id: str) -> None:
-        """Stops it, and deletes its files. Removing it again is no error."""
+        """Kills every process, and deletes its files. Removing it again is no error."""
 
 
 def engine_away() -> UnavailableError:

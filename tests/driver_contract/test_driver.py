@@ -98,14 +98,12 @@ async def test_a_spec_that_cannot_be_enforced_starts_nothing(driver):
     assert await driver.list_running() == []
 
 
-@pytest.mark.parametrize("ending", ["stop", "remove"])
-async def test_ending_a_sandbox_ends_its_connection_and_can_be_repeated(driver, ending):
+async def test_removing_a_sandbox_ends_its_connection_and_can_be_repeated(driver):
     sandbox_id, channel = await start(driver)
     assert await driver.is_running(sandbox_id)
     for _ in range(2):
-        await getattr(driver, ending)(sandbox_id)
+        await driver.remove(sandbox_id)
     assert not await driver.is_running(sandbox_id) and await driver.list_running() == []
     await eventually(channel.closed.is_set)
-    await driver.remove(sandbox_id)
     assert (await connect(driver, sandbox_id)).closed.is_set()
     assert await driver.measure_disk(sandbox_id) is None

@@ -91,5 +91,3 @@ class FakeDriver(Driver):
     async def remove(self, sandbox_id):
         if guest := self.guests.pop(sandbox_id, None):
             guest.abort()
-
-    stop = remove

@@ -136,8 +136,6 @@ class DockerDriver(Driver):
     async def remove(self, sandbox_id: str) -> None:
         await self._remove(NAME_PREFIX + sandbox_id)
 
-    stop = remove  # The engine deletes a container's volumes as soon as it stops.
-
     async def _list_own(self) -> tuple[list[str], list[str]]:
         """This instance's running sandboxes, and its other containers."""
         running, others, instance_id = [], [], self._engine.labels[INSTANCE_LABEL]
