@@ -10,8 +10,7 @@ from typing import Any, Literal, Self
 
 import platformdirs
 from dotenv.parser import Binding, parse_stream
-from pydantic import Field, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
 from workcell._tenant_limits import EVERY_TENANT, LimitsByTenant, TenantLimits
 from workcell.errors import ConfigurationError
@@ -79,10 +78,15 @@ def read_or_create_secret(path: Path) -> str:
     return path.read_text().strip()
 
 
-class Settings(BaseSettings):
-    """A field `name` is the variable WORKCELL_NAME, unless it has an alias."""
+class Settings(BaseModel):
+    """A field `name` is the variable WORKCELL_NAME, unless it has an alias.
 
-    model_config = SettingsConfigDict(frozen=True, populate_by_name=True, extra="forbid")
+    Only `load` reads the environment, so that a constructed object is what it says.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, populate_by_name=True, extra="forbid", validate_default=True
+    )
 
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("workcell"))
     token: SecretStr | None = None
@@ -98,11 +102,6 @@ class Settings(BaseSettings):
     audit_dir: Path | None = None
     disk_reserve_bytes: int | None = Field(None, gt=0)
     tenant_limits: LimitsByTenant = Field({})
-
-    @classmethod
-    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
-        # Only `load` reads the environment, so that a constructed object is what it says.
-        return (sources["init_settings"],)
 
     @classmethod
     def variable(cls, field: str) -> str:
