@@ -6,8 +6,9 @@ import hmac
 import os
 import secrets
 import socket
-import time
 from pathlib import Path
+
+import filelock
 
 from sandbox_service.settings import SandboxSettings
 from workcell.errors import ConfigurationError
@@ -25,15 +26,14 @@ class Instance:
         self.data_dir = folder = settings.data_dir.resolve()
         self.id = secrets.token_hex(8) if ephemeral else self.sign(str(folder))[:16]
         self._lock_path = folder / f"sandbox-{self.id}.lock"
-        self._lock = os.open(self._lock_path, os.O_CREAT | os.O_RDWR, 0o600)
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
-        while not _try_lock(self._lock):
-            if time.monotonic() > deadline:
-                raise ConfigurationError(
-                    f"Another sandbox service is using {folder}. Stop it, or give this one "
-                    "its own WORKCELL_DATA_DIR."
-                )
-            time.sleep(0.05)
+        self._lock = filelock.FileLock(self._lock_path, mode=0o600, thread_local=False)
+        try:
+            self._lock.acquire(LOCK_WAIT_SECONDS)
+        except filelock.Timeout:
+            raise ConfigurationError(
+                f"Another sandbox service is using {folder}. Stop it, or give this one "
+                "its own WORKCELL_DATA_DIR."
+            ) from None
         # For `is_abandoned`: an ephemeral instance names the file that it locks while it lives.
         self.lock_name = f"{_this_user()}{self._lock_path}" if ephemeral else ""
 
@@ -47,7 +47,7 @@ class Instance:
     def close(self) -> None:
         if self.is_ephemeral:
             self._lock_path.unlink(missing_ok=True)
-        os.close(self._lock)
+        self._lock.release()
 
 
 def is_abandoned(lock_name: str) -> bool:
@@ -57,20 +57,13 @@ def is_abandoned(lock_name: str) -> bool:
         return False
     try:
         with Path(slash + path).open("rb") as lock:
-            return _try_lock(lock.fileno(), fcntl.LOCK_SH)
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
+    return True
 
 
 def _this_user() -> str:
     """Services in containers can share an engine and a host name, and yet not their files."""
     root = os.stat("/")
     return f"{os.getuid()}@{socket.gethostname()}:{root.st_dev}:{root.st_ino}:"
-
-
-def _try_lock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -27,12 +27,15 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-def is_local(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost" or address.startswith("unix:")
+        return host == "localhost"
+
+
+def is_local(address: str) -> bool:
+    return address.startswith("unix:") or is_loopback(address.rpartition(":")[0].strip("[]"))
 
 
 def read_pem(path: Path | None) -> bytes | None:

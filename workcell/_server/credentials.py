@@ -3,10 +3,9 @@ since a secret may have been put in the wrong one."""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from ipaddress import ip_address
 
+from workcell._common.channels import is_loopback
 from workcell._server.hosts import canonical_host
 from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb
@@ -78,14 +77,8 @@ def _parse(credential: pb.Credential, name: str) -> HostCredential:
             f"1 to {MAX_VALUE_BYTES} printable ASCII characters."
         )
     # A port alone doesn't say that clear text is meant: example.com:8443 is likely to be https.
-    is_plain = scheme == "http" if scheme else port == 80 or bool(port and _is_loopback(host))
+    is_plain = scheme == "http" if scheme else port == 80 or bool(port and is_loopback(host))
     return HostCredential(host, port, is_plain, header, value)
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def _bad(message: str) -> InvalidArgumentError:

@@ -1,6 +1,5 @@
 """The store's database in a cluster."""
 
-import ipaddress
 import os
 import re
 import ssl
@@ -17,6 +16,7 @@ from agent_service.interruptions import DiskFullError
 from agent_service.store.database import Database, Priority, T, Transaction, in_thread
 from agent_service.store.postgres import memory_search
 from agent_service.store.schema import metadata
+from workcell._common.channels import is_loopback
 from workcell.errors import ConfigurationError
 
 # libpq's own defaults would wait for hours on a server that has vanished.
@@ -59,10 +59,7 @@ def _fill_ballast(connection: Connection) -> None:
 
 
 def _is_this_machine(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host in ("", "localhost") or host.startswith(("/", "@"))  # or a Unix socket
+    return not host or is_loopback(host) or host.startswith(("/", "@"))  # or a Unix socket
 
 
 def tls_parameters(given: dict[str, Any], ca: Path | None, *, plaintext: bool) -> dict[str, str]:
