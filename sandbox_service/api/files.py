@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from pydantic.alias_generators import to_snake
 
 from sandbox_service import messages
+from sandbox_service.api.commands import once
 from sandbox_service.guest import frames
 from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.lifecycle.sandbox import LiveSandbox
@@ -50,14 +51,9 @@ class FileApi:
     async def edit_file(self, request: pb.EditFileRequest, caller: Caller) -> pb.EditFileResponse:
         _require(request.path, "path")
         _require(request.edits, "edits")
-
-        async def edits() -> AsyncIterator[bytes]:
-            listed = [
-                [edit.old_string, edit.new_string, edit.replace_all] for edit in request.edits
-            ]
-            yield json.dumps(listed, ensure_ascii=False).encode()
-
-        return await self._ask(request, caller, pb.EditFileResponse(), edits())
+        listed = [[edit.old_string, edit.new_string, edit.replace_all] for edit in request.edits]
+        source = once(json.dumps(listed, ensure_ascii=False).encode())
+        return await self._ask(request, caller, pb.EditFileResponse(), source)
 
     async def upload_archive(
         self, requests: AsyncIterable[pb.UploadArchiveRequest], caller: Caller
@@ -166,12 +162,12 @@ class FileApi:
         return sandbox
 
 
-async def seed(sandbox: LiveSandbox, path: str, content: AsyncIterable[bytes]) -> None:
+async def seed(sandbox: LiveSandbox, path: str, content: bytes) -> None:
     """Writes one of an ExecRequest's `files`."""
     if not path or "\0" in path:
         raise InvalidArgumentError("BAD_PATH", "Each of files needs a path, with no NUL.")
     call = _guest_request(pb.WriteFileRequest(path=path), True)
-    with sandbox.call(call) as stream, stream.feeding(content):
+    with sandbox.call(call) as stream, stream.feeding(once(content)):
         await stream.finish(messages.Performed)
 
 
@@ -202,15 +198,13 @@ async def _split(requests: AsyncIterable[Upload]) -> tuple[Any, AsyncIterator[by
     first = await anext(rest, None)
     if first is None:
         raise InvalidArgumentError("MISSING_FIELD", "Send at least one message.")
+    return first, data_of(first, rest)
 
-    async def data() -> AsyncIterator[bytes]:
-        request: Upload | None = first
-        while request is not None:
-            if chunk := request.data:
-                yield chunk
-            request = await anext(rest, None)
 
-    return first, data()
+async def data_of(first: Any, rest: AsyncIterator[Any]) -> AsyncIterator[bytes]:
+    yield first.data
+    async for request in rest:
+        yield request.data
 
 
 def _take_piece(pending: bytearray) -> pb.DiffResponse | None:

@@ -75,7 +75,7 @@ class SandboxApi:
             lease = await self._registry.find(request.sandbox_id, caller)
         try:
             for path, content in sorted(request.files.items()):
-                await files.seed(lease.sandbox, path, commands.once(content))
+                await files.seed(lease.sandbox, path, content)
             async with aclosing(commands.run(lease, request, call, self._settings)) as replies:
                 async for reply in replies:
                     yield reply
@@ -119,13 +119,8 @@ class SandboxApi:
                 "BAD_PORT", f"The first message needs a port, 1 to {MAX_PORT}."
             )
         sandbox = await self._registry.get(first.sandbox_id, caller)
-
-        async def sent() -> AsyncIterator[bytes]:
-            yield first.data
-            async for request in rest:
-                yield request.data
-
-        with sandbox.call({"op": "connect", "port": first.port}) as stream, stream.feeding(sent()):
+        sent = files.data_of(first, rest)
+        with sandbox.call({"op": "connect", "port": first.port}) as stream, stream.feeding(sent):
             await stream.read()
             while data := (await stream.read())[1]:
                 yield pb.ForwardPortResponse(data=data)

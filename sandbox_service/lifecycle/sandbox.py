@@ -2,10 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import structlog
 
@@ -44,6 +43,7 @@ def not_found(sandbox_id: str, cause: str = "is unknown, expired or deleted") ->
 class LiveSandbox:
     def __init__(self, sandbox_id: str, driver: Driver, tasks: BackgroundTasks) -> None:
         self.id = sandbox_id
+        self.spawn = tasks.spawn
         self.image_id = ""
         self.guest_version = frames.VERSION
         self.has_ended = False
@@ -53,7 +53,6 @@ class LiveSandbox:
         self.on_removed: list[Callable[[], object]] = []
         self.expire_time = 0.0
         self._driver = driver
-        self._tasks = tasks
         self._channel = Channel(is_new=True)
         self._ttl: float | None = None  # None while it waits in a pool.
         self._busy_until = 0.0
@@ -148,9 +147,6 @@ class LiveSandbox:
         with self.call(request) as stream:
             return await stream.finish(shape)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        return self._tasks.spawn(work)
-
     def interrupt(self) -> None:
         """Ends the calls under way, and leaves the sandbox to the next service."""
         self._channel.fail(interrupted())
@@ -165,7 +161,7 @@ class LiveSandbox:
                 self._supervisor.cancel()
             for callback in self.on_end:
                 callback()
-            self._removal = self._tasks.spawn(self._remove())
+            self._removal = self.spawn(self._remove())
         return self._removal
 
     async def _remove(self) -> None:
@@ -182,7 +178,7 @@ class LiveSandbox:
         if self._supervisor:
             self._supervisor.cancel()
         if not self.has_ended:
-            self._supervisor = self._tasks.spawn(self._stay_connected())
+            self._supervisor = self.spawn(self._stay_connected())
 
     async def _stay_connected(self) -> None:
         try:
