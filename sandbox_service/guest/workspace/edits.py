@@ -39,7 +39,7 @@ SEARCH_SECONDS = 0.5
 
 def edit_file(request: "pb.EditFileRequest", context: Context) -> Json:
     """The source is a JSON list of [old, new, replace_all]."""
-    edits = json.loads(b"".join(iter(lambda: context.source.read(MAX_TEXT_BYTES), b"")))
+    edits = json.load(context.source)
     path, real = request.path, resolve(request.path)
     with lock("edits"):  # two edits of one file must not both start from its old content
         with open_regular(real) as file:

@@ -38,15 +38,12 @@ def write_file(request: "pb.WriteFileRequest", context: Context) -> Json:
 
 
 def _in_format_of(real: str, path: str, source: BinaryIO) -> tuple[BinaryIO, str]:
-    new = bytearray()
-    while chunk := source.read(CHUNK_BYTES):
-        new += chunk
-        if len(new) > MAX_TEXT_BYTES:
-            message = f"keep_format takes up to {MAX_TEXT_BYTES >> 20} MiB."
-            raise RpcError("FAILED_PRECONDITION", "FILE_TOO_LARGE", message)
+    if len(new := source.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
+        message = f"keep_format takes up to {MAX_TEXT_BYTES >> 20} MiB."
+        raise RpcError("FAILED_PRECONDITION", "FILE_TOO_LARGE", message)
     with open_regular(real) as file:
         old = Text(file.read(MAX_TEXT_BYTES), path, is_whole=not file.read(1))
-    data, kept = old.rewritten(bytes(new))
+    data, kept = old.rewritten(new)
     return io.BytesIO(data), kept
 
 

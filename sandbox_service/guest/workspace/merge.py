@@ -104,11 +104,8 @@ def _overlaps(
 
 
 def _covers(hunks: list[_Hunk], start: int, end: int) -> bool:
-    return (
-        start
-        < end
-        == start + sum(max(0, min(end, hunk.end) - max(start, hunk.start)) for hunk in hunks)
-    )
+    covered = sum(max(0, min(end, hunk.end) - max(start, hunk.start)) for hunk in hunks)
+    return 0 < covered == end - start
 
 
 def _apply(units: list[bytes], hunks: list[_Hunk], start: int, end: int) -> bytes:
