@@ -1,13 +1,13 @@
 """Keeps a credential out of the answer of a server that repeats it."""
 
 import base64
-import html
 import json
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from urllib.parse import quote, quote_plus
+
+from workcell._server.secret_forms import escaped
 
 # Anything shorter would turn up in downloads by chance.
 MIN_SECRET_BYTES = 6
@@ -43,14 +43,8 @@ def secret_forms(value: str) -> frozenset[bytes]:
     forms = set()
     for secret in secrets:
         if len(secret) >= MIN_SECRET_BYTES:
-            in_json = json.dumps(secret)[1:-1]
-            forms |= {secret, in_json, in_json.replace("/", "\\/"), in_json.replace("=", "\\u003d")}
-            forms |= {
-                quote(secret),
-                quote(secret, safe=""),
-                quote_plus(secret),
-                html.escape(secret),
-            }
+            as_gson_writes_it = json.dumps(secret)[1:-1].replace("=", "\\u003d")
+            forms |= {secret, as_gson_writes_it, *escaped(secret)}
     return frozenset(form.encode() for form in forms)
 
 
