@@ -35,7 +35,10 @@ class Parser(argparse.ArgumentParser):
     def add_pairs(self, *flags: str, help: str) -> None:
         self.add_list(*flags, type=_pair, metavar="NAME=VALUE", help=help)
 
-    def add_credentials(self) -> None:
+    def add_sandbox(self) -> None:
+        self.add_argument("--image", default="", help="the sandbox's image")
+        self.add_list("--allow-host", metavar="HOST", help="a host that commands may reach")
+        self.add_pairs("-e", "--env", help="a variable for commands")
         self.add_list(
             "--credential",
             dest="credentials",
@@ -43,11 +46,6 @@ class Parser(argparse.ArgumentParser):
             metavar="HOST=[HEADER:]VARIABLE",
             help="a header for that host, which commands never see; VARIABLE holds its value",
         )
-
-    def add_sandbox(self) -> None:
-        self.add_argument("--image", default="", help="the sandbox's image")
-        self.add_list("--allow-host", metavar="HOST", help="a host that commands may reach")
-        self.add_pairs("-e", "--env", help="a variable for commands")
 
 
 def sandbox_spec(options: argparse.Namespace) -> dict[str, object]:

@@ -29,7 +29,6 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
     parser.add_list("--protect", metavar="PATH", help="a file, folder or glob to leave unchanged")
     parser.add_list("--editable", metavar="PATH", help="tests that the goal may change")
     add("--no-protect", action="store_true", help="make all tests editable")
-    parser.add_credentials()
     parser.add_sandbox()
     add("--mode", choices=MODES, default=default_mode, help="what runs unasked (%(default)s)")
     add("--model", default="", help="the model to ask first")

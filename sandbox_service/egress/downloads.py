@@ -43,8 +43,13 @@ def has_body(request: h11.Request) -> bool:
     )
 
 
+def folded(header: bytes) -> bytes:
+    """CGI and its successors read `_` as `-`."""
+    return header.lower().replace(b"_", b"-")
+
+
 def is_override(header: bytes) -> bool:
-    return bool(_OVERRIDE.fullmatch(header.lower().replace(b"_", b"-")))
+    return bool(_OVERRIDE.fullmatch(folded(header)))
 
 
 def head_objection(request: h11.Request) -> str | None:

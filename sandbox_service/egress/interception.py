@@ -236,13 +236,13 @@ class Interceptor:
         added = [(each.header.encode(), each.value.encode()) for each in credentials]
         if credentials:
             added.append((b"accept-encoding", b"identity"))
-        dropped = _HOP_HEADERS | _REWRITTEN | {_folded(name) for name, _ in added}
+        dropped = _HOP_HEADERS | _REWRITTEN | {downloads.folded(name) for name, _ in added}
         return [
             (b"Host", authority.encode()),
             *(
                 (name, value)
                 for name, value in request.headers.raw_items()
-                if _folded(name) not in dropped
+                if downloads.folded(name) not in dropped
                 and not (credentials and downloads.is_override(name))
             ),
             *((name.title(), value) for name, value in added),
@@ -306,8 +306,3 @@ def _named_host(request: h11.Request, default: str) -> str | None:
     with suppress(ValueError):
         return canonical_host(urlsplit(f"//{named.decode()}").hostname or "")
     return None
-
-
-def _folded(header: bytes) -> bytes:
-    """CGI and its heirs read `_` as `-`."""
-    return header.lower().replace(b"_", b"-")

@@ -15,17 +15,15 @@ Check = Callable[[], Awaitable[str]]
 """Gives the problem, in words that anybody may see, or an empty string."""
 
 
-async def _no_problem() -> str:
-    return ""
-
-
 class Health:
-    def __init__(self, check: Check = _no_problem) -> None:
+    def __init__(self, check: Check | None = None) -> None:
         self._check = check
         self._checking: asyncio.Future[str] | None = None
 
     async def problem(self) -> str:
         """Callers need no token, so all who ask at once share one check."""
+        if not self._check:
+            return ""
         if not self._checking or self._checking.done():
             self._checking = asyncio.ensure_future(self._check())
         try:

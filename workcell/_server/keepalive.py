@@ -6,7 +6,7 @@ proxies count only messages, so a caller that knows to skip empty ones may ask f
 
 import asyncio
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -37,10 +37,7 @@ class Sender:
         self._beating: asyncio.Task[None] | None = None
         self._headers: asyncio.Future[None] | None = None
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
+    async def aclose(self) -> None:
         if self._timer:
             self._timer.cancel()
         # With a send half done, gRPC would send the headers again, and never reply.

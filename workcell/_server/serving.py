@@ -65,7 +65,7 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
         beats = method.server_streaming and headers.get(HEARTBEATS_HEADER) == "true"
         heartbeat = reply_type() if beats else None
         try:
-            async with Sender(context, keepalive_seconds, heartbeat) as sender:
+            async with aclosing(Sender(context, keepalive_seconds, heartbeat)) as sender:
                 request = RawRequest(_whole(messages, sender) if is_upload else messages)
                 if not is_upload:  # whose headers must wait for its end
                     sender.keep_alive()

@@ -37,6 +37,9 @@ class Exchange:
         self.start(status, "application/json", retry_after)
         await self.send(json.dumps(value).encode(), last=True)
 
+    async def refuse(self, status: int, message: str) -> None:
+        await self.reply(status, {"error": {"code": status, "message": message}})
+
     def reset(self) -> None:
         linger_off = struct.pack("ii", 1, 0)
         self.writer.get_extra_info("socket").setsockopt(
@@ -67,5 +70,5 @@ async def receive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) ->
                 return None
             case _:
                 parser.receive_data(await reader.read(_READ_BYTES))
-    await exchange.reply(413, {"error": {"code": 413, "message": "The request is too large."}})
+    await exchange.refuse(413, "The request is too large.")
     return None

@@ -139,9 +139,7 @@ def locate(body: Json, matches: Iterable[str]) -> tuple[str, int]:
 
 def summary(match: str, taken: int) -> Turn:
     """It holds a bookmark, so that the script goes on once the turns that it replaces are gone."""
-    return Turn.model_validate(
-        {"text": f"Scripted summary. [script {_digest(match)}, turn {taken}]"}
-    )
+    return Turn(text=f"Scripted summary. [script {_digest(match)}, turn {taken}]")
 
 
 def _digest(match: str) -> str:

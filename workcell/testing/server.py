@@ -144,14 +144,13 @@ class ScriptedModel:
         with contextlib.suppress(OSError, h11.ProtocolError):
             while not writer.is_closing() and (exchange := await receive(reader, writer)):
                 route = self.routes.get(f"{exchange.method} {exchange.path.removeprefix(_ROOT)}")
-                if self._api_key and exchange.headers.get("authorization") != (
-                    f"Bearer {self._api_key}"
-                ):
-                    await _refuse(exchange, 401, "No auth credentials found")
+                authorization = exchange.headers.get("authorization")
+                if self._api_key and authorization != f"Bearer {self._api_key}":
+                    await exchange.refuse(401, "No auth credentials found")
                 elif route:
                     await route(exchange)
                 else:
-                    await _refuse(exchange, 404, f"Not found. The base URL is {self.base_url}")
+                    await exchange.refuse(404, f"Not found. The base URL is {self.base_url}")
                 if exchange.headers.get("connection", "").lower() == "close":
                     return
 
@@ -166,10 +165,10 @@ class ScriptedModel:
         except Exception as error:  # a malformed request, or a failed assertion in a turn function
             reason = str(error) if isinstance(error, _RefusedError) else repr(error)
             self.refusals.append(reason)
-            return await _refuse(exchange, 400, reason)
+            return await exchange.refuse(400, reason)
         fault = self._outages.get(model.id) or self._next_fault(turn, body, match, taken)
         if fault and fault.kind == "empty":
-            turn, fault = Turn.model_validate({"usage": fault.usage or {}}), None
+            turn, fault = Turn(usage=fault.usage or {}), None
         completion = Completion(turn, body, model, prompt_tokens)
         if fault:
             return await _fail(exchange, completion, fault)
@@ -184,7 +183,7 @@ class ScriptedModel:
         self._recorded.append((match, body))
         model = self._models.get(body["model"])
         if not self._strict:
-            model = model or ListedModel.model_validate({"id": body["model"]})
+            model = model or ListedModel(id=body["model"])
         elif not model:
             raise _RefusedError(f"{body['model']} is not a valid model ID")
         elif reason := next(rules.refusals(body, model, prompt_tokens), None):
@@ -217,10 +216,6 @@ def _events(chunks: Iterable[Json]) -> bytes:
     # Like OpenRouter, it leaves U+2028 and the like unescaped.
     text = "".join(f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n" for chunk in chunks)
     return text.encode(errors="backslashreplace")
-
-
-async def _refuse(exchange: Exchange, status: int, message: str) -> None:
-    await exchange.reply(status, {"error": {"code": status, "message": message}})
 
 
 async def _stream(exchange: Exchange, completion: Completion, turn: Turn) -> None:

@@ -39,7 +39,6 @@ def main(argv: list[str]) -> int:
     parser = Parser("exec", DESCRIPTION, usage="workcell exec [options] -- CMD...")
     parser.add_argument("-C", dest="folder", type=Path, metavar="DIR", help="a folder to copy in")
     parser.add_sandbox()
-    parser.add_credentials()
     parser.add_argument(
         "--downloads-only", action="store_true", help="refuse uploads to the allowed hosts"
     )
