@@ -11,7 +11,7 @@ from typing import Any
 from workcell_cli.arguments import INTERRUPTED
 
 # `timeout` and its like signal the process and then its group, which is still one request.
-ECHO_SECONDS = 0.3
+DEBOUNCE_SECONDS = 0.3
 
 
 class Stop:
@@ -29,7 +29,7 @@ class Stop:
 
     def _on_signal(self, number: int) -> None:
         self.is_final |= number != signal.SIGINT
-        if time.monotonic() - self._last_signal < ECHO_SECONDS:
+        if time.monotonic() - self._last_signal < DEBOUNCE_SECONDS:
             return
         self._last_signal = time.monotonic()
         if self._command and (self.requested.is_set() or not self._followers):

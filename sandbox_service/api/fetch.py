@@ -29,7 +29,7 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 class FetchApi:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
-        self._turns = asyncio.Semaphore(MAX_FETCHES)
+        self._slots = asyncio.Semaphore(MAX_FETCHES)
 
     async def fetch(
         self, request: sandbox_pb.FetchRequest, caller: Caller
@@ -41,7 +41,7 @@ class FetchApi:
             raise InvalidArgumentError("BAD_TIMEOUT", f"Give a timeout of up to {MAX_SECONDS} s.")
         url = _web_url(httpx.URL(), request.url.strip())
         try:
-            async with asyncio.timeout(seconds), self._turns:
+            async with asyncio.timeout(seconds), self._slots:
                 return await self._follow(url, access, limit)
         except TimeoutError:
             raise DeadlineExceededError(

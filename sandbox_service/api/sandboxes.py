@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from sandbox_service import messages
 from sandbox_service.api import commands, files
-from sandbox_service.drivers.base import engine_away
+from sandbox_service.drivers.base import engine_down
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.registry import Lease, SandboxRegistry
 from sandbox_service.settings import SandboxSettings
@@ -63,7 +63,7 @@ class SandboxApi:
             await sandbox.ask({"op": "touch", "epoch": request.epoch}, dict)
         removed, _ = await asyncio.wait([sandbox.end()], timeout=DELETE_WAIT_SECONDS)
         if not removed:
-            raise engine_away()
+            raise engine_down()
         return pb.DeleteSandboxResponse()
 
     async def exec(self, request: pb.ExecRequest, caller: Caller) -> AsyncIterator[pb.ExecResponse]:

@@ -78,6 +78,6 @@ class Driver(Protocol):
         """Kills every process, and deletes its files. Removing it again is no error."""
 
 
-def engine_away() -> UnavailableError:
+def engine_down() -> UnavailableError:
     message = "The container engine is not answering. Try again."
     return UnavailableError("ENGINE_UNAVAILABLE", message)

@@ -194,14 +194,14 @@ async def _read_request(connection: ByteStream) -> _Request:
             head = await client.receive()
         if not isinstance(head, h11.Request):
             raise ConnectionResetError
-        return _understand(head, client.http.trailing_data[0])
+        return _parse_request(head, client.http.trailing_data[0])
     except (h11.ProtocolError, ValueError):
         raise InvalidArgumentError(
             "BAD_PROXY_REQUEST", "This proxy takes CONNECT HOST:PORT, or a whole http:// URL."
         ) from None
 
 
-def _understand(head: h11.Request, rest: bytes) -> _Request:
+def _parse_request(head: h11.Request, rest: bytes) -> _Request:
     is_tunnel = head.method == b"CONNECT"
     url = urlsplit(("http://" if is_tunnel else "") + head.target.decode())
     host = canonical_host(url.hostname or "")

@@ -191,7 +191,7 @@ class Interceptor:
         is_upgrade = any(name == b"upgrade" for name, _ in request.headers)
         credentials: list[HostCredential] = []
         temporary = False
-        # The answer to either could hold the credential in a form that can't be screened.
+        # The answer to either could hold the credential in a form that can't be redacted.
         if not is_upgrade and request.method.upper() not in _ECHOING_METHODS:
             credentials, temporary = self._access.credentials(
                 self._tunnel, is_tls=self._is_tls, is_download=is_download
@@ -269,12 +269,12 @@ class Interceptor:
                 h11.InformationalResponse(status_code=status, reason=reason, headers=headers)
             )
             return
-        screen = body_filter(values, [v for n, v in response.headers if n == b"content-encoding"])
+        redactor = body_filter(values, [v for n, v in response.headers if n == b"content-encoding"])
         await self._client.send(h11.Response(status_code=status, reason=reason, headers=headers))
         async for data in server.body():
-            for clean in screen.feed(data) if values else [data]:
+            for clean in redactor.feed(data) if values else [data]:
                 await (self._client.send_body(clean) if clean else asyncio.sleep(0))
-        await self._client.send_body(screen.end())
+        await self._client.send_body(redactor.end())
         await self._client.send(h11.EndOfMessage())
 
     def _hang_up(self) -> None:

@@ -84,7 +84,7 @@ class Redactor:
         return bytes(clean)
 
 
-class CompressedScreen:
+class CompressedFilter:
     """Passes compressed bytes on unchanged, once all that they hold is known to be clean."""
 
     def __init__(self, values: Iterable[str]) -> None:
@@ -126,12 +126,12 @@ class CompressedScreen:
             yield piece
 
 
-def body_filter(values: list[str], encodings: list[bytes]) -> Redactor | CompressedScreen:
+def body_filter(values: list[str], encodings: list[bytes]) -> Redactor | CompressedFilter:
     """`encodings` are the answer's Content-Encoding headers."""
     named = [each.strip() for each in b",".join(encodings).lower().split(b",")]
     applied = [each for each in named if each not in _UNENCODED]
     if not applied or not values:
         return Redactor(values)
     if applied in ([b"gzip"], [b"x-gzip"], [b"deflate"]):
-        return CompressedScreen(values)
+        return CompressedFilter(values)
     raise UnsafeAnswerError("it used an encoding unasked, which could hide the credential")

@@ -21,7 +21,7 @@ _threads = ThreadPoolExecutor(MAX_THREADS, "resolver")
 class Resolver:
     def __init__(self) -> None:
         self._answers: dict[str, asyncio.Task[list[Address] | None]] = {}
-        self._turns = asyncio.Semaphore(MAX_LOOKUPS)
+        self._slots = asyncio.Semaphore(MAX_LOOKUPS)
 
     async def addresses(self, host: str) -> list[Address] | None:
         """Empty if there is no such name, and None if the name server didn't say."""
@@ -32,7 +32,7 @@ class Resolver:
     async def _look_up(self, host: str) -> list[Address] | None:
         loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(RESOLVE_SECONDS), self._turns:
+            async with asyncio.timeout(RESOLVE_SECONDS), self._slots:
                 found = await loop.run_in_executor(
                     _threads, socket.getaddrinfo, host, None, socket.AF_UNSPEC, socket.SOCK_STREAM
                 )

@@ -20,7 +20,7 @@ RETRY_SECONDS = 30
 log = structlog.get_logger()
 
 
-def _shape(spec: pb.SandboxSpec) -> tuple[object, ...]:
+def _pool_key(spec: pb.SandboxSpec) -> tuple[object, ...]:
     """What is fixed when a container starts. The rest of a spec is set when it is claimed."""
     limits = spec.limits
     sizes = (limits.memory_bytes, limits.cpus, limits.processes, limits.disk_bytes)
@@ -35,7 +35,7 @@ class Pool:
         self._has_room = asyncio.Event()
 
     def take(self, spec: pb.SandboxSpec, image: ImageInfo) -> LiveSandbox | None:
-        while self.ready and _shape(spec) == _shape(self.spec):
+        while self.ready and _pool_key(spec) == _pool_key(self.spec):
             sandbox = self.ready[0]
             self._forget(sandbox)
             if sandbox.image_id == image.id:

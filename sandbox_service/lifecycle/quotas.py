@@ -54,8 +54,8 @@ class Slots:
         self._grant()
 
     def _grant(self) -> None:
-        while turns := [turn for turn in self._queue.heads() if self._has_room(turn[0])]:
-            tenant, granted = turns[0]
+        while due := [head for head in self._queue.heads() if self._has_room(head[0])]:
+            tenant, granted = due[0]
             self._queue.take(tenant, granted)
             granted.set()
 

@@ -114,9 +114,9 @@ class Gateway:
     @asynccontextmanager
     async def receiving(self, caller: Caller) -> AsyncIterator[None]:
         """Surrounds the reading and checking of a request."""
-        turn = self._throttle.receiving[caller.tenant] if caller.token_name else nullcontext()
+        slot = self._throttle.receiving[caller.tenant] if caller.token_name else nullcontext()
         try:
-            async with asyncio.timeout(RECEIVE_SECONDS), turn:
+            async with asyncio.timeout(RECEIVE_SECONDS), slot:
                 yield
         except TimeoutError:
             raise DeadlineExceededError(

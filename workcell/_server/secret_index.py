@@ -52,11 +52,11 @@ class SecretIndex:
         yield from self._whole.find(text)
         yield from self._fragments.find(text)
         for start, end, value in self._heads.find(text):
-            if _gives_away(text[start:end], value, text.startswith(_CUT_MARKS, end)):
+            if _reveals(text[start:end], value, text.startswith(_CUT_MARKS, end)):
                 yield start, end
         for after, before, value in self._tails.find(text[::-1]):
             start, end = len(text) - before, len(text) - after
-            if _gives_away(text[start:end], value[::-1], text.endswith(_CUT_MARKS, 0, start)):
+            if _reveals(text[start:end], value[::-1], text.endswith(_CUT_MARKS, 0, start)):
                 yield start, end
 
     def unfinished(self, text: str) -> int:
@@ -75,7 +75,7 @@ class SecretIndex:
         return " " not in text and text in self._fragment_sources
 
 
-def _gives_away(part: str, value: str, is_marked_as_cut: bool) -> bool:
+def _reveals(part: str, value: str, is_marked_as_cut: bool) -> bool:
     """Whether a value's start or end is more than what its kind shares, as in `sk-or-v1-...`."""
     is_long = len(part) >= secret_forms.LONG_VALUE_CHARS
     if is_marked_as_cut and (is_long or part[-1].isalnum()):

@@ -49,7 +49,7 @@ _SERVER_OPTIONS = [
 ]
 
 
-async def _whole(requests: AsyncIterator[Any], sender: Sender) -> AsyncIterator[Any]:
+async def _confirmed(requests: AsyncIterator[Any], sender: Sender) -> AsyncIterator[Any]:
     async for request in requests:
         yield request
     await sender.confirm_caller()
@@ -66,7 +66,7 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
         heartbeat = reply_type() if beats else None
         try:
             async with aclosing(Sender(context, keepalive_seconds, heartbeat)) as sender:
-                request = RawRequest(_whole(messages, sender) if is_upload else messages)
+                request = RawRequest(_confirmed(messages, sender) if is_upload else messages)
                 if not is_upload:  # whose headers must wait for its end
                     sender.keep_alive()
                 if not method.server_streaming:

@@ -9,7 +9,7 @@ import struct
 from typing import Any, cast
 from urllib.parse import urlsplit
 
-from sandbox_service.drivers.base import engine_away
+from sandbox_service.drivers.base import engine_down
 from sandbox_service.drivers.docker.engine import CALL_TIMEOUT_SECONDS
 from sandbox_service.transport.channel import Receiver
 
@@ -33,7 +33,7 @@ async def attach(api: Any, container: str, receiver: Receiver) -> asyncio.Transp
         async with asyncio.timeout(CALL_TIMEOUT_SECONDS):
             transport, _ = await connecting
     except OSError:
-        raise engine_away() from None
+        raise engine_down() from None
     transport.write(
         f"POST {url.path}/v{api.api_version}/containers/{container}/attach"
         f"?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\nHost: {url.netloc}\r\n"

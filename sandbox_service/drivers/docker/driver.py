@@ -9,7 +9,7 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, ImageInfo, R, engine_away
+from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, ImageInfo, R, engine_down
 from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
 from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
@@ -126,7 +126,7 @@ class DockerDriver(Driver):
         try:
             found = await self._engine.find(inspect, NAME_PREFIX + sandbox_id)
         except APIError:
-            raise engine_away() from None
+            raise engine_down() from None
         return bool(found and found["State"]["Running"])
 
     async def measure_disk(self, sandbox_id: str) -> int | None:

@@ -15,7 +15,7 @@ import structlog
 from docker import auth
 from docker.errors import APIError, DockerException, NotFound
 
-from sandbox_service.drivers.base import engine_away
+from sandbox_service.drivers.base import engine_down
 from sandbox_service.instance import Instance
 from workcell.errors import ConfigurationError
 
@@ -170,7 +170,7 @@ async def _outcome(future: Future[Result]) -> Result:
         return await asyncio.wrap_future(future)
     except APIError as error:
         if error.status_code in (502, 503, 504):  # From a proxy, such as Docker Desktop's.
-            raise engine_away() from None
+            raise engine_down() from None
         raise
     except OSError:
-        raise engine_away() from None
+        raise engine_down() from None

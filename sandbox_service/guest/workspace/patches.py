@@ -141,7 +141,7 @@ def _patched_tree(base: str, patch: BinaryIO, index: str) -> str:
         with git("write-tree", index=index) as program:
             return program.output.read().decode().strip()
     except ProgramError as error:
-        raise _does_not_apply(re.sub(r"(?m)^(error|fatal): ", "", error.complaint)) from None
+        raise _does_not_apply(re.sub(r"(?m)^(error|fatal): ", "", error.stderr)) from None
 
 
 def _check_out(changes: list[Change]) -> None:
@@ -164,7 +164,7 @@ def _check_out(changes: list[Change]) -> None:
             if change.mode == _ABSENT:
                 _delete(top, change.path)
         for number, change in enumerate(written):
-            _make_way(top, change.path)
+            _remove_obstacle(top, change.path)
             draft, target = f"{drafts}/{number}", os.path.join(top, change.path)
             postdate(draft, target)
             os.rename(draft, target)
@@ -232,7 +232,7 @@ def _delete(top: bytes, path: bytes) -> None:
             folder = os.path.dirname(folder)
 
 
-def _make_way(top: bytes, path: bytes) -> None:
+def _remove_obstacle(top: bytes, path: bytes) -> None:
     """Removes a file or link that stands where a folder must, or a folder where the file must."""
     folder, names = _real_folders(top, path)
     obstacle = os.path.join(folder, names[0])

@@ -13,17 +13,17 @@ from ..layout import tool
 from .context import CHUNK_BYTES, git_dir
 
 GIT_SECONDS = 600
-MAX_COMPLAINT_BYTES = 1200
+MAX_STDERR_BYTES = 1200
 
 _ENVIRONMENT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1", "GIT_FLUSH": "1"}
 
 
 class ProgramError(RpcError):
-    def __init__(self, status: int, complaint: str) -> None:
-        message = f"The sandbox's git or rg ended with status {status}. {complaint}"
+    def __init__(self, status: int, stderr: str) -> None:
+        message = f"The sandbox's git or rg ended with status {status}. {stderr}"
         super().__init__("FAILED_PRECONDITION", "PROGRAM_FAILED", message)
         self.status = status
-        self.complaint = complaint
+        self.stderr = stderr
 
 
 class Program:
@@ -32,7 +32,7 @@ class Program:
         self.output = process.stdout
         self._process = process
         self.is_stopped = False
-        self.is_late = False
+        self.has_timed_out = False
 
     def send(self, data: bytes) -> None:
         assert self._process.stdin
@@ -55,9 +55,9 @@ class Program:
             field += self.output.read(len(ahead))
         return field
 
-    def stop(self, late: bool = False) -> None:
+    def stop(self, timed_out: bool = False) -> None:
         self.is_stopped = True
-        self.is_late |= late
+        self.has_timed_out |= timed_out
         self._process.kill()
 
 
@@ -72,14 +72,14 @@ def running(
     good_codes: tuple[int, ...] = (0,),
 ) -> Iterator[Program]:
     """Read the output to its end, or stop the program. Raises ProgramError if it failed."""
-    with open(os.memfd_create("stderr"), "w+b") as complaints:
+    with open(os.memfd_create("stderr"), "w+b") as stderr_file:
         process = subprocess.Popen(
             argv,
             cwd=folder,
             env=_ENVIRONMENT | (variables or {}),
             stdin=stdin,
             stdout=subprocess.PIPE,
-            stderr=complaints,
+            stderr=stderr_file,
         )
         program = Program(process)
         watchdog = threading.Timer(seconds, program.stop, [True])
@@ -96,11 +96,11 @@ def running(
                     raise
         finally:
             watchdog.cancel()
-        if program.is_late:
+        if program.has_timed_out:
             raise RpcError("DEADLINE_EXCEEDED", "TIMEOUT", f"This took more than {seconds} s.")
         if process.returncode not in good_codes and not program.is_stopped:
-            complaints.seek(0)
-            text = complaints.read(MAX_COMPLAINT_BYTES).decode(errors="replace").strip()
+            stderr_file.seek(0)
+            text = stderr_file.read(MAX_STDERR_BYTES).decode(errors="replace").strip()
             raise ProgramError(process.returncode, text)
 
 

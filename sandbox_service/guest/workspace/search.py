@@ -93,8 +93,8 @@ def _rg(folder: str, options: list[str], target: str) -> Iterator[Program]:
     except ProgramError as error:
         if error.status != 2:
             raise
-        if error.complaint:  # with none, some file was unreadable
-            message = f"The pattern is not valid: {error.complaint}"
+        if error.stderr:  # with none, some file was unreadable
+            message = f"The pattern is not valid: {error.stderr}"
             raise RpcError("INVALID_ARGUMENT", "BAD_PATTERN", message) from None
 
 

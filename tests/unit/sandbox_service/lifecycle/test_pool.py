@@ -1,6 +1,6 @@
 """The warm pool, as the registry uses it."""
 
-from sandbox_service.drivers.base import engine_away
+from sandbox_service.drivers.base import engine_down
 from sandbox_service.lifecycle import pool
 from tests.support.services import eventually
 from workcell._server.auth import OPERATOR_TENANT, Caller
@@ -51,7 +51,7 @@ async def test_a_sandbox_that_died_while_it_waited_is_not_handed_out(running, dr
 
 async def test_the_pool_fills_once_the_engine_is_back(running, driver, monkeypatch):
     monkeypatch.setattr(pool, "RETRY_SECONDS", 0.01)
-    driver.start_error = engine_away()
+    driver.start_error = engine_down()
     async with running(pool_size=1) as registry:
         await eventually(lambda: driver.starts > 1, seconds=10)
         assert not registry.pools[0].ready

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sandbox_service.drivers.base import engine_away
+from sandbox_service.drivers.base import engine_down
 from sandbox_service.lifecycle import quotas
 from tests.support.services import eventually
 from workcell._server.auth import Caller
@@ -45,7 +45,7 @@ async def test_only_its_tenant_finds_a_sandbox_and_nobody_a_throwaway(running):
 
 async def test_a_slot_is_free_again_after_a_failed_start_or_a_removal(running, driver):
     async with running(max_sandboxes=1, sandbox_wait_seconds=0.05) as registry:
-        driver.start_error = engine_away()
+        driver.start_error = engine_down()
         with refused("ENGINE_UNAVAILABLE"):
             await registry.create(SPEC, "id", ANN)
         driver.start_error = None
