@@ -3,8 +3,9 @@
 import hashlib
 from functools import partial
 
-from agent_service.verification import reports
-from agent_service.verification.reports import TestReport
+from agent_service.journal.test_report import TestReport
+from agent_service.verification.reports import running
+from agent_service.verification.reports.comparison import compare, describe
 from agent_service.workspace.commands import run_command
 from agent_service.workspace.path_rules import PathRules
 from agent_service.workspace.provision import command_limit
@@ -27,12 +28,12 @@ async def run_check(
     execution = sandbox_pb.ExecRequest(
         exec_id=key, command=command, timeout=command_limit(workspace.request.check_timeout)
     )
-    ran, report = await reports.run_check(
+    ran, report = await running.run_check(
         sandbox, execution, partial(run_command, workspace.journal, sandbox)
     )
     report = report and await offload(_masked, report, workspace.journal.masker)
     before = workspace.state.untouched_reports[check_id(command)] if is_patched else None
-    tests = await offload(reports.compare, before, report, PathRules(workspace.request).is_editable)
+    tests = await offload(compare, before, report, PathRules(workspace.request).is_editable)
     check = pb.Check(run=ran.report(command), tests=tests if is_patched else None)
     if tests and (tests.problem or tests.missing):
         check.run.passed = False
@@ -52,5 +53,5 @@ def _masked(report: TestReport, masker: Masker) -> TestReport:
 def describe_failure(check: pb.Check) -> str:
     parts = [f"The check `{check.run.command}` failed:", check.run.output.rstrip()]
     if check.HasField("tests"):
-        parts.append(reports.describe(check.tests))
+        parts.append(describe(check.tests))
     return "\n".join(filter(None, parts))

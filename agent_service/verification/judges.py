@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from agent_service.journal.test_report import TestReport
 from agent_service.verification import inline_tests, manifests, names
 from agent_service.verification.reach import Reach, reach_of
-from agent_service.verification.reports import TestReport
 from agent_service.verification.tree import Tree, compute
 from agent_service.workspace.changes import Changes, Kind
 from agent_service.workspace.path_rules import PathRules

@@ -13,7 +13,7 @@ from agent_service.journal.test_report import TestReport
 from agent_service.verification.reports.collected import read_collected
 from agent_service.verification.reports.names import clean
 from agent_service.verification.reports.probes.limits import MAX_BYTES
-from agent_service.verification.reports.probes.toolbox import command_for
+from agent_service.verification.reports.probes.main import command_for
 from agent_service.workspace.commands import CommandResult
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell import errors

@@ -10,9 +10,11 @@ import textwrap
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from agent_service.journal.test_report import TestReport
 from agent_service.settings import AgentSettings
 from agent_service.store.leases import SandboxRef
-from agent_service.verification.reports import TestReport, compare, run_check
+from agent_service.verification.reports.comparison import compare
+from agent_service.verification.reports.running import run_check
 from agent_service.workspace.sandbox_connection import Link
 from agent_service.workspace.sandbox_services import LocalPlacement, SandboxClients
 from tests.support.sandboxes import CLEAN_UP

@@ -12,16 +12,16 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from .limits import MAX_BYTES, MAX_FILES, MAX_SOURCES
-from .prepare import INSTALLED, STARTED
+from .prepare import INSTALLED, STARTED, WORKSPACE
 from .record import RECORDS
-from .walking import WORKSPACE, walk
 
 _HEAD_BYTES = 4096
 _MAX_XML_BYTES = 4 * MAX_BYTES  # With the tests' output, which is not sent.
+_NOT_THE_PROJECTS = {".git", ".workcell-checks", "node_modules", "site-packages", "__pycache__"}
 # Builds copy these, with whatever sample reports they hold.
 _FIXTURES = ("fixtures", "__fixtures__", "testdata", "test-classes", "resources")
 _BUILT = ("target", "build", "obj", "vendor")
@@ -33,7 +33,7 @@ _DECLARATION = re.compile(r"\A<\?xml.*?\?>")
 
 
 def main() -> None:
-    records = list(walk(RECORDS))
+    records = list(_walk(RECORDS))
     spans = [(int(each.name.partition("-")[0]), each.stat().st_mtime_ns) for each in records]
     reports = list(itertools.islice(_junit_files(spans), MAX_FILES + 1))
 
@@ -53,7 +53,7 @@ def main() -> None:
 
 def _fields(records: list[str], reports: list[str]) -> Iterator[bytes]:
     if reports:
-        paths = (each.path for each in walk(WORKSPACE, _BUILT) if _SOURCE.search(each.name))
+        paths = (each.path for each in _walk(WORKSPACE, _BUILT) if _SOURCE.search(each.name))
         sources = (path.removeprefix(f"{WORKSPACE}/") for path in paths)
         yield os.fsencode("\n".join(itertools.islice(sources, MAX_SOURCES)))
     for path in records:
@@ -67,7 +67,7 @@ def _fields(records: list[str], reports: list[str]) -> Iterator[bytes]:
 def _junit_files(spans: list[tuple[int, int]]) -> Iterator[str]:
     """`spans` are the times at which a probed runner was at work."""
     started, now = os.stat(STARTED).st_mtime_ns, time.time_ns()
-    for entry in itertools.chain(walk(WORKSPACE, _FIXTURES), walk("/tmp", _FIXTURES)):
+    for entry in itertools.chain(_walk(WORKSPACE, _FIXTURES), _walk("/tmp", _FIXTURES)):
         if not entry.name.lower().endswith(".xml"):
             continue
         with suppress(OSError):
@@ -89,3 +89,20 @@ def _read_xml(path: str, limit: int) -> bytes:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return _DECLARATION.sub("", content.decode("utf-16", "replace")).encode()
     return content.removeprefix(codecs.BOM_UTF8).lstrip()
+
+
+def _walk(root: str, left_out: Collection[str] = ()) -> Iterator[os.DirEntry[str]]:
+    """A project's own regular files, in a fixed order. It follows no link."""
+    folders = [root]
+    while folders:
+        try:
+            entries = sorted(os.scandir(folders.pop()), key=lambda entry: entry.name)
+        except OSError:
+            continue
+        for entry in entries:
+            if entry.is_file(follow_symlinks=False):
+                yield entry
+            elif entry.is_dir(follow_symlinks=False) and not (
+                entry.name in _NOT_THE_PROJECTS or entry.name in left_out
+            ):
+                folders.append(entry.path)

@@ -4,9 +4,9 @@ import os
 import re
 import shlex
 
+from .main import command_for
 from .record import Record
 from .relay import ask, exit_like, hand_over, relay
-from .toolbox import command_for
 
 # These run no tests, or need the output or `-exec` for themselves.
 _LEFT_ALONE = re.compile(

@@ -6,10 +6,10 @@ import shlex
 import shutil
 import sys
 
+from .main import command_for
 from .record import ADDED, FOLDER, RECORDS, SWITCH, with_probes
-from .toolbox import command_for
-from .walking import WORKSPACE
 
+WORKSPACE = "/workspace"
 STARTED = f"{FOLDER}/started"
 INSTALLED = f"{FOLDER}/installed"
 _MAX_CLOCK_READINGS = 100_000

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_service.journal.test_report import Invocation, Suite
-from agent_service.verification.reports import TestReport, compare, describe
+from agent_service.journal.test_report import Invocation, Suite, TestReport
+from agent_service.verification.reports.comparison import compare, describe
 from workcell.agent.v1 import TestChanges as Changes
 
 
