@@ -7,7 +7,6 @@ import secrets
 import tarfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from agent_service.api.continuation import inherit, initial_state_after
 from agent_service.api.validation import validate
@@ -16,7 +15,7 @@ from agent_service.journal.journal import stored
 from agent_service.journal.metadata import EventMetadata, InitialState
 from agent_service.journal.sanitizing import holds_secret, masked
 from agent_service.model.image_headers import image_type
-from agent_service.model.protocol import AssistantMessage, Image, ToolSpec, UserMessage
+from agent_service.model.protocol import Image, ToolSpec, UserMessage, without_reasoning
 from agent_service.model.stored import decode, encode
 from agent_service.proto_values import from_struct
 from agent_service.request_rules import check_id, require, secrets_of
@@ -164,8 +163,7 @@ class Admission:
         self, tenant: str, request: pb.RunTaskRequest, initial: InitialState, masker: Masker
     ) -> None:
         """Fixes the prompt and the tools for the task's life, so that prompt caching works."""
-        template = request.template or "default"
-        prompt = await self._services.prompts.render(template, request.variables)
+        prompt = await self._services.prompts.render(request.template, request.variables)
         offered = await self._services.catalog.for_tenant(tenant).offer(request)
         recalled = ""
         if request.memory:
@@ -182,10 +180,7 @@ class Admission:
             messages = [masked(message, masker) for message in inherited]
             if (system, tools, messages) != (initial.system, initial.tools, inherited):
                 # Providers bind reasoning to the prompt, the tools and the messages before it.
-                initial.messages = [
-                    encode(replace(m, private={}) if isinstance(m, AssistantMessage) else m)
-                    for m in messages
-                ]
+                initial.messages = [encode(message) for message in without_reasoning(messages)]
             initial.system, initial.tools = system, tools
             initial.goal = masker.text(_briefing(request, initial, recalled))
             images = tuple(Image(image_type(data), data) for data in request.images)

@@ -16,7 +16,6 @@ from agent_service.runner.services import Services
 from agent_service.runner.worker import work_on
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
-from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.store.secret_key import check_key
 from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
 from agent_service.workspace.sandbox_connection import Link
@@ -100,8 +99,7 @@ class LocalDispatcher:
         unfinished = await self._store.tasks.unfinished()
         for task in sorted(unfinished, key=lambda task: task.status == pb.TASK_STATUS_QUEUED):
             self._tenants[task.id] = task.tenant
-            messages = await self._store.inboxes.read(task.id)
-            if any(message.key == CANCEL_KEY for message in messages):
+            if await self._store.inboxes.is_cancelled(task.id):
                 self._start(task.id, task.tenant, cancelled=True)
             else:
                 self._queue.add(task.tenant, task.id)

@@ -16,7 +16,6 @@ from google.protobuf.struct_pb2 import Struct, Value
 from pydantic.alias_generators import to_snake
 
 from agent_service.proto_values import from_struct
-from workcell._server.request_size import check_json
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
 
@@ -31,7 +30,6 @@ TEXT_TWINS = {
     "stderr": "stderr_text",
 }
 MAX_PROBLEM_CHARS = 600
-MAX_FRAME_VALUES = 100
 MAX_NAME_CHARS = 100
 
 
@@ -74,12 +72,6 @@ def error_json(error: WorkcellError) -> Json:
     message = error.message.encode(errors="replace").decode()
     details = {"code": error.code.name, "reason": error.reason, "message": message}
     return {"status": "error", "error": details}
-
-
-def parse_frame(text: bytes | str) -> Json:
-    """For a WebSocket's frame, which is parsed on the event loop."""
-    check_json(text.encode() if isinstance(text, str) else text, MAX_FRAME_VALUES)
-    return parse_object(text)
 
 
 def parse_object(text: bytes | str) -> Json:

@@ -6,7 +6,7 @@ from google.protobuf.struct_pb2 import Struct
 
 from agent_service.journal.metadata import SubAgent
 from agent_service.journal.repetition import Repetition
-from agent_service.model.compaction import apply_compaction, estimate_tokens
+from agent_service.model.compaction import apply_compaction
 from agent_service.model.protocol import (
     AssistantMessage,
     Message,
@@ -15,6 +15,7 @@ from agent_service.model.protocol import (
     Usage,
     UserMessage,
 )
+from agent_service.model.tokens import estimate_tokens
 from agent_service.proto_values import to_value
 from workcell.agent import v1 as pb
 

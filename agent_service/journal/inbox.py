@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from agent_service.interruptions import StoreUnavailableError, Waiting
 from agent_service.journal.conversation import CallState
@@ -40,10 +41,8 @@ class Inbox:
     async def until_cancelled(self, subscription: Subscription) -> None:
         while not self.cancelled:
             await subscription.next()
-            try:
+            with suppress(StoreUnavailableError):  # the next poll tries again
                 await self.refresh()
-            except StoreUnavailableError:
-                continue  # the next poll tries again
 
     async def ask(
         self,

@@ -14,12 +14,7 @@ DEFAULT_MAX_SECONDS = 3600.0
 
 
 def usage_to_proto(usage: Usage) -> pb.Usage:
-    return pb.Usage(
-        prompt_tokens=usage.prompt_tokens,
-        completion_tokens=usage.completion_tokens,
-        cached_tokens=usage.cached_tokens,
-        cost_usd=usage.cost_usd,
-    )
+    return pb.Usage(**vars(usage))
 
 
 def usage_from_proto(usage: pb.Usage) -> Usage:

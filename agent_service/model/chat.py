@@ -46,6 +46,7 @@ class ChatModel:
     async def _read(
         self, request: ModelRequest, builder: ReplyBuilder
     ) -> AsyncGenerator[str, None]:
+        """Feeds the reply to the builder, and gives its text as it comes."""
         endpoint = self.endpoint
         sees_images = (await endpoint.catalog.info(request.model)).sees_images
         body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)

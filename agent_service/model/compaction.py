@@ -19,6 +19,7 @@ from agent_service.model.protocol import (
     ToolMessage,
     Usage,
     UserMessage,
+    without_reasoning,
 )
 from agent_service.model.tokens import (
     BYTES_PER_TOKEN,
@@ -26,8 +27,6 @@ from agent_service.model.tokens import (
     estimate_text,
     estimate_tokens,
 )
-
-__all__ = ["Compaction", "apply_compaction", "compact", "estimate_request", "estimate_tokens"]
 
 # Shares of the room for messages. Together they leave about half of it free for new turns.
 RECENT_SHARE = 0.35
@@ -75,11 +74,7 @@ def apply_compaction(
     attached = [m.images for m in messages[:replaced] if isinstance(m, UserMessage) and m.images]
     text = f"{pinned}\n\n{_PREFACE}\n\n<summary>\n{summary}\n</summary>"
     opening = UserMessage(text, attached[-1] if attached else ())
-    kept = (
-        replace(message, private={}) if isinstance(message, AssistantMessage) else message
-        for message in messages[replaced:]
-    )
-    return [opening, *kept]
+    return [opening, *without_reasoning(messages[replaced:])]
 
 
 async def compact(

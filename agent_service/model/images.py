@@ -40,10 +40,9 @@ class DroppingUnusableImages:
         refusal: tuple[int, str] | None = None
         while True:
             messages = _usable(request, refusal)
+            asking = replace(request, messages=messages)
             try:
-                async with aclosing(
-                    self.inner.stream(replace(request, messages=messages))
-                ) as events:
+                async with aclosing(self.inner.stream(asking)) as events:
                     async for event in events:
                         if refusal and isinstance(event, Reply):
                             event = event.remembering(REFUSED_IMAGES, list(refusal))

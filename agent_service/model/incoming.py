@@ -54,14 +54,8 @@ class ReplyBuilder:
         """How many chunks took the reply further."""
         self._request = request
         self._truncated = False
-        self._text = InlineReasoning(
-            expect_lone_tag=any(
-                isinstance(each, AssistantMessage)
-                and each.model == request.model
-                and _LONE_TAG in each.private
-                for each in request.messages
-            )
-        )
+        had_lone_tag = any(_LONE_TAG in turn.private for turn in request.own_turns())
+        self._text = InlineReasoning(expect_lone_tag=had_lone_tag)
         self._half_character = ""
         self._refusal = ""
         self._reasoning: dict[str, list[str]] = {name: [] for name in REASONING_FIELDS}

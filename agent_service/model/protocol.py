@@ -55,6 +55,10 @@ class ToolMessage:
 Message = UserMessage | AssistantMessage | ToolMessage
 
 
+def without_reasoning(messages: Sequence[Message]) -> list[Message]:
+    return [replace(m, private={}) if isinstance(m, AssistantMessage) else m for m in messages]
+
+
 @dataclass(frozen=True)
 class ToolSpec:
     name: str
@@ -78,6 +82,10 @@ class ModelRequest:
     cache: bool = False
     on_cancel: Callable[[str, "Usage"], None] = lambda model, usage: None
     """Hears what was spent on a call that its reader stops, since no event can then carry it."""
+
+    def own_turns(self) -> list[AssistantMessage]:
+        turns = (each for each in self.messages if isinstance(each, AssistantMessage))
+        return [turn for turn in turns if turn.model == self.model]
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from random import uniform
 from agent_service.model.failures import TRANSIENT, CallError, Reason
 from agent_service.model.outgoing import FRESH_START
 from agent_service.model.protocol import (
-    AssistantMessage,
     Model,
     ModelEvent,
     ModelRequest,
     Reply,
     Retry,
+    without_reasoning,
 )
 
 JITTER = 0.2
@@ -68,10 +68,7 @@ class DroppingStaleReasoning:
             if error.reason != Reason.STALE_REASONING:
                 raise
             yield Retry(request.model, request.model, error.message, usage=error.usage)
-        bare = [
-            replace(message, private={}) if isinstance(message, AssistantMessage) else message
-            for message in request.messages
-        ]
-        async with aclosing(self.inner.stream(replace(request, messages=bare))) as events:
+        bare = replace(request, messages=without_reasoning(request.messages))
+        async with aclosing(self.inner.stream(bare)) as events:
             async for event in events:
                 yield event.remembering(FRESH_START, True) if isinstance(event, Reply) else event

@@ -62,9 +62,8 @@ class Models:
         if request.cache:
             bounds = settings.model_cache_seconds, settings.model_cache_entries
             model = Cached(model, self._reply_store, primary.endpoint.base_url, *bounds)
-        async with contextlib.aclosing(
-            model.stream(replace(request, model=primary.name))
-        ) as events:
+        request = replace(request, model=primary.name)
+        async with contextlib.aclosing(model.stream(request)) as events:
             async for event in events:
                 if isinstance(event, Retry | Reply):
                     asked = event.next_model if isinstance(event, Retry) else event.message.model
@@ -72,8 +71,6 @@ class Models:
                 yield event
 
     async def check(self, request: ModelRequest) -> None:
-        if request.temperature is not None and not 0 <= request.temperature <= 2:
-            raise InvalidArgumentError("INVALID_TEMPERATURE", "The temperature must be 0 to 2.")
         await asyncio.gather(*map(_check_name, filter(None, self._candidates(request))))
 
     async def priced(self, request: ModelRequest) -> bool:
@@ -94,27 +91,27 @@ class Models:
 
     async def can_see(self, model: str) -> bool:
         name = model or self.primary
-        return (await self._home_of(name).catalog.info(name)).sees_images
+        return (await self._endpoint_of(name).catalog.info(name)).sees_images
 
     async def aclose(self) -> None:
         for endpoint in {self.endpoint, self._fallback_endpoint}:
             await endpoint.aclose()
 
-    def _home_of(self, name: str) -> Endpoint:
+    def _endpoint_of(self, name: str) -> Endpoint:
         is_fallback = name == self._settings.fallback_model and name != self.primary
         return self._fallback_endpoint if is_fallback else self.endpoint
 
     def _candidates(self, request: ModelRequest) -> tuple[Candidate, Candidate | None]:
         name = request.model or self.primary
-        home = self._home_of(name)
+        own = self._endpoint_of(name)
         other = self.fallback if request.fallback is None else request.fallback
         endpoint = self._fallback_endpoint
         if other == self.primary and other != self._settings.fallback_model:
             endpoint = self.endpoint
-        if not other or (other, endpoint) == (name, home):
-            return self._candidate(name, home, PRIMARY_STALL_SECONDS, is_last=True), None
+        if not other or (other, endpoint) == (name, own):
+            return self._candidate(name, own, PRIMARY_STALL_SECONDS, is_last=True), None
         return (
-            self._candidate(name, home, PRIMARY_STALL_SECONDS, is_last=False),
+            self._candidate(name, own, PRIMARY_STALL_SECONDS, is_last=False),
             self._candidate(other, endpoint, FALLBACK_STALL_SECONDS, is_last=True),
         )
 

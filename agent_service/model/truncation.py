@@ -65,11 +65,7 @@ def _refuse_if_cut(request: ModelRequest, reply: Reply, believed_window: int) ->
         or _grew_too_little(request, counted)
     ):
         return
-    earlier = [
-        message.private.get(PROMPT_TOKENS, 0)
-        for message in request.messages
-        if isinstance(message, AssistantMessage) and message.model == request.model
-    ]
+    earlier = [turn.private.get(PROMPT_TOKENS, 0) for turn in request.own_turns()]
     known_to_fit = max([counted, *earlier])
     # Windows are mostly powers of two. If that guess has failed already, take what is certain.
     guess = 1 << (known_to_fit - 1).bit_length()

@@ -1,6 +1,5 @@
-"""One call through Vercel's AI SDK, in place of chat.py. Every layer around it stays the same."""
+"""One call through Vercel's AI SDK, in place of our own client. All around it stays the same."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +9,19 @@ import httpx2
 import openai
 from ai.providers.openai import OpenAIChatCompletionsProtocol
 
-from agent_service.model.endpoint import Endpoint
+from agent_service.model.chat import ChatModel
 from agent_service.model.failures import CallError, Reason, classify, retry_after_seconds
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import Json, request_body
-from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta
-from agent_service.model.timeouts import StallTimer, Timeouts
+from agent_service.model.protocol import ModelError, ModelRequest
+from agent_service.model.timeouts import StallTimer
 
 
-@dataclass(frozen=True)
-class VercelModel:
-    endpoint: Endpoint
-    timeouts: Timeouts
-
-    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        endpoint, builder, timer = self.endpoint, ReplyBuilder(request), StallTimer(self.timeouts)
+class VercelModel(ChatModel):
+    async def _read(
+        self, request: ModelRequest, builder: ReplyBuilder
+    ) -> AsyncGenerator[str, None]:
+        endpoint, timer = self.endpoint, StallTimer(self.timeouts)
         sees_images = (await endpoint.catalog.info(request.model)).sees_images
         body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
         messages = [_message(message) for message in body.pop("messages")]
@@ -52,22 +49,13 @@ class VercelModel:
                 while event := await timer.wait(anext(events, None)):
                     outputs = builder.outputs
                     if text := builder.add(_chunk(event)):
-                        yield TextDelta(text)
+                        yield text
                     if builder.outputs > outputs:
                         timer.heard_output(is_finished=bool(builder.finish_reason))
-            if not builder.finish_reason:
-                raise CallError(Reason.UNAVAILABLE, "the stream ended before the reply did")
-            rest, reply = builder.finish()
-            if rest:
-                yield TextDelta(rest)
-        except (ModelError, ai.AIError, httpx2.HTTPError, ValueError, AttributeError) as error:
-            failure = _failure(error)
-            failure.usage = builder.spent()
-            raise failure from None
-        except (asyncio.CancelledError, GeneratorExit):
-            request.on_cancel(request.model, builder.estimate())
-            raise
-        yield reply
+        except (ai.AIError, httpx2.HTTPError, ValueError, AttributeError) as error:
+            raise _failure(error) from None
+        if not builder.finish_reason:
+            raise CallError(Reason.UNAVAILABLE, "the stream ended before the reply did")
 
 
 @dataclass
@@ -87,8 +75,6 @@ class _Heard(httpx2.AsyncByteStream):
 
 
 def _failure(error: Any) -> ModelError:
-    if isinstance(error, ModelError):
-        return error
     if not isinstance(error, ai.ProviderAPIError):
         return CallError(Reason.UNAVAILABLE, f"the stream failed: {error!r}")
     if not (http := error.http_context):

@@ -13,7 +13,6 @@ from agent_service.runner.completion import CANCELLED
 from agent_service.runner.services import Services
 from agent_service.store.claims import TaskClaim
 from agent_service.store.events import Ending
-from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.telemetry.metrics import observe
 from agent_service.text import valid_text
 from workcell.agent import v1 as pb
@@ -38,7 +37,7 @@ async def abort(services: Services, claim: TaskClaim, reason: str, message: str)
     if task.finished_at:
         return
     result = pb.Result(status=pb.TASK_STATUS_FAILED)
-    if any(message.key == CANCEL_KEY for message in await store.inboxes.read(claim.task_id)):
+    if await store.inboxes.is_cancelled(claim.task_id):
         result.status, reason = pb.TASK_STATUS_CANCELLED, CANCELLED
     result.error.reason, result.error.message = reason, services.masker.text(valid_text(message))
     with suppress(DecodeError):

@@ -12,7 +12,7 @@ from agent_service.journal.conversation import Conversation
 from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.sanitizing import masked
 from agent_service.journal.spending import usage_to_proto
-from agent_service.model.compaction import compact, estimate_request
+from agent_service.model.compaction import compact
 from agent_service.model.protocol import (
     ContextOverflowError,
     ModelError,
@@ -23,6 +23,7 @@ from agent_service.model.protocol import (
     Usage,
 )
 from agent_service.model.stored import encode
+from agent_service.model.tokens import estimate_request
 from agent_service.proto_values import duration
 from agent_service.runner.run import Run
 from agent_service.text import valid_text

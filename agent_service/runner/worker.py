@@ -29,7 +29,6 @@ from agent_service.runner.services import Services
 from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Priority
 from agent_service.store.events import UnreadInboxError
-from agent_service.store.inboxes import CANCEL_KEY
 from agent_service.telemetry.spans import content_masker, task_span
 from agent_service.tools.permissions.policy import Policy
 from agent_service.verification.baseline import run_baseline
@@ -104,7 +103,7 @@ async def _until_room(services: Services, task_id: str) -> None:
     """On a full disk, a task would pay for turns that it can't store. Only its cancellation can."""
     store = services.store
     while not await store.database.has_room(Priority.WORK_UNDER_WAY):
-        if any(message.key == CANCEL_KEY for message in await store.inboxes.read(task_id)):
+        if await store.inboxes.is_cancelled(task_id):
             return
         await asyncio.sleep(ROOM_POLL_SECONDS)
 

@@ -12,13 +12,16 @@ from workcell.settings import Settings
 Dialect = Literal["auto", "openrouter", "openai", "vercel", "compatible"]
 
 
-def _base_url(url: str) -> str:
+def http_url(text: str) -> httpx.URL | None:
     try:
-        parts = httpx.URL(url)
+        url = httpx.URL(text)
     except httpx.InvalidURL:
-        parts = httpx.URL()
-    has_address = parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 2**16
-    if not has_address or parts.userinfo or parts.query:
+        return None
+    return url if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16 else None
+
+
+def _base_url(url: str) -> str:
+    if not (parts := http_url(url)) or parts.userinfo or parts.query:
         raise ValueError("give an http or https URL with no password or query")
     return url.rstrip("/")
 

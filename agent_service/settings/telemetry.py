@@ -3,10 +3,9 @@
 import base64
 from typing import Self
 
-import httpx
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
-from agent_service.settings.model import Seconds
+from agent_service.settings.model import Seconds, http_url
 from workcell.agent import v1 as pb
 from workcell.settings import Settings
 
@@ -42,13 +41,7 @@ class TelemetrySettings(Settings):
     @field_validator("webhook_url")
     @classmethod
     def _check_url(cls, secret: SecretStr | None) -> SecretStr | None:
-        try:
-            url = httpx.URL(secret.get_secret_value()) if secret else None
-        except httpx.InvalidURL:
-            url = httpx.URL()
-        if url is not None and not (
-            url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16
-        ):
+        if secret and not http_url(secret.get_secret_value()):
             raise ValueError("give an http or https URL")
         return secret
 

@@ -51,22 +51,18 @@ class Inboxes:
                 raise ResourceExhaustedError(
                     "INBOX_FULL", f"A task takes {MAX_MESSAGES:,} messages and answers at most."
                 )
-            connection.execute(
-                insert(inbox),
-                {
-                    "task_id": task_id,
-                    "position": position,
-                    "key": message.key,
-                    "body": message.body,
-                },
-            )
+            row = {"task_id": task_id, "position": position} | vars(message)
+            connection.execute(insert(inbox), row)
             if message.body:
                 self._accounts.store(connection, tenant, len(message.body), refusable=True)
             return message
 
-        return await (self._database.run if message.body else self._database.run_ending)(
-            transaction
-        )
+        run = self._database.run if message.body else self._database.run_ending
+        return await run(transaction)
+
+    async def is_cancelled(self, task_id: str) -> bool:
+        own = inbox.c.task_id == task_id
+        return bool(await self._database.count(inbox, own, inbox.c.key == CANCEL_KEY))
 
     async def read(self, task_id: str, start: int = 0) -> list[InboxMessage]:
         rows = await self._database.all(

@@ -53,9 +53,8 @@ class Memories:
         now, owner = time.time(), {"tenant": space.tenant, "space": space.name, "task_id": task_id}
         stored = list(journal)
         if entries:
-            advisory_lock(
-                connection, f"memory/{space.tenant}/{space.name}"
-            )  # no deadlock over keys
+            # Or two writers could deadlock over keys.
+            advisory_lock(connection, f"memory/{space.tenant}/{space.name}")
             known = space.filter() & memories.c.key.in_([entry.key for entry in entries])
             connection.execute(update(memories).where(known).values(used_at=now))
             adding = self._database.upsert(memories).on_conflict_do_nothing()

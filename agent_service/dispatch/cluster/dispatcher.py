@@ -198,12 +198,12 @@ async def _run_while(worker: Worker, waiting: Callable[[], Awaitable[object]]) -
         run.cancel()
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(seconds: float, sweep: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
-            await chore()
+            await sweep()
         except Exception as error:
-            log.warning("chore_postponed", chore=chore.__name__, error=repr(error))
+            log.warning("sweep_postponed", sweep=sweep.__name__, error=repr(error))
             await asyncio.sleep(SWEEP_SECONDS)
         else:
             await asyncio.sleep(seconds)

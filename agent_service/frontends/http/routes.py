@@ -26,7 +26,7 @@ from agent_service.frontends.http.streams import (
     Download,
     EventStream,
     SlowJson,
-    command_piece,
+    sse_message,
     task_event,
 )
 from agent_service.frontends.json_format import Json, from_json, parse_object, to_json
@@ -141,7 +141,7 @@ async def read_artifact(request: Request) -> Response:
 async def run_command(request: Request) -> Response:
     """Runs one command in a throwaway sandbox, and streams its output and its exit."""
     pieces = request.state.calls.command(await _read("RunCommand", request))
-    return EventStream(pieces, command_piece)
+    return EventStream(pieces, lambda piece: sse_message(*piece))
 
 
 async def read_notes(request: Request) -> Response:

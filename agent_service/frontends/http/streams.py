@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from agent_service.frontends.json_format import Json, error_json, to_json
+from agent_service.frontends.json_format import error_json, to_json
 from workcell.errors import WorkcellError
 
 EVENT_STREAM = "text/event-stream"
@@ -105,7 +105,7 @@ class EventStream(_StreamedResponse):
         except WorkcellError as error:
             if not self._has_begun:
                 raise
-            last = _message("error", error_json(error))
+            last = sse_message("error", error_json(error))
         finally:
             keeping_alive.cancel()
         if not self._has_begun:
@@ -116,13 +116,9 @@ class EventStream(_StreamedResponse):
 def task_event(reply: Any) -> bytes:
     """A live event has no id, so Last-Event-ID is always that of a stored one."""
     event = to_json(reply.event)
-    return _message(event["kind"], event, event["sequence"])
+    return sse_message(event["kind"], event, event["sequence"])
 
 
-def command_piece(piece: tuple[str, Json]) -> bytes:
-    return _message(*piece)
-
-
-def _message(name: str, data: Any, sequence: int = 0) -> bytes:
+def sse_message(name: str, data: Any, sequence: int = 0) -> bytes:
     position = f"id: {sequence}\n" if sequence else ""
     return f"{position}event: {name}\ndata: {json.dumps(data)}\n\n".encode()

@@ -6,13 +6,16 @@ from contextlib import aclosing, suppress
 from fastapi import WebSocket, WebSocketDisconnect
 
 from agent_service.frontends.http.routes import request_class, watch_request
-from agent_service.frontends.json_format import Json, error_json, from_json, parse_frame, to_json
+from agent_service.frontends.json_format import Json, error_json, from_json, parse_object, to_json
+from workcell._server.request_size import check_json
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
 
 PROTOCOL = "workcell"
 ACTIONS = {"steer": "SendMessage", "answer": "AnswerToolCall", "cancel": "CancelTask"}
 REFUSED = 1008
+# A frame is parsed on the event loop.
+MAX_FRAME_VALUES = 100
 
 
 async def serve_socket(socket: WebSocket) -> None:
@@ -54,7 +57,8 @@ async def _answer_frames(socket: WebSocket, task_id: str, answering: asyncio.Loc
         async with answering:
             try:
                 text = frame.get("text") or frame.get("bytes") or ""
-                reply = await _act(socket, task_id, parse_frame(text))
+                check_json(text.encode() if isinstance(text, str) else text, MAX_FRAME_VALUES)
+                reply = await _act(socket, task_id, parse_object(text))
             except WorkcellError as error:
                 reply = error_json(error)
             await socket.send_json(reply)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from agent_service.model.compaction import apply_compaction, compact, estimate_request
+from agent_service.model.compaction import apply_compaction, compact
 from agent_service.model.protocol import (
     AssistantMessage,
     ContextOverflowError,
@@ -15,6 +15,7 @@ from agent_service.model.protocol import (
     ToolMessage,
     UserMessage,
 )
+from agent_service.model.tokens import estimate_request
 from tests.integration.model.support import (
     FALLBACK,
     GOAL,
