@@ -13,6 +13,7 @@ from agent_service.dispatch.janitor import Janitor
 from agent_service.dispatch.local import LocalBackend, lock_data_dir
 from agent_service.dispatch.protocol import Backend
 from agent_service.dispatch.webhook import publishing
+from agent_service.extras import install_hint
 from agent_service.frontends.options import add_http_option, open_frontends
 from agent_service.memory.embeddings import open_embeddings
 from agent_service.memory.recall import Memory
@@ -65,7 +66,7 @@ def _choose_backend(
         from agent_service.dispatch.cluster.backend import ClusterBackend
     except ImportError as error:
         raise ConfigurationError(
-            f"A cluster needs an extra: pip install 'workcell[cluster]' ({error})."
+            f"A cluster needs the `cluster` extra ({error}). {install_hint('cluster')}"
         ) from None
     return ClusterBackend(settings, options.sandbox, plaintext=options.plaintext)
 

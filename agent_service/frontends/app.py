@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from agent_service.frontends.extras import has_extra, install_hint
+from agent_service.extras import has_extra, install_hint
 from agent_service.frontends.http import openapi, routes, websocket
 from agent_service.frontends.http.middleware import RequestMiddleware, error_response
 from agent_service.frontends.settings import HttpSettings

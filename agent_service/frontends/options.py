@@ -4,7 +4,7 @@ import argparse
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from agent_service.frontends.extras import require_extra
+from agent_service.extras import require_extra
 from agent_service.frontends.settings import DEFAULT_HTTP_ADDRESS, HttpSettings
 from workcell._server.gateway import Gateway
 

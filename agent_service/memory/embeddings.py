@@ -7,12 +7,12 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from agent_service.extras import require_extra
 from agent_service.model.connections import Connections
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import from_response
@@ -72,10 +72,7 @@ def _unit(vector: Vector) -> Vector:
 
 
 def _load(name: str) -> Any:
-    if not find_spec("fastembed"):
-        raise ConfigurationError(
-            "A local WORKCELL_EMBEDDING_MODEL needs an extra: pip install 'workcell[embeddings]'."
-        )
+    require_extra("embeddings", "A local WORKCELL_EMBEDDING_MODEL")
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 

@@ -50,20 +50,13 @@ def task_not_found(task_id: str) -> NotFoundError:
     return NotFoundError("TASK_NOT_FOUND", f"There is no task {task_id[:80]!r}. Check the id.")
 
 
+@dataclass(frozen=True)
 class Tasks:
-    def __init__(
-        self,
-        database: Database,
-        vault: Vault,
-        accounts: Accounts,
-        outbox: Outbox,
-        continuations: Continuations,
-    ) -> None:
-        self._database = database
-        self._vault = vault
-        self._accounts = accounts
-        self._outbox = outbox
-        self._continuations = continuations
+    _database: Database
+    _vault: Vault
+    _accounts: Accounts
+    _outbox: Outbox
+    _continuations: Continuations
 
     async def create(self, task: NewTask) -> bool:
         """False if the tenant has a task with this request id already."""

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
-from importlib.util import find_spec
 from typing import Self
 
+from agent_service.extras import has_extra, install_hint, require_extra
 from agent_service.memory.recall import Memory
 from agent_service.model.stack import Models
 from agent_service.request_rules import TOOL_NAME, require
@@ -29,7 +29,7 @@ from agent_service.tools.mcp.servers import SEPARATOR, McpServer
 from agent_service.tools.tool import Tool
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell.agent import v1 as pb
-from workcell.errors import ConfigurationError, InvalidArgumentError
+from workcell.errors import InvalidArgumentError
 
 DEFAULT_TOOLS = (
     *(bash, execute, read_file, write_file, edit_file, multi_edit),
@@ -171,12 +171,10 @@ async def open_catalog(
         web_fetch.given(sandboxes=sandboxes),
     ]
     unavailable = {}
-    if not find_spec("trafilatura"):
-        unavailable["web_fetch"] = "The service needs an extra: pip install 'workcell[web]'."
-    if settings.mcp_servers and not find_spec("mcp"):
-        raise ConfigurationError(
-            "WORKCELL_MCP_SERVERS_PATH needs an extra: pip install 'workcell[mcp]'."
-        )
+    if not has_extra("web"):
+        unavailable["web_fetch"] = f"The service needs the `web` extra. {install_hint('web')}"
+    if settings.mcp_servers:
+        require_extra("mcp", "WORKCELL_MCP_SERVERS_PATH")
     async with AsyncExitStack() as stack:
         if web_search := await stack.enter_async_context(open_web_search(settings, models)):
             tools.append(web_search)

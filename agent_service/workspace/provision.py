@@ -52,19 +52,13 @@ class Cleaner(Protocol):
         """Gives up the sandboxes that are kept for continuations, as a running task needs one."""
 
 
+@dataclass
 class Provisioner:
-    def __init__(
-        self,
-        journal: Journal,
-        request: pb.RunTaskRequest,
-        sandboxes: SandboxClients,
-        janitor: Cleaner,
-    ) -> None:
-        self._sandboxes = sandboxes
-        self._janitor = janitor
-        self._journal = journal
-        self._request = request
-        self._creating: asyncio.Task[SandboxRef] | None = None
+    _journal: Journal
+    _request: pb.RunTaskRequest
+    _sandboxes: SandboxClients
+    _janitor: Cleaner
+    _creating: asyncio.Task[SandboxRef] | None = None
 
     async def settled(self) -> None:
         """Waits for a sandbox that a cancelled caller had asked for."""

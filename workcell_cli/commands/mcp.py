@@ -9,7 +9,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any, cast
 
-from agent_service.frontends.extras import require_extra
+from agent_service.extras import require_extra
 from agent_service.frontends.rpc import RpcClient
 from workcell._client.client import Client
 from workcell._client.launcher import agent_client

@@ -31,5 +31,5 @@ async def test_a_missing_package_is_one_line_that_names_the_extra(
     settings = AgentSettings(searxng_url="http://127.0.0.1", **needs.get(extra, {}))
     monkeypatch.setitem(sys.modules, package, None)
 
-    with pytest.raises(WorkcellError, match=rf"^.*pip install 'workcell\[{extra}\]'.$"):
+    with pytest.raises(WorkcellError, match=rf'^.*pip install "\.\[{extra}\]"$'):
         await start_and_offer_web_fetch(settings)

@@ -4,11 +4,12 @@ from importlib.util import find_spec
 
 from workcell.errors import ConfigurationError
 
-_MODULES = {"http": ("fastapi", "uvicorn", "websockets"), "mcp": ("mcp",), "a2a": ("a2a",)}
+# Any other extra is one module of its own name.
+_MODULES = {"http": "fastapi uvicorn websockets", "web": "trafilatura", "embeddings": "fastembed"}
 
 
 def has_extra(extra: str) -> bool:
-    return all(map(find_spec, _MODULES[extra]))
+    return all(map(find_spec, _MODULES.get(extra, extra).split()))
 
 
 def install_hint(extra: str) -> str:
