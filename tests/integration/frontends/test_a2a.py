@@ -136,7 +136,7 @@ async def test_a_list_refuses_what_the_specification_rules_out(frontend, params)
     assert reply.json()["error"]["code"] == -32602
 
 
-async def test_a_task_from_another_door_is_a_context(frontend, blocking):
+async def test_a_task_from_another_front_end_is_a_context(frontend, blocking):
     earlier = await frontend.stack.run([DONE])
     await send(blocking, message(goal := frontend.script([DONE]), context_id=earlier.id))
 

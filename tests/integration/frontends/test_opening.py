@@ -60,7 +60,7 @@ async def test_the_mcp_command_names_its_extra():
     assert ended.code == 2 and "`mcp` extra" in ended.err
 
 
-async def test_a_door_without_its_extra_is_absent_and_the_rest_has_tls(stack, tmp_path):
+async def test_a_protocol_without_its_extra_is_absent_and_the_rest_has_tls(stack, tmp_path):
     authority, trust = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trust)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
