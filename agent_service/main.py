@@ -19,7 +19,7 @@ from agent_service.memory.embeddings import open_embeddings
 from agent_service.memory.recall import Memory
 from agent_service.model.stack import open_models
 from agent_service.prompts import Prompts
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.secret_key import load_key

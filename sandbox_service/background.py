@@ -4,13 +4,10 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-import structlog
-
+from workcell._server.logs import log
 from workcell.errors import WorkcellError
 
 Result = TypeVar("Result")
-
-log = structlog.get_logger()
 
 
 class BackgroundTasks:

@@ -1,9 +1,9 @@
 """The sandbox service's metrics, and the port that serves them."""
 
-import structlog
 from prometheus_client import Counter, Gauge, start_http_server
 
 from workcell._common.channels import is_local
+from workcell._server.logs import log
 from workcell.errors import ConfigurationError
 
 SANDBOXES = Gauge("workcell_sandboxes", "Sandboxes that callers have, or are waiting for.")
@@ -11,7 +11,6 @@ POOL_READY = Gauge("workcell_pool_ready", "Started sandboxes that wait in the po
 POOL_CLAIMS = Counter("workcell_pool_claims", "Whether a pool had the sandbox.", ["outcome"])
 LIMIT_HITS = Counter("workcell_sandbox_limit_hits", "Limits that sandboxes hit.", ["limit"])
 
-log = structlog.get_logger()
 LIMIT_REASONS = frozenset(
     {
         *("TIMEOUT", "OUT_OF_MEMORY", "PROCESS_LIMIT", "DISK_LIMIT", "CPU_LIMIT"),

@@ -20,7 +20,7 @@ from agent_service.model.stored import decode, encode
 from agent_service.proto_values import from_struct
 from agent_service.request_rules import check_id, require, secrets_of
 from agent_service.runner.model_turn import model_request
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.store.continuations import Continuation
 from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask

@@ -16,7 +16,7 @@ from agent_service.journal.inbox import MESSAGE_PREFIX, answer_key
 from agent_service.journal.sanitizing import clip, mask
 from agent_service.journal.watch import watch
 from agent_service.request_rules import at_most, check_id, require, secrets_of
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
 from agent_service.store.tasks import page_token_after
 from agent_service.text import head_and_tail

@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-import structlog
-
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.accounts import DAY_SECONDS
 from agent_service.store.leases import SandboxRef
 from agent_service.workspace.sandbox_connection import SandboxLostError, SidecarSilentError
 from agent_service.workspace.sandbox_services import SandboxClients
+from workcell._server.logs import log
 
 SWEEP_SECONDS = 5.0
 DELETE_SECONDS = 30.0
@@ -29,8 +28,6 @@ RETRY_SECONDS = 30.0
 TASKS_A_PAGE = 1000
 
 Sweep = Callable[[], Awaitable[None]]
-
-log = structlog.get_logger()
 
 
 class Janitor:

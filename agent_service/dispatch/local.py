@@ -8,11 +8,10 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import filelock
-import structlog
 
 from agent_service.dispatch.protocol import Admitter, Scheduler, queue_full
 from agent_service.journal.hub import LocalHub
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.runner.worker import work_on
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
@@ -22,6 +21,7 @@ from agent_service.workspace.sandbox_connection import Link
 from agent_service.workspace.sandbox_services import LocalPlacement
 from workcell._common.channels import open_channel
 from workcell._server.fair_queue import FairQueue
+from workcell._server.logs import log
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError, FailedPreconditionError
 
@@ -32,8 +32,6 @@ RETRY_WAITS_SECONDS = (0.5, 1, 2, 5, 10, 30, 60, 300, 900)
 """For a run that fails, as on a database error. The last repeats until the task ends."""
 # Long enough for a predecessor that has had its SIGTERM to let go.
 LOCK_WAIT_SECONDS = 3
-
-log = structlog.get_logger()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from agent_service.journal.hub import Hub
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.store import Store
 from agent_service.store.database import Database
 from agent_service.workspace.sandbox_services import Placement

@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import httpx
-import structlog
 from google.protobuf.json_format import MessageToDict
 from prometheus_client import Counter, Gauge
 from sqlalchemy import Row
@@ -18,6 +17,7 @@ from sqlalchemy import Row
 from agent_service.model.connections import LOOPBACK_HOSTS
 from agent_service.settings.telemetry import TelemetrySettings, signing_key
 from agent_service.store.outbox import Outbox
+from workcell._server.logs import log
 from workcell.agent import v1 as pb
 
 AT_ONCE = 16
@@ -28,8 +28,6 @@ MAX_REPLY_BYTES = 64 * 1024
 
 _EVENTS = Counter("workcell_webhook_events", "What became of each try to send one.", ["outcome"])
 _BACKLOG = Gauge("workcell_webhook_backlog", "Events that the receiver is yet to take.")
-
-log = structlog.get_logger()
 
 
 @asynccontextmanager

@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.metadata import version
 
 import prometheus_client
-import structlog
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -14,11 +13,10 @@ from starlette.middleware.cors import CORSMiddleware
 from agent_service.extras import has_extra, install_hint
 from agent_service.frontends.http import openapi, routes, websocket
 from agent_service.frontends.http.middleware import RequestMiddleware, error_response
-from agent_service.frontends.settings import HttpSettings
+from agent_service.settings import HttpSettings
 from workcell._server.gateway import Gateway
+from workcell._server.logs import log
 from workcell.errors import NotFoundError, PermissionDeniedError
-
-log = structlog.get_logger()
 
 
 @asynccontextmanager

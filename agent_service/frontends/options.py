@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from agent_service.extras import require_extra
-from agent_service.frontends.settings import DEFAULT_HTTP_ADDRESS, HttpSettings
+from agent_service.settings import DEFAULT_HTTP_ADDRESS, HttpSettings
 from workcell._server.gateway import Gateway
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
-import structlog
 
 from agent_service.model.connections import Connections
 from agent_service.model.protocol import Usage
 from agent_service.settings.model import ModelSettings
+from workcell._server.logs import log
 
 ASSUMED_WINDOW = 128_000
 WAIT_SECONDS = 3
@@ -20,8 +20,6 @@ FETCH_SECONDS = 20
 RETRY_SECONDS = 5
 REFRESH_SECONDS = 3600
 MAX_LISTING_BYTES = 16 * 1024 * 1024
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,6 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 
-import structlog
-
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import Reason
 from agent_service.model.protocol import (
@@ -18,11 +16,10 @@ from agent_service.model.protocol import (
     Reply,
     Usage,
 )
+from workcell._server.logs import log
 from workcell._server.masking import Masker, mask_well_known_keys
 
 MAX_CAUSE_CHARACTERS = 500
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,23 @@ import asyncio
 import time
 from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+from pydantic import ValidationError
+
 from agent_service.interruptions import TaskFailedError
+from agent_service.journal.journal import stored
 from agent_service.journal.metadata import EventMetadata, Topic
-from agent_service.journal.spending import usage_to_proto
+from agent_service.journal.spending import Spending, usage_from_proto, usage_to_proto
 from agent_service.journal.state import BASELINE
 from agent_service.journal.trials import Trial
 from agent_service.memory.recording import FinishedTask, recording
-from agent_service.proto_values import from_struct, to_value
-from agent_service.runner.run import Run
+from agent_service.proto_values import from_struct, to_value, usage_in
+from agent_service.runner.run import Run, Services
 from agent_service.runner.tool_executor import Outcome, record_result
 from agent_service.schemas import parse_json_answer, violations
+from agent_service.store.claims import TaskClaim
 from agent_service.store.events import Ending
+from agent_service.telemetry.metrics import observe
 from agent_service.text import MAX_OUTPUT_CHARS, QUOTED_CHARS, head_and_tail, valid_text
 from agent_service.tools.catalog import MEMORY_TOOLS
 from agent_service.tools.tool import Output
@@ -40,6 +46,7 @@ WIND_DOWN_SECONDS = 20.0
 DEFAULT_CHECK_ROUNDS = 3
 MAX_ANSWER_ROUNDS = 3
 CHANGED_TEST_ROUNDS = 2
+_KINDS_WITH_USAGE = ("model_turn", "model_retry", "compacted", "tool_result")
 
 
 async def accepts(run: Run, answer: str) -> bool:
@@ -179,4 +186,42 @@ async def _finish(run: Run, result: pb.Result, inbox_read: int | None) -> None:
     also = await recording(services.store.memories, run.journal, task)
     ending = Ending(inbox_read, sandbox.ref.id if sandbox else "", keep_until, also)
     await run.journal.append(pb.Event(finished=pb.Finished(result=result)), ending=ending)
+    services.janitor.wake()
+
+
+def cause_of(error: Exception) -> str:
+    """Other errors' messages may quote stored text, which can't be masked without the request."""
+    if isinstance(error, WorkcellError):
+        return error.message
+    if isinstance(error, DecodeError | ValidationError):
+        return f"Its stored request or journal is damaged ({type(error).__name__})."
+    return f"The service's log has the cause ({type(error).__name__})."
+
+
+async def abort(services: Services, claim: TaskClaim, reason: str, message: str) -> None:
+    """For a task whose request or state can't be read, so the result has no trace and no patch."""
+    store = services.store
+    task = await store.tasks.get(claim.tenant, claim.task_id)
+    if task.finished_at:
+        return
+    result = pb.Result(status=pb.TASK_STATUS_FAILED)
+    if await store.inboxes.is_cancelled(claim.task_id):
+        result.status, reason = pb.TASK_STATUS_CANCELLED, CANCELLED
+    result.error.reason, result.error.message = reason, services.masker.text(valid_text(message))
+    with suppress(DecodeError):
+        spending = Spending()
+        for spent in await store.events.of_kinds(claim.task_id, _KINDS_WITH_USAGE):
+            result.steps = max(result.steps, spent.model_turn.step)
+            if usage := usage_in(spent):
+                spending.add(usage_from_proto(usage))
+        result.usage.CopyFrom(usage_to_proto(spending.total))
+    event = pb.Event(
+        task_id=claim.task_id,
+        sequence=task.last_sequence + 1,
+        finished=pb.Finished(result=result),
+    )
+    event.time.GetCurrentTime()
+    await store.events.append(claim, stored(event, EventMetadata()), Ending(None, "", 0))
+    services.hub.publish(event, after=task.last_sequence)
+    observe(event, 0)
     services.janitor.wake()

@@ -6,11 +6,10 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.conversation import Conversation
 from agent_service.journal.metadata import FROM_CALLER, EventMetadata
 from agent_service.journal.repetition import STOP_AT_REPEATS
-from agent_service.runner.model_turn import take_model_turn
+from agent_service.runner.model_turn import correct_written_call, take_model_turn
 from agent_service.runner.run import Run
 from agent_service.runner.sub_agents import run_sub_agent
 from agent_service.runner.tool_executor import ToolExecutor
-from agent_service.runner.written_calls import correct_written_call
 
 REPETITION_WARNING = (
     "You are repeating yourself: the same calls or the same failure, several times over. Stop and "

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from agent_service.interruptions import Interruption, TaskFailedError
@@ -13,6 +14,7 @@ from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.sanitizing import masked
 from agent_service.journal.spending import usage_to_proto
 from agent_service.model.compaction import compact
+from agent_service.model.markup import is_written_call
 from agent_service.model.protocol import (
     ContextOverflowError,
     ModelError,
@@ -20,12 +22,15 @@ from agent_service.model.protocol import (
     Reply,
     Retry,
     TextDelta,
+    ToolMessage,
     Usage,
+    UserMessage,
 )
 from agent_service.model.stored import encode
 from agent_service.model.tokens import estimate_request
 from agent_service.proto_values import duration
 from agent_service.runner.run import Run
+from agent_service.schemas import parse_json_answer
 from agent_service.text import valid_text
 from workcell._server.masking import StreamMasker
 from workcell.agent import v1 as pb
@@ -34,6 +39,12 @@ COMPACT_AT_SHARE = 0.9
 MAX_OVERFLOWS = 3
 RECORD_CANCELLED_SECONDS = 2
 CANCELLED_CALL = "The call was stopped before its reply was whole. Its usage is an estimate."
+MAX_CORRECTIONS = 3
+CORRECTION = (
+    "Your reply has a tool call written as text, so nothing was run. Make the call through the "
+    "API's tool calling, with no tags or JSON for it in your text. If you meant only to show such "
+    "a call, put it in a code block, and write a sentence after it."
+)
 
 
 def model_request(request: pb.RunTaskRequest, **fields: Any) -> ModelRequest:
@@ -176,3 +187,26 @@ async def _record_failure(
 ) -> None:
     retry = Retry(error.model, next_model, error.message, usage=error.usage)
     await _record_retry(run, conversation, retry)
+
+
+async def correct_written_call(run: Run, conversation: Conversation) -> None:
+    """A call written as text would pass for the answer. It never runs, as it may be a quotation."""
+    answer, offered = conversation.answer, run.offered_to(conversation)
+    if answer is None or not offered or not is_written_call(answer, offered):
+        return
+    if run.request.HasField("output_schema") and not conversation.sub_agent:
+        with suppress(ValueError):
+            parse_json_answer(answer)
+            return  # the schema decides
+    since_last_call = takewhile(
+        lambda message: not isinstance(message, ToolMessage), reversed(conversation.messages)
+    )
+    said = (message for message in since_last_call if isinstance(message, UserMessage))
+    corrections = sum(1 for _ in takewhile(lambda message: message.text == CORRECTION, said))
+    if corrections >= MAX_CORRECTIONS:
+        raise TaskFailedError(
+            "INVALID_TOOL_CALL",
+            f"The model wrote its tool calls as text {corrections + 1} times in a row. Check that "
+            "its server parses this model's tool calls, or choose another model.",
+        )
+    await run.journal.add_message(conversation.id, CORRECTION, EventMetadata())

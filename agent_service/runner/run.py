@@ -1,20 +1,48 @@
-"""One worker's run of one task: the parts that its loop works with."""
+"""What the runner works with: the services that all tasks share, and the parts of one run."""
 
 from dataclasses import dataclass
 
 from agent_service.journal.conversation import Conversation
+from agent_service.journal.hub import Hub
 from agent_service.journal.inbox import Inbox
 from agent_service.journal.journal import Journal
 from agent_service.journal.state import State
-from agent_service.runner.services import Services
+from agent_service.memory.recall import Memory
+from agent_service.model.stack import Models
+from agent_service.prompts import Prompts
+from agent_service.settings import AgentSettings
+from agent_service.store import Store
+from agent_service.tools.catalog import ToolCatalog
 from agent_service.tools.permissions.policy import Policy
 from agent_service.tools.tool import Tool
+from agent_service.workspace.provision import Cleaner
+from agent_service.workspace.sandbox_services import SandboxClients
 from agent_service.workspace.workspace import Workspace
+from workcell._server.masking import Masker
 from workcell.agent import v1 as pb
+
+
+@dataclass(frozen=True)
+class Services:
+    """`main` wires these by hand."""
+
+    settings: AgentSettings
+    store: Store
+    hub: Hub
+    models: Models
+    prompts: Prompts
+    sandboxes: SandboxClients
+    janitor: Cleaner
+    catalog: ToolCatalog
+    memory: Memory
+    operator_rules: list[pb.PermissionRule]
+    masker: Masker
 
 
 @dataclass
 class Run:
+    """One worker's run of one task."""
+
     services: Services
     request: pb.RunTaskRequest
     journal: Journal

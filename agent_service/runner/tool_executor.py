@@ -6,8 +6,6 @@ import time
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-import structlog
-
 from agent_service.interruptions import Interruption, Waiting
 from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.journal import Journal
@@ -22,13 +20,12 @@ from agent_service.text import MAX_OUTPUT_CHARS, head_and_tail, valid_text
 from agent_service.tools.context import Delegate, ToolContext
 from agent_service.tools.tool import Effect, Output, Tool, ToolError
 from agent_service.verification.protection import refusal_of, revert_protected
+from workcell._server.logs import log
 from workcell._server.offloading import offload, offload_if_long
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
 MAX_PARALLEL_CALLS = 8
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,10 @@ from agent_service.journal.journal import Journal, load_state
 from agent_service.journal.spending import max_seconds, over_budget
 from agent_service.request_rules import secrets_of
 from agent_service.runner import completion
-from agent_service.runner.abort import abort, cause_of
+from agent_service.runner.completion import abort, cause_of
 from agent_service.runner.loop import run_agent
 from agent_service.runner.model_turn import model_request
-from agent_service.runner.run import Run
-from agent_service.runner.services import Services
+from agent_service.runner.run import Run, Services
 from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Priority
 from agent_service.store.events import UnreadInboxError
@@ -37,6 +36,7 @@ from agent_service.workspace.provision import Provisioner
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.workspace import Workspace
 from workcell._common.tracing import mark_failed
+from workcell._server.logs import log
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
@@ -47,8 +47,6 @@ _WORTH_ANOTHER_ATTEMPT = (
     *("CHECKS_FAILED", "TESTS_CHANGED", "GAVE_UP"),
     *("STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE"),
 )
-
-log = structlog.get_logger()
 
 
 async def work_on(services: Services, task_id: str, dispatched_at: float = 0) -> float | None:

@@ -2,12 +2,24 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+)
 
 from agent_service.settings.mcp_servers import ServerConfig, read_servers
 from agent_service.settings.model import ApiKey, BaseUrl, ModelSettings, Seconds
 from agent_service.settings.telemetry import TelemetrySettings
+from workcell.settings import Settings
+
+DEFAULT_HTTP_ADDRESS = "127.0.0.1:8080"
 
 
 class AgentSettings(ModelSettings, TelemetrySettings):
@@ -48,3 +60,19 @@ class AgentSettings(ModelSettings, TelemetrySettings):
     def secret_values(self) -> list[str]:
         servers = self.mcp_servers.values()
         return [*super().secret_values(), *(value for each in servers for value in each.secrets())]
+
+
+class HttpSettings(Settings):
+    http_origins: list[str] = Field(default_factory=list)
+    http_public_url: Annotated[str, Field(pattern=r"^(https?://\S+)?$")] = ""
+    http_keepalive_seconds: PositiveFloat = 15
+
+    @field_validator("http_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        origins = [origin.lower().rstrip("/") for origin in origins]
+        if not all(
+            o == "*" or ("://" in o and o.count("/") == 2 and "*" not in o) for o in origins
+        ):
+            raise ValueError("an origin is written as https://app.example.com, or * for any")
+        return origins

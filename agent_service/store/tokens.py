@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import structlog
 from sqlalchemy import Row, func, select, update
 
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.database import Database
 from agent_service.store.schema import tokens
 from workcell._server.auth import OPERATOR_TENANT
+from workcell._server.logs import log
 from workcell._server.tokens import TOKEN_PREFIX, TokenList, TokenOwner, token_hash
 from workcell._tenant_limits import TENANT_NAME
 from workcell.errors import (
@@ -28,8 +28,6 @@ from workcell.errors import (
 REFRESH_SECONDS = 1.0
 COPY_LIFE_SECONDS = 30.0
 LOCK_WAIT_SECONDS = 30
-
-log = structlog.get_logger()
 
 
 class Tokens:

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-import structlog
 from prometheus_client import Counter, Gauge, Histogram
 
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.proto_values import usage_in
+from workcell._server.logs import log
 from workcell._server.metrics import LIMIT_HITS, BoundedLabel, reason_label
 from workcell.agent import v1 as pb
 
@@ -24,7 +24,6 @@ _COST = Counter("workcell_cost_usd", "What tasks cost, where the price is known.
 _FAILOVERS = Counter("workcell_failovers", "Turns that went to the other model.", ["from_model"])
 
 model_label = BoundedLabel()
-log = structlog.get_logger()
 
 
 def observe(event: pb.Event, elapsed: float) -> None:

@@ -7,7 +7,7 @@ from agent_service.journal.test_report import TestReport
 from agent_service.verification.reports import running
 from agent_service.verification.reports.comparison import compare, describe
 from agent_service.workspace.commands import run_command
-from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.patches import PathRules
 from agent_service.workspace.provision import command_limit
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.workspace import Workspace

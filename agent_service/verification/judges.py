@@ -11,7 +11,7 @@ from agent_service.verification import inline_tests, manifests, names
 from agent_service.verification.reach import Reach, reach_of
 from agent_service.verification.tree import Tree, compute
 from agent_service.workspace.changes import Changes, Kind
-from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.patches import PathRules
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from agent_service.path_patterns import workspace_path
 from agent_service.workspace.changes import changes_between, undo
-from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.patches import PathRules
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.workspace import Workspace
 from workcell.agent import v1 as pb

@@ -7,8 +7,7 @@ from agent_service.journal.metadata import EventMetadata, Judgement
 from agent_service.verification.checks import check_id, run_check
 from agent_service.verification.judges import Judges, Originals, find_judges
 from agent_service.workspace.changes import Changes, changes_between, path_name, undo
-from agent_service.workspace.patches import read_patch
-from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.patches import PathRules, read_patch
 from agent_service.workspace.provision import Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.setup import PatchedSetupError

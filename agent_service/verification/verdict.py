@@ -14,7 +14,7 @@ from agent_service.verification.baseline import require_untouched_run
 from agent_service.verification.protection import describe_revert, listed
 from agent_service.verification.trial import ProtectedChangeError, try_patch
 from agent_service.workspace import setup
-from agent_service.workspace.path_rules import PathRules
+from agent_service.workspace.patches import PathRules
 from agent_service.workspace.provision import Untouched
 from agent_service.workspace.workspace import Workspace
 from workcell.agent import v1 as pb

@@ -9,8 +9,8 @@ from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
 
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import Files, Section
+from agent_service.path_patterns import PathPatterns
 from agent_service.workspace.patch_secrets import LostSecrets, adds_mask, shows_secret
-from agent_service.workspace.path_rules import PathRules
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
@@ -133,3 +133,21 @@ async def publish(journal: Journal, files: Files) -> pb.Patch:
     if not await offload(shows_secret, diff, journal.masker):
         patch.diff = diff
     return patch
+
+
+class PathRules:
+    """The paths that a request protects, and those whose tests it lets the patch change."""
+
+    def __init__(self, request: pb.RunTaskRequest) -> None:
+        self._protected = PathPatterns(request.protected_paths)
+        self._editable = PathPatterns(request.editable_paths)
+        self._all_editable = request.no_default_protected_paths
+
+    def is_protected(self, path: str) -> bool:
+        return self._protected.match(path)
+
+    def is_editable(self, path: str) -> bool:
+        return (self._all_editable or self._editable.match(path)) and not self.is_protected(path)
+
+    def protected_among(self, files: Files) -> set[str]:
+        return {path for path in files if self.is_protected(unquote(path))}

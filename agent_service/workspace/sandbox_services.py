@@ -99,11 +99,8 @@ class SandboxClients:
     async def _find(self, tenant: str, pending: SandboxRef) -> str:
         service = self.service(tenant, pending.address)
         request = sandbox_pb.ListSandboxesRequest()
-        while True:
-            page = await service.call(service.link.stub.ListSandboxes, request)
+        async for page in service.pages(service.link.stub.ListSandboxes, request):
             for sandbox in page.sandboxes:
                 if PENDING + sandbox.request_id == pending.id:
                     return str(sandbox.id)
-            if not page.next_page_token:
-                return ""
-            request.page_token = page.next_page_token
+        return ""

@@ -9,9 +9,9 @@ from agent_service.journal.metadata import EventMetadata, SetupRecord
 from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.workspace.changes import Changes, Kind, path_name
 from agent_service.workspace.commands import CommandResult, run_command
+from agent_service.workspace.package_managers import configured_urls
 from agent_service.workspace.patches import read_patch
 from agent_service.workspace.provision import Untouched, command_limit
-from agent_service.workspace.registries import configured_urls
 from workcell._server.credentials import parse_credentials
 from workcell._server.hosts import canonical_host
 from workcell._server.masking import Masker

@@ -7,20 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-import structlog
-
 from agent_service.interruptions import Interruption
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import AttachedSandbox, EventMetadata, Files
 from agent_service.proto_values import duration
 from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.changes import undo
-from agent_service.workspace.lock_files import lock_commands
+from agent_service.workspace.package_managers import lock_commands
 from agent_service.workspace.patches import names, read_patch, store_diff, too_large
 from agent_service.workspace.provision import Provisioner, Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.setup import PatchedSetupError, Setup
+from workcell._server.logs import log
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, WorkcellError
 from workcell.sandbox import v1 as sandbox_pb
@@ -29,8 +28,6 @@ T = TypeVar("T")
 Operation = Callable[[SandboxHandle], Awaitable[T]]
 
 MAX_PATHS_IN_EVENT = 100
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
-import structlog
 from aiolimiter import AsyncLimiter
 
 from sandbox_service.egress.resolver import Resolver
 from sandbox_service.egress.rules import host_patterns, matches
 from workcell import errors
 from workcell._server.credentials import HostCredential
+from workcell._server.logs import log
 from workcell.errors import WorkcellError
 
 MAX_REFUSED_HOSTS = 20
@@ -27,8 +27,6 @@ IDLE_SECONDS = 60
 # Of one sandbox at once: the bodies that are held until they have been judged.
 MAX_BUFFERED_BODIES = 4
 _HTTP_STATUS = {errors.InvalidArgumentError: 400, errors.PermissionDeniedError: 403}
-
-log = structlog.get_logger()
 
 
 @dataclass(eq=False)

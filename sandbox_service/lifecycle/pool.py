@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-import structlog
-
 from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.lifecycle.sandbox import LiveSandbox
+from workcell._server.logs import log
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -16,8 +15,6 @@ REFILL_DELAY_SECONDS = 0.05
 # So while the pool has another to give, the refill lets that caller's first commands go ahead.
 MAX_REFILL_DELAYS = 10
 RETRY_SECONDS = 30
-
-log = structlog.get_logger()
 
 
 def _pool_key(spec: pb.SandboxSpec) -> tuple[object, ...]:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-import structlog
 from google.protobuf import json_format
 
 from sandbox_service import messages, metrics
@@ -25,6 +24,7 @@ from sandbox_service.settings import SandboxSettings
 from sandbox_service.transport.channel import interrupted
 from workcell import errors
 from workcell._server.auth import OPERATOR_TENANT, Caller
+from workcell._server.logs import log
 from workcell.errors import NotFoundError, ResourceExhaustedError, WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -32,8 +32,6 @@ DEFAULT_POOL_SIZE = 2
 ADOPTION_WAIT_SECONDS = 10
 # How long a throwaway sandbox outlives a service that is killed and never comes back.
 THROWAWAY_TTL_SECONDS = 60
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-import structlog
-
 from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers.base import Driver, ImageInfo
 from sandbox_service.guest import frames, layout
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.transport.channel import Channel, GuestStream, Reply, interrupted
+from workcell._server.logs import log
 from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -27,8 +26,6 @@ EXPIRY_GRACE_SECONDS = 5
 # After a call longer than this, the guest's idle timer is restarted too.
 LONG_CALL_SECONDS = 0.5
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
-log = structlog.get_logger()
 
 
 class SandboxEndedError(Exception):

@@ -16,11 +16,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import structlog
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from workcell._server.disk_reserve import default_reserve
+from workcell._server.logs import log
 from workcell._server.masking import Masker, mask_well_known_keys
 from workcell.errors import ConfigurationError
 
@@ -35,8 +35,6 @@ PAUSE_SECONDS = 0.005
 STOP_SECONDS = 2
 # For calls with no valid token, or anyone could push the older files out. Then one line a second.
 ANONYMOUS_BURST = 1000
-
-log = structlog.get_logger()
 
 
 class _RotatingFile(RotatingFileHandler):

@@ -38,6 +38,7 @@ from workcell._server.auth import (
     effective_caller,
 )
 from workcell._server.health import Health
+from workcell._server.logs import log
 from workcell._server.masking import Masker
 from workcell._server.metrics import CALLS, LIMIT_HITS, reason_label
 from workcell._server.request_size import parse_message
@@ -62,8 +63,6 @@ RECEIVE_SECONDS = 600
 
 # The codes that OpenTelemetry counts as a server's own failures.
 _SERVER_ERRORS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

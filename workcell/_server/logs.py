@@ -10,6 +10,8 @@ from structlog.typing import EventDict, Processor
 
 from workcell._server.masking import Masker, mask_well_known_keys
 
+log = structlog.get_logger()
+
 
 class _Logger(structlog.WriteLogger):
     def msg(self, message: str) -> None:

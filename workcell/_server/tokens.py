@@ -6,14 +6,12 @@ import os
 import time
 from pathlib import Path
 
-import structlog
 from pydantic import BaseModel, ValidationError
 
+from workcell._server.logs import log
 from workcell.errors import UnavailableError
 
 TOKEN_PREFIX = "wct_"
-
-log = structlog.get_logger()
 
 
 def token_hash(token: str) -> str:

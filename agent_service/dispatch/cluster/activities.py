@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
-import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from agent_service.interruptions import FencedError, StoreUnavailableError
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.runner.worker import work_on
 from agent_service.store.postgres.backlog import Backlog
+from workcell._server.logs import log
 from workcell.agent import v1 as pb
 
 HEARTBEAT_SECONDS = 1.0
@@ -26,8 +26,6 @@ MAX_RETRY_SECONDS = 60
 CHOOSING_SECONDS = 3.0
 OUT_OF_TURN_DELAY = timedelta(seconds=1)
 _EXPECTED = ApplicationErrorCategory.BENIGN  # so Temporal's library doesn't log it again
-
-log = structlog.get_logger()
 
 
 class TaskActivities:

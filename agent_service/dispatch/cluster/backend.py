@@ -13,7 +13,7 @@ from agent_service.dispatch.cluster.dispatcher import TemporalDispatcher
 from agent_service.dispatch.cluster.hub import ClusterHub
 from agent_service.dispatch.cluster.sidecars import SidecarPlacement
 from agent_service.dispatch.protocol import Admitter
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.database import advisory_lock

@@ -8,7 +8,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import structlog
 from temporalio.client import Client
 from temporalio.common import Priority, WorkflowIDConflictPolicy
 from temporalio.service import RPCError
@@ -24,8 +23,9 @@ from agent_service.dispatch.cluster.temporal import (
     unavailable_on_failure,
 )
 from agent_service.dispatch.protocol import Admitter, queue_full
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.store.postgres.backlog import Backlog
+from workcell._server.logs import log
 
 WAKE_TIMEOUT = timedelta(seconds=2)
 SWEEP_SECONDS = 3.0
@@ -34,8 +34,6 @@ RESTORE_SECONDS = 600.0
 STOP_SECONDS = 5.0
 # A tenant's tasks beyond this many go behind others' in Temporal's queue.
 BULK_TASKS = 16
-
-log = structlog.get_logger()
 
 
 class TemporalDispatcher:

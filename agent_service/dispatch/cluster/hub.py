@@ -11,9 +11,9 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import psycopg
-import structlog
 
 from agent_service.journal.hub import LocalHub
+from workcell._server.logs import log
 from workcell.agent import v1 as pb
 
 Connection = psycopg.AsyncConnection[Any]
@@ -26,8 +26,6 @@ MAX_UNSENT_BYTES = 2 * 1024 * 1024
 GATHER_SECONDS = 0.005
 RECONNECT_SECONDS = 0.5
 LISTEN_WAIT_SECONDS = 10.0
-
-log = structlog.get_logger()
 
 
 class ClusterHub:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from copy import copy
 from datetime import timedelta
 
-import structlog
 from temporalio import activity
 from temporalio import client as temporal
 from temporalio.exceptions import ApplicationError
@@ -18,9 +17,10 @@ from agent_service.dispatch.cluster.temporal import CALL_TIMEOUT, unavailable_on
 from agent_service.dispatch.cluster.workflows import WORKFLOW_TASK_TIMEOUT, FiringWorkflow
 from agent_service.dispatch.protocol import Admitter, Dispatcher
 from agent_service.request_rules import at_most, check_id, require, secrets_of
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.store.postgres.schedule_rows import MAX_SCHEDULES, ScheduleRows
 from agent_service.store.tasks import GOAL_PREVIEW_CHARS
+from workcell._server.logs import log
 from workcell._server.offloading import offload
 from workcell._server.paging import Page
 from workcell.agent import v1 as pb
@@ -40,8 +40,6 @@ MAX_INTERVAL_SECONDS = 366 * 24 * 3600
 CATCH_UP = timedelta(hours=1)
 # A schedule reaches Temporal before its row is stored. One that has no row after this is an orphan.
 APPEAR_SECONDS = 60
-
-log = structlog.get_logger()
 
 
 class Schedules:

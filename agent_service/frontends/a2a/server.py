@@ -25,7 +25,7 @@ from starlette.routing import Route
 from agent_service.frontends.a2a import conversion
 from agent_service.frontends.http.streams import SlowJson
 from agent_service.frontends.rpc import RpcClient
-from agent_service.frontends.settings import HttpSettings
+from agent_service.settings import HttpSettings
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError, NotFoundError, WorkcellError
 

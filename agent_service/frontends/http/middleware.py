@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agent_service.frontends.json_format import error_json
 from agent_service.frontends.rpc import GatewayRpcClient
-from agent_service.frontends.settings import HttpSettings
+from agent_service.settings import HttpSettings
 from workcell._server.gateway import PEER, Gateway
 from workcell._server.offloading import offload
 from workcell._server.request_size import MAX_VALUES, check_json

@@ -11,8 +11,12 @@ from agent_service.proto_values import duration
 from agent_service.request_rules import secrets_of
 from agent_service.tools.builtin.placeholders import MASK_IN_COMMAND
 from agent_service.tools.context import ToolContext
-from agent_service.tools.permissions.commands import commands_of_argv, commands_of_script
-from agent_service.tools.permissions.read_only import objection_to, paths_read_by
+from agent_service.tools.permissions.commands import (
+    commands_of_argv,
+    commands_of_script,
+    objection_to,
+    paths_read_by,
+)
 from agent_service.tools.tool import Effect, Output, ToolError, tool
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.setup import PatchedSetupError

@@ -7,18 +7,16 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any, TextIO
 
 import httpx2
-import structlog
 from mcp import Client, StdioServerParameters
 from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from agent_service.settings.mcp_servers import ServerConfig
+from workcell._server.logs import log
 
 CONNECT_SECONDS = 10
 LOG_CHUNK_BYTES = 64 * 1024
-
-log = structlog.get_logger()
 
 
 class McpConnection:

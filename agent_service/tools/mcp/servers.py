@@ -10,8 +10,6 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING
 
-import structlog
-
 from agent_service.journal.metadata import Json
 from agent_service.model.image_headers import image_type
 from agent_service.model.images import MAX_IMAGE_BYTES
@@ -19,6 +17,7 @@ from agent_service.model.protocol import Image
 from agent_service.settings.mcp_servers import ServerConfig
 from agent_service.tools.context import ToolContext
 from agent_service.tools.tool import Effect, Output, Tool, ToolError, unchecked
+from workcell._server.logs import log
 
 if TYPE_CHECKING:
     from mcp import Client, types
@@ -34,8 +33,6 @@ MAX_CAUSE_CHARS = 300
 DISCOVERY_SECONDS = 20
 
 _UNLISTED = "Its MCP server did not answer when this task began, so its input is not known."
-
-log = structlog.get_logger()
 
 
 class McpServer:

@@ -1,12 +1,20 @@
 """Turns what probes/collect.py printed, which is hostile, into a report."""
 
+import io
 import zlib
 
 from agent_service.journal.test_report import Invocation, TestReport
 from agent_service.verification.reports.junit import Sources, read_junit
 from agent_service.verification.reports.probes.limits import MAX_BYTES, MAX_FILES, MAX_SOURCES
-from agent_service.verification.reports.records import read_record
-from agent_service.verification.reports.suites import Suites, TooManyTestsError
+from agent_service.verification.reports.suites import (
+    OUTCOMES,
+    WORKSPACE,
+    Suites,
+    TooManyTestsError,
+    clean,
+)
+
+RUNNERS = ("pytest", "unittest", "node --test", "jest", "vitest", "mocha", "go test", "cargo test")
 
 
 def read_collected(packed: bytes, exit_code: int) -> TestReport | None:
@@ -42,9 +50,7 @@ def _invocations(fields: list[bytes]) -> list[Invocation]:
     sources = Sources(fields[0].decode(errors="replace").split("\n", MAX_SOURCES)[:MAX_SOURCES])
     files = list(zip(fields[1::2], fields[2::2], strict=False))
     suites = Suites()
-    invocations = [
-        read_record(content.decode(errors="replace"), suites) for path, content in files if not path
-    ]
+    invocations = [_read_record(content, suites) for path, content in files if not path]
     known = _names(invocations)
     for path, content in files:
         if path:
@@ -58,3 +64,37 @@ def _invocations(fields: list[bytes]) -> list[Invocation]:
 def _names(invocations: list[Invocation]) -> set[str]:
     suites = (suite for invocation in invocations for suite in invocation.suites)
     return {name for suite in suites for name in (*suite.passed, *suite.failed, *suite.skipped)}
+
+
+def _read_record(content: bytes, suites: Suites) -> Invocation:
+    """Of one invocation of a runner. probes/record.py has the format."""
+    runner, ending = "A test runner", ""
+    running: dict[str, None] = {}
+    for line in io.StringIO(content.decode(errors="replace"), newline="\n"):
+        if not line.endswith("\n"):
+            break
+        match line[:-1].split("\t", 4):
+            case [outcome, suite, test, file] if outcome in OUTCOMES:
+                suites.add(outcome, suite, test, file)
+            case ["start", name] if name in RUNNERS:
+                runner = name
+            case ["enter", part]:
+                running[part] = None
+            case ["leave", part]:
+                running.pop(part, None)
+            case ["end", how] if ending != "stopped":
+                ending = how
+
+    invocation = Invocation(runner=runner, suites=suites.take())
+    failing = {suite.name for suite in invocation.suites if suite.failed or suite.errors}
+    # A part that crashed is among the failures already.
+    parts = [clean(part.removeprefix(WORKSPACE)) for part in running]
+    if early_exits := [part for part in parts if part not in failing]:
+        invocation.cause = f"{early_exits[0] or './'} exited before its tests had finished"
+    elif ending == "complete" and not parts:
+        invocation.ending = "complete"
+    elif ending and failing:
+        invocation.ending = "stopped"
+    elif ending:
+        invocation.cause = "it stopped before all of its tests had run, though none had failed"
+    return invocation

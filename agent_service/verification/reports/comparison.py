@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from agent_service.journal.test_report import Invocation, Suite, TestReport
 from agent_service.verification.reports.junit import RUNNER as JUNIT
-from agent_service.verification.reports.names import full_name, shape, suite_shape
+from agent_service.verification.reports.suites import full_name, shape, suite_shape
 from workcell.agent import v1 as pb
 
 MAX_LISTED = 200

@@ -11,8 +11,7 @@ from defusedxml.ElementTree import iterparse
 from junitparser import TestCase
 
 from agent_service.journal.test_report import Invocation
-from agent_service.verification.reports.names import clean, in_workspace
-from agent_service.verification.reports.suites import Suites
+from agent_service.verification.reports.suites import Suites, clean, in_workspace
 
 RUNNER = "JUnit XML"
 MAX_DEPTH = 100

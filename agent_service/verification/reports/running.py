@@ -11,9 +11,9 @@ from pathlib import Path
 
 from agent_service.journal.test_report import TestReport
 from agent_service.verification.reports.collected import read_collected
-from agent_service.verification.reports.names import clean
 from agent_service.verification.reports.probes.limits import MAX_BYTES
 from agent_service.verification.reports.probes.main import command_for
+from agent_service.verification.reports.suites import clean
 from agent_service.workspace.commands import CommandResult
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell import errors

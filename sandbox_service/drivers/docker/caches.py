@@ -12,19 +12,17 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-import structlog
 from docker.errors import APIError
 
 from sandbox_service.drivers.docker.engine import Engine
 from sandbox_service.drivers.docker.images import DERIVED_REPOSITORY
 from sandbox_service.drivers.docker.toolbox import TOOLBOX_PREFIX
 from sandbox_service.settings import DAY_SECONDS
+from workcell._server.logs import log
 from workcell.errors import UnavailableError
 
 UNUSED_SECONDS = 30 * DAY_SECONDS
 FOLDER = "last-used"
-
-log = structlog.get_logger()
 
 
 class Caches:

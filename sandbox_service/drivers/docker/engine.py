@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import docker
-import structlog
 from docker import auth
 from docker.errors import APIError, DockerException, NotFound
 
 from sandbox_service.drivers.base import engine_down
 from sandbox_service.instance import Instance
+from workcell._server.logs import log
 from workcell.errors import ConfigurationError
 
 INSTANCE_LABEL, LOCK_LABEL = "workcell.instance", "workcell.ephemeral-lock"
@@ -28,8 +28,6 @@ _NEEDED_FEATURES = ("MemoryLimit", "PidsLimit", "CpuCfsQuota")
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
-
-log = structlog.get_logger()
 
 
 class _Credentials(auth.AuthConfig):

@@ -15,7 +15,6 @@ from typing import IO, Any
 
 import docker
 import filelock
-import structlog
 from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 
@@ -24,6 +23,7 @@ from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
 from sandbox_service.guest import layout
 from sandbox_service.settings import SandboxSettings
+from workcell._server.logs import log
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 
 USER_ID = 1000
@@ -34,7 +34,6 @@ _MAX_ACCOUNTS_BYTES = 1 << 20
 # The name goes into the path of a URL, where `..` or `?` would reach another part of the engine.
 _IMAGE_NAME = re.compile(r"(?!.*\.\.)[a-zA-Z0-9][a-zA-Z0-9_.:/@-]{0,511}")
 
-log = structlog.get_logger()
 # For a build that prints nothing, and for the wait on another process's build.
 BUILD_TIMEOUT_SECONDS = 30 * 60
 LOG_LINES_IN_ERROR = 4

@@ -7,7 +7,6 @@ import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
-import structlog
 from docker.errors import APIError
 from docker.types import Mount
 
@@ -17,14 +16,13 @@ from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.images import Images
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
 from sandbox_service.guest import layout
+from workcell._server.logs import log
 from workcell.errors import FailedPreconditionError
 
 TOOLBOX_LABEL = "workcell.toolbox"
 TOOLBOX_PREFIX = "workcell-toolbox-"
 FILL_TIMEOUT_SECONDS = 600
 _SOURCE = "/workcell-source"
-
-log = structlog.get_logger()
 
 
 class ToolboxVolume(NamedTuple):

@@ -5,13 +5,13 @@ import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
 
-import structlog
 from docker.errors import APIError
 from docker.types import Mount
 
 from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
 from sandbox_service.guest import layout
 from sandbox_service.instance import is_abandoned
+from workcell._server.logs import log
 from workcell.errors import UnavailableError
 
 # Between two sweeps, however many sandboxes end meanwhile.
@@ -19,8 +19,6 @@ SWEEP_PAUSE_SECONDS = 2
 MEASURE_SECONDS = 120
 MAX_MEASUREMENTS = 2
 _MEASURED = "/measured"
-
-log = structlog.get_logger()
 
 
 def anonymous_volumes(paths: Iterable[str], labels: dict[str, str]) -> list[Mount]:

@@ -5,8 +5,7 @@ from functools import cache
 
 import pytest
 
-from agent_service.frontends.settings import HttpSettings
-from agent_service.settings import AgentSettings
+from agent_service.settings import AgentSettings, HttpSettings
 from sandbox_service.settings import SandboxSettings
 from tests.integration.docs.support import DOCS, PAGES, tokens
 from tests.support.services import ROOT

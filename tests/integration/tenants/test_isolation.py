@@ -9,7 +9,7 @@ from a2a.utils.errors import TaskNotFoundError
 from starlette.routing import WebSocketRoute
 
 from agent_service.frontends.app import open_app
-from agent_service.frontends.settings import HttpSettings
+from agent_service.settings import HttpSettings
 from tests.integration.frontends.test_a2a import connect, message
 from tests.integration.frontends.test_mcp import over_http
 from tests.integration.tenants.walk import (

@@ -7,7 +7,7 @@ from agent_service.api.admission import Admission
 from agent_service.journal.hub import LocalHub, inbox_topic
 from agent_service.journal.state import replay
 from agent_service.prompts import Prompts
-from agent_service.runner.services import Services
+from agent_service.runner.run import Services
 from agent_service.runner.worker import work_on
 from agent_service.settings import AgentSettings
 from agent_service.store.inboxes import InboxMessage

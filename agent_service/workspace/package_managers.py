@@ -1,10 +1,14 @@
-"""Asks a sandbox's package managers where they download from."""
+"""What is known of package managers: where they download from, and how they update lock files."""
 
+import posixpath
 import re
+import shlex
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 from google.protobuf.duration_pb2 import Duration
 
+from agent_service.journal.metadata import Files
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -42,6 +46,20 @@ if uses go go.mod; then
 fi
 """
 _URL = re.compile(r"""https?://[^\s"',|/]+""")
+MAX_LOCKED_MANIFESTS = 16
+# By manifest: each lock file, and the command that updates only what the manifest now needs.
+_LOCKS = {
+    "package.json": {
+        "package-lock.json": "npm install --package-lock-only --ignore-scripts --no-audit",
+        "pnpm-lock.yaml": "pnpm install --lockfile-only --no-frozen-lockfile --ignore-scripts",
+        ".yarnrc.yml": "yarn install --mode update-lockfile",
+        "yarn.lock": "yarn install --ignore-scripts",
+    },
+    "pyproject.toml": {"uv.lock": "uv lock", "poetry.lock": "poetry lock", "pdm.lock": "pdm lock"},
+    "Cargo.toml": {"Cargo.lock": "cargo update --workspace"},
+    "go.mod": {"go.mod": "go mod tidy"},
+    "Gemfile": {"Gemfile.lock": "bundle lock"},
+}
 
 
 async def configured_urls(sandbox: SandboxHandle, setup: Sequence[str]) -> list[str]:
@@ -57,3 +75,18 @@ async def configured_urls(sandbox: SandboxHandle, setup: Sequence[str]) -> list[
     answer = await sandbox.capture(request)
     output = answer.stdout + b"\n" + answer.stderr
     return _URL.findall(f"{commands}\n{output.decode(errors='replace')}")
+
+
+async def lock_commands(sandbox: SandboxHandle, snapshot: str, files: Files) -> list[str]:
+    """For the manifests that the agent has changed."""
+    changed, commands = sorted(map(unquote, files)), []
+    manifests = [path for path in changed if posixpath.basename(path) in _LOCKS]
+    for manifest in manifests[:MAX_LOCKED_MANIFESTS]:
+        *folders, name = manifest.split("/")
+        # A monorepo's lock file is above its packages.
+        above = ["/".join(folders[:depth]) or "." for depth in range(len(folders), -1, -1)]
+        for folder, lock in ((folder, lock) for folder in above for lock in _LOCKS[name]):
+            if (await sandbox.read_snapshot(snapshot, f"{folder}/{lock}")).kind:
+                commands.append(f"cd {shlex.quote(f'./{folder}')} && {_LOCKS[name][lock]}")
+                break
+    return list(dict.fromkeys(commands))
