@@ -26,7 +26,7 @@ from agent_service.store.secret_key import load_key
 from agent_service.store.vault import Vault
 from agent_service.telemetry.metrics import keep_counting
 from agent_service.tools.catalog import open_catalog
-from agent_service.tools.permissions.rules import read_rules
+from agent_service.tools.permissions.policy import read_rules
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell._server.gateway import Gateway

@@ -3,16 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    StringConstraints,
-    TypeAdapter,
-    ValidationError,
-)
+import pydantic
 
 from workcell.errors import ResourceExhaustedError
 
@@ -20,19 +11,21 @@ TENANT_NAME = "[a-z0-9][a-z0-9_-]{0,62}"
 EVERY_TENANT = "*"
 
 
-class TenantLimits(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
+class TenantLimits(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, strict=True
+    )
 
-    requests_per_second: float = Field(50, gt=0)
-    open_calls: NonNegativeInt = 500
-    request_bytes: NonNegativeInt = 512 * 1024**2
-    running_tasks: NonNegativeInt = 16
-    sandboxes: NonNegativeInt = 32
-    sandbox_disk_bytes: NonNegativeInt = 32 * 1024**3
-    sandbox_memory_bytes: NonNegativeInt = 16 * 1024**3
-    stored_bytes: NonNegativeInt = 10 * 1024**3
-    daily_usd: float = Field(50, ge=0)
-    daily_unpriced_tokens: NonNegativeInt = 50_000_000
+    requests_per_second: float = pydantic.Field(50, gt=0)
+    open_calls: pydantic.NonNegativeInt = 500
+    request_bytes: pydantic.NonNegativeInt = 512 * 1024**2
+    running_tasks: pydantic.NonNegativeInt = 16
+    sandboxes: pydantic.NonNegativeInt = 32
+    sandbox_disk_bytes: pydantic.NonNegativeInt = 32 * 1024**3
+    sandbox_memory_bytes: pydantic.NonNegativeInt = 16 * 1024**3
+    stored_bytes: pydantic.NonNegativeInt = 10 * 1024**3
+    daily_usd: float = pydantic.Field(50, ge=0)
+    daily_unpriced_tokens: pydantic.NonNegativeInt = 50_000_000
 
     def exceeded(self, name: str, remedy: str) -> ResourceExhaustedError:
         return ResourceExhaustedError(
@@ -42,7 +35,7 @@ class TenantLimits(BaseModel):
         )
 
 
-TenantOrAll = Annotated[str, StringConstraints(pattern=rf"^(\*|{TENANT_NAME})$")]
+TenantOrAll = Annotated[str, pydantic.StringConstraints(pattern=rf"^(\*|{TENANT_NAME})$")]
 
 
 def _parse(text: Any) -> Any:
@@ -50,8 +43,8 @@ def _parse(text: Any) -> Any:
     if not isinstance(text, str):
         return text
     try:
-        given = TypeAdapter(dict[TenantOrAll, TenantLimits]).validate_json(text)
-    except ValidationError as error:
+        given = pydantic.TypeAdapter(dict[TenantOrAll, TenantLimits]).validate_json(text)
+    except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise ValueError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from None
     shared = given.get(EVERY_TENANT, TenantLimits())
@@ -61,5 +54,5 @@ def _parse(text: Any) -> Any:
     }
 
 
-LimitsByTenant = Annotated[dict[str, TenantLimits], BeforeValidator(_parse)]
+LimitsByTenant = Annotated[dict[str, TenantLimits], pydantic.BeforeValidator(_parse)]
 LimitsOf = Callable[[str], TenantLimits]

@@ -17,6 +17,8 @@ from workcell.errors import ConfigurationError
 
 PREFIX = "WORKCELL_"
 ENV_FILE_VARIABLE = "WORKCELL_ENV_FILE"
+MIN_RESERVE_BYTES = 4 * 1024 * 1024
+MAX_RESERVE_BYTES = 256 * 1024 * 1024
 
 
 def read_environment() -> dict[str, str]:
@@ -76,6 +78,11 @@ def read_or_create_secret(path: Path) -> str:
             with suppress(FileExistsError):
                 os.link(draft.name, path)
     return path.read_text().strip()
+
+
+def default_reserve(disk_bytes: int) -> int:
+    """The room that is kept free on a data disk, by all that write there."""
+    return min(max(disk_bytes // 16, MIN_RESERVE_BYTES), MAX_RESERVE_BYTES)
 
 
 class Settings(BaseModel):

@@ -1,12 +1,11 @@
 """Turns a request into a stored task, or refuses it."""
 
 import hashlib
-import io
 import json
 import secrets
-import tarfile
 import time
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from agent_service.api.continuation import inherit, initial_state_after
 from agent_service.api.validation import validate
@@ -25,6 +24,7 @@ from agent_service.store.continuations import Continuation
 from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask
 from workcell._common.tracing import trace_headers
+from workcell._server.archives import tar_of
 from workcell._server.masking import Masker
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
@@ -253,13 +253,5 @@ def _bullets(commands: Sequence[str]) -> str:
 
 
 def _pack(files: Mapping[str, bytes]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        top = tarfile.TarInfo(".")  # keeps a lone folder from being unwrapped
-        top.type, top.mode = tarfile.DIRTYPE, 0o755
-        archive.addfile(top)
-        for name in sorted(files):
-            member = tarfile.TarInfo(name)
-            member.size, member.mtime = len(files[name]), int(time.time())
-            archive.addfile(member, io.BytesIO(files[name]))
-    return buffer.getvalue()
+    """The member `.` keeps a lone folder from being unwrapped."""
+    return tar_of(chain([(".", None)], ((n, files[n]) for n in sorted(files))), int(time.time()))

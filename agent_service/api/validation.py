@@ -21,7 +21,7 @@ from agent_service.request_rules import (
     secrets_of,
 )
 from agent_service.schemas import check_schema
-from agent_service.tools.permissions.rules import check_rules
+from agent_service.tools.permissions.policy import check_rules
 from workcell._server.credentials import parse_credentials
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb

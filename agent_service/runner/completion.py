@@ -26,15 +26,7 @@ from agent_service.tools.catalog import MEMORY_TOOLS
 from agent_service.tools.tool import Output
 from agent_service.verification.protection import MAX_NAMED_FILES
 from agent_service.verification.verdict import verify
-from agent_service.workspace.patches import (
-    MAX_STEP_BYTES,
-    names,
-    overwritten_secrets,
-    publish,
-    too_large,
-    withheld,
-    without,
-)
+from agent_service.workspace import patches
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from workcell._server.masking import MASK
 from workcell.agent import v1 as pb
@@ -59,13 +51,13 @@ async def accepts(run: Run, answer: str) -> bool:
         return await _send_back(run, "truncation", problem, "Give it whole, and more briefly.")
     if request.HasField("output_schema") and (problem := await _schema_problem(run, answer)):
         return await _send_back(run, "schema", problem, "Answer again, with only the JSON.")
-    if large := names(too_large(state.files), MAX_NAMED_FILES):
+    if large := patches.names(patches.too_large(state.files), MAX_NAMED_FILES):
         problem = (
-            f"A step's changes may take {MAX_STEP_BYTES >> 20} MiB in the patch. These files did "
-            f"not fit: {', '.join(large)}."
+            f"A step's changes may take {patches.MAX_STEP_BYTES >> 20} MiB in the patch. These "
+            f"files did not fit: {', '.join(large)}."
         )
         return await _send_back(run, "size", problem, "Move the large ones to /tmp.")
-    if overwritten := await overwritten_secrets(run.journal, state.files):
+    if overwritten := await patches.overwritten_secrets(run.journal, state.files):
         where = ", ".join(overwritten[:MAX_NAMED_FILES])
         problem = f"The changes put {MASK} in place of a secret's real value, in {where}."
         advice = (
@@ -156,7 +148,7 @@ async def _close_open_calls(run: Run) -> None:
 
 async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
     state, spending = run.state, run.state.spending
-    patch = await publish(run.journal, without(state.files, withheld(run.request, state.files)))
+    patch = await patches.publish(run.journal, patches.deliverable(run.request, state.files))
     patch.excluded_paths.extend(run.workspace.excluded_paths)
     trial = state.trials.get(state.trial) or Trial()
     return pb.Result(
@@ -174,9 +166,9 @@ async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
 async def _add_turn_patch(run: Run, result: pb.Result) -> None:
     initial, files = run.state.initial, run.state.files
     change = await run.workspace.between(
-        without(initial.files, initial.withheld), without(files, withheld(run.request, files))
+        patches.without(initial.files, initial.withheld), patches.deliverable(run.request, files)
     )
-    result.turn_patch.CopyFrom(await publish(run.journal, change))
+    result.turn_patch.CopyFrom(await patches.publish(run.journal, change))
 
 
 async def _finish(run: Run, result: pb.Result, inbox_read: int | None) -> None:

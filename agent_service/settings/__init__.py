@@ -4,15 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SecretStr,
-    field_validator,
-)
+import pydantic
 
 from agent_service.settings.mcp_servers import ServerConfig, read_servers
 from agent_service.settings.model import ApiKey, BaseUrl, ModelSettings, Seconds
@@ -23,30 +15,30 @@ DEFAULT_HTTP_ADDRESS = "127.0.0.1:8080"
 
 
 class AgentSettings(ModelSettings, TelemetrySettings):
-    secret_key: SecretStr | None = None
+    secret_key: pydantic.SecretStr | None = None
     accept_new_secret_key: bool = False
-    max_running_tasks: PositiveInt = 50
-    reserved_tasks: NonNegativeInt = 4
-    max_queued_tasks: NonNegativeInt = 1000
-    answer_timeout_seconds: PositiveFloat = 24 * 3600
-    sandbox_patience_seconds: PositiveFloat = 600
-    keep_sandbox_seconds: NonNegativeFloat = 300
-    max_kept_sandboxes: NonNegativeInt = 8
-    retention_days: PositiveFloat | None = None
-    max_upload_bytes: PositiveInt = 2 * 1024**3
+    max_running_tasks: pydantic.PositiveInt = 50
+    reserved_tasks: pydantic.NonNegativeInt = 4
+    max_queued_tasks: pydantic.NonNegativeInt = 1000
+    answer_timeout_seconds: pydantic.PositiveFloat = 24 * 3600
+    sandbox_patience_seconds: pydantic.PositiveFloat = 600
+    keep_sandbox_seconds: pydantic.NonNegativeFloat = 300
+    max_kept_sandboxes: pydantic.NonNegativeInt = 8
+    retention_days: pydantic.PositiveFloat | None = None
+    max_upload_bytes: pydantic.PositiveInt = 2 * 1024**3
     permission_rules_path: Path | None = None
 
-    database_url: SecretStr | None = None
-    database_connections: PositiveInt = 8
+    database_url: pydantic.SecretStr | None = None
+    database_connections: pydantic.PositiveInt = 8
     temporal_address: str | None = None
-    temporal_namespace: str = Field("default", min_length=1)
+    temporal_namespace: str = pydantic.Field("default", min_length=1)
     temporal_tls: bool | None = None
 
-    memory_fade_days: PositiveFloat = 180
+    memory_fade_days: pydantic.PositiveFloat = 180
     embedding_model: str = ""
     embedding_base_url: BaseUrl | None = None
     embedding_api_key: ApiKey | None = None
-    embedding_min_similarity: float = Field(0.25, gt=0, lt=1)
+    embedding_min_similarity: float = pydantic.Field(0.25, gt=0, lt=1)
 
     searxng_url: BaseUrl | None = None
     search_model: str = ""
@@ -63,11 +55,11 @@ class AgentSettings(ModelSettings, TelemetrySettings):
 
 
 class HttpSettings(Settings):
-    http_origins: list[str] = Field(default_factory=list)
-    http_public_url: Annotated[str, Field(pattern=r"^(https?://\S+)?$")] = ""
-    http_keepalive_seconds: PositiveFloat = 15
+    http_origins: list[str] = pydantic.Field(default_factory=list)
+    http_public_url: Annotated[str, pydantic.Field(pattern=r"^(https?://\S+)?$")] = ""
+    http_keepalive_seconds: pydantic.PositiveFloat = 15
 
-    @field_validator("http_origins")
+    @pydantic.field_validator("http_origins")
     @classmethod
     def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
         origins = [origin.lower().rstrip("/") for origin in origins]

@@ -14,16 +14,11 @@ from sqlalchemy import Row, func, select, update
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.database import Database
 from agent_service.store.schema import tokens
+from workcell import errors
 from workcell._server.auth import OPERATOR_TENANT
 from workcell._server.logs import log
 from workcell._server.tokens import TOKEN_PREFIX, TokenList, TokenOwner, token_hash
 from workcell._tenant_limits import TENANT_NAME
-from workcell.errors import (
-    AlreadyExistsError,
-    ConfigurationError,
-    InvalidArgumentError,
-    NotFoundError,
-)
 
 REFRESH_SECONDS = 1.0
 COPY_LIFE_SECONDS = 30.0
@@ -38,7 +33,7 @@ class Tokens:
         """A name is never used twice, so that it means one token throughout the audit log."""
         for given in (name, tenant):
             if given == OPERATOR_TENANT or not re.fullmatch(TENANT_NAME, given):
-                raise InvalidArgumentError(
+                raise errors.InvalidArgumentError(
                     "BAD_NAME",
                     f"{given[:80]!r} can't name a token or a tenant. Use up to 63 small letters, "
                     f"digits, `-` and `_`, and not `{OPERATOR_TENANT}`.",
@@ -48,7 +43,7 @@ class Tokens:
             name=name, tenant=tenant, hash=token_hash(token), created_at=time.time()
         )
         if not await self._database.first(adding.on_conflict_do_nothing().returning(tokens.c.name)):
-            raise AlreadyExistsError(
+            raise errors.AlreadyExistsError(
                 "TOKEN_EXISTS",
                 f"A token has had the name {name}. Choose another, and add --tenant {tenant}.",
             )
@@ -58,7 +53,7 @@ class Tokens:
         revoked_at = func.coalesce(tokens.c.revoked_at, time.time())
         revoking = update(tokens).where(tokens.c.name == name).values(revoked_at=revoked_at)
         if not (name.isprintable() and await self._database.change(revoking, essential=True)):
-            raise NotFoundError(
+            raise errors.NotFoundError(
                 "TOKEN_NOT_FOUND",
                 f"No token has the name {name[:80]!r}. See `workcell token list`.",
             )
@@ -86,7 +81,7 @@ class Tokens:
                 # A start, and a revocation, must work on a full disk.
                 await self._database.run_essential(lambda _: _write(path, listed))
         except OSError as error:
-            raise ConfigurationError(
+            raise errors.ConfigurationError(
                 f"Can't write the list of tokens: {error}. Check WORKCELL_TOKENS_PATH."
             ) from None
 
@@ -95,7 +90,7 @@ class Tokens:
             await asyncio.sleep(REFRESH_SECONDS)
             try:
                 await self.publish(path)
-            except (StoreUnavailableError, ConfigurationError) as error:
+            except (StoreUnavailableError, errors.ConfigurationError) as error:
                 log.warning("tokens_not_refreshed", cause=error)
 
 

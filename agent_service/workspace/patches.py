@@ -49,6 +49,10 @@ def without(files: Files, paths: Container[str]) -> Files:
     return {path: section for path, section in files.items() if path not in paths}
 
 
+def deliverable(request: pb.RunTaskRequest, files: Files) -> Files:
+    return without(files, withheld(request, files))
+
+
 async def store_diff(
     journal: Journal,
     sandbox: SandboxHandle,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import TypeVar
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
@@ -13,10 +12,8 @@ from google.protobuf.duration_pb2 import Duration
 from agent_service.store.leases import SandboxRef
 from agent_service.workspace.sandbox_connection import SandboxService
 from workcell._client.sandbox_client import Completed
-from workcell._common.retries import Consumer, Reply, Request, Source
+from workcell._common.retries import Consumer, Reply, Request, Source, T
 from workcell.sandbox import v1 as pb
-
-T = TypeVar("T")
 
 
 class SandboxHandle:

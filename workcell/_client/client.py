@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from google.protobuf import json_format
 
+from workcell import errors
 from workcell._client.client_tools import Function, FunctionTool
 from workcell._client.connection import RECONNECT_SECONDS, Connection, build, join_data
 from workcell._client.folder import pack
@@ -19,14 +20,6 @@ from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell._common.retries import source_of
 from workcell.agent import v1 as pb
 from workcell.agent.v1.agent_pb2_grpc import AgentServiceStub
-from workcell.errors import (
-    AlreadyExistsError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    ResourceExhaustedError,
-    UnavailableError,
-    WorkcellError,
-)
 from workcell.sandbox.v1 import ExecResponse
 from workcell.settings import Settings
 
@@ -226,7 +219,7 @@ class Client(Connection):
                 task = await self._task(request.task_id)
                 if task.HasField("result") and task.last_sequence <= request.after_sequence:
                     return
-            raise UnavailableError("UNAVAILABLE", "The stream ended before its task.")
+            raise errors.UnavailableError("UNAVAILABLE", "The stream ended before its task.")
 
         return self.resume(attempt)
 
@@ -246,15 +239,15 @@ class Client(Connection):
             self._answers[key] = asyncio.create_task(self._call_if_due(task_id, needed, function))
         try:
             answer = await asyncio.shield(self._answers[key])
-        except WorkcellError:  # from before the function ran
+        except errors.WorkcellError:  # from before the function ran
             self._answers.pop(key, None)
             raise
         # Meanwhile the call may have expired, or its task ended.
-        with suppress(AlreadyExistsError, FailedPreconditionError):
+        with suppress(errors.AlreadyExistsError, errors.FailedPreconditionError):
             try:
                 if answer:
                     await self.answer(*key, **answer)
-            except (InvalidArgumentError, ResourceExhaustedError) as error:
+            except (errors.InvalidArgumentError, errors.ResourceExhaustedError) as error:
                 await self.answer(*key, error=f"The tool ran, but its output was refused: {error}")
         self._answers.pop(key, None)
 

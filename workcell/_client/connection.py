@@ -10,13 +10,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from workcell._common.channels import open_channel
-from workcell._common.retries import (
-    Metadata,
-    Outage,
-    Request,
-    RetryingConnection,
-    is_outage,
-)
+from workcell._common.retries import Metadata, Outage, Request, RetryingConnection, is_outage
 from workcell._common.tracing import trace_headers
 from workcell.errors import (
     ConfigurationError,

@@ -19,10 +19,10 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from workcell._server.disk_reserve import default_reserve
 from workcell._server.logs import log
 from workcell._server.masking import Masker, mask_well_known_keys
 from workcell.errors import ConfigurationError
+from workcell.settings import default_reserve
 
 FILE_BYTES = 64 * 1024 * 1024
 OLDER_FILES = 15

@@ -8,15 +8,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from workcell import errors
 from workcell._server.tokens import TOKEN_PREFIX, TokenFile
 from workcell._tenant_limits import TENANT_NAME
-from workcell.errors import (
-    ConfigurationError,
-    InvalidArgumentError,
-    PermissionDeniedError,
-    UnauthenticatedError,
-    WorkcellError,
-)
 
 T = TypeVar("T")
 
@@ -40,7 +34,7 @@ class Caller:
 class Authenticator:
     def __init__(self, operator_token: str, tenant_tokens: TokenFile) -> None:
         if not operator_token:  # every caller has that one
-            raise ConfigurationError(
+            raise errors.ConfigurationError(
                 "The file `token` in the data folder is empty. Delete it, and a new one is made."
             )
         self._operator_token = operator_token.encode()
@@ -54,7 +48,7 @@ class Authenticator:
                 return Caller()
             if token.startswith(TOKEN_PREFIX) and (owner := await self._tenant_tokens.find(token)):
                 return Caller(owner.tenant, owner.name)
-        raise UnauthenticatedError(
+        raise errors.UnauthenticatedError(
             "BAD_TOKEN",
             "The token is missing, wrong or revoked. Send `authorization: Bearer TOKEN`, with one "
             "from `workcell token create`, or the operator's: WORKCELL_TOKEN, or the content of "
@@ -68,11 +62,11 @@ def effective_caller(owner: Caller, headers: Mapping[str, str]) -> Caller:
     if tenant == owner.tenant:
         return owner
     if owner.token_name:
-        raise PermissionDeniedError(
+        raise errors.PermissionDeniedError(
             "NOT_YOUR_TENANT", f"This token is for {owner.tenant} alone. Drop {TENANT_HEADER}."
         )
     if not re.fullmatch(TENANT_NAME, tenant):
-        raise InvalidArgumentError("BAD_TENANT", f"{TENANT_HEADER} is not a tenant's name.")
+        raise errors.InvalidArgumentError("BAD_TENANT", f"{TENANT_HEADER} is not a tenant's name.")
     return Caller(tenant)
 
 
@@ -85,7 +79,7 @@ class RevocationWatch:
 
     def __init__(self) -> None:
         self._watcher: asyncio.Task[None] | None = None
-        self._refusal: WorkcellError | None = None
+        self._refusal: errors.WorkcellError | None = None
         self._step: asyncio.Timeout | None = None
 
     @asynccontextmanager
@@ -101,7 +95,7 @@ class RevocationWatch:
             while True:
                 await asyncio.sleep(RECHECK_SECONDS)
                 await check()
-        except WorkcellError as error:
+        except errors.WorkcellError as error:
             self._refusal = error
             if self._step:
                 self._step.reschedule(0)

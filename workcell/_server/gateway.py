@@ -28,15 +28,8 @@ from google.protobuf.message_factory import GetMessageClass
 from pydantic.alias_generators import to_snake
 
 from workcell._common.tracing import mark_failed, span, trace_headers
+from workcell._server import auth
 from workcell._server.audit import AuditLog
-from workcell._server.auth import (
-    OPERATOR_TENANT,
-    TASK_HEADER,
-    Authenticator,
-    Caller,
-    RevocationWatch,
-    effective_caller,
-)
 from workcell._server.health import Health
 from workcell._server.logs import log
 from workcell._server.masking import Masker
@@ -76,9 +69,9 @@ class RawRequest:
 class _Call:
     method: str
     headers: Headers
-    caller: Caller | None = None
+    caller: auth.Caller | None = None
     ids: dict[str, str] = field(default_factory=dict)
-    token: RevocationWatch = field(default_factory=RevocationWatch)
+    token: auth.RevocationWatch = field(default_factory=auth.RevocationWatch)
     started: float = field(default_factory=time.monotonic)
 
 
@@ -94,14 +87,16 @@ class Gateway:
         self.service = service
         self.health = health or Health()
         self._methods = {m.name: _handler(apis, to_snake(m.name)) for m in service.methods}
-        self._authenticator = Authenticator(operator_token, TokenFile(settings.token_list_path()))
+        self._authenticator = auth.Authenticator(
+            operator_token, TokenFile(settings.token_list_path())
+        )
         self._throttle = Throttle(settings.limits_of)
         folder = settings.audit_dir or settings.data_dir / "audit"
         masker = Masker([operator_token, *settings.secret_values()])
         path = folder / f"{to_snake(service.name)}.jsonl"
         self._audit = AuditLog(path, masker, settings.disk_reserve_bytes)
 
-    async def identify(self, headers: Headers) -> Caller:
+    async def identify(self, headers: Headers) -> auth.Caller:
         """For a front end that needs the caller before it reads a body, or calls no RPC."""
         call = _Call("", headers)
         try:
@@ -111,7 +106,7 @@ class Gateway:
             raise
 
     @asynccontextmanager
-    async def receiving(self, caller: Caller) -> AsyncIterator[None]:
+    async def receiving(self, caller: auth.Caller) -> AsyncIterator[None]:
         """Surrounds the reading and checking of a request."""
         slot = self._throttle.receiving[caller.tenant] if caller.token_name else nullcontext()
         try:
@@ -123,7 +118,7 @@ class Gateway:
                 f"The request had not come after {RECEIVE_SECONDS} s. Send it again.",
             ) from None
 
-    def reserve_memory(self, caller: Caller, size: int) -> AbstractContextManager[None]:
+    def reserve_memory(self, caller: auth.Caller, size: int) -> AbstractContextManager[None]:
         """Surrounds the time for which a request is in memory."""
         return (
             self._throttle.reserve_memory(caller.tenant, size)
@@ -175,14 +170,14 @@ class Gateway:
                 call.ids |= self._audit.ids_in(request)
             else:
                 request = self._collecting_ids(request, call)
-            if not caller.token_name and (task_id := headers.get(TASK_HEADER)):
+            if not caller.token_name and (task_id := headers.get(auth.TASK_HEADER)):
                 call.ids["task_id"] = self._audit.masked(task_id)
             if task_id := call.ids.get("task_id"):
                 stack.enter_context(structlog.contextvars.bound_contextvars(task_id=task_id))
             yield call, partial(self._methods[method], request, caller)
 
     async def _read(
-        self, method: str, raw: RawRequest, caller: Caller, call: AsyncExitStack
+        self, method: str, raw: RawRequest, caller: auth.Caller, call: AsyncExitStack
     ) -> Any:
         described = self.service.methods_by_name[method]
         kind = GetMessageClass(described.input_type)
@@ -195,22 +190,22 @@ class Gateway:
             return await self._parse(kind, data, caller)
 
     async def _read_each(
-        self, kind: type[Message], raw: RawRequest, caller: Caller, reserved: ExitStack
+        self, kind: type[Message], raw: RawRequest, caller: auth.Caller, reserved: ExitStack
     ) -> AsyncIterator[Message]:
         async for data in raw.messages:
             reserved.close()
             reserved.enter_context(self.reserve_memory(caller, len(data)))
             yield await self._parse(kind, data, caller)
 
-    async def _parse(self, kind: type[Message], data: bytes, caller: Caller) -> Message:
+    async def _parse(self, kind: type[Message], data: bytes, caller: auth.Caller) -> Message:
         if caller.token_name:
             await self._throttle.pace(caller.tenant, len(data))
         return await parse_message(kind, data)
 
-    async def _identify(self, call: _Call) -> Caller:
+    async def _identify(self, call: _Call) -> auth.Caller:
         # In two steps, so that the record of a refusal names the token.
         call.caller = await self._authenticator.identify(call.headers)
-        call.caller = effective_caller(call.caller, call.headers)
+        call.caller = auth.effective_caller(call.caller, call.headers)
         return call.caller
 
     async def _collecting_ids(self, requests: Any, call: _Call) -> AsyncIterator[Message]:
@@ -255,7 +250,7 @@ class Gateway:
         caller = call.caller
         self._audit.write(
             call.ids,
-            token=caller and (caller.token_name or OPERATOR_TENANT),
+            token=caller and (caller.token_name or auth.OPERATOR_TENANT),
             tenant=caller and caller.tenant,
             peer=call.headers.get(PEER),
             method=call.method,
@@ -276,4 +271,4 @@ async def _first(start: Callable[[], AsyncGenerator[Any, None]]) -> Any:
 def propagated_headers() -> list[tuple[str, str]]:
     """The headers that let the next service's logs and spans name the present task and trace."""
     task_id = structlog.contextvars.get_contextvars().get("task_id")
-    return [*trace_headers().items(), *([(TASK_HEADER, task_id)] if task_id else [])]
+    return [*trace_headers().items(), *([(auth.TASK_HEADER, task_id)] if task_id else [])]

@@ -16,13 +16,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from workcell._common.channels import (
-    HEARTBEATS_HEADER,
-    KEEPALIVE_MS,
-    check_tls_files,
-    is_local,
-    read_pem,
-)
+from workcell._common import channels
 from workcell._server.gateway import PEER, Gateway, RawRequest
 from workcell._server.health import HealthServicer
 from workcell._server.keepalive import Sender, ping_options
@@ -44,7 +38,7 @@ _SERVER_OPTIONS = [
     # By default gRPC shares a port that is in use, and two services then split the calls.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+    ("grpc.http2.min_ping_interval_without_data_ms", channels.KEEPALIVE_MS // 2),
     ("grpc.server_handshake_timeout_ms", HEADER_SECONDS * 1000),
 ]
 
@@ -62,7 +56,7 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
 
     async def respond(messages: AsyncIterator[bytes], context: Any) -> Any:
         headers = dict(context.invocation_metadata()) | {PEER: unquote(context.peer())}
-        beats = method.server_streaming and headers.get(HEARTBEATS_HEADER) == "true"
+        beats = method.server_streaming and headers.get(channels.HEARTBEATS_HEADER) == "true"
         heartbeat = reply_type() if beats else None
         try:
             async with aclosing(Sender(context, keepalive_seconds, heartbeat)) as sender:
@@ -90,21 +84,21 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
 
 
 def _bind(server: grpc.aio.Server, address: str, settings: Settings, plaintext: bool) -> int:
-    check_tls_files(settings)
+    channels.check_tls_files(settings)
     if settings.tls_client_ca and not settings.tls_cert:
         raise ConfigurationError(
             "Callers' certificates can be checked only over TLS. Set WORKCELL_TLS_CERT and "
             "WORKCELL_TLS_KEY too."
         )
-    certificate, key = read_pem(settings.tls_cert), read_pem(settings.tls_key)
+    certificate, key = channels.read_pem(settings.tls_cert), channels.read_pem(settings.tls_key)
     try:
         if certificate and key:
-            client_ca = read_pem(settings.tls_client_ca)
+            client_ca = channels.read_pem(settings.tls_client_ca)
             credentials = grpc.ssl_server_credentials(
                 [(key, certificate)], client_ca, require_client_auth=client_ca is not None
             )
             return server.add_secure_port(address, credentials)
-        if plaintext or is_local(address):
+        if plaintext or channels.is_local(address):
             return server.add_insecure_port(address)
     except RuntimeError:
         raise ConfigurationError(

@@ -13,15 +13,10 @@ from temporalio.common import Priority, WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
-from agent_service.dispatch.cluster import workflows
+from agent_service.dispatch.cluster import temporal, workflows
 from agent_service.dispatch.cluster.activities import HEARTBEAT_SECONDS, TaskActivities
 from agent_service.dispatch.cluster.schedules import Schedules
 from agent_service.dispatch.cluster.sidecars import SidecarPlacement
-from agent_service.dispatch.cluster.temporal import (
-    CALL_TIMEOUT,
-    check_namespace,
-    unavailable_on_failure,
-)
 from agent_service.dispatch.protocol import Admitter, queue_full
 from agent_service.runner.run import Services
 from agent_service.store.postgres.backlog import Backlog
@@ -69,7 +64,7 @@ class TemporalDispatcher:
             ahead = len(own) + await self._backlog.count_active(tenant, apart_from=own)
             if ahead and len(here) + await self._backlog.count_queued(apart_from=here) >= room:
                 raise queue_full(self._settings.max_queued_tasks)
-            with unavailable_on_failure():
+            with temporal.unavailable_on_failure():
                 await self._start(task_id, priority=_priority(ahead))
             yield
         finally:
@@ -106,7 +101,7 @@ class TemporalDispatcher:
         while True:
             await self._sidecars.until_own_answers()
             try:
-                await check_namespace(self._client)
+                await temporal.check_namespace(self._client)
             except RPCError:  # a worker that starts while Temporal is away fails for good
                 await asyncio.sleep(SWEEP_SECONDS)
                 continue
@@ -143,7 +138,7 @@ class TemporalDispatcher:
         self,
         task_id: str,
         signal: str | None = None,
-        timeout: timedelta = CALL_TIMEOUT,
+        timeout: timedelta = temporal.CALL_TIMEOUT,
         priority: int | None = None,
     ) -> None:
         await self._client.start_workflow(

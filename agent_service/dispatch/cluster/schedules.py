@@ -20,19 +20,11 @@ from agent_service.request_rules import at_most, check_id, require, secrets_of
 from agent_service.runner.run import Services
 from agent_service.store.postgres.schedule_rows import MAX_SCHEDULES, ScheduleRows
 from agent_service.store.tasks import GOAL_PREVIEW_CHARS
+from workcell import errors
 from workcell._server.logs import log
 from workcell._server.offloading import offload
 from workcell._server.paging import Page
 from workcell.agent import v1 as pb
-from workcell.errors import (
-    AlreadyExistsError,
-    InvalidArgumentError,
-    NotFoundError,
-    PermissionDeniedError,
-    ResourceExhaustedError,
-    UnavailableError,
-    WorkcellError,
-)
 
 LABEL = "schedule"
 MAX_REQUEST_BYTES = 1024 * 1024
@@ -63,7 +55,7 @@ class Schedules:
         digest = hashlib.sha256(asked.SerializeToString(deterministic=True)).hexdigest()
         if earlier := await self._rows.find(tenant, asked.request_id):
             if earlier[1] != digest:
-                raise AlreadyExistsError(
+                raise errors.AlreadyExistsError(
                     "REQUEST_ID_REUSED",
                     f"This request_id made {earlier[0].id}, with other content. Use a new one.",
                 )
@@ -81,11 +73,13 @@ class Schedules:
             shown = await self._described(schedule)
         if not shown.HasField("next_run_time"):
             await self._unregister(schedule.id)
-            raise InvalidArgumentError("BAD_TIMING", "timing.cron names a time that never comes.")
+            raise errors.InvalidArgumentError(
+                "BAD_TIMING", "timing.cron names a time that never comes."
+            )
         try:
             if await self._rows.add(tenant, asked, digest, schedule):
                 return shown
-        except (NotFoundError, ResourceExhaustedError):
+        except (errors.NotFoundError, errors.ResourceExhaustedError):
             await self._unregister(schedule.id)
             raise
         await self._unregister(schedule.id)
@@ -103,7 +97,7 @@ class Schedules:
 
     async def delete(self, tenant: str, schedule_id: str) -> None:
         if not (schedule_id.isprintable() and await self._rows.delete(tenant, schedule_id)):
-            raise NotFoundError(
+            raise errors.NotFoundError(
                 "SCHEDULE_NOT_FOUND", f"There is no schedule {schedule_id[:80]!r}. Check the id."
             )
         await self._unregister(schedule_id)
@@ -127,17 +121,17 @@ class Schedules:
         request.request_id = str(activity.info().workflow_id)
         try:
             if await self._services.store.tokens.all_revoked(tenant):
-                raise PermissionDeniedError(
+                raise errors.PermissionDeniedError(
                     "TENANT_REVOKED", "All of this tenant's tokens are revoked. Create one for it."
                 )
             task_id = await self._admitter.admit(self._dispatcher, tenant, request)
-        except WorkcellError as error:
+        except errors.WorkcellError as error:
             masker = await offload(self._services.masker.including, secrets_of(request))
             message = masker.text(error.message)
             log.warning("firing_refused", schedule_id=schedule_id, reason=error.reason)
             refusal = pb.TaskError(reason=error.reason, message=message)
             await self._rows.note_firing(schedule_id, refusal)
-            if isinstance(error, UnavailableError | ResourceExhaustedError):
+            if isinstance(error, errors.UnavailableError | errors.ResourceExhaustedError):
                 raise ApplicationError(error.reason) from None
         else:
             await self._rows.note_firing(schedule_id, task_id)
@@ -161,7 +155,7 @@ class Schedules:
         except RPCError as error:
             if error.status != RPCStatusCode.INVALID_ARGUMENT:
                 raise
-            raise InvalidArgumentError(
+            raise errors.InvalidArgumentError(
                 "BAD_TIMING", f"timing.cron or timing.time_zone is not valid: {error.message}."
             ) from None
 

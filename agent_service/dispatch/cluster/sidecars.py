@@ -16,11 +16,8 @@ from agent_service.store.leases import SandboxRef
 from agent_service.store.tasks import Tasks
 from agent_service.workspace.sandbox_connection import Link, SidecarSilentError
 from agent_service.workspace.sandbox_services import CreateAt
+from workcell import errors
 from workcell._common.channels import channel_credentials, open_channel
-from workcell.errors import (
-    ResourceExhaustedError,
-    UnauthenticatedError,
-)
 
 PROBE_SECONDS = 2.0
 # Several, since the probe that is under way when this process freezes fails too.
@@ -67,7 +64,7 @@ class PeerLink(Link):
                 raise
             self.avoid_until = time.monotonic() + AVOID_SECONDS
             raise SidecarSilentError(f"{self.address} does not answer") from None
-        except UnauthenticatedError:
+        except errors.UnauthenticatedError:
             # As while a new token is rolled out: the task goes on without that sandbox.
             raise SidecarSilentError(f"{self.address} has another token") from None
 
@@ -105,7 +102,7 @@ class SidecarPlacement:
         own = self.own_address
         if (chosen := await self._tasks.choose_sidecar(claim, own)) != own:
             if time.monotonic() > self._peer(chosen).avoid_until:
-                with suppress(SidecarSilentError, ResourceExhaustedError):
+                with suppress(SidecarSilentError, errors.ResourceExhaustedError):
                     return await create_at(chosen)
             await self._tasks.choose_sidecar(claim, own, move=True)
         return await create_at(own)

@@ -14,16 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from agent_service.frontends.json_format import error_json
 from agent_service.frontends.rpc import GatewayRpcClient
 from agent_service.settings import HttpSettings
+from workcell import errors
 from workcell._server.gateway import PEER, Gateway
 from workcell._server.offloading import offload
 from workcell._server.request_size import MAX_VALUES, check_json
 from workcell._server.serving import MAX_REQUEST_BYTES
-from workcell.errors import (
-    DeadlineExceededError,
-    InvalidArgumentError,
-    PermissionDeniedError,
-    WorkcellError,
-)
 
 PUBLIC_PATHS = ("/healthz", "/openapi.json", "/.well-known/agent-card.json")
 UPLOAD_PATH = "/artifacts"
@@ -49,7 +44,7 @@ _STATUSES = {
 }
 
 
-def error_response(error: WorkcellError, status: int = 0) -> Response:
+def error_response(error: errors.WorkcellError, status: int = 0) -> Response:
     status = status or (413 if error.reason == "BODY_TOO_LARGE" else _STATUSES.get(error.code, 500))
     headers = {"www-authenticate": "Bearer"} if status == 401 else None
     return JSONResponse(error_json(error), status, headers)
@@ -64,9 +59,11 @@ async def body_pieces(request: Request) -> AsyncGenerator[bytes, None]:
                     return
             yield piece
     except ClientDisconnect:
-        raise InvalidArgumentError("CUT_OFF", "The body was cut off. Send it again.") from None
+        raise errors.InvalidArgumentError(
+            "CUT_OFF", "The body was cut off. Send it again."
+        ) from None
     except TimeoutError:
-        raise DeadlineExceededError(
+        raise errors.DeadlineExceededError(
             "BODY_STALLED", f"None of the body came for {BODY_STALL_SECONDS} s. Send it again."
         ) from None
 
@@ -89,7 +86,7 @@ class RequestMiddleware:
                 await self._serve(Request(scope, receive), [], reply)
             else:
                 await self._serve_with_body(Request(scope, receive), reply)
-        except WorkcellError as error:
+        except errors.WorkcellError as error:
             if reply.has_begun:
                 raise  # breaks the connection, so that half a reply can't pass for a whole one
             await error_response(error)(scope, receive, send)
@@ -98,7 +95,7 @@ class RequestMiddleware:
         headers = dict(connection.headers) | {PEER: ":".join(map(str, connection.client or ()))}
         # CORS only hides replies from a page, and does not cover WebSockets.
         if "origin" in headers and not _is_allowed_origin(connection, self.settings):
-            raise PermissionDeniedError(
+            raise errors.PermissionDeniedError(
                 "ORIGIN_NOT_ALLOWED", "This page's origin is not in WORKCELL_HTTP_ORIGINS."
             )
         for protocol in connection.scope.get("subprotocols", ()):
@@ -162,7 +159,7 @@ async def _until_hangup(receive: Receive) -> Message:
 
 
 async def _bounded_body(request: Request) -> bytes:
-    too_large = InvalidArgumentError(
+    too_large = errors.InvalidArgumentError(
         "BODY_TOO_LARGE",
         f"The body passes {MAX_REQUEST_BYTES:,} bytes. Send a large workspace as an archive to "
         f"POST {UPLOAD_PATH}, and name it in workspace.artifact_id.",

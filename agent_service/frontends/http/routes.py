@@ -11,6 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from pydantic.alias_generators import to_snake
 from starlette.requests import HTTPConnection
 
+from agent_service.frontends.http import streams
 from agent_service.frontends.http.middleware import UPLOAD_PATH, body_pieces
 from agent_service.frontends.http.openapi import (
     BYTES,
@@ -20,14 +21,6 @@ from agent_service.frontends.http.openapi import (
     operation,
     record,
     reference,
-)
-from agent_service.frontends.http.streams import (
-    EVENT_STREAM,
-    Download,
-    EventStream,
-    SlowJson,
-    sse_message,
-    task_event,
 )
 from agent_service.frontends.json_format import Json, from_json, parse_object, to_json
 from agent_service.frontends.rpc import RpcClient
@@ -65,8 +58,8 @@ def add_routes(app: FastAPI) -> None:
             openapi_extra=operation(method, verb, path, **described),
         )
 
-    events = {EVENT_STREAM: {"schema": reference("Event")}}
-    pieces = {EVENT_STREAM: {"schema": reference("sandbox.ExecResponse")}}
+    events = {streams.EVENT_STREAM: {"schema": reference("Event")}}
+    pieces = {streams.EVENT_STREAM: {"schema": reference("sandbox.ExecResponse")}}
     resuming = [{"name": "Last-Event-ID", "in": "header", "schema": {"type": "integer"}}]
     started = as_json(record(task_id=TEXT))
     notes = as_json(record(proposal_id=TEXT, notes={"type": "array", "items": TEXT}))
@@ -86,8 +79,8 @@ async def run_task(request: Request) -> Response:
     """Runs a task to its end, or streams its events. Hanging up does not stop the task."""
     calls: RpcClient = request.state.calls
     replies = calls.stream("RunTask", await _read("RunTask", request))
-    if EVENT_STREAM in request.headers.get("accept", ""):
-        return EventStream(replies, task_event)
+    if streams.EVENT_STREAM in request.headers.get("accept", ""):
+        return streams.EventStream(replies, streams.task_event)
     first = await anext(replies)  # so that a refusal has its status
 
     async def outcome() -> Response:
@@ -99,7 +92,7 @@ async def run_task(request: Request) -> Response:
         tenant = request.state.caller.tenant
         return await offload(lambda: JSONResponse(_outcome(last.task_id, result)), tenant=tenant)
 
-    return SlowJson(outcome)
+    return streams.SlowJson(outcome)
 
 
 async def start_task(request: Request) -> Response:
@@ -110,12 +103,16 @@ async def start_task(request: Request) -> Response:
 
 async def watch(request: Request) -> Response:
     """Streams a task's events, from any point to its end."""
-    return EventStream(request.state.calls.stream("WatchTask", watch_request(request)), task_event)
+    return streams.EventStream(
+        request.state.calls.stream("WatchTask", watch_request(request)), streams.task_event
+    )
 
 
 async def read_patch(request: Request) -> Response:
     """A finished task's patch, of any size, as `git apply` takes it."""
-    return Download(request.state.calls.patch((await _read("GetTask", request)).task_id), PATCH)
+    return streams.Download(
+        request.state.calls.patch((await _read("GetTask", request)).task_id), PATCH
+    )
 
 
 async def upload_artifact(request: Request) -> Response:
@@ -135,13 +132,13 @@ async def upload_artifact(request: Request) -> Response:
 async def read_artifact(request: Request) -> Response:
     """An artifact's bytes."""
     pieces = request.state.calls.artifact((await _read("ReadArtifact", request)).artifact_id)
-    return Download(pieces, "application/octet-stream")
+    return streams.Download(pieces, "application/octet-stream")
 
 
 async def run_command(request: Request) -> Response:
     """Runs one command in a throwaway sandbox, and streams its output and its exit."""
     pieces = request.state.calls.command(await _read("RunCommand", request))
-    return EventStream(pieces, lambda piece: sse_message(*piece))
+    return streams.EventStream(pieces, lambda piece: streams.sse_message(*piece))
 
 
 async def read_notes(request: Request) -> Response:
@@ -157,7 +154,7 @@ async def read_notes(request: Request) -> Response:
             before = page.next_page_token and ", "
         yield b"]}"
 
-    return Download(pages(), "application/json")
+    return streams.Download(pages(), "application/json")
 
 
 def watch_request(connection: HTTPConnection) -> pb.WatchTaskRequest:

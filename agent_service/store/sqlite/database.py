@@ -20,7 +20,7 @@ from sqlalchemy import URL, Connection, create_engine, event
 from agent_service.interruptions import DiskFullError
 from agent_service.store.database import Database, Priority, T, Transaction, in_thread
 from agent_service.store.sqlite import memory_search
-from workcell._server.disk_reserve import default_reserve
+from workcell.settings import default_reserve
 
 DATABASE_FILE = "workcell.sqlite"
 BUSY_SECONDS = 10

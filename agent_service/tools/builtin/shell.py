@@ -11,12 +11,7 @@ from agent_service.proto_values import duration
 from agent_service.request_rules import secrets_of
 from agent_service.tools.builtin.placeholders import MASK_IN_COMMAND
 from agent_service.tools.context import ToolContext
-from agent_service.tools.permissions.commands import (
-    commands_of_argv,
-    commands_of_script,
-    objection_to,
-    paths_read_by,
-)
+from agent_service.tools.permissions import commands
 from agent_service.tools.tool import Effect, Output, ToolError, tool
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.setup import PatchedSetupError
@@ -43,7 +38,7 @@ async def _show_command(context: ToolContext, command: str = "", argv: Any = (),
 @tool(
     Effect.CHANGES_SANDBOX,
     preview=_show_command,
-    commands=lambda call: commands_of_script(call.get("command")),
+    commands=lambda call: commands.commands_of_script(call.get("command")),
 )
 async def bash(
     context: ToolContext,
@@ -70,8 +65,8 @@ async def bash(
 @tool(
     Effect.CHANGES_SANDBOX,
     preview=_show_command,
-    commands=lambda call: commands_of_argv(call.get("argv")),
-    read_only_check=objection_to,
+    commands=lambda call: commands.commands_of_argv(call.get("argv")),
+    read_only_check=commands.objection_to,
 )
 async def execute(
     context: ToolContext,
@@ -88,7 +83,7 @@ async def execute(
         return await _run(context, request)
 
     async def read(sandbox: SandboxHandle) -> Output:
-        for path in paths_read_by(argv):
+        for path in commands.paths_read_by(argv):
             await _refuse_if_outside(sandbox, path)
         return await _output_of(context, sandbox, request)
 

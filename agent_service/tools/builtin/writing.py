@@ -9,12 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from agent_service.request_rules import secrets_of
 from agent_service.text import head_and_tail
-from agent_service.tools.builtin.placeholders import (
-    LINE_CUT,
-    MASK_NOT_FOUND,
-    MASK_WRITTEN,
-    refuse_placeholders,
-)
+from agent_service.tools.builtin import placeholders
 from agent_service.tools.builtin.reading import Path, encoding_of
 from agent_service.tools.context import ToolContext
 from agent_service.tools.tool import Effect, ToolError, tool
@@ -82,9 +77,11 @@ async def _show_edits(
 async def write_file(context: ToolContext, path: Path, content: str) -> str:
     """Create a file, or replace all of one. Missing folders are made. A replaced file keeps its
     encoding and line ends. To change part of a file, use edit_file."""
-    if MASK in content or LINE_CUT in content:
+    if MASK in content or placeholders.LINE_CUT in content:
         old = await _text_of(context, path, MAX_CHECKED_BYTES) or ""
-        refuse_placeholders(old, content, has_secrets=await _has_secrets(context, path))
+        placeholders.refuse_placeholders(
+            old, content, has_secrets=await _has_secrets(context, path)
+        )
     pieces = source_of(content.encode(errors="replace"))
     request = sandbox_pb.WriteFileRequest(path=path, operation_id=context.key, keep_format=True)
     written = await context.change(lambda sandbox: sandbox.write_file(request, pieces), path)
@@ -121,14 +118,14 @@ async def _edit(context: ToolContext, path: str, edits: list[Edit]) -> str:
     # An old_string has to match the file, so each mask in one is real text.
     adds_mask = any(edit.new_string.count(MASK) > edit.old_string.count(MASK) for edit in edits)
     if adds_mask and await _has_secrets(context, path):
-        raise ToolError(MASK_WRITTEN)
+        raise ToolError(placeholders.MASK_WRITTEN)
     request = _request(path, edits, operation_id=context.key)
     try:
         edited = await context.change(lambda sandbox: sandbox.edit_file(request), path)
     except FailedPreconditionError as error:
         seeks_mask = error.reason == "NO_MATCH" and any(MASK in edit.old_string for edit in edits)
         if seeks_mask and await _has_secrets(context, path):
-            raise ToolError(f"{error}\n{MASK_NOT_FOUND}") from None
+            raise ToolError(f"{error}\n{placeholders.MASK_NOT_FOUND}") from None
         raise
     places = "1 place" if edited.replacements == 1 else f"{edited.replacements} places"
     diff = await offload_if_long(context.masker.text, edited.diff)

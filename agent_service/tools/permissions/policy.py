@@ -1,21 +1,25 @@
-"""Decides whether a call runs, waits for approval, or is refused.
+"""The permission rules: which are valid, and whether they let a call run, wait or be refused.
 
 Rules on commands are a guard rail against slips. The container is the boundary.
 """
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
+
+from google.protobuf.json_format import ParseDict, ParseError
 
 from agent_service.journal.conversation import Conversation
 from agent_service.journal.metadata import Json
 from agent_service.journal.state import State
-from agent_service.path_patterns import PathPatterns, workspace_path
+from agent_service.path_patterns import PathPatterns, check_size, workspace_path
 from agent_service.tools.permissions.commands import Words, spellings
-from agent_service.tools.permissions.rules import MAX_PATTERN_CHARS
 from agent_service.tools.tool import Effect, Tool
 from workcell.agent import v1 as pb
+from workcell.errors import ConfigurationError, InvalidArgumentError
 
 ALLOW, ASK, DENY = pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY
 
@@ -24,6 +28,10 @@ _DESTRUCTIVE = re.compile(
     r"|mkfs|dd .*of=/dev/(sd|vd|hd|xvd|nvme)|(shutdown|reboot|halt|poweroff)( |$)"
     r"|git push (.* )?(-f|--force|--mirror)( |$)"
 )
+MAX_PATTERN_CHARS = 500
+
+_ACTIONS = (pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY)
+_TOOL_GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]*")
 
 
 @dataclass(frozen=True)
@@ -132,3 +140,47 @@ def _command_matches(rule: pb.PermissionRule, command: Words) -> bool:
     # A redirection or a substitution does more than the rule's author has seen.
     line = " ".join(command)
     return fnmatchcase(line, rule.command) and not re.search(r"[>`]|[$<]\(", line)
+
+
+def check_rules(rules: Sequence[pb.PermissionRule]) -> None:
+    for number, rule in enumerate(rules, 1):
+        problem = ""
+        if rule.action not in _ACTIONS:
+            problem = "its action must be allow, ask or deny"
+        elif rule.path and rule.command:
+            problem = "no call has both a path and a command, so write two rules"
+        elif max(map(len, (rule.tool, rule.path, rule.command))) > MAX_PATTERN_CHARS:
+            problem = f"a pattern may have {MAX_PATTERN_CHARS} characters"
+        elif not _TOOL_GLOB.fullmatch(rule.tool):
+            problem = (
+                f"no tool can be named {rule.tool!r}. Give one name, or a glob such as wiki__*"
+            )
+        if problem:
+            raise InvalidArgumentError("BAD_RULE", f"Permission rule {number}: {problem}.")
+    globs = [glob for rule in rules for glob in (rule.tool, rule.path, rule.command)]
+    check_size("the permission rules", globs)
+    PathPatterns(rule.path for rule in rules)
+
+
+def read_rules(path: Path | None) -> list[pb.PermissionRule]:
+    """The operator's file: a JSON list of objects such as {"action": "deny", "tool": "bash"}."""
+    if not path:
+        return []
+    try:
+        listed = json.loads(path.read_bytes())
+        if not isinstance(listed, list) or not all(isinstance(rule, dict) for rule in listed):
+            raise ValueError('this is not a list of objects, such as [{"action": "deny"}]')
+        rules = [
+            ParseDict(
+                rule | {"action": f"PERMISSION_ACTION_{rule['action']}".upper()},
+                pb.PermissionRule(),
+            )
+            for rule in listed
+        ]
+        check_rules(rules)
+    except (OSError, ValueError, TypeError, KeyError, ParseError, InvalidArgumentError) as error:
+        raise ConfigurationError(
+            f"WORKCELL_PERMISSION_RULES_PATH must name a JSON list of rules, each with an action "
+            f"of allow, ask or deny. {path}: {str(error).splitlines()[0]}"
+        ) from None
+    return rules

@@ -2,9 +2,7 @@
 
 import asyncio
 import hashlib
-import io
 import re
-import tarfile
 from collections.abc import Awaitable, Callable
 from functools import cache
 from pathlib import Path
@@ -18,6 +16,7 @@ from agent_service.workspace.commands import CommandResult
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell import errors
 from workcell._common.retries import source_of
+from workcell._server.archives import tar_of
 from workcell.sandbox import v1 as sandbox_pb
 
 # Its name starts with a dot, so that it outlasts a check's `rm -rf /tmp/*`.
@@ -89,14 +88,9 @@ async def _upload_probes(
 
 @cache
 def _probes() -> bytes:
-    root, packed = Path(__file__).with_name("probes"), io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for path in sorted([*root.rglob("*.py"), *root.rglob("*.cjs")]):
-            content = path.read_bytes()
-            member = tarfile.TarInfo(str(path.relative_to(root.parent)))
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return packed.getvalue()
+    root = Path(__file__).with_name("probes")
+    paths = sorted([*root.rglob("*.py"), *root.rglob("*.cjs")])
+    return tar_of((str(path.relative_to(root.parent)), path.read_bytes()) for path in paths)
 
 
 async def _step(

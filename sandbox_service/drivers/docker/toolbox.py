@@ -2,8 +2,6 @@
 
 import asyncio
 import hashlib
-import io
-import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.images import Images
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
 from sandbox_service.guest import layout
+from workcell._server.archives import tar_of
 from workcell._server.logs import log
 from workcell.errors import FailedPreconditionError
 
@@ -91,13 +90,7 @@ class Toolbox:
 
 def _pack_sources() -> bytes:
     """The same bytes for the same code, since they name the volume."""
-    filler, packed = Path(__file__).with_name("fill_toolbox.py"), io.BytesIO()
-    package = Path(guest.__file__).parents[1]
-    with tarfile.open(fileobj=packed, mode="w") as archive:
-        for path in [filler, *sorted(package.glob("guest/**/*.py"))]:
-            content = path.read_bytes()
-            name = path.name if path == filler else path.relative_to(package)
-            member = tarfile.TarInfo(f"{_SOURCE[1:]}/{name}")
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return packed.getvalue()
+    filler, package = Path(__file__).with_name("fill_toolbox.py"), Path(guest.__file__).parents[1]
+    paths = {str(path.relative_to(package)): path for path in sorted(package.glob("guest/**/*.py"))}
+    paths[filler.name] = filler
+    return tar_of((f"{_SOURCE[1:]}/{name}", path.read_bytes()) for name, path in paths.items())

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agent_service.tools.permissions.rules import read_rules
+from agent_service.tools.permissions.policy import read_rules
 from workcell.errors import ConfigurationError, InvalidArgumentError
 from workcell.settings import ENV_FILE_VARIABLE, read_environment
 from workcell_cli.commands.batch import read_jobs

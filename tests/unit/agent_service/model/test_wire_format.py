@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_service.model import stored
+from agent_service.model.chat import EventParser
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import request_body
 from agent_service.model.protocol import ModelRequest, ToolMessage
-from agent_service.model.sse import EventParser
 from tests.integration.model.support import (
     PRIMARY,
     answered,
