@@ -62,7 +62,7 @@ services:
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?Set it to a random value}
     volumes: ["postgres:/var/lib/postgresql"]
     healthcheck:
-      # Over TCP, since the server that a first start runs for its set-up has only a socket.
+      # Over TCP, since the server that a first start runs for its setup has only a socket.
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, workcell]
       interval: 2s
       start_period: 1m

@@ -54,7 +54,7 @@ def reason_name(reason: sandbox_pb.ExitReason.ValueType) -> str:
 
 
 def never_began(result: pb.Result) -> bool:
-    """As with an unknown image, a refused key or a failed set-up."""
+    """As with an unknown image, a refused key or a failed setup."""
     return result.status == pb.TASK_STATUS_FAILED and not result.steps
 
 

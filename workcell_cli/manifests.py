@@ -1,4 +1,4 @@
-"""The set-up commands that a project's manifests imply."""
+"""The setup commands that a project's manifests imply."""
 
 import json
 import shlex

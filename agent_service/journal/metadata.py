@@ -44,11 +44,11 @@ class AttachedSandbox(BaseModel):
     inherited: bool = False
     """The task that this one continues left it, and it is yet to be taken over."""
     patched_setup: bool = False
-    """Its set-up ran on the agent's changes, and so must that of any sandbox that replaces it."""
+    """Its setup ran on the agent's changes, and so must that of any sandbox that replaces it."""
 
 
 class SetupRecord(BaseModel):
-    """What the set-up did on the untouched workspace."""
+    """What the setup did on the untouched workspace."""
 
     reads: list[str] | None = None
     """None if it may have read any file."""
@@ -66,7 +66,7 @@ class Judgement(BaseModel):
     repeated: list[int] = []
     """The indexes of the checks that must also pass with the original tests."""
     was_contained: bool = False
-    """Whether the set-up ran on the patch, and so without its secrets."""
+    """Whether the setup ran on the patch, and so without its secrets."""
 
 
 class CommandSummary(BaseModel):

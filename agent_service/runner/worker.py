@@ -208,7 +208,7 @@ async def _run_to_end(run: Run) -> None:
 
 
 async def _prepare(run: Run) -> None:
-    """Whatever can be wrong with the workspace, image, set-up or checks shows here, at no cost."""
+    """Whatever can be wrong with the workspace, image, setup or checks shows here, at no cost."""
     request, state = run.request, run.state
     if request.model.primary or request.model.fallback:
         with suppress(InvalidArgumentError):  # another replica may know a newer list of models

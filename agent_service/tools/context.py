@@ -83,7 +83,7 @@ class ToolContext:
         return await run_command(self._journal, sandbox, request, self._call.id, agent)
 
     async def set_up_again(self, *, update_locks: bool) -> None:
-        """Replaces the sandbox, once, with one whose set-up has run on the agent's changes."""
+        """Replaces the sandbox, once, with one whose setup has run on the agent's changes."""
         if self.key not in self._journal.state.keys:
             await self._workspace.set_up_again(self._call.id, self.key, update_locks=update_locks)
         self.changed_paths = []

@@ -38,7 +38,7 @@ async def run_baseline(workspace: Workspace) -> None:
                 metadata.briefing = workspace.journal.masker.text(
                     _briefing([*done[: number - 1], check])
                 )
-                # Before the last event, or a crash in between would cost another set-up.
+                # Before the last event, or a crash in between would cost another setup.
                 await _adopt_if_clean(workspace, prepared)
             await workspace.journal.append(pb.Event(check=check), metadata)
         if not state.sandbox or state.sandbox.id != sandbox.ref.id:
@@ -57,7 +57,7 @@ async def run_baseline(workspace: Workspace) -> None:
 
 
 async def _adopt_if_clean(workspace: Workspace, prepared: Prepared) -> None:
-    """If the checks left no trace, the agent can work here, and the set-up need not run again."""
+    """If the checks left no trace, the agent can work here, and the setup need not run again."""
     if workspace.state.sandbox or workspace.request.sandbox.allowed_hosts:
         return
     if (await prepared.sandbox.snapshot()).snapshot_id == prepared.snapshot:

@@ -20,7 +20,7 @@ _TESTS = PathPatterns(
         ),
         *(f"test.{ending}" for ending in ("js", "mjs", "cjs", "ts")),
         "**/spec/fixtures/",
-        # The set-up reads these, and a new test may need a new package.
+        # The setup reads these, and a new test may need a new package.
         "!*requirements*.txt",
         "!*requirements*.in",
     ]

@@ -1,4 +1,4 @@
-"""Tries a patch as the caller's CI would: the files, the patch, the set-up, then the checks."""
+"""Tries a patch as the caller's CI would: the files, the patch, the setup, then the checks."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,7 +48,7 @@ async def try_patch(workspace: Workspace, *, with_originals: bool) -> None:
         await workspace.provisioner.release(fresh.sandbox)
         return finished
 
-    # A set-up that turns out to read the patch has left its secrets in that sandbox.
+    # A setup that turns out to read the patch has left its secrets in that sandbox.
     for _ in range(2):
         record = workspace.state.setup_record
         purpose = name if not record or record.reads is not None else f"{name}-contained"
@@ -67,7 +67,7 @@ class _Trial:
         return self.fresh.sandbox
 
     async def go(self) -> bool:
-        """False if it has to start again, with the set-up contained."""
+        """False if it has to start again, with the setup contained."""
         request, state, setup = self.workspace.request, self.workspace.state, self.workspace.setup
         changes = await self._changes()
         if not request.checks:
@@ -141,7 +141,7 @@ class _Trial:
     async def _set_up_contained(
         self, changes: Changes, judges: Judges, originals: Originals
     ) -> set[str]:
-        """Gives the tests that the set-up wrote, and that the untouched one did not."""
+        """Gives the tests that the setup wrote, and that the untouched one did not."""
         sandbox, state, setup = self.sandbox, self.workspace.state, self.workspace.setup
         await setup.refuse_copied_secrets()
         hosts = await setup.download_hosts(self.fresh)

@@ -119,7 +119,7 @@ def _failed(workspace: Workspace, problem: str) -> Objection:
 
 
 async def _require_that_containment_suffices(workspace: Workspace) -> None:
-    """A set-up that fails when contained even on untouched files is nothing the agent can fix."""
+    """A setup that fails when contained even on untouched files is nothing the agent can fix."""
     control = workspace.state.trials[BASELINE].patched
 
     async def try_contained(fresh: Untouched) -> None:

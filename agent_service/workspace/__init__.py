@@ -1,1 +1,1 @@
-"""A task's sandboxes, their set-up, and the patch."""
+"""A task's sandboxes, their setup, and the patch."""

@@ -15,7 +15,7 @@ from workcell.sandbox import v1 as sandbox_pb
 TIMEOUT = Duration(seconds=60)
 MAX_OUTPUT_BYTES = 256 * 1024
 
-# A manager is asked if the set-up names it, or if the project has its manifest. Python's default
+# A manager is asked if the setup names it, or if the project has its manifest. Python's default
 # index keeps its files on a second host, which only pip's own code names.
 _ASK = r"""
 uses() {
@@ -63,7 +63,7 @@ _LOCKS = {
 
 
 async def configured_urls(sandbox: SandboxHandle, setup: Sequence[str]) -> list[str]:
-    """With those in the set-up's own commands."""
+    """With those in the setup's own commands."""
     commands = "\n".join(setup)
     request = sandbox_pb.ExecRequest(
         exec_id="registries",

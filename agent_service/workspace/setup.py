@@ -1,4 +1,4 @@
-"""Runs the caller's set-up: as it was given on untouched files, and contained on the agent's."""
+"""Runs the caller's setup: as it was given on untouched files, and contained on the agent's."""
 
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -24,7 +24,7 @@ OVERLAP_BYTES = 64 * 1024
 
 
 class PatchedSetupError(Exception):
-    """The set-up fails with the agent's changes. The message is for the agent."""
+    """The setup fails with the agent's changes. The message is for the agent."""
 
 
 def describe_failure(run: pb.CommandRun) -> str:
@@ -62,7 +62,7 @@ class Setup:
         return after.snapshot_id
 
     def is_independent_of(self, changes: Changes) -> bool:
-        """Whether the first set-up read nothing that differs. It may have looked for any name."""
+        """Whether the first setup read nothing that differs. It may have looked for any name."""
         if not self._request.setup or not changes.kinds:
             return True
         record = self._state.setup_record
@@ -110,7 +110,7 @@ class Setup:
         return list(dict.fromkeys(filter(None, [*named, *found])))[: max(MAX_HOSTS, len(named))]
 
     async def refuse_copied_secrets(self) -> None:
-        """The agent can read what the first set-up wrote, and a download's URL could carry it."""
+        """The agent can read what the first setup wrote, and a download's URL could carry it."""
         if not (self._request.setup_secrets and self._hosts):
             return
         masker, rest = Masker(self._request.setup_secrets.values()), b""
@@ -131,7 +131,7 @@ class Setup:
         metadata: EventMetadata,
         commands: Sequence[str] = (),
     ) -> None:
-        """With no secrets, and only downloads. `commands` stand in for the set-up's own."""
+        """With no secrets, and only downloads. `commands` stand in for the setup's own."""
         stage = "locks" if commands else "setup"
         for number, command in enumerate(commands or self._request.setup, 1):
             execution = self._execution(f"{fresh.purpose}-{stage}-{number}", command)
@@ -163,7 +163,7 @@ class Setup:
             exec_id=key,
             command=command,
             credentials=self._request.credentials,
-            # A process that outlived the set-up would keep its secrets readable in /proc.
+            # A process that outlived the setup would keep its secrets readable in /proc.
             kill_descendants=bool(self._request.setup_secrets),
             timeout=command_limit(self._request.setup_timeout),
         )

@@ -32,7 +32,7 @@ MAX_PATHS_IN_EVENT = 100
 
 @dataclass(frozen=True)
 class Prepared:
-    """A fresh sandbox that has the stored changes, and has run the set-up."""
+    """A fresh sandbox that has the stored changes, and has run the setup."""
 
     sandbox: SandboxHandle
     base: str
@@ -129,7 +129,7 @@ class Workspace:
         return await build(purpose, set_up_first, offline=offline)
 
     async def set_up_again(self, purpose: str, key: str, *, update_locks: bool) -> None:
-        """Moves to a new sandbox, since the old one may hold what the set-up's secrets fetched."""
+        """Moves to a new sandbox, since the old one may hold what the setup's secrets fetched."""
         await self.save(everything=True)
         if too_large(self.state.files):
             raise PatchedSetupError(

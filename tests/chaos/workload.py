@@ -125,7 +125,7 @@ class Workload:
             request.checks.append("test $(wc -l </tmp/set-up) = 1 && grep -q edit edits")
         elif kind == 2:
             request.permission_mode = pb.PERMISSION_MODE_ASK
-        elif kind == 3:  # each stage of a verification: a contained set-up, and the original tests
+        elif kind == 3:  # each stage of a verification: a contained setup, and the original tests
             request.setup.append("cp edits /tmp/built; echo set-up >>/tmp/set-up")
             request.checks.append(
                 "echo check >>/tmp/checks; cmp edits /tmp/built && sh test_edits.sh"

@@ -98,7 +98,7 @@ class SidecarPlacement:
         return self._own if address in ("", self.own_address) else self._peer(address)
 
     async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef:
-        """A successor asks where its predecessor did, and so finds a set-up or check under way."""
+        """A successor asks where its predecessor did, and so finds a setup or check under way."""
         own = self.own_address
         if (chosen := await self._tasks.choose_sidecar(claim, own)) != own:
             if time.monotonic() > self._peer(chosen).avoid_until:

@@ -1,4 +1,4 @@
-"""Keeps a set-up's edits to recorded files out of snapshots, also as those files change again."""
+"""Keeps a setup's edits to recorded files out of snapshots, also as those files change again."""
 
 from .objects import ObjectWriter
 

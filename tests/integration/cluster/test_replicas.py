@@ -135,7 +135,7 @@ async def has_priority(client, task):
     return described.stats_by_priority_key[1].approximate_backlog_count
 
 
-async def test_the_queue_is_shared_and_a_cancel_needs_no_place(postgres, temporal, tmp_path):
+async def test_the_queue_is_shared_and_a_cancel_needs_no_slot(postgres, temporal, tmp_path):
     limits = {"WORKCELL_MAX_RUNNING_TASKS": 1, "WORKCELL_MAX_QUEUED_TASKS": 3}
     async with running_cluster(postgres, temporal, tmp_path, **limits) as cluster:
         one, two = cluster.replicas

@@ -158,6 +158,6 @@ async def test_stored_bytes_hold_and_all_come_back(cluster):
     assert account(cluster, "hoarder")[:2] == (0, 0)
 
 
-async def test_places_are_shared_fairly(postgres, temporal, tmp_path):
+async def test_slots_are_shared_fairly(postgres, temporal, tmp_path):
     async with running_cluster(postgres, temporal, tmp_path, **slots.settings(2)) as cluster:
         await slots.check_sharing(cluster.replicas)

@@ -1,4 +1,4 @@
-"""Each toolchain downloads from a private registry with no set-up: `make test-toolchains`."""
+"""Each toolchain downloads from a private registry with no setup: `make test-toolchains`."""
 
 import hashlib
 

@@ -105,7 +105,7 @@ async def test_one_request_id_makes_one_task(store):
     assert made.count(True) == 1
 
 
-async def test_letters_get_one_place_each(store):
+async def test_a_repeated_message_is_in_the_inbox_once(store):
     task_id = (await claimed(store)).task_id
     messages = [InboxMessage(f"key-{n % ROUNDS}", b"%d" % n) for n in range(2 * ROUNDS)]
 
@@ -116,7 +116,7 @@ async def test_letters_get_one_place_each(store):
     assert await store.inboxes.read(task_id, 5) == read[5:]
 
 
-async def test_a_task_never_succeeds_over_an_unread_letter(store):
+async def test_a_task_never_succeeds_over_an_unread_message(store):
     for _ in range(ROUNDS):
         claim = await claimed(store)
         outcomes = await race(

@@ -1,4 +1,4 @@
-"""Set-up commands, checks, protected paths and attempts."""
+"""Setup commands, checks, protected paths and attempts."""
 
 import pytest
 from google.protobuf.duration_pb2 import Duration

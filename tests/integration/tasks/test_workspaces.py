@@ -1,4 +1,4 @@
-"""Where a task's files come from, and what the set-up may reach."""
+"""Where a task's files come from, and what the setup may reach."""
 
 import asyncio
 import base64

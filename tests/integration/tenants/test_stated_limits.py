@@ -133,7 +133,7 @@ async def test_a_message_past_its_limit_is_refused(stack):
     assert error.reason == "RESOURCE_EXHAUSTED" and str(MAX_REQUEST_BYTES) in error.message
 
 
-async def test_letters_past_a_limit_are_refused_and_the_task_can_still_be_cancelled(frontend):
+async def test_messages_past_a_limit_are_refused_and_the_task_can_still_be_cancelled(frontend):
     stack = frontend.stack
     task = stack.start([call("ask"), DONE], client_tools=[pb.ClientTool(name="ask")])
     needed = await task.until("input_needed")

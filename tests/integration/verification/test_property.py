@@ -1,4 +1,4 @@
-"""Over generated set-ups and patches, a verdict is that of a run from scratch."""
+"""Over generated setups and patches, a verdict is that of a run from scratch."""
 
 import asyncio
 import random
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 FILES = {"a": "1\n", "b": "2\n", "sub/c": "3\n", "sub/d": "4\n"}
 NAMES = [*FILES, "new", "sub/new"]
-# Each way in which a set-up can depend on a file. Some leave no trace in its access time.
+# Each way in which a setup can depend on a file. Some leave no trace in its access time.
 STEPS = [
     "cat {}",
     "wc -c <{}",

@@ -1,4 +1,4 @@
-"""The set-up sees the patch, and is contained when it does."""
+"""The setup sees the patch, and is contained when it does."""
 
 import json
 import zipfile
@@ -55,7 +55,7 @@ def publish_more(registry):
 
 @pytest.fixture(scope="module")
 async def company(tmp_path_factory):
-    """A private registry, and a way to run tasks whose set-ups download from it."""
+    """A private registry, and a way to run tasks whose setups download from it."""
     with registry_in(tmp_path_factory.mktemp("registry")) as registry:
         publish_more(registry)
         env = {

@@ -57,7 +57,7 @@ class _SandboxStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SandboxS
     SANDBOX_STATE_UNSPECIFIED: _SandboxState.ValueType  # 0
     """Never sent."""
     SANDBOX_STATE_READY: _SandboxState.ValueType  # 1
-    """It has the workspace, the set-up and the stored changes."""
+    """It has the workspace, the setup and the stored changes."""
     SANDBOX_STATE_LOST: _SandboxState.ValueType  # 2
     """It is gone. Another is built when a tool needs one."""
 
@@ -67,7 +67,7 @@ class SandboxState(_SandboxState, metaclass=_SandboxStateEnumTypeWrapper):
 SANDBOX_STATE_UNSPECIFIED: SandboxState.ValueType  # 0
 """Never sent."""
 SANDBOX_STATE_READY: SandboxState.ValueType  # 1
-"""It has the workspace, the set-up and the stored changes."""
+"""It has the workspace, the setup and the stored changes."""
 SANDBOX_STATE_LOST: SandboxState.ValueType  # 2
 """It is gone. Another is built when a tool needs one."""
 Global___SandboxState: _TypeAlias = SandboxState  # noqa: Y015
@@ -202,7 +202,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def setup(self) -> _result_pb2.CommandRun:
-        """A set-up command ran."""
+        """A setup command ran."""
 
     @_builtins.property
     def check(self) -> Global___Check:
@@ -336,7 +336,7 @@ class ToolOutput(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
-    """The tool call; empty for a set-up command or a check."""
+    """The tool call; empty for a setup command or a check."""
     text: _builtins.str
     """The next characters."""
     stderr: _builtins.bool

@@ -238,11 +238,11 @@ class RunTaskRequest(_message.Message):
 
     @_builtins.property
     def setup_allowed_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Hosts that only the set-up commands may reach."""
+        """Hosts that only the setup commands may reach."""
 
     @_builtins.property
     def setup_secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Environment variables that only the set-up commands get, and only on files that the agent has not
+        """Environment variables that only the setup commands get, and only on files that the agent has not
         changed. Stored encrypted, and masked everywhere.
         """
 
@@ -274,7 +274,7 @@ class RunTaskRequest(_message.Message):
 
     @_builtins.property
     def setup_timeout(self) -> _duration_pb2.Duration:
-        """Limit on each set-up command; 15 minutes if unset."""
+        """Limit on each setup command; 15 minutes if unset."""
 
     @_builtins.property
     def check_timeout(self) -> _duration_pb2.Duration:
@@ -304,7 +304,7 @@ class RunTaskRequest(_message.Message):
 
     @_builtins.property
     def credentials(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Credential]:
-        """For private registries and git hosts. The egress gate adds them to the set-up's downloads, so no
+        """For private registries and git hosts. The egress gate adds them to the setup's downloads, so no
         sandbox holds them. Stored encrypted, and masked everywhere.
         """
 

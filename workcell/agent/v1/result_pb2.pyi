@@ -31,7 +31,7 @@ class _TaskStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskStatus
     TASK_STATUS_UNSPECIFIED: _TaskStatus.ValueType  # 0
     """Never sent."""
     TASK_STATUS_QUEUED: _TaskStatus.ValueType  # 1
-    """Accepted, and waiting for a free place."""
+    """Accepted, and waiting for a free slot."""
     TASK_STATUS_RUNNING: _TaskStatus.ValueType  # 2
     """At work."""
     TASK_STATUS_WAITING: _TaskStatus.ValueType  # 3
@@ -49,7 +49,7 @@ class TaskStatus(_TaskStatus, metaclass=_TaskStatusEnumTypeWrapper):
 TASK_STATUS_UNSPECIFIED: TaskStatus.ValueType  # 0
 """Never sent."""
 TASK_STATUS_QUEUED: TaskStatus.ValueType  # 1
-"""Accepted, and waiting for a free place."""
+"""Accepted, and waiting for a free slot."""
 TASK_STATUS_RUNNING: TaskStatus.ValueType  # 2
 """At work."""
 TASK_STATUS_WAITING: TaskStatus.ValueType  # 3
@@ -108,7 +108,7 @@ class Result(_message.Message):
     output: _builtins.str
     """The model's answer."""
     verified: _builtins.bool
-    """Whether the untouched workspace, with this patch and then the set-up, passed every check. An
+    """Whether the untouched workspace, with this patch and then the setup, passed every check. An
     empty patch is never verified.
     """
     steps: _builtins.int
@@ -309,7 +309,7 @@ class Patch(_message.Message):
 
     @_builtins.property
     def excluded_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """New files and folders left out because they are ignored, caches, or the set-up's; the first 100."""
+        """New files and folders left out because they are ignored, caches, or the setup's; the first 100."""
 
     def __init__(
         self,
@@ -447,7 +447,7 @@ Global___TestChanges: _TypeAlias = TestChanges  # noqa: Y015
 
 @_typing.final
 class CommandRun(_message.Message):
-    """One run of a set-up command or a check."""
+    """One run of a setup command or a check."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

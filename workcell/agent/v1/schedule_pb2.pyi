@@ -53,7 +53,7 @@ class Schedule(_message.Message):
 
     @_builtins.property
     def next_run_time(self) -> _timestamp_pb2.Timestamp:
-        """Its next time. Unset if there is none, or if Temporal is away."""
+        """Its next time. Unset if there is none, or if Temporal is down."""
 
     @_builtins.property
     def last_error(self) -> _result_pb2.TaskError:

@@ -30,7 +30,7 @@ class _NewFilesEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NewFiles.Val
     A sandbox's first snapshot records every file.
     """
     NEW_FILES_EXCLUDE: _NewFiles.ValueType  # 1
-    """Leaves them out of this snapshot and all later ones: for what a set-up step installed."""
+    """Leaves them out of this snapshot and all later ones: for what a setup step installed."""
     NEW_FILES_EXCLUDE_CHANGES: _NewFiles.ValueType  # 2
     """Leaves out every change since the last snapshot, edits and deletions too, and only those. Later
     snapshots have a later edit to the same file, or a later file in the same new folder.
@@ -44,7 +44,7 @@ NEW_FILES_UNSPECIFIED: NewFiles.ValueType  # 0
 A sandbox's first snapshot records every file.
 """
 NEW_FILES_EXCLUDE: NewFiles.ValueType  # 1
-"""Leaves them out of this snapshot and all later ones: for what a set-up step installed."""
+"""Leaves them out of this snapshot and all later ones: for what a setup step installed."""
 NEW_FILES_EXCLUDE_CHANGES: NewFiles.ValueType  # 2
 """Leaves out every change since the last snapshot, edits and deletions too, and only those. Later
 snapshots have a later edit to the same file, or a later file in the same new folder.

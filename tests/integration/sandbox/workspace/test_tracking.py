@@ -1,4 +1,4 @@
-"""What commands read and wrote, and snapshots that leave a set-up's edits out."""
+"""What commands read and wrote, and snapshots that leave a setup's edits out."""
 
 from tests.support.workspace import applied, joined, refused, tar_of
 from workcell.sandbox import v1 as pb

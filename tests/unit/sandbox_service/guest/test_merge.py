@@ -1,4 +1,4 @@
-"""The three-way merge that keeps a set-up's edits out of snapshots."""
+"""The three-way merge that keeps a setup's edits out of snapshots."""
 
 import pytest
 from hypothesis import given
