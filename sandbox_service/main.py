@@ -7,6 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from sandbox_service.api.fetch import FetchApi
 from sandbox_service.api.files import FileApi
 from sandbox_service.api.sandboxes import SandboxApi
+from sandbox_service.drivers.base import Driver
 from sandbox_service.drivers.docker.driver import DockerDriver
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
@@ -44,7 +45,7 @@ async def _serve(
     options: argparse.Namespace,
     settings: SandboxSettings,
     token: str,
-    driver: DockerDriver,
+    driver: Driver,
     instance: Instance,
 ) -> AsyncIterator[Addresses]:
     of_host = driver.host_networks if settings.egress_ask_engine else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network
 from typing import Protocol, TypeVar
 
 from sandbox_service.transport.channel import Receiver
@@ -70,6 +71,9 @@ class Driver(Protocol):
     async def list_running(self) -> list[str]: ...
 
     async def is_running(self, sandbox_id: str) -> bool: ...
+
+    async def host_networks(self) -> list[IPv4Network | IPv6Network]:
+        """The addresses of the machine that runs the containers, which the gate must refuse."""
 
     async def measure_disk(self, sandbox_id: str) -> int | None:
         """The bytes that it stores, also where its own user can't look. None if that fails."""

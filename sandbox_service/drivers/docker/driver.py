@@ -17,6 +17,7 @@ from sandbox_service.drivers.docker.host import Host
 from sandbox_service.drivers.docker.images import USER_ID, Images
 from sandbox_service.drivers.docker.toolbox import Toolbox
 from sandbox_service.drivers.docker.volumes import Volumes, anonymous_volumes
+from sandbox_service.egress.rules import Network
 from sandbox_service.guest import layout
 from sandbox_service.instance import Instance, is_abandoned
 from sandbox_service.settings import MIB, SandboxSettings
@@ -71,7 +72,7 @@ class DockerDriver(Driver):
         self._toolbox = Toolbox(engine, self._images, settings.toolbox_image)
         self._tasks = BackgroundTasks()
         self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
-        self.host_networks = Host(engine, self._toolbox).networks
+        self._host = Host(engine, self._toolbox)
         self.capabilities = Capabilities(FEATURES, engine.info["NCPU"], engine.info["MemTotal"])
 
     async def open(self) -> None:
@@ -128,6 +129,9 @@ class DockerDriver(Driver):
         except APIError:
             raise engine_down() from None
         return bool(found and found["State"]["Running"])
+
+    async def host_networks(self) -> list[Network]:
+        return await self._host.networks()
 
     async def measure_disk(self, sandbox_id: str) -> int | None:
         toolbox, name = await self._toolbox.volume(), NAME_PREFIX + sandbox_id
