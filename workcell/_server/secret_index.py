@@ -14,6 +14,8 @@ from workcell._server.offloading import time_sliced
 MAX_FINELY_INDEXED_CHARS = 8192
 MAX_ENCODED_VALUES = 512
 AUTOMATON_CHARS = 25_000
+# An automaton takes many bytes for each character, so a longer form is found by its start.
+MAX_INDEXED_CHARS = 256
 # A stream does not wait for the end of a longer form, whose lines and fragments are masked anyway.
 MAX_AWAITED_CHARS = 8192
 # How much of a value's start or end is looked for. Fragments cover what is longer.
@@ -42,14 +44,19 @@ class SecretIndex:
         unbroken = [value for value in values if len(value.split()) == 1]
         self._forms = _Prefixes(forms)
         self.most_awaited = max(self._forms.longest, MAX_HELD_FRAGMENT_CHARS)
-        self._whole = _Search(forms, overlapping=False)
+        self._whole = _Search({form[:MAX_INDEXED_CHARS] for form in forms}, overlapping=False)
+        self._longest = max(map(len, forms), default=0)
         self._fragments = _Search(fragments, overlapping=True)
         self._heads = _Prefixes(values)
         self._tails = _Prefixes(value[::-1] for value in unbroken)
         self._fragment_sources = " ".join([*unbroken, *fragments])
 
     def find(self, text: str) -> Iterator[Span]:
-        yield from self._whole.find(text)
+        done = 0
+        for start, end in self._whole.find(text):
+            if end - start == MAX_INDEXED_CHARS and end > done:
+                done = end = start + self._forms.nearest(text[start : start + self._longest])[0]
+            yield start, end
         yield from self._fragments.find(text)
         for start, end, value in self._heads.find(text):
             if _reveals(text[start:end], value, text.startswith(_CUT_MARKS, end)):
@@ -98,11 +105,13 @@ class _Prefixes:
         end = 0
         for start, _ in self._seeds.find(text):
             if start >= end:
-                rest = text[start : start + min(self.longest, MAX_CUT_CHARS)]
-                at = bisect_left(self._sorted, rest)
-                nearest = self._sorted[max(at - 1, 0) : at + 1]
-                length, value = max((_shared_length(rest, each), each) for each in nearest)
+                length, value = self.nearest(text[start : start + min(self.longest, MAX_CUT_CHARS)])
                 yield start, (end := start + length), value
+
+    def nearest(self, text: str) -> tuple[int, str]:
+        """The string that has the longest start in common with `text`, after that length."""
+        at = bisect_left(self._sorted, text)
+        return max((_shared_length(text, s), s) for s in self._sorted[max(at - 1, 0) : at + 1])
 
     def unfinished(self, text: str) -> int:
         """Where the longest end of `text` starts that is a proper prefix of one of the strings."""

@@ -193,3 +193,11 @@ def test_a_stream_holds_back_a_bounded_amount():
 
     assert stream.feed("done\n") == "done\n"
     assert MASK in "".join(stream.feed(value * 500) for _ in range(5))
+
+
+@pytest.mark.parametrize("encode", [str, quote, lambda v: base64.b64encode(v.encode()).decode()])
+def test_long_values_that_start_alike_are_each_masked_whole(encode):
+    values = [f"{'a long phrase, ' * 40}{end}" for end in ("first", "second", "second and more")]
+    text = "|".join(map(encode, values))
+
+    assert Masker(values).text(f"<{text}>") == f"<{MASK}|{MASK}|{MASK}>"
