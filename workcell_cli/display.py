@@ -149,7 +149,7 @@ class Display:
         if result.changed_tests:
             self.say(f"Changed tests: {_clip(', '.join(result.changed_tests))}", "dim")
         if programs := sorted({path for c in result.checks for path in c.changed_programs}):
-            self.say(f"Changed files that a check runs: {_clip(', '.join(programs))}", "dim")
+            self.say(f"Changed files that a check uses: {_clip(', '.join(programs))}", "dim")
         verdict = status_name(result.status).capitalize()
         if result.verified:
             verdict += ", verified"
