@@ -22,7 +22,7 @@ APPEAR_POLL_SECONDS = 0.02
 OWN_ENDING_SECONDS = 2.0
 MAX_RETRY_SECONDS = 60
 # Temporal's queue knows no tenants. So for this long after a full replica has freed a slot, it
-# hands back each task that is out of turn, until the right one comes.
+# hands back each task that is out of turn. It goes on while it is still getting through the queue.
 CHOOSING_SECONDS = 3.0
 OUT_OF_TURN_DELAY = timedelta(seconds=1)
 _EXPECTED = ApplicationErrorCategory.BENIGN  # so Temporal's library doesn't log it again
@@ -67,6 +67,8 @@ class TaskActivities:
             is_queued = await self._backlog.status(task_id) == pb.TASK_STATUS_QUEUED
             if not (is_queued and await self._backlog.is_out_of_turn(task_id)):
                 return
+        if activity.info().attempt == 1:
+            self._choosing_until = time.monotonic() + CHOOSING_SECONDS
         raise ApplicationError("OutOfTurn", category=_EXPECTED, next_retry_delay=OUT_OF_TURN_DELAY)
 
     async def _work_on(self, task_id: str) -> float | None:
