@@ -6,7 +6,7 @@
 import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { credentials, Metadata, status, type ServiceError } from "@grpc/grpc-js";
-import { AgentServiceClient } from "./gen/workcell/agent/v1/agent.js";
+import { AgentServiceClient, AnswerToolCallRequest } from "./gen/workcell/agent/v1/agent.js";
 import { type Event, InputKind, type InputNeeded } from "./gen/workcell/agent/v1/event.js";
 import { RunTaskRequest } from "./gen/workcell/agent/v1/request.js";
 import { TaskStatus } from "./gen/workcell/agent/v1/result.js";
@@ -76,9 +76,10 @@ async function* events(request: RunTaskRequest): AsyncGenerator<Event> {
 async function serve(taskId: string, { callId, input }: InputNeeded): Promise<void> {
   const price = PRICES.get(input?.product);
   const answer = price ? { output: price } : { error: "There is no such product." };
+  const request = AnswerToolCallRequest.create({ taskId, callId, ...answer });
   for (let failures = 1; ; failures++) {
     const error = await new Promise<ServiceError | null>((resolve) =>
-      client.answerToolCall({ taskId, callId, ...answer }, metadata, resolve),
+      client.answerToolCall(request, metadata, resolve),
     );
     // Meanwhile the call may have expired, or its task ended.
     if (!error || [status.ALREADY_EXISTS, status.FAILED_PRECONDITION].includes(error.code)) return;
