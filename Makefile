@@ -163,9 +163,16 @@ bench: install .tools/peers .tools/mini-swe-agent
 eval: install
 	@$(WITH_DOCKER) $(BIN)/python -m evals $(TASKS)
 
-lint: install
+.tools/eslint/installed:
+	command -v npm >/dev/null || scripts/debian-packages nodejs npm
+	npm install --prefix .tools/eslint --silent --no-package-lock --no-audit --ignore-scripts \
+		eslint@9.39.5 @eslint/js@9.39.5 globals@17.15.1 typescript@5.9.3 typescript-eslint@8.79.0
+	touch $@
+
+lint: install .tools/eslint/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	NODE_PATH=.tools/eslint/node_modules .tools/eslint/node_modules/.bin/eslint .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint

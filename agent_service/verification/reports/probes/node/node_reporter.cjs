@@ -5,7 +5,7 @@ const path = require("path");
 const { fileURLToPath } = require("url");
 const { record } = require("./node_test.cjs");
 
-module.exports = async function* report(events) {
+module.exports = async function* report(events) { // eslint-disable-line require-yield
   const titles = [];
   for await (const { type, data } of events) {
     if (type === "test:start") titles.splice(data.nesting, Infinity, data.name);

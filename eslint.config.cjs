@@ -1,0 +1,13 @@
+// `make lint` installs these packages in .tools/eslint, and puts them on NODE_PATH.
+const js = require("@eslint/js");
+const globals = require("globals");
+const typescript = require("typescript-eslint");
+
+module.exports = [
+  { ignores: [".*", "**/gen/", "**/dist/"] },
+  js.configs.recommended,
+  ...typescript.configs.recommended.map((config) => ({ ...config, files: ["**/*.ts"] })),
+  { languageOptions: { globals: globals.node } },
+  // The probes run on whichever Node a project has, and an old one needs a name after `catch`.
+  { files: ["**/*.cjs"], rules: { "no-unused-vars": ["error", { caughtErrors: "none" }] } },
+];
