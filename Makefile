@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-projects test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -125,6 +125,9 @@ test-toolchains: images
 test-recipes: images
 	{ command -v curl && command -v jq; } >/dev/null || scripts/debian-packages curl jq
 	scripts/with-tools $(PYTEST) -m slow tests/integration/frontends/test_recipes.py tests/integration/packaging/test_recipes.py
+
+test-projects: images
+	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/projects
 
 test-verdicts: images
 	$(PYTEST) $(PARALLEL) -m slow tests/integration/verification
