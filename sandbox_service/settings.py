@@ -16,6 +16,7 @@ DEFAULT_BASE_IMAGE = "debian:bookworm-slim"
 class SandboxSettings(EgressSettings):
     sandbox_image: str | None = None
     base_image: str = Field(DEFAULT_BASE_IMAGE, min_length=1)
+    conda_channel: str = Field("conda-forge", min_length=1)
     toolbox_image: str | None = None
     runtime: str | None = None
     sandbox_tls_client_ca: Path | None = None

@@ -7,7 +7,7 @@ import sys
 import docker
 
 from sandbox_service.drivers.docker.images import ensure_default_image
-from sandbox_service.settings import DEFAULT_BASE_IMAGE
+from sandbox_service.settings import SandboxSettings
 from workcell.errors import WorkcellError
 
 CURRENT_HOST = ["docker", "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]
@@ -15,7 +15,6 @@ CURRENT_HOST = ["docker", "context", "inspect", "--format", "{{.Endpoints.docker
 if not os.environ.get("DOCKER_HOST"):
     os.environ["DOCKER_HOST"] = subprocess.check_output(CURRENT_HOST, text=True).strip()
 try:
-    base_image = os.environ.get("WORKCELL_BASE_IMAGE") or DEFAULT_BASE_IMAGE
-    print(ensure_default_image(docker.from_env(), base_image))
+    print(ensure_default_image(docker.from_env(), SandboxSettings.load()))
 except WorkcellError as error:
     sys.exit(f"error: {error}")

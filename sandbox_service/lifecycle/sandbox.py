@@ -11,6 +11,7 @@ from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers.base import Driver, ImageInfo
 from sandbox_service.guest import frames, layout
 from sandbox_service.guest.frames import ProtocolError
+from sandbox_service.lifecycle.environment import base_environment
 from sandbox_service.transport.channel import Channel, GuestStream, Reply, interrupted
 from workcell._server.logs import log
 from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
@@ -25,7 +26,6 @@ GREETING_POLL_SECONDS = 1
 EXPIRY_GRACE_SECONDS = 5
 # After a call longer than this, the guest's idle timer is restarted too.
 LONG_CALL_SECONDS = 0.5
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class SandboxEndedError(Exception):
@@ -267,10 +267,9 @@ def _check_protocol(channel: Channel) -> None:
 
 
 def _prepare_request(image: ImageInfo, spec: pb.SandboxSpec, reserve: int) -> messages.Prepare:
-    fixed = {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0", "HOME": layout.HOME}
     return {
         "op": "prepare",
-        "env": {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8"} | image.env | fixed,
+        "env": base_environment(image, spec),
         "folders": sorted({*layout.WRITABLE, *image.volumes, *["/"] * spec.writable_root}),
         "disk_bytes": spec.limits.disk_bytes,
         "processes": spec.limits.processes,

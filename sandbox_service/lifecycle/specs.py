@@ -23,7 +23,7 @@ MAX_ENV_BYTES = 256 * 1024
 _LIMITS: dict[str, tuple[float, float, str]] = {
     "memory_bytes": (2 * GIB, 32 * MIB, "max_memory_bytes"),
     "cpus": (1, 0.05, "max_cpus"),
-    "processes": (256, 8, "max_processes"),
+    "processes": (1024, 8, "max_processes"),
     "disk_bytes": (4 * GIB, MIB, "max_disk_bytes"),
 }
 _SECRET_NAME = re.compile(

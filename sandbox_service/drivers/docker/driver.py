@@ -30,8 +30,6 @@ REMOVAL_SECONDS = 60
 REMOVAL_POLL_SECONDS = 0.02
 # How long closing waits for the containers of dead instances to be removed.
 SWEEP_WAIT_SECONDS = 10
-# /dev/shm counts as memory, and no kill frees it, so it must leave the guest room.
-_MAX_SHARED_MEMORY_BYTES, _SHARED_MEMORY_SHARE = 256 * MIB, 8
 _GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
 _GUEST += ["-c", "from guest.main import main; main()"]
 _HOSTNAME = "sandbox"
@@ -55,6 +53,11 @@ def can_skip_networking(engine: dict[str, Any], runtime: str | None) -> bool:
         and engine["OperatingSystem"] != "Docker Desktop"
         and not _has_user_namespace(engine)
     )
+
+
+def _shared_memory_bytes(memory_bytes: int) -> int:
+    """/dev/shm counts as memory, and no kill frees it, so it must leave the guest room."""
+    return max(memory_bytes // 8, memory_bytes // 2 - 128 * MIB)
 
 
 def _has_user_namespace(engine: dict[str, Any]) -> bool:
@@ -213,7 +216,7 @@ class DockerDriver(Driver):
             mounts=mounts,
             mem_limit=limits.memory_bytes,
             memswap_limit=limits.memory_bytes,
-            shm_size=min(limits.memory_bytes // _SHARED_MEMORY_SHARE, _MAX_SHARED_MEMORY_BYTES),
+            shm_size=_shared_memory_bytes(limits.memory_bytes),
             sysctls=kernel_parameters(self._engine.info),
             nano_cpus=int(limits.cpus * 1e9),
             pids_limit=limits.processes,

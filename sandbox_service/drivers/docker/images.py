@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import re
+import ssl
 import sys
 import tarfile
 import tempfile
@@ -23,6 +24,7 @@ from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
 from sandbox_service.guest import layout
 from sandbox_service.settings import SandboxSettings
+from workcell._server.archives import tar_of
 from workcell._server.logs import log
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -34,6 +36,7 @@ _MAX_ACCOUNTS_BYTES = 1 << 20
 # The name goes into the path of a URL, where `..` or `?` would reach another part of the engine.
 _IMAGE_NAME = re.compile(r"(?!.*\.\.)[a-zA-Z0-9][a-zA-Z0-9_.:/@-]{0,511}")
 
+_SOURCE_NAMES = ("Dockerfile", "install_toolchains.py")
 # For a build that prints nothing, and for the wait on another process's build.
 BUILD_TIMEOUT_SECONDS = 30 * 60
 LOG_LINES_IN_ERROR = 4
@@ -88,7 +91,7 @@ class Images:
 
     def _ensure_default(self) -> str:
         self._engine.read_credentials()
-        return ensure_default_image(self._engine.client, self._settings.base_image)
+        return ensure_default_image(self._engine.client, self._settings)
 
     async def _fetch(self, name: str) -> None:
         if name == self._default_name and not self._settings.sandbox_image:  # It was pruned.
@@ -177,13 +180,13 @@ def _add_account(api: Any, container: Any, archive: tarfile.TarFile, user_id: in
 
 
 def default_image_name(base_image: str) -> str:
-    digest = hashlib.sha256(_dockerfile() + base_image.encode()).hexdigest()
+    digest = hashlib.sha256(tar_of(_sources()) + base_image.encode()).hexdigest()
     return f"workcell/sandbox:{digest[:16]}"
 
 
-def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
+def ensure_default_image(client: docker.DockerClient, settings: SandboxSettings) -> str:
     """Returns the image's name. Blocks, for minutes if it has to be built."""
-    name = default_image_name(base_image)
+    name = default_image_name(base_image := settings.base_image)
     if client.api.images(name):
         return name
     print(
@@ -196,7 +199,7 @@ def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
     try:
         with filelock.FileLock(lock, timeout=BUILD_TIMEOUT_SECONDS):
             if not client.api.images(name):
-                _build(client, name, base_image)
+                _build(client, name, settings)
     except StoreError as error:
         raise FailedPreconditionError(
             "IMAGE_BUILD_FAILED",
@@ -207,23 +210,33 @@ def ensure_default_image(client: docker.DockerClient, base_image: str) -> str:
         cause = " ".join(str(error).split())
         raise FailedPreconditionError(
             "IMAGE_BUILD_FAILED",
-            f"Can't build the sandbox image from {base_image}: {cause}. Check Docker's network "
-            "access, or set WORKCELL_BASE_IMAGE or WORKCELL_SANDBOX_IMAGE to an image that it has.",
+            f"Can't build the sandbox image from {base_image}: {cause}. Check that Docker can "
+            "reach Debian's packages, PyPI and conda-forge, and name a private authority in "
+            "WORKCELL_SANDBOX_CA. Or set WORKCELL_BASE_IMAGE or WORKCELL_SANDBOX_IMAGE to an image "
+            "that Docker has.",
         ) from None
     return name
 
 
-def _dockerfile() -> bytes:
-    return resources.files("sandbox_service").joinpath("image/Dockerfile").read_bytes()
+def _sources() -> list[tuple[str, bytes]]:
+    folder = resources.files("sandbox_service") / "image"
+    return [(name, (folder / name).read_bytes()) for name in _SOURCE_NAMES]
 
 
-def _build(client: docker.DockerClient, name: str, base_image: str) -> None:
+def _authorities(settings: SandboxSettings) -> bytes:
+    """A build's downloads trust what this machine does, and the operator's authorities."""
+    files = filter(None, [ssl.get_default_verify_paths().cafile, settings.sandbox_ca])
+    return b"".join(Path(file).read_bytes() + b"\n" for file in files)
+
+
+def _build(client: docker.DockerClient, name: str, settings: SandboxSettings) -> None:
     has_bridge = any(network["Name"] == "bridge" for network in client.api.networks())
     log: deque[str] = deque(maxlen=LOG_LINES_IN_ERROR)
     for message in client.api.build(
-        fileobj=io.BytesIO(_dockerfile()),
+        fileobj=io.BytesIO(tar_of([*_sources(), ("authorities.pem", _authorities(settings))])),
+        custom_context=True,
         tag=name,
-        buildargs={"BASE_IMAGE": base_image},
+        buildargs={"BASE_IMAGE": settings.base_image, "CONDA_CHANNEL": settings.conda_channel},
         network_mode=None if has_bridge else "host",
         rm=True,
         forcerm=True,

@@ -44,7 +44,7 @@ async def test_the_defaults_are_filled_in_and_deletion_leaves_nothing(stub, engi
     limits = sandbox.spec.limits
     assert (sandbox.spec.image, sandbox.spec.ttl.seconds) == (DEBIAN_IMAGE, 1800)
     assert (limits.memory_bytes, limits.disk_bytes) == (2048 * MIB, 4096 * MIB)
-    assert (limits.cpus, limits.processes) == (1, 256)
+    assert (limits.cpus, limits.processes) == (1, 1024)
     assert sandbox.expire_time.seconds == pytest.approx(time.time() + 1800, abs=60)
     volumes, running = volumes_of(engine, box), box.exec("echo; sleep 300")
     await running.read()

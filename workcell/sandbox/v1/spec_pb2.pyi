@@ -147,7 +147,7 @@ class Limits(_message.Message):
     cpus: _builtins.float
     """CPU cores; 1 if unset."""
     processes: _builtins.int
-    """Processes and threads; 256 if unset."""
+    """Processes and threads; 1024 if unset."""
     disk_bytes: _builtins.int
     """All that commands may store; 4 GiB if unset."""
     network_bytes_per_second: _builtins.int
