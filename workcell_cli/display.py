@@ -193,6 +193,8 @@ class Display:
                 self._output("\n".join(f"[{_MARKS.get(s.state, ' ')}] {s.text}" for s in steps), "")
             case "user_message" if not event.user_message.from_service:
                 self.say(_clip(f"> {event.user_message.text}".partition("\n")[0]), "dim")
+            case "context_added" if event.context_added.path:
+                self.say(literal(_abridge(f"Instructions: {event.context_added.path}")), "dim")
             case "compacted":
                 self.say(f"Summarised {count(event.compacted.messages_replaced, 'message')}", "dim")
             case "sandbox_changed":

@@ -182,6 +182,8 @@ class Admission:
                 # Providers bind reasoning to the prompt, the tools and the messages before it.
                 initial.messages = [encode(message) for message in without_reasoning(messages)]
             initial.system, initial.tools = system, tools
+            for entry in initial.context.values():
+                entry.text = masker.text(entry.text)
             initial.goal = masker.text(_briefing(request, initial, recalled))
             images = tuple(Image(image_type(data), data) for data in request.images)
             initial.messages.append(encode(UserMessage(initial.goal, images)))
@@ -217,6 +219,7 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
     parts.append(recalled)
     if request.setup:
         parts.append(f"The sandbox is prepared with:\n{_bullets(request.setup)}")
+    parts.append(_note_on_network(request.sandbox.allowed_hosts))
     if request.checks:
         then = "the set-up runs on them, and " if request.setup else "and "
         parts.append(
@@ -234,6 +237,17 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
             + json.dumps(from_struct(request.output_schema), ensure_ascii=False)
         )
     return "\n\n".join(filter(None, parts))
+
+
+def _note_on_network(hosts: Sequence[str]) -> str:
+    if not hosts:
+        return ""
+    named = "any public host" if "*" in hosts else f"only these hosts: {', '.join(hosts)}"
+    return (
+        "Your commands have a network, through the proxy that $https_proxy names, which package "
+        f"managers, git and curl use by themselves. They may reach {named}. If the proxy refuses "
+        "a host, the command's result says so."
+    )
 
 
 def _note_on_tests(request: pb.RunTaskRequest) -> str:

@@ -74,6 +74,7 @@ async def initial_state_after(
         baseline = []
     return InitialState(
         messages=[encode(message) for message in conversation.messages],
+        context=conversation.context,
         workspace_artifact_id=state.workspace_artifact_id,
         base_commit=state.base_commit,
         files=state.files,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from google.protobuf.struct_pb2 import Struct
 
-from agent_service.journal.metadata import SubAgent
+from agent_service.journal.metadata import Context, ContextEntry, SubAgent
 from agent_service.journal.repetition import Repetition
 from agent_service.model.compaction import apply_compaction
 from agent_service.model.protocol import (
@@ -54,6 +54,7 @@ class Conversation:
     goal: str
     messages: list[Message]
     sub_agent: SubAgent | None = None
+    context: Context = field(default_factory=dict)
     plan: pb.Plan = field(default_factory=pb.Plan)
     calls: list[CallState] = field(default_factory=list)
     """Empty again once all have their results."""
@@ -79,6 +80,17 @@ class Conversation:
         if text:
             last = self.messages[-1]
             self.messages[-1] = replace(last, text=f"{last.text}\n\n{text}")
+
+    def add_context(self, path: str, entry: ContextEntry) -> None:
+        """It joins a message that the model is yet to read, and never a tool's output."""
+        if entry.digest:
+            self.context[path] = entry
+        else:
+            self.context.pop(path, None)
+        if isinstance(self.messages[-1], UserMessage):
+            self.add_to_last_message(entry.text)
+        else:
+            self.add_user_message(entry.text)
 
     def take_turn(self, message: AssistantMessage, usage: Usage, step: int, sequence: int) -> None:
         self.messages.append(message)
@@ -111,7 +123,8 @@ class Conversation:
             + (f" (after {', '.join(step.depends_on)})" if step.depends_on else "")
             for step in self.plan.steps
         ]
-        return "\n".join([self.goal, "\nYour plan:", *steps]) if steps else self.goal
+        opening = "\n\n".join([self.goal, *(entry.text for entry in self.context.values())])
+        return "\n".join([opening, "\nYour plan:", *steps]) if steps else opening
 
     def compact(self, summary: str, replaced: int, pinned: str) -> None:
         self.messages = apply_compaction(self.messages, summary, replaced, pinned)

@@ -83,6 +83,18 @@ class PastResult(BaseModel):
     artifact_id: str
 
 
+class ContextEntry(BaseModel):
+    """Something that an agent was told about the project."""
+
+    text: str
+    digest: str
+    """Of what the text was made from. Empty if that is gone, and the text says so."""
+
+
+Context = dict[str, ContextEntry]
+"""By the path of a file of instructions. The facts about the workspace have an empty one."""
+
+
 class InitialState(BaseModel):
     """What a task starts from. A continuation has its own copy, so it outlives its parent."""
 
@@ -90,6 +102,8 @@ class InitialState(BaseModel):
     tools: list[ToolSpec] = []
     goal: str = ""
     messages: list[Json] = []
+    context: Context = {}
+    """What `messages` already say about the project."""
     workspace_artifact_id: str = ""
     base_commit: str = ""
     files: Files = {}
@@ -145,5 +159,6 @@ class EventMetadata(BaseModel):
     setup_record: SetupRecord | None = None
     briefing: str = ""
     """The end of the task's first message, which is known only once the checks have run."""
+    context_digest: str = ""
     gave_up: str = ""
     command: CommandSummary | None = None

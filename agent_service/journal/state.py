@@ -8,6 +8,8 @@ from google.protobuf.json_format import ParseDict
 from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.metadata import (
     FROM_CALLER,
+    Context,
+    ContextEntry,
     EventMetadata,
     InitialState,
     PastResult,
@@ -69,6 +71,7 @@ class State:
         self.trials = {BASELINE: Trial(Runs(before))}
         self.untouched_reports = dict(initial.untouched_reports)
         self.setup_record = initial.setup_record
+        self._opening_context: Context = {}
         self._briefing = ""
         self.output_artifact_ids = set(initial.output_artifact_ids)
         self.plan_approved = initial.plan_approved
@@ -79,6 +82,9 @@ class State:
         self.main = Conversation("", initial.goal, [decode(m) for m in initial.messages])
         self.main.plan = ParseDict(initial.plan, pb.Plan())
         self.main.loss = initial.loss
+        self.main.context = dict(initial.context)
+        for path, entry in self._opening_context.items():
+            self.main.add_context(path, entry)
         self.main.add_to_last_message(self._briefing)
         for text in self.caller_messages:
             self.main.add_user_message(text)
@@ -103,9 +109,12 @@ class State:
         self.keys.add(metadata.key)
         if metadata.sub_agent:
             goal = event.user_message.text
-            self.conversations[event.parent_call_id] = Conversation(
+            child = Conversation(
                 event.parent_call_id, goal, [UserMessage(goal)], metadata.sub_agent
             )
+            for path, entry in self.main.context.items():
+                child.add_context(path, entry)
+            self.conversations[child.id] = child
             return
         conversation = self.conversations[event.parent_call_id]
         match event.WhichOneof("kind"):
@@ -119,6 +128,8 @@ class State:
                 conversation.compact(done.summary, done.messages_replaced, metadata.pinned)
             case "user_message":
                 self._message(conversation, event.user_message.text, metadata.topic)
+            case "context_added":
+                self._add_context(conversation, event.context_added, metadata.context_digest)
             case "plan":
                 conversation.plan = event.plan
             case "tool_call":
@@ -186,6 +197,12 @@ class State:
             conversation.loss = ""
         elif topic == "repetition":
             conversation.repetition.warned()
+
+    def _add_context(self, conversation: Conversation, added: pb.ContextAdded, digest: str) -> None:
+        entry = ContextEntry(text=added.text, digest=digest)
+        conversation.add_context(added.path, entry)
+        if not self.spending.steps:
+            self._opening_context[added.path] = entry
 
     def _announce(self, call: CallState, event: pb.Event) -> None:
         announced = call.announced = event.tool_call

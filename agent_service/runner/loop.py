@@ -7,6 +7,7 @@ from agent_service.journal.conversation import Conversation
 from agent_service.journal.metadata import FROM_CALLER, EventMetadata
 from agent_service.journal.repetition import STOP_AT_REPEATS
 from agent_service.runner.model_turn import correct_written_call, take_model_turn
+from agent_service.runner.project_context import ProjectContext
 from agent_service.runner.run import Run
 from agent_service.runner.sub_agents import run_sub_agent
 from agent_service.runner.tool_executor import ToolExecutor
@@ -21,6 +22,7 @@ REPETITION_WARNING = (
 async def run_agent(run: Run, conversation: Conversation) -> str:
     """Runs one agent until it answers."""
     executor = ToolExecutor(run, conversation, partial(run_sub_agent, run_agent, run, conversation))
+    project = ProjectContext(run, conversation)
     while True:
         await executor.run_calls()
         await correct_written_call(run, conversation)
@@ -29,6 +31,7 @@ async def run_agent(run: Run, conversation: Conversation) -> str:
             raise TaskFailedError("GAVE_UP", conversation.gave_up)
         if conversation.answer is not None:
             return conversation.answer
+        await project.update()
         run.workspace.save_soon()
         await run.services.store.accounts.check(run.journal.claim.tenant)
         run.state.spending.check(run.request.budget, run.turns_under_way)

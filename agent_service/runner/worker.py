@@ -24,6 +24,7 @@ from agent_service.runner import completion
 from agent_service.runner.completion import abort, cause_of
 from agent_service.runner.loop import run_agent
 from agent_service.runner.model_turn import model_request
+from agent_service.runner.project_context import ProjectContext
 from agent_service.runner.run import Run, Services
 from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Priority
@@ -218,7 +219,7 @@ async def _prepare(run: Run) -> None:
         return
     if request.workspace.HasField("git") and not state.base_commit:
         await clone(run.journal, run.workspace.provisioner, request)
-    await run_baseline(run.workspace)
+    await run_baseline(run.workspace, ProjectContext(run, state.main).update_from)
     tried = bool(request.checks)
     if not tried and (request.setup or request.sandbox.ByteSize() or state.workspace_artifact_id):
         await run.workspace.ready()

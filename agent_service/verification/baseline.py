@@ -1,6 +1,7 @@
 """Runs the checks before the agent starts, to have something to compare with."""
 
 import re
+from collections.abc import Awaitable, Callable
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata
@@ -21,13 +22,19 @@ _MISSING_FILE = re.compile(
 _INSTALLED = re.compile(r"^/(?!workspace/)|^~|(^|/)(node_modules|\.?venv|\.tox)/")
 
 
-async def run_baseline(workspace: Workspace) -> None:
-    """Ends the task, before any model call, if a check can't even start."""
+async def run_baseline(
+    workspace: Workspace, on_prepared: Callable[[Prepared], Awaitable[None]]
+) -> None:
+    """Ends the task, before any model call, if a check can't even start.
+
+    `on_prepared` may look at the checks' sandbox, as the agent's own may not be built for a while.
+    """
     request, state = workspace.request, workspace.state
     done = state.trials[BASELINE].patched.checks
 
     async def try_checks(prepared: Prepared) -> None:
         sandbox = prepared.sandbox
+        await on_prepared(prepared)
         for number, command in enumerate(request.checks, 1):
             key = f"{BASELINE}-check-{number}"
             check, report = await run_check(workspace, sandbox, key, command, is_patched=False)

@@ -1,4 +1,4 @@
-"""The tools that look at the workspace."""
+"""The tools that look at the workspace, and at the libraries that are installed outside it."""
 
 import codecs
 from collections.abc import AsyncIterator
@@ -28,12 +28,15 @@ _UTF8 = "utf-8-sig"
 _UNDECODED = "[\ufffd can stand for a byte that is not UTF-8: leave it out of an edit]"
 
 Path = Annotated[str, Field(description="Relative to /workspace, or absolute within it.")]
+ReadablePath = Annotated[
+    str, Field(description="In the workspace, or the absolute path of an installed library.")
+]
 
 
 @tool(Effect.READS)
 async def read_file(
     context: ToolContext,
-    path: Path,
+    path: ReadablePath,
     offset: Annotated[int, Field(ge=0, description="The first line to show, from 1.")] = 1,
     limit: Annotated[int, Field(ge=1, description="How many lines to show.")] = DEFAULT_LINES,
     *,
@@ -55,7 +58,7 @@ async def read_file(
 
     if stored := context.stored_output(path):
         return Output(await _page(_folded_lines(stored), offset, limit))
-    request = sandbox_pb.ReadFileRequest(path=path)
+    request = sandbox_pb.ReadFileRequest(path=path, allow_libraries=True)
     return await context.read(
         lambda sandbox: sandbox.read_file(
             request, lambda replies: show(reply.data async for reply in replies)
@@ -117,10 +120,10 @@ async def _folded_lines(pieces: AsyncIterator[bytes]) -> AsyncIterator[str]:
 
 
 @tool(Effect.READS)
-async def list_dir(context: ToolContext, path: Path = ".") -> str:
+async def list_dir(context: ToolContext, path: ReadablePath = ".") -> str:
     """List one folder, hidden entries included. Folders end in a slash, files show their size in
     bytes, and links their target."""
-    request = sandbox_pb.ListDirectoryRequest(path=path, page_size=MAX_LISTED)
+    request = sandbox_pb.ListDirectoryRequest(path=path, page_size=MAX_LISTED, allow_libraries=True)
     listing = await context.read(lambda sandbox: sandbox.list_directory(request))
     lines = [
         {
@@ -137,11 +140,13 @@ async def list_dir(context: ToolContext, path: Path = ".") -> str:
 async def glob(
     context: ToolContext,
     pattern: Annotated[str, Field(min_length=1, description="Such as *.py or src/**/test_*.ts.")],
-    path: Path = ".",
+    path: ReadablePath = ".",
 ) -> str:
     """Find files by name. A pattern with no slash matches at any depth. Skips .git and what
     .gitignore names."""
-    request = sandbox_pb.GlobRequest(pattern=pattern, path=path, max_results=MAX_LISTED)
+    request = sandbox_pb.GlobRequest(
+        pattern=pattern, path=path, max_results=MAX_LISTED, allow_libraries=True
+    )
     found = await context.read(lambda sandbox: sandbox.glob(request))
     return _listing(list(found.paths), found.truncated, "[no file matches]")
 
@@ -150,14 +155,19 @@ async def glob(
 async def grep(
     context: ToolContext,
     pattern: Annotated[str, Field(min_length=1, description="A regular expression (ripgrep's).")],
-    path: Path = ".",
+    path: ReadablePath = ".",
     glob: Annotated[str, Field(description="Only files that match this, such as *.py.")] = "",
     ignore_case: bool = False,
 ) -> str:
     """Search the contents of files, and get path:line:text for each match. Skips binary files,
     .git and what .gitignore names. Escape ( [ { . + * ? | to match them literally."""
     request = sandbox_pb.GrepRequest(
-        pattern=pattern, path=path, glob=glob, ignore_case=ignore_case, max_results=MAX_MATCHES
+        pattern=pattern,
+        path=path,
+        glob=glob,
+        ignore_case=ignore_case,
+        max_results=MAX_MATCHES,
+        allow_libraries=True,
     )
     found = await context.read(lambda sandbox: sandbox.grep(request))
     # A search must not show what a rule keeps from `read_file`.

@@ -1,5 +1,6 @@
 """The tools that run commands."""
 
+import re
 import shlex
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -28,6 +29,17 @@ Timeout = Annotated[
 _REPLACED = (
     "The set-up has run on your changes, in a new sandbox that is now yours. Running processes, "
     "ignored files, changes to .git and files outside /workspace did not come along."
+)
+# How programs report that a name can't be looked up. It reads like a fault that would pass.
+_FAILED_LOOKUP = re.compile(
+    r"getaddrinfo (EAI_AGAIN|ENOTFOUND) |Temporary failure (in name resolution|resolving ')"
+    r"|Could(?: not|n't) resolve host|java\.net\.UnknownHostException: |dial tcp: lookup "
+    r"|: bad address '|unable to resolve host address|failed to lookup address information"
+)
+_NO_NETWORK = "[this sandbox has no network, so trying again, or another host, will not help]"
+_PROXY_ONLY = (
+    "[this sandbox has no DNS: a program reaches the allowed hosts only through the proxy that "
+    "$https_proxy names]"
 )
 
 
@@ -104,7 +116,10 @@ async def _output_of(
     request.offset = 0  # a read may be tried again, in another sandbox
     ran = await context.exec(sandbox, request)
     summary = ran.summary(request.command or shlex.join(request.argv))
-    return Output(ran.text() or "[no output]", command=summary)
+    lines = [ran.text() or "[no output]"]
+    if _FAILED_LOOKUP.search(ran.output) and not ran.exit.refused_hosts:
+        lines.append(_PROXY_ONLY if context.request.sandbox.allowed_hosts else _NO_NETWORK)
+    return Output("\n".join(lines), command=summary)
 
 
 async def _refuse_if_outside(sandbox: SandboxHandle, path: str) -> None:
@@ -129,8 +144,8 @@ async def run_setup(
     ] = False,
 ) -> str:
     """Run the task's set-up again, on your changes. Use it to install a dependency that you have
-    just declared in the project's manifest, since you have no network yourself. It takes as long
-    as a fresh install. If it fails, your sandbox stays as it was."""
+    just declared in the project's manifest: the set-up may download where you can't. It takes as
+    long as a fresh install. If it fails, your sandbox stays as it was."""
     if not context.request.setup:
         raise ToolError("This task has no set-up.")
     try:

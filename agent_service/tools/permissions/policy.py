@@ -29,6 +29,7 @@ _DESTRUCTIVE = re.compile(
     r"|git push (.* )?(-f|--force|--mirror)( |$)"
 )
 MAX_PATTERN_CHARS = 500
+MAX_LIBRARY_DEPTH = 32
 
 _ACTIONS = (pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY)
 _TOOL_GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]*")
@@ -107,7 +108,7 @@ def _applying(
         number: rule
         for number, rule in enumerate(rules, 1)
         if _tool_matches(rule, tool.name)
-        and (not rule.path or (path and _path_matches(rule.path, path)))
+        and (not rule.path or (path and _path_matches(rule, path)))
     }
 
 
@@ -129,9 +130,20 @@ def _tool_matches(rule: pb.PermissionRule, name: str) -> bool:
     )
 
 
-def _path_matches(pattern: str, path: str) -> bool:
-    patterns = PathPatterns([pattern])
-    return patterns.match(path) or patterns.match(f"{path}/")
+def _path_matches(rule: pb.PermissionRule, path: str) -> bool:
+    """A library outside the workspace may be an installed copy of the project.
+
+    So a rule that restricts also matches any end of its path, and one that allows never does.
+    """
+    forms = [path]
+    if path.startswith("../"):
+        if rule.action == ALLOW:
+            return False
+        names = [name for name in path.split("/") if name != ".."]
+        starts = {0, *range(len(names))[-MAX_LIBRARY_DEPTH:]}
+        forms = ["/".join(names[start:]) for start in starts]
+    patterns = PathPatterns([rule.path])
+    return any(patterns.match(form) or patterns.match(f"{form}/") for form in forms)
 
 
 def _command_matches(rule: pb.PermissionRule, command: Words) -> bool:

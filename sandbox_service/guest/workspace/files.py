@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from ..frames import RpcError
 from .context import CHUNK_BYTES, Context, Json, draft_name, open_folder, resolve, shown
+from .libraries import resolve_for_reading
 from .text_format import Text
 
 if TYPE_CHECKING:
@@ -48,7 +49,10 @@ def _in_format_of(real: str, path: str, source: BinaryIO) -> tuple[BinaryIO, str
 
 
 def read_file(request: "pb.ReadFileRequest", context: Context) -> Json:
-    with open_regular(resolve(request.path, request.allow_outside_workspace)) as file:
+    real = resolve_for_reading(
+        request.path, request.allow_libraries, request.allow_outside_workspace
+    )
+    with open_regular(real) as file:
         # Stops at today's size, so that a growing log ends. Files in /proc claim to be empty.
         size = os.fstat(file.fileno()).st_size or context.disk_bytes
         offset = min(request.offset, size)
@@ -66,7 +70,9 @@ def list_directory(request: "pb.ListDirectoryRequest", context: Context) -> Json
     except ValueError:
         message = "Pass next_page_token on as it came."
         raise RpcError("INVALID_ARGUMENT", "BAD_PAGE_TOKEN", message) from None
-    real = resolve(request.path, request.allow_outside_workspace)
+    real = resolve_for_reading(
+        request.path, request.allow_libraries, request.allow_outside_workspace
+    )
     entries: list[Json] = []
     token, size, page_size = "", 0, request.page_size or DEFAULT_PAGE_SIZE
     with open_folder(real) as folder:

@@ -3,6 +3,7 @@
 isort:skip_file
 Relative paths start at /workspace. A path that leads out of it, through a symlink too, is
 PERMISSION_DENIED with the reason OUTSIDE_WORKSPACE, unless the request has allow_outside_workspace.
+allow_libraries admits only installed libraries, each by its real path, with no symlink in it.
 Names that are not UTF-8 are reported with U+FFFD.
 """
 
@@ -149,6 +150,7 @@ class ReadFileRequest(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     MAX_BYTES_FIELD_NUMBER: _builtins.int
     ALLOW_OUTSIDE_WORKSPACE_FIELD_NUMBER: _builtins.int
+    ALLOW_LIBRARIES_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -159,6 +161,8 @@ class ReadFileRequest(_message.Message):
     """At most this many bytes; all if unset."""
     allow_outside_workspace: _builtins.bool
     """Lets the path be anywhere in the sandbox."""
+    allow_libraries: _builtins.bool
+    """Lets the path be in an installed library, such as one in site-packages or /usr/include."""
     def __init__(
         self,
         *,
@@ -167,10 +171,11 @@ class ReadFileRequest(_message.Message):
         offset: _builtins.int = ...,
         max_bytes: _builtins.int = ...,
         allow_outside_workspace: _builtins.bool = ...,
+        allow_libraries: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_outside_workspace", b"allow_outside_workspace", "max_bytes", b"max_bytes", "offset", b"offset", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_libraries", b"allow_libraries", "allow_outside_workspace", b"allow_outside_workspace", "max_bytes", b"max_bytes", "offset", b"offset", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -440,6 +445,7 @@ class ListDirectoryRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     ALLOW_OUTSIDE_WORKSPACE_FIELD_NUMBER: _builtins.int
+    ALLOW_LIBRARIES_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -450,6 +456,8 @@ class ListDirectoryRequest(_message.Message):
     """From the previous page."""
     allow_outside_workspace: _builtins.bool
     """Lets the path be anywhere in the sandbox."""
+    allow_libraries: _builtins.bool
+    """Lets the path be in an installed library, such as one in site-packages or /usr/include."""
     def __init__(
         self,
         *,
@@ -458,10 +466,11 @@ class ListDirectoryRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         allow_outside_workspace: _builtins.bool = ...,
+        allow_libraries: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_outside_workspace", b"allow_outside_workspace", "page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_libraries", b"allow_libraries", "allow_outside_workspace", b"allow_outside_workspace", "page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -543,6 +552,7 @@ class GlobRequest(_message.Message):
     PATTERN_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     MAX_RESULTS_FIELD_NUMBER: _builtins.int
+    ALLOW_LIBRARIES_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     pattern: _builtins.str
@@ -551,6 +561,8 @@ class GlobRequest(_message.Message):
     """The folder to search; /workspace if unset."""
     max_results: _builtins.int
     """At most this many paths; 1,000 if unset."""
+    allow_libraries: _builtins.bool
+    """Lets the path be in an installed library, such as one in site-packages or /usr/include."""
     def __init__(
         self,
         *,
@@ -558,10 +570,11 @@ class GlobRequest(_message.Message):
         pattern: _builtins.str = ...,
         path: _builtins.str = ...,
         max_results: _builtins.int = ...,
+        allow_libraries: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_results", b"max_results", "path", b"path", "pattern", b"pattern", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_libraries", b"allow_libraries", "max_results", b"max_results", "path", b"path", "pattern", b"pattern", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -579,7 +592,7 @@ class GlobResponse(_message.Message):
     """Whether there were more."""
     @_builtins.property
     def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Sorted, and relative to /workspace."""
+        """Sorted, and relative to /workspace. Those of a library outside it are absolute."""
 
     def __init__(
         self,
@@ -607,6 +620,7 @@ class GrepRequest(_message.Message):
     GLOB_FIELD_NUMBER: _builtins.int
     IGNORE_CASE_FIELD_NUMBER: _builtins.int
     MAX_RESULTS_FIELD_NUMBER: _builtins.int
+    ALLOW_LIBRARIES_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     pattern: _builtins.str
@@ -619,6 +633,8 @@ class GrepRequest(_message.Message):
     """Ignores the case of letters."""
     max_results: _builtins.int
     """At most this many lines; 200 if unset."""
+    allow_libraries: _builtins.bool
+    """Lets the path be in an installed library, such as one in site-packages or /usr/include."""
     def __init__(
         self,
         *,
@@ -628,10 +644,11 @@ class GrepRequest(_message.Message):
         glob: _builtins.str = ...,
         ignore_case: _builtins.bool = ...,
         max_results: _builtins.int = ...,
+        allow_libraries: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["glob", b"glob", "ignore_case", b"ignore_case", "max_results", b"max_results", "path", b"path", "pattern", b"pattern", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_libraries", b"allow_libraries", "glob", b"glob", "ignore_case", b"ignore_case", "max_results", b"max_results", "path", b"path", "pattern", b"pattern", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -675,7 +692,7 @@ class GrepMatch(_message.Message):
     LINE_NUMBER_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """Relative to /workspace."""
+    """Relative to /workspace, or absolute for a library outside it."""
     line_number: _builtins.int
     """Counted from 1."""
     text: _builtins.str
