@@ -9,8 +9,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from workcell._client.folder import fingerprints
+from workcell._client.folder import PackedFolder, fingerprints
 from workcell._client.git import blank_repository, git, repository_prefix
+from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, WorkcellError
 from workcell.settings import Settings
 
@@ -29,14 +30,23 @@ def save(task_id: str, diff: bytes) -> Path:
     return path.absolute()
 
 
-def apply_command(folder: Path, patch: Path) -> str:
+def apply_command(folder: Path, patch: Path, *options: str) -> str:
     """What the user can type. In a repository's subfolder, a plain `git apply` skips every file."""
     command = ["git"] if folder.resolve() == Path.cwd() else ["git", "-C", str(folder)]
-    command.append("apply")
+    command += ["apply", *options]
     with suppress(WorkcellError):
         if prefix := repository_prefix(folder):
             command.append(f"--directory={prefix}")
     return shlex.join([*command, str(patch)])
+
+
+def undo_notice(packed: PackedFolder, folder: Path, task_id: str, patch: pb.Patch) -> str:
+    """Keeps an applied patch that may have the only copy of some work, as after a `git stash`."""
+    if not (changed := sorted(packed.uncommitted.intersection(patch.changed_files))):
+        return ""
+    more = f" and {len(changed) - 1} more" if changed[1:] else ""
+    command = apply_command(folder, save(task_id, patch.diff), "--reverse")
+    return f"You had uncommitted changes in {changed[0]}{more}. To undo the patch: {command}"
 
 
 class Checkout:

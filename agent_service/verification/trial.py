@@ -1,9 +1,12 @@
 """Tries a patch as the caller's CI would: the files, the patch, the setup, then the checks."""
 
+import inspect
+import shlex
 from dataclasses import dataclass, replace
 from functools import partial
 
 from agent_service.journal.metadata import EventMetadata, Judgement
+from agent_service.verification import commit
 from agent_service.verification.checks import check_id, run_check
 from agent_service.verification.judges import Judges, Originals, find_judges
 from agent_service.workspace.changes import Changes, changes_between, path_name, undo
@@ -11,6 +14,7 @@ from agent_service.workspace.patches import PathRules, read_patch
 from agent_service.workspace.provision import Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.setup import PatchedSetupError
+from agent_service.workspace.toolbox import PYTHON
 from agent_service.workspace.workspace import Workspace
 from workcell._common.retries import source_of
 from workcell.agent import v1 as pb
@@ -18,16 +22,7 @@ from workcell.sandbox import v1 as sandbox_pb
 
 MAX_LISTED_FILES = 200
 
-# Plumbing, so that no hook runs and only the patch's files are committed.
-_COMMIT = """test -e .git || exit 0
-git() { command git -c safe.directory='*' -c core.hooksPath=/dev/null -c core.fsmonitor=false \\
-  -c user.name=Workcell -c user.email=workcell@localhost -c commit.gpgSign=false "$@"; }
-git update-index -q --add --remove --replace -z --stdin
-git update-index -q --refresh
-parent=$(git rev-parse -q --verify HEAD)
-commit=$(git commit-tree ${parent:+-p "$parent"} -m 'Apply the patch' "$(git write-tree)")
-git update-ref HEAD "$commit"
-"""
+_COMMIT = shlex.join([*PYTHON, "-c", inspect.getsource(commit)])
 
 
 class ProtectedChangeError(Exception):

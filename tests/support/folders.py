@@ -27,6 +27,13 @@ def repository(folder, files):
     return folder
 
 
+def commit(folder, message, files):
+    """Commits these files, and what is staged."""
+    git(write(folder, files), "add", "--force", "--", *files)
+    git(folder, "commit", "--quiet", "--message", message)
+    return git(folder, "rev-parse", "HEAD").decode().strip()
+
+
 def contents(folder):
     """Every name under a folder, but git's own, with its mode and bytes."""
     return {

@@ -14,7 +14,8 @@ from typing import IO, Self
 
 from pathspec import GitIgnoreSpec
 
-from workcell._client.git import blank_repository, git, repository_prefix
+from workcell._client.git import blank_repository, git, is_ignored, repository_prefix
+from workcell._client.repositories import write_repositories
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 
 MAX_FOLDER_BYTES = 1024**3
@@ -29,6 +30,8 @@ _LEFT_OUT = GitIgnoreSpec.from_lines(
 class PackedFolder:
     archive: IO[bytes]
     fingerprints: dict[str, str]
+    """Of the files alone, so a commit changes none."""
+    uncommitted: set[str]
 
     def __enter__(self) -> Self:
         return self
@@ -37,9 +40,9 @@ class PackedFolder:
         self.archive.close()
 
 
-def pack(folder: Path) -> PackedFolder:
+def pack(folder: Path, *, with_history: bool = True) -> PackedFolder:
     """A tar of what git would track or add, as it is on disk now."""
-    packed = PackedFolder(tempfile.TemporaryFile(), {})  # noqa: SIM115
+    packed = PackedFolder(tempfile.TemporaryFile(), {}, set())  # noqa: SIM115
     with tarfile.open(fileobj=packed.archive, mode="w") as tar:
         # This member tells the service not to unwrap a lone top folder.
         top = tarfile.TarInfo(".")
@@ -48,7 +51,20 @@ def pack(folder: Path) -> PackedFolder:
         for member, content in _members(folder):
             tar.addfile(member, BytesIO(content))
             packed.fingerprints[member.name] = _fingerprint(member, content)
+        if with_history:
+            with tempfile.TemporaryDirectory(prefix="workcell-git-") as name:
+                made = Path(name)
+                changed = write_repositories(folder.resolve(), packed.fingerprints, made)
+                packed.uncommitted.update(changed)
+                for path in sorted(made.iterdir()):
+                    tar.add(path, path.name, filter=_without_owner)
     return packed
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.mode, member.mtime = 0o755 if member.isdir() else 0o644, int(member.mtime)
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member
 
 
 def fingerprints(folder: Path) -> dict[str, str]:
@@ -111,16 +127,7 @@ def _names(folder: Path) -> set[str]:
 
     if repository_prefix(folder) is not None:
         names = listed("ls-files", "-z", "--cached") | addable()
-        if names or not _is_ignored(folder):
+        if names or not is_ignored(folder):
             return names
     with blank_repository() as repository:
         return addable(*repository)
-
-
-def _is_ignored(folder: Path) -> bool:
-    """A project that lies in an ignored folder of some repository is no part of that repository."""
-    try:
-        git(folder, "check-ignore", "--quiet", f"../{folder.name}")
-    except FailedPreconditionError:
-        return False
-    return True

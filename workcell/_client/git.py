@@ -1,44 +1,31 @@
-"""Runs git in a user's folder, without running anything that the folder's repository names."""
+"""Git in a user's folder, with errors that are fit for the user."""
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from workcell._common.history.git import Git, GitError
 from workcell.errors import ConfigurationError, FailedPreconditionError
 
-TIMEOUT_SECONDS = 300
-
-_INERT = ["-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}"]
 _EXACT_BYTES = "* -text -eol -crlf -filter -ident -working-tree-encoding\n"
 
 
 def git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
-    # Inside a hook, GIT_DIR and its like name another repository.
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("GIT_") or name.startswith(("GIT_CONFIG", "GIT_CEILING"))
-    }
     try:
-        done = subprocess.run(
-            ["git", "-C", folder, *_INERT, *arguments],
-            input=stdin,
-            capture_output=True,
-            env=environment | {"LC_ALL": "C", "GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": ""},
-            timeout=TIMEOUT_SECONDS,
-            start_new_session=True,  # Ctrl-C must not stop it half-way through a patch
-        )
+        with git_errors():
+            return Git(folder)(*arguments, stdin=stdin)
     except FileNotFoundError:
         raise ConfigurationError("Working on a folder needs git. Install it.") from None
-    except subprocess.TimeoutExpired:
-        raise FailedPreconditionError("GIT_FAILED", f"git does not finish in {folder}.") from None
-    if done.returncode:
-        said = " ".join(done.stderr.decode(errors="replace").split())
-        raise FailedPreconditionError("GIT_FAILED", f"git failed in {folder}: {said}")
-    return done.stdout
+
+
+@contextmanager
+def git_errors(cure: str = "") -> Iterator[None]:
+    try:
+        yield
+    except GitError as error:
+        raise FailedPreconditionError("GIT_FAILED", f"{error}{cure}") from None
 
 
 def repository_prefix(folder: Path) -> str | None:
@@ -50,6 +37,15 @@ def repository_prefix(folder: Path) -> str | None:
         if "not a git repository" in error.message:
             return None
         raise
+
+
+def is_ignored(folder: Path) -> bool:
+    """A project that lies in an ignored folder of some repository is no part of that repository."""
+    try:
+        git(folder, "check-ignore", "--quiet", f"../{folder.name}")
+    except FailedPreconditionError:
+        return False
+    return True
 
 
 @contextmanager

@@ -91,7 +91,7 @@ class Sandbox:
     async def upload(self, folder: Path | str) -> None:
         """Copies what git would track or add there into the workspace."""
         first = pb.UploadArchiveRequest(sandbox_id=self.id, operation_id=_new_id())
-        with await asyncio.to_thread(pack, Path(folder)) as packed:
+        with await asyncio.to_thread(pack, Path(folder), with_history=False) as packed:
             await self.client.send(self.client.stub.UploadArchive, first, source_of(packed.archive))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import sys
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
@@ -52,7 +53,7 @@ async def _chat(
 ) -> int:
     async with agent_client(options.server, options.plaintext) as client:
         request.workspace.artifact_id = await client.upload_artifact(packed.archive)
-        chat = Chat(client, request, patches.Checkout(options.folder, packed.fingerprints), stop)
+        chat = Chat(client, request, options.folder, packed, stop)
         try:
             await chat.converse()
         finally:
@@ -62,11 +63,17 @@ async def _chat(
 
 class Chat:
     def __init__(
-        self, client: Client, first: pb.RunTaskRequest, checkout: patches.Checkout, stop: Stop
+        self,
+        client: Client,
+        first: pb.RunTaskRequest,
+        folder: Path,
+        packed: PackedFolder,
+        stop: Stop,
     ) -> None:
         self._client = client
         self._first = first
-        self._checkout = checkout
+        self._packed = packed
+        self._checkout = patches.Checkout(folder, packed.fingerprints)
         self._stop = stop
         self._display = Display()
         self._turns: list[pb.Event] = []  # each turn's `finished`
@@ -154,6 +161,10 @@ class Chat:
         else:
             await asyncio.to_thread(self._checkout.apply, diff)
             self._display.say(f"Applied, {'' if self._result.verified else 'un'}verified.", "green")
+            if diff:
+                folder, task_id = self._checkout.folder, self._turns[-1].task_id
+                if notice := patches.undo_notice(self._packed, folder, task_id, self._result.patch):
+                    self._display.say(notice)
 
 
 def _history() -> History:

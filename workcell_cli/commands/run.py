@@ -56,6 +56,10 @@ async def _run(
             if code or (options.check and not result.verified):
                 notify("Not applied: the task did not succeed.")
             elif await asyncio.to_thread(_apply, checkout, result, saved):
+                if notice := patches.undo_notice(
+                    packed, options.folder, last.task_id, result.patch
+                ):
+                    notify(notice)
                 return 0
             code = code or FAILED
         notify(f"The patch is saved. To apply it: {patches.apply_command(options.folder, saved)}")

@@ -1,5 +1,6 @@
 """Which new files stay out of a snapshot."""
 
+import os
 import re
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from .programs import Program
 
 CHECK_SECONDS = 120
+MAX_OUTER_RULES_BYTES = 1024 * 1024
+# The rules from above the workspace, if that is part of a repository.
+_OUTER_RULES = ".git/info/outer-ignore"
 
 # Only names that nobody gives to work of their own: `build`, `dist` and `vendor` are not here.
 _CACHE_NAMES = frozenset(
@@ -33,6 +37,18 @@ def is_cache(name: bytes) -> bool:
 
 def git_refuses(name: bytes, is_symlink: bool) -> bool:
     return bool(_LIKE_DOT_GIT.search(name)) or (is_symlink and name.lower() == b".gitmodules")
+
+
+def keep_outer_rules() -> None:
+    """Call it for the first snapshot only, so that nothing done to `.git` later has a say."""
+    if os.path.isfile(path := f"{WORKSPACE}/{_OUTER_RULES}"):
+        os.makedirs(f"{git_dir()}/info", exist_ok=True)
+        with open(path, "rb") as rules, open(f"{git_dir()}/info/exclude", "wb") as kept:
+            kept.write(rules.read(MAX_OUTER_RULES_BYTES))
+
+
+def has_outer_rules() -> bool:
+    return os.path.exists(f"{git_dir()}/info/exclude")
 
 
 class GitIgnores:

@@ -12,7 +12,14 @@ from ..frames import RpcError
 from ..layout import DRAFT_PREFIX, STATE, WORKSPACE
 from .context import CHUNK_BYTES, Context, Json, clipped, is_in_workspace, lock, shown
 from .excluded_edits import Edits, Version, recorded_version
-from .ignores import CACHE_MARKERS, GitIgnores, git_refuses, is_cache
+from .ignores import (
+    CACHE_MARKERS,
+    GitIgnores,
+    git_refuses,
+    has_outer_rules,
+    is_cache,
+    keep_outer_rules,
+)
 from .objects import ObjectWriter
 
 if TYPE_CHECKING:
@@ -77,10 +84,13 @@ def record(context: Context, new_files: int = 0, paths: Iterable[str] = ()) -> J
         history = History()
         before = (history.root, len(history.excluded), dict(history.edits))
         objects = ObjectWriter()
+        if not history.root:
+            keep_outer_rules()
         try:
             with _Walk(context, history, objects, new_files) as walk:
                 focus = _focus(paths) if history.root else None
-                root = walk.folder(b"", history.root or _NO_FOLDER, focus, rules=0, closed=False)
+                rules = int(has_outer_rules())
+                root = walk.folder(b"", history.root or _NO_FOLDER, focus, rules, closed=False)
             assert root
             if new_files == NEW_FILES_EXCLUDE_CHANGES and history.root:
                 _exclude_edits(history.edits, b"", history.root, root)

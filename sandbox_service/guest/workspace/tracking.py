@@ -75,7 +75,7 @@ def _file_use() -> Json:
     read: dict[bytes, None] = {}
     changed = []
     for path, stamp in stamps.items():
-        in_git = path.startswith(_GIT + b"/")
+        in_git = _GIT in path.split(b"/")[:-1]
         try:
             status = os.lstat(top + path)
             # A file that was moved, linked or given a time may have been read with no other trace.
@@ -83,7 +83,7 @@ def _file_use() -> Json:
         except OSError:
             was_changed = was_read = True
         if was_changed or was_read:
-            read[_GIT if in_git else path] = None
+            read[_GIT if in_git and not _outlasts_commit(top, path, was_changed) else path] = None
         if was_changed and not in_git:
             changed.append(path)
     created = [path for path, _ in _walk(top, into_caches=False) if path not in stamps]
@@ -94,6 +94,14 @@ def _file_use() -> Json:
         "changed_paths": _encoded(changed),
         "created_paths": _encoded(created),
     }
+
+
+def _outlasts_commit(top: bytes, path: bytes, was_changed: bool) -> bool:
+    """Even `git config --global` reads these two, and learns nothing of the files from them."""
+    if path == b".git/HEAD" and not was_changed:
+        with open(top + path, "rb") as head:
+            return head.read(4) == b"ref:"
+    return path == b".git/config"
 
 
 def _encoded(paths: list[bytes]) -> list[str]:

@@ -497,29 +497,41 @@ Global___Workspace: _TypeAlias = Workspace  # noqa: Y015
 
 @_typing.final
 class GitSource(_message.Message):
-    """A repository at one commit."""
+    """A repository at one commit, with that commit's recent history, submodules and LFS files."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     URL_FIELD_NUMBER: _builtins.int
     REF_FIELD_NUMBER: _builtins.int
     CREDENTIAL_FIELD_NUMBER: _builtins.int
+    NO_SUBMODULES_FIELD_NUMBER: _builtins.int
+    NO_LFS_FIELD_NUMBER: _builtins.int
+    MAX_COMMITS_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     """An http or https URL."""
     ref: _builtins.str
     """A branch, tag or full commit id; the default branch if unset. Resolved once: see Patch.base_commit."""
     credential: _builtins.str
-    """A token, or `user:password`. The agent can never read it."""
+    """A token, or `user:password`. It is sent only to the URL's host, and the agent can never read it."""
+    no_submodules: _builtins.bool
+    """Leaves the submodules' folders empty."""
+    no_lfs: _builtins.bool
+    """Leaves Git LFS files as pointers."""
+    max_commits: _builtins.int
+    """How many commits of history the sandboxes get, with this one; the default and the ceiling is 1,000."""
     def __init__(
         self,
         *,
         url: _builtins.str = ...,
         ref: _builtins.str = ...,
         credential: _builtins.str = ...,
+        no_submodules: _builtins.bool = ...,
+        no_lfs: _builtins.bool = ...,
+        max_commits: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["credential", b"credential", "ref", b"ref", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credential", b"credential", "max_commits", b"max_commits", "no_lfs", b"no_lfs", "no_submodules", b"no_submodules", "ref", b"ref", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

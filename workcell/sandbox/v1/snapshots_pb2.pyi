@@ -434,7 +434,9 @@ class ListFileUseResponse(_message.Message):
     """
     @_builtins.property
     def read_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """The files that were read or changed. `.git` stands for all in that folder."""
+        """The files that were read or changed. `.git` stands for all in any such folder, except the two that a
+        commit leaves as they are: `.git/config`, and a `.git/HEAD` that names a branch.
+        """
 
     @_builtins.property
     def changed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:

@@ -7,11 +7,11 @@ SETTINGS = b"TOKEN = ''\nDEBUG = True\nPORT = 80\n"
 
 
 async def test_reads_and_writes_are_found_however_they_were_made(fresh):
-    names = "read redirected linked moved edited reset only-looked-at unused .git/config".split()
+    names = "read redirected linked moved edited reset only-looked-at unused .git/index".split()
     await fresh.upload(tar_of(dict.fromkeys(names, b"text")))
     await fresh.call("TrackFiles")
     await fresh.sh(
-        "cat read .git/config reset; touch -a -d @0 reset; ln linked /workspace/link\n"
+        "cat read .git/index reset; touch -a -d @0 reset; ln linked /workspace/link\n"
         "mkdir -p out node_modules; mv moved out; touch node_modules/x; echo >>edited\n"
         "test -s only-looked-at; read line <redirected || true"
     )

@@ -16,6 +16,7 @@ def packed(folder):
             return {
                 member.name: member.linkname or tar.extractfile(member).read()
                 for member in tar.getmembers()[1:]
+                if not member.isdir() and ".git" not in member.name.split("/")
             }
 
 
