@@ -10,6 +10,7 @@ from workcell.errors import InvalidArgumentError
 MAX_ID_CHARS = 200
 MIN_SECRET_CHARS = 6
 TOOL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+AUTHOR = re.compile(r"(?P<name>(?=[^<>]*\w)[^<>]+) <(?P<email>[^<>\s]+)>")
 
 
 def require(condition: object, message: str, reason: str = "BAD_REQUEST") -> None:

@@ -209,6 +209,12 @@ class Display:
                     self._output(event.setup.output)
             case "check":
                 self._check(event.check)
+            case "cloned":
+                self.say(f"Cloned {event.cloned.commit}", "dim")
+            case "rebased" if event.rebased.conflicts:
+                self.say(_clip(f"Conflicts: {', '.join(event.rebased.conflicts)}"), "yellow")
+            case "push" if event.push.done:
+                self.say(f"Pushed {event.push.commit} to {event.push.branch}", "green")
             case "attempt_started":
                 attempt = event.attempt_started
                 self.say(

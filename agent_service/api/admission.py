@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-from agent_service.api.continuation import inherit, initial_state_after
+from agent_service.api.continuation import brings_base, inherit, initial_state_after
 from agent_service.api.validation import validate
 from agent_service.dispatch.protocol import Dispatcher
 from agent_service.journal.journal import stored
@@ -93,7 +93,9 @@ class Admission:
             epoch = task.epoch
             parent = await self._store.tasks.request(parent_id)
             request = await offload(inherit, parent, asked)
-            initial = await initial_state_after(self._store, task, parent, request)
+            initial = await initial_state_after(
+                self._store, task, parent, request, has_new_base=brings_base(asked)
+            )
             initial.plan_approved &= asked.permission_mode != pb.PERMISSION_MODE_PLAN
         else:
             require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
@@ -114,6 +116,8 @@ class Admission:
             initial.workspace_artifact_id = request.workspace.artifact_id
         used = {initial.workspace_artifact_id, *initial.output_artifact_ids}
         used |= {section.artifact_id for section in initial.files.values()}
+        if previous := initial.previous_base:
+            used |= {previous.artifact_id, *(each.artifact_id for each in previous.files.values())}
 
         # Ids sort by time, which is the order of a list of tasks.
         task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
@@ -229,6 +233,16 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
         parts.append(_note_on_tests(request))
     if protected := ", ".join(request.protected_paths):
         parts.append(f"Protected, so that you may not change them: {protected}.")
+    if request.HasField("publish"):
+        parts.append(
+            "Your changes are then committed and pushed for you. The push is refused if they hold "
+            "a secret, or change a submodule's files, or change CI workflows"
+            + (
+                f" other than {', '.join(request.editable_paths)}."
+                if request.editable_paths
+                else "."
+            )
+        )
     if not (initial.plan_approved and request.permission_mode == pb.PERMISSION_MODE_PLAN):
         parts.append(_MODE_NOTES.get(request.permission_mode, ""))
     if request.HasField("output_schema"):

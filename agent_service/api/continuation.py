@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from sqlalchemy import Row
 
-from agent_service.journal.metadata import InitialState
+from agent_service.journal.metadata import InitialState, PreviousBase
 from agent_service.journal.state import BASELINE, State, replay
 from agent_service.model.protocol import ToolMessage
 from agent_service.model.stored import encode
@@ -20,14 +20,22 @@ _NEVER_INHERITED = (
     *("request_id", "goal", "context", "images", "labels"),
     *("continue_task_id", "at_sequence", "secrets"),
 )
-_MERGED_BY_FIELD = ("model", "budget")
+_MERGED_BY_FIELD = ("model", "budget", "publish")
 SAVE_WAITS_SECONDS = (0.1, 0.4, 1, 2)
+MAX_INCLUDED_COMMITS = 200
+
+
+def brings_base(child: pb.RunTaskRequest) -> bool:
+    """A credential alone only replaces the inherited one."""
+    workspace = child.workspace
+    return bool(workspace.files or workspace.artifact_id or workspace.git.url or workspace.git.ref)
 
 
 def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRequest:
+    git = child.workspace.git
     require(
-        not child.workspace.ByteSize(),
-        "A continued task starts from its parent's files. Leave workspace unset.",
+        git.url or not git.ByteSize() or parent.workspace.HasField("git"),
+        "The continued task has no git workspace, so give git.url too.",
     )
     merged = pb.RunTaskRequest()
     merged.CopyFrom(parent)
@@ -36,14 +44,34 @@ def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRe
         merged.ClearField(name)  # type: ignore[arg-type]
     if child.no_default_tools:
         merged.ClearField("tools")
+    if brings_base(child):
+        _leave_base(merged, child.workspace)
+    if merged.HasField("publish"):
+        merged.publish.ClearField("message")  # like the goal, it is about one task
     merged.MergeFrom(child)
+    if child.HasField("publish") and not child.publish.ByteSize():
+        merged.ClearField("publish")
     # The files and messages may still hold the parent's secrets, even those that were replaced.
     merged.secrets[:] = sorted({*child.secrets, *parent.secrets, *parent.setup_secrets.values()})
     return merged
 
 
+def _leave_base(inherited: pb.RunTaskRequest, new: pb.Workspace) -> None:
+    """Only the same repository keeps its credential and options."""
+    old = inherited.workspace
+    if old.HasField("git") and new.HasField("git") and new.git.url in ("", old.git.url):
+        old.git.ClearField("ref")
+    else:
+        inherited.ClearField("workspace")
+
+
 async def initial_state_after(
-    store: Store, task: Row[Any], parent: pb.RunTaskRequest, request: pb.RunTaskRequest
+    store: Store,
+    task: Row[Any],
+    parent: pb.RunTaskRequest,
+    request: pb.RunTaskRequest,
+    *,
+    has_new_base: bool,
 ) -> InitialState:
     rewound = request.HasField("at_sequence")
     if not rewound and not task.finished_at:
@@ -68,15 +96,23 @@ async def initial_state_after(
             conversation.add_result(call, result, "")
 
     same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
+    same_sandbox &= not has_new_base
     kept = state.sandbox if task.finished_at and state.finished and same_sandbox else None
     baseline = state.trials[BASELINE].patched.checks
     if not same_sandbox or parent.checks != request.checks or len(baseline) < len(request.checks):
         baseline = []
-    return InitialState(
+    initial = InitialState(
         messages=[encode(message) for message in conversation.messages],
         context=conversation.context,
         workspace_artifact_id=state.workspace_artifact_id,
         base_commit=state.base_commit,
+        included_commits=state.included_commits[-MAX_INCLUDED_COMMITS:],
+        previous_base=state.initial.previous_base,
+        written=state.written,
+        is_rewound=rewound or state.initial.is_rewound,
+        base_is_patched=state.initial.base_is_patched,
+        trusted_hosts=state.initial.trusted_hosts,
+        may_have_conflicts=state.initial.may_have_conflicts,
         files=state.files,
         withheld=sorted(withheld(parent, state.files)),
         sandbox=kept and kept.model_copy(update={"inherited": True}),
@@ -92,6 +128,19 @@ async def initial_state_after(
         system=state.initial.system,
         tools=state.initial.tools,
     )
+    if has_new_base:
+        # An earlier continuation may have ended before its merge, and then that is still to do.
+        previous = initial.previous_base = initial.previous_base or PreviousBase(
+            artifact_id=state.workspace_artifact_id,
+            commit=state.base_commit,
+            files=state.files,
+            reached_hosts=state.setup_record.hosts if state.setup_record else [],
+            keeps_branch=request.HasField("publish"),
+        )
+        previous.keeps_branch &= parent.publish.branch == request.publish.branch
+        initial.workspace_artifact_id = initial.base_commit = ""
+        initial.files, initial.withheld = {}, []
+    return initial
 
 
 async def _state_at(store: Store, task_id: str, last: int) -> State:
@@ -100,7 +149,7 @@ async def _state_at(store: Store, task_id: str, last: int) -> State:
     async for event, metadata in replay(store.events, task_id):
         if metadata.origin:
             state = State(metadata.origin)
-        if event.sequence <= last or event.HasField("cloned"):
+        if event.sequence <= last or event.WhichOneof("kind") in ("cloned", "rebased"):
             state.apply(event, metadata)
         elif event.HasField("attempt_started"):
             break

@@ -230,6 +230,8 @@ def _shortened(task: pb.Task) -> pb.Task:
             verified=whole.verified,
             patch=pb.Patch(artifact_id=whole.patch.artifact_id, size_bytes=whole.patch.size_bytes),
         )
+        if whole.HasField("published"):
+            brief.published.CopyFrom(whole.published)
         if whole.HasField("error"):
             brief.error.reason = whole.error.reason
             brief.error.message = head_and_tail(whole.error.message, LISTED_TEXT_CHARS)

@@ -13,6 +13,7 @@ from agent_service.model.images import MAX_IMAGE_BYTES
 from agent_service.path_patterns import PathPatterns, check_size
 from agent_service.proto_values import from_struct
 from agent_service.request_rules import (
+    AUTHOR,
     MIN_SECRET_CHARS,
     TOOL_NAME,
     at_most,
@@ -40,6 +41,11 @@ _LISTS = """tools client_tools protected_paths editable_paths permission_rules s
     credentials variables fetch_allowed_hosts setup_allowed_hosts sandbox.allowed_hosts
     sandbox.credentials""".split()
 _HOST_PATTERN = re.compile(r"\*|(\*\.)?[\w.-]{1,253}|\[?[0-9a-fA-F:.]{2,45}\]?")
+
+# What `git check-ref-format --branch` refuses, and names that git would take for other refs.
+_BAD_BRANCH = re.compile(
+    r"[ ~^:?*\[\\]|\.\.|@\{|//|(^|/)\.|\.lock(/|$)|[/.]$|^([-/]|refs/|(@|HEAD|[0-9a-f]{40})?$)"
+)
 
 
 async def validate(request: pb.RunTaskRequest) -> None:
@@ -85,6 +91,8 @@ def _check_fields(request: pb.RunTaskRequest) -> None:
     _check_numbers(request)
     _check_commands(request)
     _check_workspace(request.workspace)
+    if request.HasField("publish"):
+        _check_publish(request)
     at_most("images", request.images, MAX_IMAGES)
     for image in request.images:
         at_most("An image", image, MAX_IMAGE_BYTES, "bytes")
@@ -171,6 +179,27 @@ def _check_workspace(workspace: pb.Workspace) -> None:
             re.fullmatch(r"([^-+\s:*\0][^\s:*\0]*)?", workspace.git.ref),
             "git.ref must be a branch, a tag or a full commit id.",
         )
+
+
+def _check_publish(request: pb.RunTaskRequest) -> None:
+    publish = request.publish
+    require(request.workspace.HasField("git"), "publish needs workspace.git to push to.")
+    check_id("publish.branch", publish.branch)
+    require(
+        not _BAD_BRANCH.search(publish.branch),
+        f"publish.branch must be a branch's name, such as fix/typo, and not {publish.branch!r}.",
+    )
+    require(
+        not any(secret in publish.branch for secret in secrets_of(request)),
+        "publish.branch holds one of this task's secrets.",
+    )
+    check_id("publish.author", publish.author)
+    require(
+        not publish.author or AUTHOR.fullmatch(publish.author),
+        "publish.author must be a name and an address, such as `Ada <ada@example.com>`.",
+    )
+    at_most("publish.message", publish.message.encode(), MAX_COMMAND_BYTES, "bytes")
+    require("\0" not in publish.message, "publish.message holds a NUL character.")
 
 
 def _plain_path(name: str) -> str:

@@ -12,7 +12,16 @@ from agent_service.model.protocol import ToolSpec
 
 Json = dict[str, Any]
 Topic = Literal[
-    "letter", "loss", "repetition", "truncation", "schema", "size", "secret", "checks", "tests"
+    "letter",
+    "loss",
+    "repetition",
+    "truncation",
+    "schema",
+    "size",
+    "secret",
+    "conflict",
+    "checks",
+    "tests",
 ]
 """What a message to the agent is about. A caller's own message is stored as `letter`."""
 FROM_CALLER: Topic = "letter"
@@ -95,6 +104,37 @@ Context = dict[str, ContextEntry]
 """By the path of a file of instructions. The facts about the workspace have an empty one."""
 
 
+class PlannedCommit(BaseModel):
+    """With the request and the files, all that it takes to make the same commit again."""
+
+    key: str
+    id: str
+    time: int
+    parents: list[str]
+    """Empty if the branch had this commit already."""
+
+
+class PreviousBase(BaseModel):
+    """The workspace that a continuation leaves, and the changes to bring along from it."""
+
+    artifact_id: str
+    commit: str
+    files: Files
+    reached_hosts: list[str]
+    """By its setup."""
+    keeps_branch: bool = False
+    """Whether the continuation publishes to the same branch."""
+
+
+class Rebase(BaseModel):
+    """What a continuation starts from on its new workspace. `InitialState` explains the fields."""
+
+    files: Files
+    included_commits: list[str]
+    base_is_patched: bool
+    trusted_hosts: list[str]
+
+
 class InitialState(BaseModel):
     """What a task starts from. A continuation has its own copy, so it outlives its parent."""
 
@@ -106,6 +146,19 @@ class InitialState(BaseModel):
     """What `messages` already say about the project."""
     workspace_artifact_id: str = ""
     base_commit: str = ""
+    included_commits: list[str] = []
+    """Commits beside the base whose work `files` has, so that a push may go on top of one."""
+    previous_base: PreviousBase | None = None
+    """Set until its changes have been merged into the workspace."""
+    written: dict[str, bool] = {}
+    """Each path that an earlier task has ever changed, and whether it added the file."""
+    is_rewound: bool = False
+    """If so, the agent may have written more than that, in the turns that were left behind."""
+    base_is_patched: bool = False
+    """The workspace may hold the agent's work, so its setup is always contained."""
+    trusted_hosts: list[str] = []
+    """What `*` then stands for: the hosts of the last workspace that was free of that work."""
+    may_have_conflicts: bool = False
     files: Files = {}
     withheld: list[str] = []
     """Those of `files` that the earlier task's patch left out."""
@@ -161,4 +214,6 @@ class EventMetadata(BaseModel):
     """The end of the task's first message, which is known only once the checks have run."""
     context_digest: str = ""
     gave_up: str = ""
+    rebase: Rebase | None = None
+    planned_commit: PlannedCommit | None = None
     command: CommandSummary | None = None

@@ -13,6 +13,7 @@ from agent_service.journal.metadata import (
     EventMetadata,
     InitialState,
     PastResult,
+    PlannedCommit,
     Topic,
 )
 from agent_service.journal.spending import Spending, usage_from_proto
@@ -63,6 +64,10 @@ class State:
 
         self.workspace_artifact_id = initial.workspace_artifact_id
         self.base_commit = initial.base_commit
+        self.included_commits = list(initial.included_commits)
+        self.written = dict(initial.written)
+        self.pending_push: PlannedCommit | None = None
+        self.published: pb.Published | None = None
         self.sandbox = initial.sandbox
         self.sandbox_changed_at = 0
         self.sandbox_lost_at = 0
@@ -145,6 +150,10 @@ class State:
             case "cloned":
                 self.workspace_artifact_id = metadata.artifact_id
                 self.base_commit = event.cloned.commit
+            case "rebased":
+                self._rebase(event.rebased, metadata)
+            case "push":
+                self._push(event.push, metadata)
             case "sandbox_changed":
                 self._change_sandbox(event, metadata)
             case "files_changed":
@@ -162,10 +171,34 @@ class State:
         for path, section in metadata.sections.items():
             if section:
                 self.files[path] = section
+                self.written[path] = section.added or self.written.get(path, False)
             else:
                 self.files.pop(path, None)
         self.sandbox, self.files_changed_at = metadata.sandbox, event.sequence
         self.unsaved, self._disputed_trial = {}, ""
+
+    def _rebase(self, rebased: pb.Rebased, metadata: EventMetadata) -> None:
+        """It changes what the task starts from, so that each attempt starts from the merge."""
+        assert metadata.rebase
+        self.files = dict(metadata.rebase.files)
+        self.included_commits = list(metadata.rebase.included_commits)
+        self.patched_setup &= bool(self.files)
+        for path, section in self.files.items():  # the merge may have followed a renamed file
+            self.written.setdefault(path, section.added)
+        changes = dict(metadata.rebase) | {
+            "previous_base": None,
+            "patched_setup": self.patched_setup,
+            "may_have_conflicts": self.initial.may_have_conflicts or bool(rebased.conflicts),
+        }
+        self.initial = self.initial.model_copy(update=changes)
+        self._brief(metadata.briefing)
+
+    def _push(self, push: pb.Push, metadata: EventMetadata) -> None:
+        self.pending_push = None if push.done else metadata.planned_commit
+        if push.done:
+            self.published = pb.Published(branch=push.branch, commit=push.commit)
+        elif push.commit not in self.included_commits:  # it may arrive with no later event
+            self.included_commits.append(push.commit)
 
     def _command_run(self, event: pb.Event, metadata: EventMetadata) -> None:
         self.setup_record = metadata.setup_record or self.setup_record
@@ -173,8 +206,11 @@ class State:
         if metadata.trial:
             self.trials.setdefault(metadata.trial, Trial()).apply(event, metadata)
         if metadata.briefing:
-            self._briefing = metadata.briefing
-            self.main.add_to_last_message(metadata.briefing)
+            self._brief(metadata.briefing)
+
+    def _brief(self, text: str) -> None:
+        self._briefing = "\n\n".join(filter(None, [self._briefing, text]))
+        self.main.add_to_last_message(text)
 
     def _turn(self, conversation: Conversation, event: pb.Event, metadata: EventMetadata) -> None:
         message = decode(metadata.message or {})

@@ -24,9 +24,9 @@ from agent_service.telemetry.metrics import observe
 from agent_service.text import MAX_OUTPUT_CHARS, QUOTED_CHARS, head_and_tail, valid_text
 from agent_service.tools.catalog import MEMORY_TOOLS
 from agent_service.tools.tool import Output
-from agent_service.verification.protection import MAX_NAMED_FILES
+from agent_service.verification.protection import MAX_NAMED_FILES, listed
 from agent_service.verification.verdict import verify
-from agent_service.workspace import patches
+from agent_service.workspace import conflicts, patches
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from workcell._server.masking import MASK
 from workcell.agent import v1 as pb
@@ -35,9 +35,11 @@ from workcell.errors import WorkcellError
 CANCELLED = "CANCELLED"
 # A sandbox service that is away must not hold up the end for long. The stored steps remain.
 WIND_DOWN_SECONDS = 20.0
+PUSH_WIND_DOWN_SECONDS = 60.0
 DEFAULT_CHECK_ROUNDS = 3
 MAX_ANSWER_ROUNDS = 3
 CHANGED_TEST_ROUNDS = 2
+_PUSH_REFUSALS = ("PUBLISH_DENIED", "PUBLISH_REFUSED", "BRANCH_MOVED")
 _KINDS_WITH_USAGE = ("model_turn", "model_retry", "compacted", "tool_result")
 
 
@@ -65,6 +67,11 @@ async def accepts(run: Run, answer: str) -> bool:
             "another copy, and then edit round it."
         )
         return await _send_back(run, "secret", problem, advice)
+    if state.initial.may_have_conflicts and (
+        left := await conflicts.unresolved(run.journal, state.files)
+    ):
+        problem = f"The merge into the new workspace has left conflicts in {listed(left)}."
+        return await _send_back(run, "conflict", problem, conflicts.ADVICE)
     if (request.checks or request.protected_paths) and (objection := await verify(run.workspace)):
         return await _send_back(run, *objection)
     return True
@@ -88,6 +95,7 @@ async def _send_back(run: Run, topic: Topic, problem: str, advice: str, remedy: 
         "schema": (MAX_ANSWER_ROUNDS, "INVALID_OUTPUT"),
         "size": (MAX_ANSWER_ROUNDS, "PATCH_TOO_LARGE"),
         "secret": (MAX_ANSWER_ROUNDS, "SECRET_OVERWRITTEN"),
+        "conflict": (MAX_ANSWER_ROUNDS, "UNRESOLVED_CONFLICTS"),
         "checks": (check_rounds - sent["tests"], "CHECKS_FAILED"),
         "tests": (min(CHANGED_TEST_ROUNDS, check_rounds - sent["checks"]), "TESTS_CHANGED"),
     }[topic]
@@ -101,6 +109,13 @@ async def _send_back(run: Run, topic: Topic, problem: str, advice: str, remedy: 
 async def succeed(run: Run, answer: str) -> None:
     """Raises `UnreadInboxError`, and leaves the task open, if a caller has just written to it."""
     read = len(run.inbox.messages)
+
+    async def has_no_news() -> bool:
+        await run.inbox.refresh()
+        return len(run.inbox.messages) == read
+
+    if run.request.HasField("publish"):
+        await run.publisher.publish(may_begin=has_no_news)
     result = await _result(run, pb.TASK_STATUS_SUCCEEDED)
     result.output, result.verified = answer, bool(run.request.checks and result.patch.size_bytes)
     if run.request.checks and not result.verified:
@@ -116,6 +131,7 @@ async def fail(run: Run, error: WorkcellError) -> None:
     cancelled = error.reason == CANCELLED
     await run.workspace.stop_saving()
     await run.journal.flush()
+    doubt = "" if error.reason in _PUSH_REFUSALS else await _finish_push(run)
     with suppress(TimeoutError, SandboxLostError, WorkcellError):
         async with asyncio.timeout(WIND_DOWN_SECONDS):
             await run.workspace.provisioner.settled()
@@ -126,13 +142,24 @@ async def fail(run: Run, error: WorkcellError) -> None:
     await run.journal.flush()
     await _close_open_calls(run)
     result = await _result(run, pb.TASK_STATUS_CANCELLED if cancelled else pb.TASK_STATUS_FAILED)
-    result.error.reason, result.error.message = error.reason, valid_text(error.message)
+    result.error.reason, result.error.message = error.reason, valid_text(error.message + doubt)
     result.output = run.state.main.answer or ""
     if run.request.continue_task_id and run.workspace.current():
         with suppress(TimeoutError, SandboxLostError, WorkcellError):
             async with asyncio.timeout(WIND_DOWN_SECONDS):
                 await _add_turn_patch(run, result)
     await _finish(run, result, inbox_read=None)
+
+
+async def _finish_push(run: Run) -> str:
+    """A push can't be called back, so the result waits for it, or says that it is in doubt."""
+    with suppress(TimeoutError, SandboxLostError, WorkcellError):
+        async with asyncio.timeout(PUSH_WIND_DOWN_SECONDS):
+            await run.publisher.finish_push()
+    await run.journal.flush()
+    if not (planned := run.state.pending_push):
+        return ""
+    return f" The push of {planned.id} had begun, and may have arrived. Look at the branch."
 
 
 async def _close_open_calls(run: Run) -> None:
@@ -160,6 +187,7 @@ async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
         patch=patch,
         checks=trial.results(list(run.request.checks), state.trials[BASELINE]),
         changed_tests=trial.judgement.changed_tests,
+        published=state.published,
     )
 
 

@@ -16,6 +16,7 @@ from agent_service.tools.catalog import ToolCatalog
 from agent_service.tools.permissions.policy import Policy
 from agent_service.tools.tool import Tool
 from agent_service.workspace.provision import Cleaner
+from agent_service.workspace.publishing import Publisher
 from agent_service.workspace.sandbox_services import SandboxClients
 from agent_service.workspace.workspace import Workspace
 from workcell._server.masking import Masker
@@ -56,6 +57,10 @@ class Run:
     @property
     def state(self) -> State:
         return self.journal.state
+
+    @property
+    def publisher(self) -> Publisher:
+        return Publisher(self.journal, self.workspace.provisioner, self.request)
 
     def offered_to(self, conversation: Conversation) -> dict[str, Tool]:
         if not (sub_agent := conversation.sub_agent):

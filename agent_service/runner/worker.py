@@ -34,6 +34,7 @@ from agent_service.tools.permissions.policy import Policy
 from agent_service.verification.baseline import run_baseline
 from agent_service.workspace.cloning import clone
 from agent_service.workspace.provision import Provisioner
+from agent_service.workspace.rebasing import rebase
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.workspace import Workspace
 from workcell._common.tracing import mark_failed
@@ -46,7 +47,7 @@ KEEP_ALIVE_MARGIN_SECONDS = 600
 ROOM_POLL_SECONDS = 1.0
 _WORTH_ANOTHER_ATTEMPT = (
     *("CHECKS_FAILED", "TESTS_CHANGED", "GAVE_UP"),
-    *("STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE"),
+    *("STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE", "UNRESOLVED_CONFLICTS"),
 )
 
 
@@ -215,10 +216,15 @@ async def _prepare(run: Run) -> None:
         with suppress(InvalidArgumentError):  # another replica may know a newer list of models
             await run.services.models.check(model_request(request))
     await run.workspace.attach(request.continue_task_id)
+    await run.publisher.finish_push()
     if state.spending.steps:
         return
     if request.workspace.HasField("git") and not state.base_commit:
         await clone(run.journal, run.workspace.provisioner, request)
+    if previous := state.initial.previous_base:
+        await rebase(run.workspace, previous)
+    if request.HasField("publish"):
+        await run.publisher.check()
     await run_baseline(run.workspace, ProjectContext(run, state.main).update_from)
     tried = bool(request.checks)
     if not tried and (request.setup or request.sandbox.ByteSize() or state.workspace_artifact_id):

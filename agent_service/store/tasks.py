@@ -90,12 +90,14 @@ class Tasks:
                     insert(labels), {"task_id": task.id, "name": name, "value": value}
                 )
             insert_event(connection, task.started)
+            own_ids = task.artifact_ids
             if task.continuation:
                 parent_id = task.continuation.parent_id
                 self._continuations.add(connection, task.tenant, task.id, parent_id, drafts)
-            else:
-                complete_drafts(connection, task.draft_ids)
-                use_artifacts(connection, task.tenant, task.id, task.artifact_ids)
+                # Its parent keeps the other artifacts alive, but the workspace may be a new one.
+                own_ids = {task.request.workspace.artifact_id} - {""}
+            complete_drafts(connection, task.draft_ids)
+            use_artifacts(connection, task.tenant, task.id, own_ids)
             self._outbox.add(connection, task.tenant, task.started.event)
             self._accounts.admit(connection, task.tenant, len(request) + task.started.size)
             return True

@@ -12,6 +12,7 @@ from agent_service.workspace.commands import CommandResult, run_command
 from agent_service.workspace.package_managers import configured_urls
 from agent_service.workspace.patches import read_patch
 from agent_service.workspace.provision import Untouched, command_limit
+from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._server.credentials import parse_credentials
 from workcell._server.hosts import canonical_host
 from workcell._server.masking import Masker
@@ -41,6 +42,10 @@ class Setup:
     @property
     def loses_by_containment(self) -> bool:
         return bool(self._request.setup_secrets or self._hosts)
+
+    @property
+    def may_reach_any_host(self) -> bool:
+        return "*" in self._hosts
 
     async def run(self, fresh: Untouched) -> str:
         """Gives the snapshot after it, which has none of its changes."""
@@ -97,17 +102,24 @@ class Setup:
 
     async def download_hosts(self, fresh: Untouched) -> list[str]:
         """The hosts for `run_contained`. Call it before the patch can change any configuration."""
-        if "*" not in self._hosts:
+        if not self.may_reach_any_host:
             return self._hosts
-        request, record = self._request, self._state.setup_record
+        request, record, initial = self._request, self._state.setup_record, self._state.initial
         credentials = [*request.credentials, *request.sandbox.credentials]
-        found = [
-            *(parse_credentials([each])[0].host for each in credentials),
-            *(record.hosts if record else ()),
-            *map(_host_of, await configured_urls(fresh.sandbox, request.setup)),
-        ]
+        found = [parse_credentials([each])[0].host for each in credentials]
+        if initial.base_is_patched:
+            found += initial.trusted_hosts
+        else:
+            found += [
+                *(record.hosts if record else ()),
+                *await self.configured_hosts(fresh.sandbox),
+            ]
         named = [host for host in self._hosts if host != "*"]
         return list(dict.fromkeys(filter(None, [*named, *found])))[: max(MAX_HOSTS, len(named))]
+
+    async def configured_hosts(self, sandbox: SandboxHandle) -> list[str]:
+        urls = await configured_urls(sandbox, self._request.setup)
+        return list(dict.fromkeys(filter(None, map(_host_of, urls))))[:MAX_HOSTS]
 
     async def refuse_copied_secrets(self) -> None:
         """The agent can read what the first setup wrote, and a download's URL could carry it."""
@@ -149,8 +161,12 @@ class Setup:
         commands, hosts = self._request.setup, list[str]()
         for index, command in enumerate(commands):
             execution = self._execution(f"{fresh.purpose}-setup-{index + 1}", command)
-            execution.env.update(self._request.setup_secrets)
-            execution.allowed_hosts.extend(self._hosts)
+            if self._state.initial.base_is_patched:
+                execution.allowed_hosts.extend(await self.download_hosts(fresh))
+                execution.downloads_only = True
+            else:
+                execution.env.update(self._request.setup_secrets)
+                execution.allowed_hosts.extend(self._hosts)
             ran = await run_command(self._journal, fresh.sandbox, execution)
             hosts += ran.exit.reached_hosts
             if not ran.passed or index + 1 == len(commands):
@@ -182,6 +198,11 @@ class Setup:
             remedy = "Raise the sandbox's limits."
         elif ran.exit.refused_hosts or not self._hosts:
             remedy += " If it needs the network, name its hosts in setup_allowed_hosts."
+        if self._state.initial.base_is_patched and self.loses_by_containment:
+            remedy += (
+                " This workspace may hold the agent's work, so the set-up gets no setup_secrets, "
+                "and may only download. Give the tokens of private registries in `credentials`."
+            )
         return TaskFailedError(
             "SETUP_FAILED",
             f"The set-up command `{self._request.setup[index]}` failed. {remedy}\n"

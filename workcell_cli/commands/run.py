@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+from contextlib import nullcontext
 from pathlib import Path
 
 from workcell._client.connection import build
@@ -13,12 +14,14 @@ from workcell_cli import patches
 from workcell_cli.arguments import FAILED, INTERRUPTED, Parser
 from workcell_cli.display import Display, count
 from workcell_cli.following import Follower, exit_code
+from workcell_cli.git_options import add_git_options, git_request
 from workcell_cli.signals import Stop, run_command
 from workcell_cli.task_options import add_task_options, task_request
 from workcell_cli.terminal import notify
 
 DESCRIPTION = """\
-Does one task on a copy of a folder. The folder changes only with --apply.
+Does one task on a copy of a folder, or of a git repository. The folder changes
+only with --apply, and the repository only with --publish.
 Exits with 0 on success, 1 if the task failed or its patch could not be applied,
 and 2 if it could not start."""
 
@@ -29,29 +32,34 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--apply", action="store_true", help="apply the patch, if the checks pass")
     parser.add_argument("--json", action="store_true", help="print one event a line")
     add_task_options(parser, default_mode="auto")
+    add_git_options(parser)
     options = parser.parse_args(argv)
     if not options.goal.strip():
         parser.error("the goal is empty: say what the agent should do")
-    with pack(options.folder) as packed:
+    from_git = git_request(parser, options)
+    options.no_setup |= bool(options.git)
+    with nullcontext() if options.git else pack(options.folder) as packed:
         request = task_request(options)
+        request.MergeFrom(from_git)
         request.MergeFrom(build(pb.RunTaskRequest, goal=options.goal))
         return run_command(lambda stop: _run(options, request, packed, stop))
 
 
 async def _run(
-    options: argparse.Namespace, request: pb.RunTaskRequest, packed: PackedFolder, stop: Stop
+    options: argparse.Namespace, request: pb.RunTaskRequest, packed: PackedFolder | None, stop: Stop
 ) -> int:
     display = Display(as_json=options.json)
     async with agent_client(options.server, options.plaintext) as client:
-        request.workspace.artifact_id = await client.upload_artifact(packed.archive)
+        if packed:
+            request.workspace.artifact_id = await client.upload_artifact(packed.archive)
         last = await Follower(client, stop, display).follow(client.stream(request))
         result = last.finished.result
         code = INTERRUPTED if stop.requested.is_set() else exit_code(result)
-        if not result.patch.diff:
+        if not result.patch.diff or (result.HasField("published") and not code):
             return code
         # Before anything else can go wrong: a private instance holds the only other copy.
         saved = patches.save(last.task_id, result.patch.diff)
-        if options.apply:
+        if packed and options.apply:
             checkout = patches.Checkout(options.folder, packed.fingerprints)
             if code or (options.check and not result.verified):
                 notify("Not applied: the task did not succeed.")

@@ -98,6 +98,7 @@ def a2a_task(task: pb.Task, base_url: str) -> a2a.Task:
         findings: Json = {
             "unverifiedReason": result.unverified_reason,
             "changedTests": list(result.changed_tests),
+            "published": to_json(result.published) if result.HasField("published") else None,
             "checks": [to_json(brief_check(check), camel=True) for check in result.checks],
         }
         described.metadata.update({name: value for name, value in findings.items() if value})

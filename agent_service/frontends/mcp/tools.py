@@ -226,7 +226,7 @@ def _summary(task: pb.Task) -> Json:
         summary["note"] = UNFINISHED
     if task.HasField("result"):
         result = to_json(task.result)
-        wanted = ("error", "output", "structured_output", "verified", "patch", "usage")
+        wanted = ("error", "output", "structured_output", "verified", "patch", "published", "usage")
         summary |= {name: result[name] for name in wanted if name in result}
         summary |= {
             name: result[name] for name in ("unverified_reason", "changed_tests") if result[name]

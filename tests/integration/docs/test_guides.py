@@ -48,6 +48,7 @@ PRINTS = {
 # These need fixtures or programs, such as grpcurl, that the tests in these files have.
 RUN_ELSEWHERE = {
     "python": "packaging/test_examples.py",
+    "pull-requests": "projects/test_bot.py",
     "tools": "tools/test_own_tool.py",
     "mcp-and-a2a": "frontends/test_mcp.py",
     "http": "frontends/test_recipes.py",

@@ -135,6 +135,8 @@ class Event(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     CLONED_FIELD_NUMBER: _builtins.int
     CONTEXT_ADDED_FIELD_NUMBER: _builtins.int
+    PUSH_FIELD_NUMBER: _builtins.int
+    REBASED_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     sequence: _builtins.int
@@ -229,6 +231,14 @@ class Event(_message.Message):
     def context_added(self) -> Global___ContextAdded:
         """The model was given facts about the workspace, or a file of the project's instructions."""
 
+    @_builtins.property
+    def push(self) -> Global___Push:
+        """The push that `publish` asks for began, or ended."""
+
+    @_builtins.property
+    def rebased(self) -> Global___Rebased:
+        """The conversation's changes were merged into the new workspace that this task brought."""
+
     def __init__(
         self,
         *,
@@ -257,12 +267,14 @@ class Event(_message.Message):
         plan: Global___Plan | None = ...,
         cloned: Global___Cloned | None = ...,
         context_added: Global___ContextAdded | None = ...,
+        push: Global___Push | None = ...,
+        rebased: Global___Rebased | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "sandbox_changed", b"sandbox_changed", "setup", b"setup", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "setup", b"setup", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "setup", b"setup", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "setup", b"setup", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned", "context_added"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned", "context_added", "push", "rebased"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -948,6 +960,66 @@ class Cloned(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cloned: _TypeAlias = Cloned  # noqa: Y015
+
+@_typing.final
+class Rebased(_message.Message):
+    """A conversation on a new workspace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFLICTS_FIELD_NUMBER: _builtins.int
+    BASE_IS_PATCHED_FIELD_NUMBER: _builtins.int
+    base_is_patched: _builtins.bool
+    """Whether the workspace may hold the agent's work. Its setup then gets no setup_secrets, and may
+    only download.
+    """
+    @_builtins.property
+    def conflicts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The files with conflicts, which the agent has to resolve; the first 100."""
+
+    def __init__(
+        self,
+        *,
+        conflicts: _abc.Iterable[_builtins.str] | None = ...,
+        base_is_patched: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_is_patched", b"base_is_patched", "conflicts", b"conflicts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rebased: _TypeAlias = Rebased  # noqa: Y015
+
+@_typing.final
+class Push(_message.Message):
+    """A push. Once it has begun, it is seen to its end, even if the task is cancelled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BRANCH_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    branch: _builtins.str
+    """The branch."""
+    commit: _builtins.str
+    """The commit's full id."""
+    done: _builtins.bool
+    """False as it begins, and true once the branch has the commit."""
+    def __init__(
+        self,
+        *,
+        branch: _builtins.str = ...,
+        commit: _builtins.str = ...,
+        done: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "commit", b"commit", "done", b"done"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Push: _TypeAlias = Push  # noqa: Y015
 
 @_typing.final
 class Finished(_message.Message):

@@ -182,6 +182,7 @@ class RunTaskRequest(_message.Message):
     FETCH_ALLOWED_HOSTS_FIELD_NUMBER: _builtins.int
     EDITABLE_PATHS_FIELD_NUMBER: _builtins.int
     CREDENTIALS_FIELD_NUMBER: _builtins.int
+    PUBLISH_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat returns the first task, from its first event; with other content it is ALREADY_EXISTS."""
     goal: _builtins.str
@@ -198,7 +199,8 @@ class RunTaskRequest(_message.Message):
     """What the agent may do unasked."""
     continue_task_id: _builtins.str
     """Starts from this task's messages and files, and inherits every field left unset here except
-    request_id, goal, context, images and labels.
+    request_id, goal, context, images and labels. With a workspace, the conversation moves to that
+    one, and the changes that it lacks are merged. A git credential alone only replaces the old one.
     """
     at_sequence: _builtins.int
     """Rewinds the continued task to just after this event; its end if unset."""
@@ -308,6 +310,12 @@ class RunTaskRequest(_message.Message):
         sandbox holds them. Stored encrypted, and masked everywhere.
         """
 
+    @_builtins.property
+    def publish(self) -> Global___Publish:
+        """Commits the patch of a task that succeeds, and pushes it to workspace.git. A continuation
+        inherits the branch and the author; an empty value turns publishing off for it.
+        """
+
     def __init__(
         self,
         *,
@@ -345,10 +353,11 @@ class RunTaskRequest(_message.Message):
         fetch_allowed_hosts: _abc.Iterable[_builtins.str] | None = ...,
         editable_paths: _abc.Iterable[_builtins.str] | None = ...,
         credentials: _abc.Iterable[_spec_pb2.Credential] | None = ...,
+        publish: Global___Publish | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "publish", b"publish", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "publish", b"publish", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_sequence: _TypeAlias = _typing.Literal["at_sequence"]  # noqa: Y015
     _WhichOneofArgType__at_sequence: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence"]  # noqa: Y015
@@ -536,6 +545,36 @@ class GitSource(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GitSource: _TypeAlias = GitSource  # noqa: Y015
+
+@_typing.final
+class Publish(_message.Message):
+    """Where to push a patch, and as whom. The push is never forced."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BRANCH_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    AUTHOR_FIELD_NUMBER: _builtins.int
+    branch: _builtins.str
+    """The branch to create or add to, without `refs/heads/`. Never the remote's default branch."""
+    message: _builtins.str
+    """The commit's message; the start of the goal if unset."""
+    author: _builtins.str
+    """The commit's author and committer, as `Name <email>`; `Workcell <workcell@localhost>` if unset."""
+    def __init__(
+        self,
+        *,
+        branch: _builtins.str = ...,
+        message: _builtins.str = ...,
+        author: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["author", b"author", "branch", b"branch", "message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Publish: _TypeAlias = Publish  # noqa: Y015
 
 @_typing.final
 class PermissionRule(_message.Message):

@@ -103,6 +103,7 @@ class Result(_message.Message):
     USAGE_BY_TOOL_FIELD_NUMBER: _builtins.int
     CHANGED_TESTS_FIELD_NUMBER: _builtins.int
     UNVERIFIED_REASON_FIELD_NUMBER: _builtins.int
+    PUBLISHED_FIELD_NUMBER: _builtins.int
     status: Global___TaskStatus.ValueType
     """Succeeded, failed or cancelled."""
     output: _builtins.str
@@ -133,7 +134,7 @@ class Result(_message.Message):
 
     @_builtins.property
     def patch(self) -> Global___Patch:
-        """The change to the conversation's first workspace."""
+        """The change to the conversation's latest workspace."""
 
     @_builtins.property
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckResult]:
@@ -141,7 +142,9 @@ class Result(_message.Message):
 
     @_builtins.property
     def turn_patch(self) -> Global___Patch:
-        """In a continued task, the change since the task that it continues."""
+        """In a continued task, the change since the task that it continues, or since the merge into a new
+        workspace.
+        """
 
     @_builtins.property
     def usage_by_tool(self) -> _containers.MessageMap[_builtins.str, Global___Usage]:
@@ -150,6 +153,10 @@ class Result(_message.Message):
     @_builtins.property
     def changed_tests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tests and check files that the patch changes, other than those in editable_paths."""
+
+    @_builtins.property
+    def published(self) -> Global___Published:
+        """The last commit that this task pushed, even if the task then failed or was cancelled."""
 
     def __init__(
         self,
@@ -168,14 +175,41 @@ class Result(_message.Message):
         usage_by_tool: _abc.Mapping[_builtins.str, Global___Usage] | None = ...,
         changed_tests: _abc.Iterable[_builtins.str] | None = ...,
         unverified_reason: _builtins.str = ...,
+        published: Global___Published | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "patch", b"patch", "structured_output", b"structured_output", "turn_patch", b"turn_patch", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "patch", b"patch", "published", b"published", "structured_output", b"structured_output", "turn_patch", b"turn_patch", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_tests", b"changed_tests", "checks", b"checks", "error", b"error", "output", b"output", "patch", b"patch", "status", b"status", "steps", b"steps", "structured_output", b"structured_output", "trace", b"trace", "turn_patch", b"turn_patch", "unverified_reason", b"unverified_reason", "usage", b"usage", "usage_by_tool", b"usage_by_tool", "verified", b"verified"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_tests", b"changed_tests", "checks", b"checks", "error", b"error", "output", b"output", "patch", b"patch", "published", b"published", "status", b"status", "steps", b"steps", "structured_output", b"structured_output", "trace", b"trace", "turn_patch", b"turn_patch", "unverified_reason", b"unverified_reason", "usage", b"usage", "usage_by_tool", b"usage_by_tool", "verified", b"verified"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class Published(_message.Message):
+    """A commit on a branch of workspace.git."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BRANCH_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    branch: _builtins.str
+    """The branch."""
+    commit: _builtins.str
+    """The commit's full id."""
+    def __init__(
+        self,
+        *,
+        branch: _builtins.str = ...,
+        commit: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "commit", b"commit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Published: _TypeAlias = Published  # noqa: Y015
 
 @_typing.final
 class TaskError(_message.Message):

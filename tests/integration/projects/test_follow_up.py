@@ -1,0 +1,191 @@
+"""A continuation that brings a new workspace."""
+
+import io
+import tarfile
+
+import pytest
+
+from tests.integration.projects.forge import serving_git
+from tests.support.stack import DONE, apply_patch, bash, refusal, workspace
+from workcell.agent import v1 as pb
+
+LINES = "".join(f"{number}\n" for number in range(1, 10))
+FIX = [bash("sed -i s/^1$/one/ list"), DONE]
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def repository(tmp_path):
+    with serving_git(tmp_path) as make:
+        yield make("seq 9 >list; echo '*.bat text eol=crlf' >.gitattributes; seq 9 >run.bat")
+
+
+def on(ref):
+    return {"git": {"ref": ref}}
+
+
+async def test_changes_are_merged_and_the_patch_is_against_the_new_base(stack, tmp_path):
+    first = await stack.run(
+        [bash("sed -i s/^1$/one/ list; echo a >taken; printf '\\0' >new; chmod +x new"), DONE],
+        workspace=workspace({"list": LINES, "old": ""}),
+        checks=["cat list"],
+    )
+    newer = {"moved": LINES.replace("9", "nine"), "taken": "a\n"}
+    second = await stack.run(
+        [bash("ls; test -x new && echo b >more"), DONE],
+        continue_task_id=first.id,
+        workspace=workspace(newer),
+        checks=["cat moved"],
+    )
+
+    result = second.assert_succeeded().result
+    assert result.verified and result.trace[0].output == "moved\nnew\ntaken"
+    assert first.goal in second.told and "replaced by a newer one" in second.told
+    assert result.turn_patch.changed_files == ["more"]
+    assert await apply_patch(result.patch.diff, newer, tmp_path) == {
+        "moved": newer["moved"].replace("1", "one").encode(),
+        "taken": b"a\n",
+        "new": b"\0",
+        "more": b"b\n",
+    }
+
+
+async def test_a_conflict_is_shown_and_must_be_resolved(stack):
+    first = await stack.run(
+        [bash("sed -i s/^1$/one/ list; printf '\\0a' >image; echo b >>gone"), DONE],
+        workspace=workspace({"list": LINES, "image": "\0", "gone": "a\n"}),
+    )
+    newer = workspace({"list": LINES.replace("1", "uno"), "image": "\0b"})
+    stubborn = await stack.run(
+        [DONE, bash("mv list moved"), DONE, DONE], continue_task_id=first.id, workspace=newer
+    )
+    resolve = "rm moved gone*; echo both >list; mv image.workcell-conflict image"
+    resolved = await stack.run([bash(resolve), DONE], continue_task_id=stubborn.id)
+
+    assert stubborn.of("rebased")[0].conflicts == ["gone", "image", "list"]
+    opening = str(stubborn.requests[0]["messages"])
+    assert r"<<<<<<< your-changes\none\n" in opening and r"uno\n>>>>>>> new-workspace" in opening
+    assert stubborn.result.error.reason == "UNRESOLVED_CONFLICTS"
+    assert "gone.workcell-conflict, image.workcell-conflict, moved" in stubborn.result.error.message
+    assert resolved.assert_succeeded().result.patch.changed_files == ["list"]
+
+
+async def test_a_follow_up_after_a_person_pushed_and_after_main_moved(stack, repository):
+    both = [bash(r"sed -i 's/^1\b/one/' list run.bat"), DONE]
+    first = await stack.run(both, workspace=repository.workspace(), publish={"branch": "fix"})
+    theirs = repository.commit("sed -i s/one/ONE/ list run.bat; echo a >hers", "fix")
+    stale = await stack.run([DONE], continue_task_id=first.id)
+    more = [bash("echo b >more"), DONE]
+    second = await stack.run(more, continue_task_id=stale.id, workspace=on("fix"))
+    main = repository.commit(r"sed -i 's/^9\b/nine/' list run.bat")
+    third = await stack.run([DONE], continue_task_id=second.id, workspace=on("main"))
+
+    assert (stale.result.error.reason, stale.result.steps) == ("BRANCH_MOVED", 0)
+    result = second.assert_succeeded().result
+    assert (result.patch.base_commit, result.patch.changed_files) == (theirs, ["more"])
+    assert repository.parents(result.published.commit) == [theirs]
+    assert third.assert_succeeded().result.patch.base_commit == main
+    assert repository.parents("fix") == [result.published.commit, main]
+    merged = repository.git("merge-tree", "--write-tree", result.published.commit, main)
+    assert repository.git("rev-parse", "fix^{tree}") == merged
+    assert third.result.patch.changed_files == ["hers", "list", "more", "run.bat"]
+
+
+@slow
+async def test_after_a_squash_merge_only_new_work_is_in_the_patch(stack, repository):
+    first = await stack.run(FIX, workspace=repository.workspace(), publish={"branch": "fix"})
+    main = repository.commit("git merge -q --squash origin/fix")
+    second = await stack.run(
+        [bash("echo b >more"), DONE],
+        continue_task_id=first.id,
+        workspace=on("main"),
+        publish={"branch": "next"},
+    )
+
+    assert second.assert_succeeded().result.patch.changed_files == ["more"]
+    assert repository.parents("next") == [main]
+
+
+@slow
+async def test_a_backport_brings_only_the_agents_changes(stack, repository):
+    release = repository.commit("echo 1 >version", "release")
+    repository.commit("echo a >feature")
+    first = await stack.run(FIX, workspace=repository.workspace(), publish={"branch": "fix"})
+    second = await stack.run(
+        [DONE], continue_task_id=first.id, workspace=on("release"), publish={"branch": "backport"}
+    )
+
+    assert second.assert_succeeded().result.patch.changed_files == ["list"]
+    assert repository.parents("backport") == [release]
+
+
+@slow
+async def test_a_new_base_that_fails_loses_nothing(stack, repository):
+    first = await stack.run(FIX, workspace=repository.workspace())
+    failed = await stack.run([DONE], continue_task_id=first.id, workspace=on("no-such-ref"))
+    await stack.rpc("DeleteTask", task_id=first.id)
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.add(repository.clone / "list", "project/list")
+    uploaded = pb.Workspace(artifact_id=await stack.upload(archive.getvalue()))
+    third = await stack.run([DONE], continue_task_id=failed.id, workspace=uploaded)
+
+    assert failed.result.error.reason == "CLONE_FAILED"
+    patch = third.assert_succeeded().result.patch
+    assert (patch.changed_files, patch.base_commit) == (["list"], "")
+
+
+@slow
+async def test_the_credential_goes_to_no_other_url(stack, repository):
+    first = await stack.run([DONE], workspace=repository.workspace())
+    other = {"git": {"url": f"{repository.url}.git"}}
+    second = await stack.run([DONE], continue_task_id=first.id, workspace=other)
+
+    assert second.result.error.reason == "CLONE_FAILED"
+
+
+@slow
+async def test_the_baseline_is_that_of_the_new_base_and_attempts_start_from_the_merge(stack):
+    first = await stack.run(FIX, workspace=workspace({"list": LINES}), checks=["test ! -e broken"])
+    turns = iter([DONE, bash("rm broken")])
+    second = await stack.run(
+        [lambda _: next(turns), DONE],
+        continue_task_id=first.id,
+        workspace=workspace({"list": LINES, "broken": ""}),
+        attempts=2,
+        max_check_rounds=1,
+    )
+
+    assert first.result.checks[0].before.passed and not second.result.checks[0].before.passed
+    assert second.assert_succeeded().result.patch.changed_files == ["broken", "list"]
+    assert len(second.of("attempt_started")) == 1 and "replaced by a newer one" in second.told
+
+
+@slow
+async def test_the_agents_work_gets_no_secrets_when_it_comes_back_as_the_base(stack, repository):
+    ask = f"curl -s --noproxy none -o /dev/null -w '%{{http_code}} ' {repository.url}/HEAD"
+    setup = f'{ask}; {ask} -d a; echo "${{#TOKEN}}"'
+    first = await stack.run(
+        FIX,
+        workspace=repository.workspace(),
+        publish={"branch": "fix"},
+        setup=[setup],
+        setup_secrets={"TOKEN": "ten-chars!"},
+        setup_allowed_hosts=["*"],
+    )
+    repository.commit("echo b >>run.bat")
+    on_main = await stack.run([DONE], continue_task_id=first.id, workspace=on("main"))
+    on_branch = await stack.run([DONE], continue_task_id=on_main.id, workspace=on("fix"))
+    later = await stack.run([DONE], continue_task_id=on_branch.id, setup=[f"{setup};"])
+
+    outputs = [task.of("setup")[0].output.strip() for task in (first, on_main, on_branch, later)]
+    assert outputs == ["401 401 10", "401 401 10", "401 403 0", "401 403 0"]
+    assert [task.of("rebased")[0].base_is_patched for task in (on_main, on_branch)] == [False, True]
+
+
+async def test_a_ref_or_a_credential_needs_a_git_workspace_to_inherit(stack):
+    first = await stack.run([DONE])
+
+    for git in ({"ref": "main"}, {"credential": "some-token"}):
+        error = await refusal(stack.run([DONE], continue_task_id=first.id, workspace={"git": git}))
+        assert "git.url" in error.message
