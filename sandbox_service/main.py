@@ -10,6 +10,7 @@ from sandbox_service.api.sandboxes import SandboxApi
 from sandbox_service.drivers.base import Driver
 from sandbox_service.drivers.docker.driver import DockerDriver
 from sandbox_service.egress.gate import Gate
+from sandbox_service.egress.upstream import UpstreamProxies
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.metrics import serve_metrics
@@ -33,11 +34,13 @@ def _prepare(options: argparse.Namespace, stack: ExitStack) -> Service:
     if own_ca := settings.sandbox_tls_client_ca:
         settings = SandboxSettings.load(tls_client_ca=own_ca)
     token = settings.sandbox_service_token()
-    configure_logging(settings.log_level, Masker([token, *settings.secret_values()]))
+    proxies = settings.load_proxies()
+    of_proxies = (secret for proxy in proxies.all for secret in proxy.secrets)
+    configure_logging(settings.log_level, Masker([token, *settings.secret_values(), *of_proxies]))
     if settings.sandbox_metrics_address:
         serve_metrics(settings.sandbox_metrics_address, plaintext=options.plaintext)
     instance = stack.enter_context(closing(Instance(settings, ephemeral=options.ephemeral)))
-    return _serve(options, settings, token, DockerDriver(instance, settings), instance)
+    return _serve(options, settings, token, DockerDriver(instance, settings), instance, proxies)
 
 
 @asynccontextmanager
@@ -47,9 +50,10 @@ async def _serve(
     token: str,
     driver: Driver,
     instance: Instance,
+    proxies: UpstreamProxies,
 ) -> AsyncIterator[Addresses]:
     of_host = driver.host_networks if settings.egress_ask_engine else None
-    gate = Gate(settings, instance.key_for("the certificate authority"), of_host)
+    gate = Gate(settings, instance.key_for("the certificate authority"), of_host, proxies)
     sandboxes = SandboxRegistry(driver, instance, gate, settings)
     await sandboxes.start()
     try:

@@ -8,6 +8,7 @@ from agent_service.journal.metadata import CommandSummary
 from agent_service.text import head_and_tail, valid_text
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.terminal import render
+from workcell._common.network_advice import network_causes
 from workcell._server.masking import Masker, StreamMasker
 from workcell._server.offloading import INLINE_CHARS, offload, offload_if_long
 from workcell.agent import v1 as pb
@@ -41,7 +42,9 @@ class CommandResult:
         return self.exit.code == 0 and self.exit.reason == sandbox_pb.EXIT_REASON_EXITED
 
     def text(self) -> str:
-        return "\n".join(filter(None, [self.output.removesuffix("\n"), _exit_line(self.exit)]))
+        causes = (f"[{cause}]" for cause in network_causes(self.exit, self.output))
+        lines = [self.output.removesuffix("\n"), *causes, _exit_line(self.exit)]
+        return "\n".join(filter(None, lines))
 
     def summary(self, command: str) -> CommandSummary:
         line = valid_text(command[:SUMMARISED_CHARS])

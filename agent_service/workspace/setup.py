@@ -13,6 +13,7 @@ from agent_service.workspace.package_managers import configured_urls
 from agent_service.workspace.patches import read_patch
 from agent_service.workspace.provision import Untouched, command_limit
 from agent_service.workspace.sandbox_client import SandboxHandle
+from workcell._common.network_advice import network_causes, unlisted_hosts
 from workcell._server.credentials import parse_credentials
 from workcell._server.hosts import canonical_host
 from workcell._server.masking import Masker
@@ -196,6 +197,8 @@ class Setup:
             remedy = "Raise setup_timeout."
         elif ran.exit.reason != sandbox_pb.EXIT_REASON_EXITED:
             remedy = "Raise the sandbox's limits."
+        elif (causes := network_causes(ran.exit, ran.output)) and not unlisted_hosts(ran.exit):
+            remedy = causes[0]
         elif ran.exit.refused_hosts or not self._hosts:
             remedy += " If it needs the network, name its hosts in setup_allowed_hosts."
         if self._state.initial.base_is_patched and self.loses_by_containment:

@@ -198,6 +198,7 @@ def _exit(sandbox: LiveSandbox, result: messages.Exit, contacts: Contacts) -> pb
             dropped_bytes=result["dropped_bytes"],
             refused_hosts=contacts.refused,
             reached_hosts=contacts.reached,
+            gate_errors=contacts.errors,
         )
         ended.duration.FromNanoseconds(int(result["seconds"] * 1e9))
         ended.cpu_time.FromNanoseconds(int(result["cpu_seconds"] * 1e9))

@@ -2,13 +2,17 @@
 
 import asyncio
 import zlib
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import closing
 
+import h11
 import httpx
 
 from sandbox_service.egress.access import Access, unreachable
-from sandbox_service.egress.connections import CONNECT_SECONDS
+from sandbox_service.egress.connections import Server
 from sandbox_service.egress.gate import Gate
+from sandbox_service.egress.interception import Peer
+from sandbox_service.egress.redaction import Redactor
 from workcell._server.auth import Caller
 from workcell._server.hosts import canonical_host
 from workcell.errors import DeadlineExceededError, InvalidArgumentError
@@ -22,7 +26,8 @@ MAX_FETCHES = 64  # at once; more wait their turn within their own timeout
 DEFAULT_SECONDS = 30
 MAX_SECONDS = 300
 
-_HEADERS = {"User-Agent": "workcell", "Accept-Encoding": "gzip"}
+_HEADERS = [(b"User-Agent", b"workcell"), (b"Accept-Encoding", b"gzip")]
+_REDIRECTS = (301, 302, 303, 307, 308)
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
@@ -34,7 +39,7 @@ class FetchApi:
     async def fetch(
         self, request: sandbox_pb.FetchRequest, caller: Caller
     ) -> sandbox_pb.FetchResponse:
-        access = self._gate.access(request.allowed_hosts)
+        access = self._gate.access(request.allowed_hosts, is_operators=caller.is_operator)
         limit = min(request.max_bytes or MAX_BODY_BYTES, MAX_BODY_BYTES)
         seconds = request.timeout.ToNanoseconds() / 1e9 or DEFAULT_SECONDS
         if not 0 < seconds <= MAX_SECONDS:
@@ -50,41 +55,48 @@ class FetchApi:
 
     async def _follow(self, url: httpx.URL, access: Access, limit: int) -> sandbox_pb.FetchResponse:
         for _ in range(MAX_REDIRECTS + 1):
-            # A transport for each hop: a pool would take two names at one address for one server.
-            transport = httpx.AsyncHTTPTransport(verify=await self._gate.server_trust())
-            try:
-                async with transport, aclosing(await self._get(transport, url, access)) as response:
-                    if response.has_redirect_location:
-                        url = _web_url(url, response.headers["location"])
-                        continue
-                    body = await _read_body(response, limit + 1)
-            except (httpx.TransportError, zlib.error) as error:
-                raise unreachable(url.host, str(error) or type(error).__name__) from None
-            return sandbox_pb.FetchResponse(
-                status=response.status_code,
-                url=str(url),
-                content_type=response.headers.get("content-type", "")[:MAX_CONTENT_TYPE_LENGTH],
-                body=body[:limit],
-                truncated=len(body) > limit,
-            )
+            host, tls = canonical_host(url.raw_host.decode()) or "", url.scheme == "https"
+            port = url.port or (443 if tls else 80)
+            route = await self._gate.router.route(host, port, access, is_tunnel=tls)
+            async with access.tunnel(host, port) as tunnel:
+                with closing(await self._gate.connect(route, access, tunnel, tls=tls)) as server:
+                    try:
+                        answer = await _get(server, url, limit)
+                    except (OSError, h11.ProtocolError, zlib.error):  # which may quote a proxy
+                        raise unreachable(host, "its answer is broken, or was cut off") from None
+            if not isinstance(answer, httpx.URL):
+                return answer
+            url = answer
         raise unreachable(url.host, f"it redirects more than {MAX_REDIRECTS} times")
 
-    async def _get(
-        self, transport: httpx.AsyncHTTPTransport, url: httpx.URL, access: Access
-    ) -> httpx.Response:
-        host = canonical_host(url.raw_host.decode()) or ""
-        for address in await self._gate.resolve(host, access):
-            request = httpx.Request(
-                "GET",
-                url.copy_with(host=address),
-                headers=_HEADERS | {"Host": url.netloc.decode()},
-                extensions={"sni_hostname": host, "timeout": {"connect": CONNECT_SECONDS}},
-            )
-            try:
-                return await transport.handle_async_request(request)
-            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                cause = str(error) or "it does not answer"
-        raise unreachable(url.host, cause)
+
+async def _get(server: Server, url: httpx.URL, limit: int) -> sandbox_pb.FetchResponse | httpx.URL:
+    """The answer, or where it redirects to."""
+    peer = Peer(server, h11.CLIENT)
+    await peer.send(server.addressed(b"GET", url.raw_path, [(b"Host", url.netloc), *_HEADERS]))
+    await peer.send(h11.EndOfMessage())
+    while not isinstance(response := await peer.receive(), h11.Response):
+        if not isinstance(response, h11.InformationalResponse):
+            raise ConnectionResetError
+    status, headers = response.status_code, httpx.Headers(list(response.headers))
+    if why := server.proxy_rejection(status):
+        raise unreachable(url.host, why)
+    if status in _REDIRECTS and "location" in headers:
+        return _web_url(url, headers["location"])
+    encoding = headers.get("content-encoding", "").lower()
+    is_packed = encoding in ("gzip", "x-gzip", "deflate")
+    if not is_packed and encoding not in ("", "identity"):
+        raise unreachable(url.host, f"it sent the encoding {encoding[:20]!r} unasked")
+    # Enough more that no cut can leave half of a secret.
+    secrets = server.secrets_in_answer(status)
+    body = await _read_body(peer.body(), is_packed, limit + 1 + 6 * sum(map(len, secrets)))
+    return sandbox_pb.FetchResponse(
+        status=status,
+        url=str(url),
+        content_type=headers.get("content-type", "")[:MAX_CONTENT_TYPE_LENGTH],
+        body=Redactor(secrets).whole(body)[:limit],
+        truncated=len(body) > limit,
+    )
 
 
 def _web_url(base: httpx.URL, reference: str) -> httpx.URL:
@@ -109,15 +121,11 @@ def _web_url(base: httpx.URL, reference: str) -> httpx.URL:
     )
 
 
-async def _read_body(response: httpx.Response, limit: int) -> bytes:
-    """httpx's own decoding has no bound, and a kilobyte of gzip can hold a megabyte."""
-    encoding = response.headers.get("content-encoding", "").lower()
-    is_packed = encoding in ("gzip", "x-gzip", "deflate")
-    if not is_packed and encoding not in ("", "identity"):
-        raise httpx.RemoteProtocolError(f"it sent the encoding {encoding[:20]!r} unasked")
+async def _read_body(chunks: AsyncIterator[bytes], is_packed: bool, limit: int) -> bytes:
+    """The limit is on the unpacked bytes, as a kilobyte of gzip can hold a megabyte."""
     decoder = zlib.decompressobj(_GZIP_OR_ZLIB)
     body = bytearray()
-    async for chunk in response.aiter_raw():
+    async for chunk in chunks:
         body += decoder.decompress(chunk, limit - len(body)) if is_packed else chunk
         if len(body) >= limit or decoder.eof:
             break

@@ -35,6 +35,8 @@ class Contacts:
 
     reached: dict[str, None] = field(default_factory=dict)
     refused: dict[str, None] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+    """By host, the failures that allowing it would not cure."""
 
 
 class ContactLog:
@@ -55,7 +57,7 @@ class ContactLog:
             yield contacts
         finally:
             self._recording.remove(entry)
-            if contacts.reached or contacts.refused:
+            if contacts.reached or contacts.refused or contacts.errors:
                 self._remembered[command_id] = contacts
                 if len(self._remembered) > MAX_REMEMBERED_COMMANDS:
                     del self._remembered[next(iter(self._remembered))]
@@ -69,6 +71,12 @@ class ContactLog:
         for _, contacts in self._recording:
             if len(contacts.refused) < MAX_REFUSED_HOSTS:
                 contacts.refused[host] = None
+
+    def note_error(self, host: str, error: WorkcellError) -> WorkcellError:
+        for _, contacts in self._recording:
+            if len(contacts.errors) < MAX_REFUSED_HOSTS:
+                contacts.errors[host] = error.message
+        return error
 
 
 @dataclass(eq=False)
@@ -110,8 +118,13 @@ class Access:
         allowed_hosts: Iterable[str],
         bytes_per_second: int,
         credentials: tuple[HostCredential, ...],
+        *,
+        is_operators: bool = False,
     ) -> None:
         self.resolver = Resolver()
+        self.proofs: dict[tuple[str, int], asyncio.Task[None]] = {}
+        """By host and port: recent checks that a name which only a proxy resolves is public."""
+        self._is_operators = is_operators
         self.contacts = ContactLog()
         self.buffers = asyncio.Semaphore(MAX_BUFFERED_BODIES)
         self._credentials = credentials
@@ -125,6 +138,11 @@ class Access:
         return matches(self._patterns, host) or any(
             matches(grant.patterns, host) for grant in self._grants
         )
+
+    def is_named_by_operator(self, host: str) -> bool:
+        """In full, so that no command has chosen the name."""
+        lists = [self._patterns, *(grant.patterns for grant in self._grants)]
+        return self._is_operators and any(host in patterns for patterns in lists)
 
     def allows_uploads(self, host: str) -> bool:
         return matches(self._patterns, host) or any(

@@ -5,14 +5,19 @@ import functools
 import ssl
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, Protocol
 
-from sandbox_service.egress.access import Access, Tunnel, unreachable
+import h11
+
+from sandbox_service.egress.access import Access, Tunnel
+from sandbox_service.egress.upstream import UpstreamProxy
 
 CHUNK_BYTES = 64 * 1024
-CONNECT_SECONDS = 10
 # How long a server may go on answering a client that has stopped sending, and may be gone.
 HALF_CLOSED_SECONDS = 300
+
+Headers = list[tuple[bytes, bytes]]
 
 
 class ByteStream(Protocol):
@@ -47,7 +52,7 @@ class Paced:
                 await self._connection.write(piece)
 
 
-class _Socket:
+class Socket:
     """Any bytes to or from a server count as reaching it."""
 
     def __init__(
@@ -72,9 +77,27 @@ class _Socket:
 
 
 class Server(Paced):
-    def __init__(self, socket: _Socket, access: Access, tunnel: Tunnel) -> None:
+    def __init__(self, socket: Socket, access: Access, tunnel: Tunnel) -> None:
         super().__init__(socket, access, tunnel)
         self._writer = socket.writer
+        self.proxy: UpstreamProxy | None = None
+        """Set if a proxy reads this connection's requests. It would obey any bytes as its own."""
+        self.origin = b""
+        """What such a proxy needs before each request's path."""
+
+    def addressed(self, method: bytes, path: bytes, headers: Headers) -> h11.Request:
+        if self.proxy and self.proxy.authorization:
+            headers = [*headers, (b"Proxy-Authorization", self.proxy.authorization.encode())]
+        return h11.Request(method=method, target=self.origin + path, headers=headers)
+
+    def secrets_in_answer(self, status: int) -> list[str]:
+        """A proxy's error page may quote the request that it got."""
+        is_error = status >= HTTPStatus.BAD_REQUEST
+        return list(filter(None, [self.proxy.authorization])) if self.proxy and is_error else []
+
+    def proxy_rejection(self, status: int) -> str:
+        is_rejected = status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED
+        return self.proxy.rejection() if self.proxy and is_rejected else ""
 
     def end_writing(self) -> None:
         """TLS has no half-closed state, so there it hangs up."""
@@ -92,31 +115,6 @@ Download = Callable[[Server, ByteStream], Coroutine[Any, Any, None]]
 
 class Connector(Protocol):
     async def __call__(self, *, tls: bool) -> Server: ...
-
-
-async def connect(
-    addresses: list[str], access: Access, tunnel: Tunnel, tls: ssl.SSLContext | None
-) -> Server:
-    """With `tls`, the server must prove that it is the tunnel's host."""
-    host, port = tunnel.host, tunnel.port
-    cause = f"it does not answer on port {port}"
-    for address in addresses:
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                reader, writer = await asyncio.open_connection(
-                    address, port, ssl=tls, server_hostname=host if tls else None
-                )
-            return Server(_Socket(reader, writer, access, host), access, tunnel)
-        except ssl.SSLCertVerificationError as error:
-            cause = (
-                f"its certificate fails the check ({error.verify_message.rstrip('.')}). For a "
-                "private authority, the operator sets WORKCELL_SANDBOX_CA"
-            )
-        except ssl.SSLError:
-            cause = f"the TLS handshake on port {port} failed"
-        except OSError:
-            continue
-    raise unreachable(host, cause)
 
 
 class TlsClient:

@@ -1,4 +1,4 @@
-"""An HTTP and CONNECT proxy that checks the name, resolves it once, and connects to that address.
+"""An HTTP and CONNECT proxy that connects only to the hosts and addresses that are allowed.
 
 gate = Gate(settings, seed)                                    # one a service
 access = gate.access(spec.allowed_hosts, bytes_per_second)     # one a sandbox
@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from ipaddress import ip_network
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -21,13 +20,15 @@ from urllib.parse import urlsplit
 import h11
 import httpx
 
-from sandbox_service.egress import connections
-from sandbox_service.egress.access import Access, Tunnel, error_response, refusal, unreachable
+from sandbox_service.egress import connections, dialing
+from sandbox_service.egress.access import Access, Tunnel, error_response
 from sandbox_service.egress.connections import ByteStream, Connector, Paced, Server, copy, relay
+from sandbox_service.egress.dialing import Route
 from sandbox_service.egress.interception import MAX_HEAD_BYTES, Interceptor, Peer
-from sandbox_service.egress.resolver import interface_networks
-from sandbox_service.egress.rules import Network, is_reachable, matches
+from sandbox_service.egress.routing import Router
+from sandbox_service.egress.rules import Network
 from sandbox_service.egress.settings import EgressSettings
+from sandbox_service.egress.upstream import UpstreamProxies
 from workcell._server.credentials import parse_credentials
 from workcell._server.hosts import canonical_host
 from workcell.errors import ConfigurationError, InvalidArgumentError, WorkcellError
@@ -36,7 +37,6 @@ from workcell.sandbox import v1 as pb
 if TYPE_CHECKING:
     from sandbox_service.egress.authority import Authority
 
-MAX_ADDRESSES = 4  # of one name, tried in turn
 HEAD_SECONDS = 30
 # A client that is silent for this long may be waiting for the server to speak first, as in SMTP.
 GREETING_SECONDS = 1
@@ -66,12 +66,11 @@ class Gate:
         settings: EgressSettings,
         authority_seed: bytes,
         host_networks: Callable[[], Awaitable[list[Network]]] | None = None,
+        proxies: UpstreamProxies | None = None,
     ) -> None:
-        self._host_networks = host_networks
         self._settings = settings
         self._authority_seed = authority_seed
-        self._listed = [ip_network(text) for text in settings.egress_private_addresses]
-        self._own = [ip_network(text) for text in settings.egress_own_addresses]
+        self.router = Router(settings, proxies or UpstreamProxies(), self._trust, host_networks)
         self._private_roots = read_authorities(settings.sandbox_ca) if settings.sandbox_ca else ""
         self._client_context = cache(partial(client_context, self._private_roots))
 
@@ -86,7 +85,7 @@ class Gate:
         """The certificates, in PEM, that a command must trust besides its image's."""
         return self._private_roots + (self._authority.certificate if intercepts else "")
 
-    async def server_trust(self) -> ssl.SSLContext:
+    async def _trust(self) -> ssl.SSLContext:
         return await asyncio.to_thread(self._client_context)
 
     def access(
@@ -94,32 +93,22 @@ class Gate:
         allowed_hosts: Iterable[str],
         bytes_per_second: int = 0,
         credentials: Sequence[pb.Credential] = (),
+        *,
+        is_operators: bool = False,
     ) -> Access:
         """Raises InvalidArgumentError for a bad pattern or credential."""
         most = self._settings.egress_bytes_per_second
         return Access(
-            allowed_hosts, min(bytes_per_second or most, most), parse_credentials(credentials)
+            allowed_hosts,
+            min(bytes_per_second or most, most),
+            parse_credentials(credentials),
+            is_operators=is_operators,
         )
 
-    async def resolve(self, host: str, access: Access) -> list[str]:
-        """The addresses at which a canonical host may be reached. Connect to these, never to it."""
-        # The name comes first, since even a look-up carries data out.
-        if not access.allows(host):
-            raise refusal(host, access, "it is not in allowed_hosts")
-        if not matches(self._settings.egress_hosts, host):
-            raise refusal(host, access, "it is not in the operator's WORKCELL_EGRESS_HOSTS")
-        addresses = await access.resolver.addresses(host)
-        if addresses is None:
-            raise unreachable(host, "the name server did not answer")
-        own = self._own + await asyncio.to_thread(interface_networks)
-        if self._host_networks and any(is_reachable(each) for each in addresses):
-            own += await self._host_networks()
-        if reachable := [str(each) for each in addresses if is_reachable(each, self._listed, own)]:
-            return reachable[:MAX_ADDRESSES]
-        # The same for a name that doesn't exist, or a command could list a private network's names.
-        raise refusal(
-            host, access, "it has no public address, nor one in WORKCELL_EGRESS_PRIVATE_ADDRESSES"
-        )
+    async def connect(self, route: Route, access: Access, tunnel: Tunnel, *, tls: bool) -> Server:
+        needs_trust = tls or (route.proxy and route.proxy.is_tls)
+        trust = await self._trust() if needs_trust else None
+        return await dialing.connect(route, access, tunnel, trust, tls=tls)
 
     async def serve(self, connection: ByteStream, access: Access) -> None:
         """Carries one request or tunnel. The caller closes the connection afterwards."""
@@ -135,14 +124,13 @@ class Gate:
     async def _carry(
         self, request: _Request, client: Paced, access: Access, tunnel: Tunnel
     ) -> None:
-        addresses = await self.resolve(request.host, access)
-
-        async def reach(*, tls: bool) -> Server:
-            context = await self.server_trust() if tls else None
-            return await connections.connect(addresses, access, tunnel, context)
-
+        route = await self.router.route(
+            request.host, request.port, access, is_tunnel=request.is_tunnel
+        )
+        reach = partial(self.connect, route, access, tunnel)
         client.unread(request.first_bytes)
-        if not access.must_intercept(tunnel, is_tls=request.is_tunnel):
+        # A proxy must get only requests that were read here, or a second one could name any host.
+        if not route.is_forwarded and not access.must_intercept(tunnel, is_tls=request.is_tunnel):
             tunnel.may_upload = True
             with closing(await reach(tls=False)) as server:
                 if request.is_tunnel:

@@ -14,7 +14,15 @@ import h11
 
 from sandbox_service.egress import downloads
 from sandbox_service.egress.access import Access, Tunnel, error_response, refusal, unreachable
-from sandbox_service.egress.connections import ByteStream, Connector, Server, both_ways, relay
+from sandbox_service.egress.connections import (
+    ByteStream,
+    Connector,
+    Headers,
+    Server,
+    both_ways,
+    relay,
+)
+from sandbox_service.egress.dialing import authority
 from sandbox_service.egress.redaction import Redactor, UnsafeAnswerError, body_filter
 from workcell._server.credentials import HostCredential
 from workcell._server.hosts import canonical_host
@@ -32,8 +40,7 @@ _REWRITTEN = {b"host", b"content-length", b"transfer-encoding", b"expect", b"pro
 # Java's clients offer these unasked, and carry on without them.
 _OPTIONAL_UPGRADE = re.compile(rb"h2c|tls/[\d.]+", re.IGNORECASE)
 _ECHOING_METHODS = (b"TRACE", b"TRACK")
-
-Headers = list[tuple[bytes, bytes]]
+_PROXIED = "is behind a proxy"
 
 
 class Peer:
@@ -191,18 +198,23 @@ class Interceptor:
         is_upgrade = any(name == b"upgrade" for name, _ in request.headers)
         credentials: list[HostCredential] = []
         temporary = False
+        if connection.proxy and request.method.upper() in _ECHOING_METHODS:
+            raise refusal(self._tunnel.host, self._access, "TRACE is not passed on", _PROXIED)
         # The answer to either could hold the credential in a form that can't be redacted.
         if not is_upgrade and request.method.upper() not in _ECHOING_METHODS:
             credentials, temporary = self._access.credentials(
                 self._tunnel, is_tls=self._is_tls, is_download=is_download
             )
+        # A proxy that took the answer for an ordinary one would obey the bytes that follow it.
+        is_upgrade &= not connection.proxy
         headers = self._request_headers(request, credentials)
+        if connection.proxy:
+            headers = [(name, value) for name, value in headers if name.lower() != b"upgrade"]
         headers += [(b"Connection", b"Upgrade")] * is_upgrade
 
         async def upload() -> None:
             with suppress(OSError):  # A server may answer, and hang up, before it has read all.
-                head = h11.Request(method=request.method, target=request.target, headers=headers)
-                await server.send(head)
+                await server.send(connection.addressed(request.method, request.target, headers))
                 await server.send_body(bytes(start_of_body))
                 start_of_body.clear()
                 await free_buffer()
@@ -217,7 +229,7 @@ class Interceptor:
                         return
                 await asyncio.Event().wait()
 
-        await both_ways(upload(), self._answer(server, credentials, temporary))
+        await both_ways(upload(), self._answer(server, connection, credentials, temporary))
         if client.http.our_state is h11.SWITCHED_PROTOCOL:
             await client.connection.write(server.http.trailing_data[0])
             await connection.write(client.http.trailing_data[0])
@@ -229,8 +241,7 @@ class Interceptor:
 
     def _request_headers(self, request: h11.Request, credentials: list[HostCredential]) -> Headers:
         host, port = self._tunnel.host, self._tunnel.port
-        authority = f"[{host}]" if ":" in host else host
-        authority += "" if port == (443 if self._is_tls else 80) else f":{port}"
+        named = authority(host, None if port == (443 if self._is_tls else 80) else port)
         given = dict(request.headers)
         framing = [name for name in (b"transfer-encoding", b"content-length") if name in given][:1]
         added = [(each.header.encode(), each.value.encode()) for each in credentials]
@@ -238,7 +249,7 @@ class Interceptor:
             added.append((b"accept-encoding", b"identity"))
         dropped = _HOP_HEADERS | _REWRITTEN | {downloads.folded(name) for name, _ in added}
         return [
-            (b"Host", authority.encode()),
+            (b"Host", named.encode()),
             *(
                 (name, value)
                 for name, value in request.headers.raw_items()
@@ -250,10 +261,13 @@ class Interceptor:
         ]
 
     async def _answer(
-        self, server: Peer, credentials: list[HostCredential], temporary: bool
+        self, server: Peer, connection: Server, credentials: list[HostCredential], temporary: bool
     ) -> None:
-        response = await _response(server)
+        response, host = await _response(server), self._tunnel.host
+        if why := connection.proxy_rejection(response.status_code):
+            raise self._access.contacts.note_error(host, unreachable(host, why))
         values = [credential.value for credential in credentials]
+        values += connection.secrets_in_answer(response.status_code)
         redact = Redactor(values).whole
         # A session would outlive the command, and would not be limited to downloads.
         dropped = _HOP_HEADERS | ({b"set-cookie"} if temporary else set())
@@ -285,7 +299,7 @@ class Interceptor:
     def _refusal(self, why: str) -> WorkcellError:
         host = self._tunnel.host
         is_open = self._access.allows_uploads(host)
-        verdict = "has a credential" if is_open else "is allowed only for downloads"
+        verdict = "has a credential or a proxy" if is_open else "is allowed only for downloads"
         return refusal(host, self._access, why, verdict)
 
 

@@ -1,6 +1,8 @@
 """Which hosts and addresses may be reached. Nothing here makes a connection or a look-up."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from itertools import islice
 
@@ -23,6 +25,12 @@ _SPECIAL: list[Network] = [
 ]
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
+# No public name server has these, and private networks and clouds use them.
+_INTERNAL_DOMAINS = frozenset(
+    "arpa corp home internal intranet lan local localdomain localhost private svc".split()
+)
+# Public services answer a name such as 10-0-0-1.example.com with the address in it.
+_EMBEDDED_ADDRESS = re.compile(r"(?<![^.-])(?=((?:\d{1,3}[.-]){3}\d{1,3})[.-])")
 
 
 def host_patterns(texts: Iterable[str]) -> tuple[str, ...]:
@@ -58,14 +66,30 @@ def matches(patterns: Iterable[str], host: str) -> bool:
     )
 
 
+def unwrapped(address: Address) -> Address:
+    """Where its packets end up."""
+    is_wrapped = isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64)
+    return IPv4Address(address.packed[-4:]) if is_wrapped else address
+
+
 def is_reachable(
     address: Address, listed: Iterable[Network] = (), own: Iterable[Network] = ()
 ) -> bool:
     """Whether the address is public and not the machine's own, or else listed by the operator."""
-    if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
-        address = IPv4Address(address.packed[-4:])  # where the packets end up
+    address = unwrapped(address)
     if any(address in network for network in listed):
         return True
     if isinstance(address, IPv6Address) and address not in _GLOBAL_UNICAST:
         return False
     return not any(address in network for network in (*_SPECIAL, *own))
+
+
+def looks_internal(name: str) -> bool:
+    """Whether a name shows by its form that it leads to no public server."""
+    if "." not in name or name.rpartition(".")[2] in _INTERNAL_DOMAINS:
+        return True
+    for text in _EMBEDDED_ADDRESS.findall(name):
+        with suppress(ValueError):
+            if not is_reachable(IPv4Address(text.replace("-", "."))):
+                return True
+    return False

@@ -12,7 +12,7 @@ from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.transport.channel import GuestStream
 from workcell.errors import WorkcellError
 
-MAX_CONNECTIONS = 128  # of one sandbox at once; more wait in the guest's listen backlog
+MAX_CONNECTIONS = 256  # of one sandbox at once; more wait in the guest's listen backlog
 MAX_CONNECTIONS_PER_SECOND = 200
 IDLE_CHECK_SECONDS = 1
 
@@ -20,7 +20,8 @@ _PROXY_URL = f"http://127.0.0.1:{layout.PROXY_PORT}"
 _PROXY_VARIABLES = {
     "http_proxy": _PROXY_URL,
     "https_proxy": _PROXY_URL,
-    "no_proxy": "localhost,127.0.0.1,::1",
+    # Servers print 0.0.0.0 as their address, and people then ask for that.
+    "no_proxy": "localhost,127.0.0.1,::1,0.0.0.0",
 }
 PROXY_ENV = {
     **_PROXY_VARIABLES,

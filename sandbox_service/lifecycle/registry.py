@@ -208,7 +208,10 @@ class SandboxRegistry:
     def _make_lease(self, sandbox: LiveSandbox, claim: SandboxClaim) -> Lease:
         spec = claim.spec
         access = self._gate.access(
-            spec.allowed_hosts, spec.limits.network_bytes_per_second, spec.credentials
+            spec.allowed_hosts,
+            spec.limits.network_bytes_per_second,
+            spec.credentials,
+            is_operators=claim.tenant == OPERATOR_TENANT,
         )
         self._quotas.watch(sandbox, claim.tenant)
         return Lease(sandbox, claim, Proxy(sandbox, self._gate, access))

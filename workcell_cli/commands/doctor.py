@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from http import HTTPStatus
@@ -17,6 +16,7 @@ from workcell._client.git import git
 from workcell._client.launcher import private_services
 from workcell.errors import ConfigurationError, WorkcellError
 from workcell_cli.arguments import FAILED, Parser
+from workcell_cli.network_checks import Check, network_checks
 from workcell_cli.signals import run_command
 from workcell_cli.terminal import readable
 
@@ -26,16 +26,23 @@ MODEL_SECONDS = 15
 def main(argv: list[str]) -> int:
     parser = Parser("doctor", "Tries what a task needs, at no cost. Exits with 1 if a part fails.")
     parser.add_server("check this agent service and its token instead")
-    options = parser.parse_args(argv)
-    checks: dict[str, Callable[[], Awaitable[str]]] = (
-        {"server": partial(_server, options)}
-        if options.server
-        else {"settings": _settings, "git": _git, "model": _model, "sandbox": _sandbox}
+    parser.add_argument(
+        "--url",
+        action="append",
+        default=[],
+        help="also try to reach this from a sandbox, such as your package mirror; may be repeated",
     )
+    options = parser.parse_args(argv)
+    if options.server and options.url:
+        parser.error("--url tries this machine's settings, so it can't go with --server")
+    checks: list[tuple[str, Check]] = [("server", partial(_server, options))]
+    if not options.server:
+        checks = [("settings", _settings), ("git", _git), ("model", _model), ("sandbox", _sandbox)]
+        checks += network_checks(options.url)
 
     async def check_all(_: object) -> int:
         code = 0
-        for name, check in checks.items():
+        for name, check in checks:
             try:
                 verdict, detail = "ok", await check()
             except WorkcellError as error:

@@ -20,6 +20,7 @@ from workcell._client.client import Client
 from workcell._client.launcher import private_services
 from workcell._client.sandbox_client import Sandbox, SandboxClient
 from workcell._common.channels import CHUNK_BYTES
+from workcell._common.network_advice import MAX_SEARCHED_CHARS, network_causes, unlisted_hosts
 from workcell.errors import ConfigurationError, FailedPreconditionError
 from workcell.sandbox import v1 as pb
 from workcell_cli.arguments import Parser, positive, sandbox_spec
@@ -120,10 +121,12 @@ async def _through_agent(agent: Client, options: argparse.Namespace) -> int:
 
 async def _show(replies: AsyncIterator[pb.ExecResponse], downloads_only: bool = False) -> int:
     stdout, stderr = _Output(sys.stdout), _Output(sys.stderr)
+    tail = b""
     async for reply in replies:
         stdout.write(reply.stdout)
         stderr.write(reply.stderr)
-    _explain(reply.exit, downloads_only)
+        tail = (tail + reply.stdout + reply.stderr)[-MAX_SEARCHED_CHARS:]
+    _explain(reply.exit, tail.decode(errors="replace"), downloads_only)
     return reply.exit.code
 
 
@@ -131,12 +134,14 @@ def _has_input() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-def _explain(ending: pb.Exit, downloads_only: bool) -> None:
+def _explain(ending: pb.Exit, output: str, downloads_only: bool) -> None:
     if ending.dropped_bytes:
         notify(f"workcell: {ending.dropped_bytes:,} bytes were cut from the middle of the output")
-    if ending.refused_hosts:
+    for cause in network_causes(ending, output):
+        notify(f"workcell: {cause}")
+    if refused := unlisted_hosts(ending):
         options = "--allow-host and --downloads-only" if downloads_only else "--allow-host"
-        notify(f"workcell: refused {', '.join(ending.refused_hosts)}; see {options}")
+        notify(f"workcell: refused {', '.join(refused)}; see {options}")
     if ending.reason != pb.EXIT_REASON_EXITED:
         notify(f"workcell: the command was stopped: {reason_name(ending.reason)}")
 

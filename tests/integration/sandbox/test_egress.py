@@ -233,10 +233,10 @@ def ask(request):
 def status(connection):
     return connection.recv(4096).split()[1].decode()
 print(*(status(ask(bad)) for bad in [b"\\x16\\3", b"GET / HTTP/1.0\\r\\n\\r\\n", b"x" * 70_000]))
-conns = [ask(b"CONNECT localhost:{web.plain.server_port} HTTP/1.0\\r\\n\\r\\n") for _ in range(130)]
-print(*set(map(status, conns[:128])), select.select(conns[128:], [], [], 0.2)[0])
+conns = [ask(b"CONNECT localhost:{web.plain.server_port} HTTP/1.0\\r\\n\\r\\n") for _ in range(258)]
+print(*set(map(status, conns[:256])), select.select(conns[256:], [], [], 0.2)[0])
 conns[0].close()
-print(status(conns[128]), select.select(conns[129:], [], [], 0.2)[0])
+print(status(conns[256]), select.select(conns[257:], [], [], 0.2)[0])
 """
     async with sandbox(gated, web) as box:
         assert await box.sh("python3", stdin=script.encode()) == "400 400 400\n200 []\n200 []\n"

@@ -334,6 +334,26 @@ class Exit(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class GateErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CODE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     DURATION_FIELD_NUMBER: _builtins.int
@@ -342,6 +362,7 @@ class Exit(_message.Message):
     DROPPED_BYTES_FIELD_NUMBER: _builtins.int
     REFUSED_HOSTS_FIELD_NUMBER: _builtins.int
     REACHED_HOSTS_FIELD_NUMBER: _builtins.int
+    GATE_ERRORS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """The exit status, or 128 plus the number of the signal that ended it. 127 or 126 if the program
     is missing or can't run, with the cause on stderr.
@@ -368,6 +389,12 @@ class Exit(_message.Message):
     def reached_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The first 200 hosts that the sandbox reached while the command ran."""
 
+    @_builtins.property
+    def gate_errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By host, up to 20 of the gate's failures that allowing the host would not cure, such as a private
+        address or a proxy's refusal. Each names its cause, for people to read.
+        """
+
     def __init__(
         self,
         *,
@@ -379,10 +406,11 @@ class Exit(_message.Message):
         dropped_bytes: _builtins.int = ...,
         refused_hosts: _abc.Iterable[_builtins.str] | None = ...,
         reached_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        gate_errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_time", b"cpu_time", "duration", b"duration"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "peak_memory_bytes", b"peak_memory_bytes", "reached_hosts", b"reached_hosts", "reason", b"reason", "refused_hosts", b"refused_hosts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "gate_errors", b"gate_errors", "peak_memory_bytes", b"peak_memory_bytes", "reached_hosts", b"reached_hosts", "reason", b"reason", "refused_hosts", b"refused_hosts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

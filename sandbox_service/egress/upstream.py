@@ -1,0 +1,100 @@
+"""The operator's HTTP proxies, from the usual variables, and which one a connection takes."""
+
+import base64
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import ip_address, ip_network
+from typing import Self
+from urllib.parse import unquote, urlsplit
+
+from workcell._server.hosts import canonical_host
+from workcell.errors import ConfigurationError
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):(\d{1,5})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class UpstreamProxy:
+    variable: str
+    """Messages name this, since the proxy's address is not for a sandbox to know."""
+    host: str
+    port: int
+    is_tls: bool
+    authorization: str = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+
+    @classmethod
+    def parse(cls, variable: str, text: str) -> Self:
+        """No error quotes the text, which may hold a password."""
+        with suppress(ValueError):
+            url = urlsplit(text if "://" in text else f"http://{text}")
+            host = canonical_host(url.hostname or "")
+            has_more = url.path.strip("/") or url.query or url.fragment
+            if host and url.scheme in _DEFAULT_PORTS and not has_more:
+                port, is_tls = url.port or _DEFAULT_PORTS[url.scheme], url.scheme == "https"
+                if not (url.username or url.password):
+                    return cls(variable, host, port, is_tls, "", ())
+                user, password = unquote(url.username or ""), unquote(url.password or "")
+                token = base64.b64encode(f"{user}:{password}".encode()).decode()
+                return cls(
+                    variable, host, port, is_tls, f"Basic {token}", (token, password or user)
+                )
+        raise ConfigurationError(
+            f"{variable} must be an http or https URL such as http://USER:PASSWORD@HOST:PORT, with "
+            "special characters of the password percent-encoded. For sandboxes to use no proxy, "
+            "set WORKCELL_EGRESS_DIRECT=true."
+        )
+
+    def rejection(self) -> str:
+        """Why it answered 407."""
+        if self.authorization:
+            return f"the proxy does not accept the user and password in {self.variable}"
+        return f"the proxy wants a user and password, as USER:PASSWORD@ in {self.variable}"
+
+
+@dataclass(frozen=True)
+class UpstreamProxies:
+    for_tunnels: UpstreamProxy | None = None
+    for_plain_http: UpstreamProxy | None = None
+    no_proxy: tuple[str, ...] = ()
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Self:
+        def given(name: str) -> tuple[str, str]:
+            """As in curl, the lower-case one wins."""
+            name = name if environment.get(name, "").strip() else name.upper()
+            return name, environment.get(name, "").strip()
+
+        def proxy(name: str) -> UpstreamProxy | None:
+            variable, text = given(name)
+            # That one is often a SOCKS proxy, meant for other programs.
+            if not text and not given("all_proxy")[1].lower().startswith("socks"):
+                variable, text = given("all_proxy")
+            return UpstreamProxy.parse(variable, text) if text else None
+
+        exceptions = given("no_proxy")[1].replace(",", " ").split()
+        return cls(proxy("https_proxy"), proxy("http_proxy"), tuple(exceptions))
+
+    @property
+    def all(self) -> list[UpstreamProxy]:
+        return [proxy for proxy in (self.for_tunnels, self.for_plain_http) if proxy]
+
+    def choose(self, host: str, port: int, *, is_tunnel: bool) -> UpstreamProxy | None:
+        proxy = self.for_tunnels if is_tunnel else self.for_plain_http
+        is_direct = not proxy or any(_covers(entry, host, port) for entry in self.no_proxy)
+        return None if is_direct else proxy
+
+
+def _covers(entry: str, host: str, port: int) -> bool:
+    """A name covers those below it too. A network covers only a host that is an address."""
+    if with_port := _WITH_PORT.fullmatch(entry):
+        if int(with_port[2]) != port:
+            return False
+        entry = with_port[1]
+    with suppress(ValueError):
+        return ip_address(host) in ip_network(entry.strip("[]"), strict=False)
+    name = canonical_host(entry.removeprefix("*").removeprefix("."))
+    return entry == "*" or bool(name and f".{host}".endswith(f".{name}"))
