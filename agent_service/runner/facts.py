@@ -73,8 +73,5 @@ async def programs(
     lines = [f"- Installed: {'; '.join(versions)}"] if versions else []
     if commits := re.fullmatch(r"\d{1,9}", answers.get("commits", "").strip()):
         history = "one commit" if commits[0] == "1" else f"{commits[0]} commits"
-        lines.append(
-            f"- It is a git repository, with {history} of history here. You can use git's status, "
-            "diff, log, blame and checkout."
-        )
+        lines.append(f"- It is a git repository, with {history} of history here, and you have git.")
     return lines

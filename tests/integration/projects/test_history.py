@@ -39,6 +39,7 @@ async def test_the_model_the_setup_and_the_checks_have_git(stack, project):
 
     result = task.assert_succeeded().result
     assert result.trace[0].output == "Second\nStart\n1) 2\n M pkg/b\n1\t1\tpkg/b\n2"
+    assert "a git repository, with 2 commits of history" in task.of("context_added")[0].text
     assert [run.output[:5] for run in task.of("setup")] == ["v1-1-", "v1-2-"]
     assert (result.verified, result.patch.changed_files) == (True, ["a"])
 
