@@ -25,10 +25,6 @@ from workcell.sandbox import v1 as sandbox_pb
 
 _PACKAGES = ("agent_service.workspace.fetching", "workcell._common.history")
 _FOLDER = "/tmp/clone"
-_MAIN = f"""import sys
-sys.path.insert(0, {_FOLDER!r})
-from {_PACKAGES[0]}.clone import main
-main()"""
 
 
 async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskRequest) -> None:
@@ -36,11 +32,8 @@ async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskR
         return await journal.store_artifact(reply.data async for reply in replies)
 
     async def fetch(sandbox: SandboxHandle) -> None:
-        upload = sandbox_pb.UploadArchiveRequest(
-            path=_FOLDER, operation_id="program", allow_outside_workspace=True
-        )
-        await sandbox.upload_archive(upload, source_of(await asyncio.to_thread(_program)))
-        ran = await run_command(journal, sandbox, _execution(request))
+        program = await install_program(sandbox, "clone")
+        ran = await run_command(journal, sandbox, _execution(request, program))
         commit = re.search(r"^([0-9a-f]{40}|[0-9a-f]{64})$", ran.output, re.MULTILINE)
         if not ran.passed or not commit:
             raise TaskFailedError("CLONE_FAILED", head_and_tail(ran.text(), QUOTED_CHARS))
@@ -53,7 +46,17 @@ async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskR
     await provisioner.with_empty("fetch", spec, fetch)
 
 
-def _execution(request: pb.RunTaskRequest) -> sandbox_pb.ExecRequest:
+async def install_program(sandbox: SandboxHandle, module: str) -> list[str]:
+    """Gives the command that runs this module of the package `fetching`."""
+    upload = sandbox_pb.UploadArchiveRequest(
+        path=_FOLDER, operation_id="program", allow_outside_workspace=True
+    )
+    await sandbox.upload_archive(upload, source_of(await asyncio.to_thread(_program)))
+    main = f"import sys\nsys.path.insert(0, {_FOLDER!r})\nfrom {_PACKAGES[0]}.{module} import main"
+    return [*PYTHON, "-c", f"{main}\nmain()"]
+
+
+def _execution(request: pb.RunTaskRequest, program: list[str]) -> sandbox_pb.ExecRequest:
     source = request.workspace.git
     options = {
         "url": source.url,
@@ -64,7 +67,7 @@ def _execution(request: pb.RunTaskRequest) -> sandbox_pb.ExecRequest:
     }
     return sandbox_pb.ExecRequest(
         exec_id="clone",
-        argv=[*PYTHON, "-c", _MAIN, json.dumps(options)],
+        argv=[*program, json.dumps(options)],
         # Nothing listens in this sandbox, so even a loopback URL is for the gate to judge.
         env={"no_proxy": "", "NO_PROXY": ""},
         # Submodules and LFS files may be on any host, and none of the repository's code runs here.

@@ -13,7 +13,7 @@ from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import EventMetadata, PlannedCommit
 from agent_service.request_rules import AUTHOR
 from agent_service.workspace.provision import Provisioner
-from agent_service.workspace.remote import git_error, push_failure, run_git
+from agent_service.workspace.remote import git_error, push_failure, run_git, upload_large_files
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.staging import stage
 from workcell.agent import v1 as pb
@@ -120,8 +120,10 @@ class Publisher:
         state = self.journal.state
 
         async def plan_and_push(sandbox: SandboxHandle) -> None:
-            tree = await stage(self.journal, self.request, sandbox)
+            tree, large_files = await stage(self.journal, self.request, sandbox)
             planned = state.pending_push or await self._plan(sandbox, tree, key)
+            if planned and large_files and not state.pending_push:
+                await upload_large_files(self.journal, sandbox, self.request, large_files)
             if planned and (state.pending_push or await may_begin()):
                 await self._announce(planned, done=False)
                 await self._push(sandbox, tree, planned)

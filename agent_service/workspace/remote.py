@@ -8,6 +8,7 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
 from agent_service.request_rules import basic_credential
 from agent_service.text import QUOTED_CHARS, head_and_tail
+from agent_service.workspace.cloning import install_program
 from agent_service.workspace.provision import DEFAULT_COMMAND_LIMIT
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._client.sandbox_client import Completed
@@ -21,6 +22,7 @@ HISTORY_DEPTH = 500
 # Whatever comes from a caller or a repository is a variable or a file, so that it stays text.
 _PRELUDE = f"""set -e
 export LC_ALL=C GIT_TERMINAL_PROMPT=0 GIT_LITERAL_PATHSPECS=1
+export GIT_CONFIG_NOSYSTEM=1 GIT_CONFIG_GLOBAL=/dev/null
 git() {{ command git -c safe.directory='*' -c core.hooksPath=/dev/null -c core.fsmonitor=false \\
   -c commit.gpgSign=false -c gc.auto=0 -c init.defaultBranch=main "$@"; }}
 fetch() {{
@@ -28,7 +30,9 @@ fetch() {{
 }}
 is_ancestor() {{ git merge-base --is-ancestor "$1" "$2" 2>/dev/null; }}
 """
-_DENIED = re.compile(r"Authentication failed|could not read Username|error: 40[13]|' not found")
+# Nothing listens in these sandboxes, so even a loopback URL is for the gate to judge.
+_THROUGH_THE_GATE = {"no_proxy": "", "NO_PROXY": ""}
+_DENIED = re.compile(r"Authentication failed|could not read Username|rror:? 40[13]|' not found")
 
 
 async def run_git(
@@ -55,7 +59,7 @@ async def run_git(
 def _environment(source: pb.GitSource) -> dict[str, str]:
     """The gate adds credentials only to downloads, so git has this one. A redirect can take it to
     no other host, and not from https to http."""
-    environment = {"URL": source.url, "no_proxy": "", "NO_PROXY": ""}
+    environment = {"URL": source.url} | _THROUGH_THE_GATE
     environment["GIT_ALLOW_PROTOCOL"] = "https" + ":http" * (urlsplit(source.url).scheme == "http")
     if source.credential:
         environment |= {
@@ -64,6 +68,28 @@ def _environment(source: pb.GitSource) -> dict[str, str]:
             "GIT_CONFIG_VALUE_0": f"Authorization: Basic {basic_credential(source.credential)}",
         }
     return environment
+
+
+async def upload_large_files(
+    journal: Journal, sandbox: SandboxHandle, request: pb.RunTaskRequest, folder: str
+) -> None:
+    source = request.workspace.git
+    authorization = source.credential and f"Basic {basic_credential(source.credential)}"
+    variables = {
+        "URL": source.url,
+        "BRANCH": request.publish.branch,
+        "AUTHORIZATION": authorization,
+    }
+    execution = sandbox_pb.ExecRequest(
+        exec_id="lfs",
+        argv=[*await install_program(sandbox, "lfs_upload"), folder],
+        env=variables | _THROUGH_THE_GATE,
+        allowed_hosts=["*"],  # the server says where each object goes
+        timeout=DEFAULT_COMMAND_LIMIT,
+        max_output_bytes=MAX_OUTPUT_BYTES,
+    )
+    if (ran := await sandbox.capture(execution)).exit.code:
+        raise push_failure(journal, source, ran)
 
 
 async def read_fields(sandbox: SandboxHandle, name: str) -> list[bytes]:
@@ -86,12 +112,8 @@ def git_error(journal: Journal, ran: Completed) -> str:
 
 def push_failure(journal: Journal, source: pb.GitSource, ran: Completed) -> TaskFailedError:
     said = git_error(journal, ran)
-    if _DENIED.search(said):
-        return denied(source, said)
-    return TaskFailedError("PUBLISH_FAILED", f"Can't push to {source.url}.\n{said}")
-
-
-def denied(source: pb.GitSource, said: str) -> TaskFailedError:
+    if not _DENIED.search(said):
+        return TaskFailedError("PUBLISH_FAILED", f"Can't push to {source.url}.\n{said}")
     cause = "has expired, or may not push" if source.credential else "is missing"
     return TaskFailedError(
         "PUBLISH_DENIED",

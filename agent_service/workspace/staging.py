@@ -6,6 +6,7 @@ That gives each file the line ends and the encoding that the repository's attrib
 
 from collections.abc import AsyncIterator, Collection
 from functools import partial
+from typing import NamedTuple
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
@@ -41,20 +42,45 @@ git diff-files -z --name-only --diff-filter=D --ignore-submodules | sort -z >/tm
 comm -z -12 /tmp/changed /tmp/missing >/tmp/deleted
 comm -z -23 /tmp/changed /tmp/missing | git check-attr -z --stdin filter >/tmp/filters
 """
+# As under git-lfs, a link, an empty file and a pointer are committed as they are.
 _STAGE = r"""export GIT_INDEX_FILE=/tmp/index
 git update-index -z --force-remove --stdin </tmp/deleted
 git update-index -z --add --replace --stdin </tmp/plain
+mkdir /tmp/lfs
+: >/tmp/large-content
+spec='version https://git-lfs.github.com/spec/v1'
+while IFS= read -r -d '' path; do
+  file=$PWD/$path
+  if [ -L "$file" ] || [ ! -s "$file" ] ||
+    { [ "$(wc -c <"$file")" -lt 1024 ] && [ "$(head -n1 "$file")" = "$spec" ]; }; then
+    git update-index --add --replace -- "$path"
+    continue
+  fi
+  oid=$(sha256sum <"$file" | cut -c1-64)
+  pointer=$(printf '%s\noid sha256:%s\nsize %s\n' "$spec" "$oid" "$(wc -c <"$file")" |
+    git hash-object -w --stdin)
+  [ -x "$file" ] && mode=100755 || mode=100644
+  git update-index --add --replace --cacheinfo "$mode" "$pointer" "$path"
+  ln -sf "$file" "/tmp/lfs/$oid"
+  { printf '\n++ b/%s\n' "$path"; cat "$file"; } >>/tmp/large-content
+done </tmp/large
 tree=$(git write-tree)
 git diff-tree -r --patch --text --unified=0 --no-renames "$BASE" "$tree" >/tmp/diff
 git diff-tree -r -z --name-only --diff-filter=A --no-renames "$BASE" "$tree" >/tmp/names
-{ tr '\0' '\n' </tmp/names; sed -n 's/^+//p' /tmp/diff; } >/tmp/added
+{ tr '\0' '\n' </tmp/names; sed -n 's/^+//p' /tmp/diff; cat /tmp/large-content; } >/tmp/added
 echo "$tree"
 """
 _FILE_HEADER = "\n++ b/"
 
 
-async def stage(journal: Journal, request: pb.RunTaskRequest, sandbox: SandboxHandle) -> str:
-    """Gives the tree's id. The sandbox is new, and every step may be repeated in it."""
+class Staged(NamedTuple):
+    tree: str
+    large_files: str
+    """The folder of the Git LFS objects that the tree needs, if there may be any."""
+
+
+async def stage(journal: Journal, request: pb.RunTaskRequest, sandbox: SandboxHandle) -> Staged:
+    """The sandbox is new, and every step may be repeated in it."""
     changed = await _apply_patch(journal, sandbox)
     _refuse_workflows(request, changed)
     await _write_paths(sandbox, "changed", changed)
@@ -63,15 +89,17 @@ async def stage(journal: Journal, request: pb.RunTaskRequest, sandbox: SandboxHa
     fields = await read_fields(sandbox, "filters")
     filters = dict(zip(fields[::3], fields[2::3], strict=True))
     plain = [path for path, name in filters.items() if name in (b"unspecified", b"unset")]
-    if filtered := filters.keys() - plain:
+    large = [path for path, name in filters.items() if name == b"lfs"]
+    if filtered := filters.keys() - plain - set(large):
         raise _refusal(
             f"changes {_listed(filtered)}, which .gitattributes gives a filter that Workcell "
             "does not run. Apply the patch in a checkout that has the filter."
         )
     await _write_paths(sandbox, "plain", plain)
+    await _write_paths(sandbox, "large", large)
     tree = await _run(journal, sandbox, "stage", _STAGE)
     await _refuse_secrets(sandbox, journal.masker)
-    return tree
+    return Staged(tree, "/tmp/lfs" if large else "")
 
 
 async def _apply_patch(journal: Journal, sandbox: SandboxHandle) -> list[bytes]:
@@ -85,13 +113,13 @@ async def _apply_patch(journal: Journal, sandbox: SandboxHandle) -> list[bytes]:
     return (await changes_between(sandbox, base, patched)).raw_paths
 
 
-def is_workflow(path: str) -> bool:
+def _is_workflow(path: str) -> bool:
     return path.lower() in _WORKFLOW_FOLDERS or _WORKFLOWS.match(path.lower())
 
 
 def _refuse_workflows(request: pb.RunTaskRequest, changed: list[bytes]) -> None:
     editable = PathPatterns(request.editable_paths)
-    workflows = [path for path in changed if is_workflow(path_name(path))]
+    workflows = [path for path in changed if _is_workflow(path_name(path))]
     if refused := [path for path in workflows if not editable.match(path_name(path))]:
         raise _refusal(
             f"changes CI workflows, which a push would run: {_listed(refused)}. Review those "

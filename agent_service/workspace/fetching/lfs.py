@@ -22,7 +22,8 @@ PARALLEL_DOWNLOADS = 8
 SILENCE_SECONDS = 60
 CHUNK_BYTES = 256 * 1024
 
-_MEDIA_TYPE = "application/vnd.git-lfs+json"
+MEDIA_TYPE = "application/vnd.git-lfs+json"
+USER_AGENT = "git-lfs/3 (Workcell)"
 _POINTER = re.compile(
     rb"version https://\S+/spec/v1\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d{1,18})\s*"
 )
@@ -48,7 +49,7 @@ class LargeFiles:
         for start in range(0, len(pointers), BATCH_OBJECTS):
             batch = {pointer: files[pointer] for pointer in pointers[start : start + BATCH_OBJECTS]}
             try:
-                _fetch_batch(_endpoint(git, url), batch)
+                _fetch_batch(endpoint_of(git, url), batch)
             except (OSError, HTTPException) as error:
                 raise FetchError(f"Can't download the LFS files: {error}") from None
             except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -65,7 +66,7 @@ def _pointers(git: Git) -> dict[Pointer, list[Path]]:
     return files
 
 
-def _endpoint(git: Git, url: str) -> str:
+def endpoint_of(git: Git, url: str) -> str:
     if git.fields("ls-files", "-z", ".lfsconfig") and (
         named := git.text("config", "--blob", "HEAD:.lfsconfig", "lfs.url", may_find_none=True)
     ):
@@ -76,7 +77,7 @@ def _endpoint(git: Git, url: str) -> str:
 def _fetch_batch(endpoint: str, files: dict[Pointer, list[Path]]) -> None:
     objects = [pointer._asdict() for pointer in files]
     body = json.dumps({"operation": "download", "transfers": ["basic"], "objects": objects})
-    headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE}
+    headers = {"Accept": MEDIA_TYPE, "Content-Type": MEDIA_TYPE}
     with _open(f"{endpoint}/objects/batch", headers, body.encode()) as answer:
         offers = {
             each["oid"]: each for each in json.loads(answer.read(MAX_ANSWER_BYTES))["objects"]
@@ -104,7 +105,7 @@ def _download(pointer: Pointer, offer: dict[str, Any], paths: list[Path]) -> Non
 def _open(url: str, headers: Mapping[str, str], body: bytes | None = None) -> HTTPResponse:
     if not url.lower().startswith(("http://", "https://")):
         raise FetchError("The LFS server names a URL that is not http or https.")
-    request = urllib.request.Request(url, body, {"User-Agent": "git-lfs/3 (Workcell)"})
+    request = urllib.request.Request(url, body, {"User-Agent": USER_AGENT})
     for name, value in headers.items():  # they may hold a token, which is for this host alone
         request.add_unredirected_header(name, value)
     answer: HTTPResponse = urllib.request.urlopen(request, timeout=SILENCE_SECONDS)

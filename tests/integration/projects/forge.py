@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import json
 import os
 import subprocess
 import threading
@@ -28,6 +29,7 @@ class Repository:
         self.bare, self.clone = server.root / self.name, server.root / f"{self.name}-clone"
         self.writers = {WRITER}
         self.pushes = 0
+        self.large_files, self.verified = {}, []
         self.hold, self.arrived, self.released = "", threading.Event(), threading.Event()
         """`hold` stops the next push "before" or "after" it is stored, until `released` is set."""
         self.drops_reply = False
@@ -83,10 +85,14 @@ class Handler(BaseHTTPRequestHandler):
         body = self.body()
         pair = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
         token = pair.decode().partition(":")[2]
+        if "/storage/" in path:
+            return self.store(repository, path.rpartition("/")[2], body)
         if token not in (READER, *repository.writers):
             return self.reply(401)
         if token == READER and "git-receive-pack" in self.path:
             return self.reply(403)
+        if "/info/lfs/" in path:
+            return self.lfs(repository, path, json.loads(body))
         is_push = path.endswith("git-receive-pack") and body != b"0000"
         if is_push:
             repository.pushes += 1
@@ -107,7 +113,26 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(502)
         return self.wfile.write(b"HTTP/1.0 200 OK\r\n" + reply)
 
-    do_POST = do_GET
+    do_POST = do_PUT = do_GET
+
+    def lfs(self, repository, path, asked):
+        if path.endswith("/verify"):
+            repository.verified.append(asked["oid"])
+            return self.reply(200)
+        storage = repository.url.replace("127.0.0.1", "localhost") + "/storage"
+        for each in asked["objects"]:
+            link = {"href": f"{storage}/{each['oid']}", "header": {"x-signature": "signed"}}
+            verify = {"href": f"{repository.url}.git/info/lfs/verify"}
+            each["actions"] = {asked["operation"]: link, "verify": verify}
+        return self.reply(200, json.dumps({"objects": asked["objects"]}).encode())
+
+    def store(self, repository, oid, body):
+        """LFS's storage is another host, which must not get the repository's credential."""
+        if self.headers["Authorization"] or not self.headers["X-Signature"]:
+            return self.reply(400)
+        if self.command == "PUT":
+            repository.large_files[oid] = body
+        return self.reply(200, repository.large_files[oid])
 
     def body(self):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))

@@ -1,6 +1,7 @@
 """Pushing a task's patch to a branch."""
 
 import asyncio
+import hashlib
 import os
 import uuid
 
@@ -79,6 +80,22 @@ async def test_every_kind_of_change_is_committed_as_git_would(stack, forge):
     assert repository.git("log", "-1", "--format=%s", commit) == task.goal
 
 
+@slow
+async def test_lfs_files_are_uploaded_and_committed_as_pointers(stack, forge):
+    repository = forge("echo '*.bin filter=lfs -text' >.gitattributes")
+    first = await stack.run([bash("echo big >./-a.bin; : >empty.bin"), DONE], **to(repository))
+    more = [bash("echo bigger >>./-a.bin; chmod +x ./-a.bin"), DONE]
+    await stack.run(more, continue_task_id=first.id, workspace={"git": {"ref": "fix"}})
+
+    contents = {hashlib.sha256(data).hexdigest(): data for data in (b"big\n", b"big\nbigger\n")}
+    assert (repository.large_files, repository.verified) == (contents, list(contents))
+    assert repository.git("show", "fix:-a.bin") == (
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{list(contents)[1]}\nsize 11"
+    )
+    assert repository.git("ls-tree", "fix", "--", "-a.bin").startswith("100755")
+    assert repository.git("cat-file", "-s", "fix:empty.bin") == "0"
+
+
 async def test_a_credential_that_cant_push_fails_before_the_model_is_paid(stack, forge):
     repository = forge()
     task = await stack.run(
@@ -129,8 +146,9 @@ async def test_a_branch_that_cant_be_pushed_to_fails_first(stack, forge, branch,
 
 
 @slow
-async def test_a_branch_that_the_base_has_passed_is_moved_forward(stack, forge):
-    repository = forge()
+@pytest.mark.parametrize("options", ["", "--object-format=sha256"])
+async def test_a_branch_that_the_base_has_passed_is_moved_forward(stack, forge, options):
+    repository = forge(options=options)
     repository.sh("git push -q origin main:fix")
     base = repository.commit("echo a >later")
     task = await stack.run(FIX, **to(repository))
@@ -165,7 +183,8 @@ async def test_neither_a_failed_nor_an_empty_patch_is_pushed(stack, forge):
     assert repository.branches() == ["main"]
 
 
-GUARDED = f"""echo 'key = {SECRET}' >config; echo 'vault/* filter=crypt' >.gitattributes
+GUARDED = f"""echo 'key = {SECRET}' >config
+printf '%s\\n' 'vault/* filter=crypt' '*.bin filter=lfs' >.gitattributes
 mkdir library; git update-index --add --cacheinfo 160000,{"1" * 40},library"""
 WORKFLOW = "mkdir -p .github/workflows; echo 'on: push' >.github/workflows/ci.yml"
 
@@ -176,6 +195,7 @@ WORKFLOW = "mkdir -p .github/workflows; echo 'on: push' >.github/workflows/ci.ym
         ("cp config copy", ["secrets, in copy"]),
         (WORKFLOW, [".github/workflows/ci.yml", "editable_paths"]),
         pytest.param("(head -c 3000000 /dev/zero; cat config) >big", ["in big"], marks=slow),
+        pytest.param("cp config a.bin", ["secrets, in a.bin"], marks=slow),
         pytest.param("echo a >library/x", ["submodule", "library/x"], marks=slow),
         pytest.param("mkdir vault; echo a >vault/x", ["filter", "vault/x"], marks=slow),
     ],
