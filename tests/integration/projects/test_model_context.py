@@ -236,3 +236,12 @@ async def test_a_search_goes_through_a_link_inside_the_workspace(stack):
         ["[no file matches]"],
         ["site/pages/a.md", "site/pages/key.md", "site/pages/x/deep.md", "top.md"],
     ]
+
+
+@pytest.mark.slow
+async def test_a_continuation_on_a_new_base_is_told_only_what_has_changed(stack):
+    first = await stack.run([bash("ls web db"), DONE], workspace=workspace(FILES))
+    moved = workspace(FILES | {"db/AGENTS.md": "Newer rule."})
+    later = await stack.run([DONE], continue_task_id=first.id, workspace=moved)
+
+    assert added(later.assert_succeeded()) == ["db/AGENTS.md"] and "Newer rule." in later.told
