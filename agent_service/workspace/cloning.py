@@ -36,7 +36,8 @@ async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskR
         ran = await run_command(journal, sandbox, _execution(request, program))
         commit = re.search(r"^([0-9a-f]{40}|[0-9a-f]{64})$", ran.output, re.MULTILINE)
         if not ran.passed or not commit:
-            raise TaskFailedError("CLONE_FAILED", head_and_tail(ran.text(), QUOTED_CHARS))
+            said = head_and_tail(ran.text(), QUOTED_CHARS)
+            raise TaskFailedError("CLONE_FAILED", f"The clone failed. {said}")
         archive = await sandbox.download_archive(keep)
         cloned = pb.Event(cloned=pb.Cloned(commit=commit[0]))
         await journal.append(cloned, EventMetadata(artifact_id=archive))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MAX_LIST_BYTES = 300_000
 # Older than whatever is written next, so that a cache keyed by the time is not trusted.
 PLACEHOLDER_AGE_SECONDS = 2
+MAX_HEAD_BYTES = 4096
 
 _GIT = b".git"
 
@@ -100,7 +101,10 @@ def _outlasts_commit(top: bytes, path: bytes, was_changed: bool) -> bool:
     """Even `git config --global` reads these two, and learns nothing of the files from them."""
     if path == b".git/HEAD" and not was_changed:
         with open(top + path, "rb") as head:
-            return head.read(4) == b"ref:"
+            kind, _, branch = head.readline(MAX_HEAD_BYTES).strip().partition(b" ")
+        # A look at the branch must show as a read too, which takes a file with something in it.
+        refs = (top + b".git/" + name for name in (branch, b"packed-refs"))
+        return kind == b"ref:" and any(os.path.isfile(r) and os.path.getsize(r) for r in refs)
     return path == b".git/config"
 
 

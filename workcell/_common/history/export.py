@@ -109,7 +109,8 @@ def export(
 
     _stop_borrowing(git, target, [*refs.values(), *staged_ids])
     _write(target / "HEAD", f"ref: {branch}\n")
-    _write(target / "packed-refs", "".join(f"{refs[ref]} {ref}\n" for ref in sorted(refs)))
+    packed = "".join(f"{refs[ref]} {ref}\n" for ref in sorted(refs))
+    _write(target / "packed-refs", f"# pack-refs with: \n{packed}")
     uncommitted = index.modified | {path for path in sent if path not in kept}
     return Exported(size + staged_size * fits, uncommitted, submodules)
 

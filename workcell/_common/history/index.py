@@ -50,7 +50,7 @@ class Index:
         return [facts.split()[1] for facts, _, path in lines if path in paths]
 
     def filtered(self, paths: Iterable[str]) -> set[str]:
-        """Those that git stores in another form, as with LFS. The sandbox has no such filter."""
+        """Those that git stores in another form, as with LFS or encryption."""
         answers = self._git.fields("check-attr", "-z", "--stdin", "filter", given=paths)
         pairs = zip(answers[::3], answers[2::3], strict=True)
         return {path for path, name in pairs if name not in ("unspecified", "unset")}

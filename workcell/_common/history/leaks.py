@@ -11,6 +11,8 @@ from workcell._common.history.git import Git
 
 MAX_ENV_BYTES = 1024 * 1024
 MAX_ENV_VALUES = 100
+# Each may read the whole folder. A secret that needs one more is taken to have gone.
+MAX_SEARCHES = 32
 
 _ENV_FILE = r"\.env(\.(?!(example|sample|template)$)[^/]*)?"
 _SECRET_FILE = re.compile(
@@ -57,7 +59,7 @@ class Leaks:
         self._folder = source.folder
         self._sent = sent
         self._tracked = tracked
-        self._is_sent = cache(self._is_in_a_sent_file)
+        self._searched: dict[bytes, bool] = {}
 
     def among(self, git: Git, objects: Collection[GitObject]) -> set[GitObject]:
         """Those that are files that are left out today, or that hold a key that has gone."""
@@ -88,8 +90,10 @@ class Leaks:
             secrets = {secret for secret in secrets if secret not in now}
         return not all(map(self._is_sent, secrets))
 
-    def _is_in_a_sent_file(self, secret: bytes) -> bool:
-        return any(secret in _read(self._folder / name) for name in self._sent)
+    def _is_sent(self, secret: bytes) -> bool:
+        if secret not in self._searched and len(self._searched) < MAX_SEARCHES:
+            self._searched[secret] = any(secret in _read(self._folder / n) for n in self._sent)
+        return self._searched.get(secret, False)
 
     @cached_property
     def _env_values(self) -> list[bytes]:

@@ -87,3 +87,19 @@ async def test_excluded_edits_stay_out_of_later_snapshots_and_survive_a_patch(fr
     await fresh.apply(edited, joined(await fresh.sections(edited, base)))
     assert await fresh.read("conf/settings.py") == SETTINGS.replace(b"''", b"'hunter2'")
     assert await fresh.snapshot() == base
+
+
+async def test_gits_files_that_a_commit_leaves_alone_go_by_their_own_names(fresh):
+    async def reads(files):
+        await fresh.sh("rm -rf .git")
+        await fresh.upload(tar_of({f".git/{name}": text for name, text in files.items()}))
+        await fresh.call("TrackFiles")
+        await fresh.sh("cat .git/HEAD .git/config")
+        return sorted((await fresh.call("ListFileUse")).read_paths)
+
+    unborn = {"config": b"[core]\n", "HEAD": b"ref: refs/heads/main\n"}
+    on_branch = unborn | {"refs/heads/main": b"1" * 40}
+
+    assert await reads(on_branch) == [b".git/HEAD", b".git/config"]
+    assert await reads(on_branch | {"HEAD": b"1" * 40}) == [b".git", b".git/config"]
+    assert await reads(unborn) == [b".git", b".git/config"]
