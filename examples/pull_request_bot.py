@@ -30,22 +30,28 @@ async def work(options: argparse.Namespace, client: workcell.Client, api: httpx.
     request.publish.branch = branch
     git = request.workspace.git
     git.url, git.credential = repository["clone_url"], os.environ["GITHUB_TOKEN"]
-    if not (options.say or options.update):
+    earlier = await anext(client.tasks(labels={"issue": name}), None)
+    if not earlier and (options.say or options.update):
+        sys.exit(f"There is no task for {name} to follow up on.")
+    if not earlier:
         request.request_id = name
         request.goal = f"Resolve this issue: {issue['title']}"
         request.context = issue["body"] or ""
         request.publish.message = f"{issue['title']}\n\nFixes #{options.issue}."
-    elif earlier := await anext(client.tasks(labels={"issue": name}), None):
+        events = client.stream(request)
+    elif options.say or options.update:
         request.continue_task_id = earlier.id
         request.goal = (
             options.say or f"Bring your work up to date with {repository['default_branch']}."
         )
         # The branch has whatever people have pushed to it.
         git.ref = branch if pulls and not options.update else repository["default_branch"]
-    else:
-        sys.exit(f"There is no task for {name} to follow up on.")
+        events = client.stream(request)
+    else:  # an earlier run of the bot may have died before it opened the pull request
+        events = client.watch(earlier.id)
 
-    result = await client.run(request)
+    async for event in events:
+        result = event.finished.result
     if not result.HasField("published"):
         sys.exit(f"Nothing was pushed: {(result.error.message or result.output)!r}")
     if not pulls:

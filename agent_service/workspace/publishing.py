@@ -21,7 +21,7 @@ from workcell.sandbox import v1 as sandbox_pb
 
 DEFAULT_AUTHOR = "Workcell <workcell@localhost>"
 SUBJECT_CHARS = 72
-_IS_DEFAULT, _HAS_MOVED, _NAME_CLASHES, _DECLINED = 64, 65, 66, 67
+_IS_DEFAULT, _HAS_MOVED, _NAME_CLASHES, _DECLINED, _UNDOES_SUBMODULE = range(64, 69)
 
 _FUNCTIONS = rf"""target=refs/heads/$BRANCH
 find_tip() {{
@@ -66,6 +66,12 @@ if tip_is_included && [ "$tip" != "$BASE" ]; then
   fi
 else
   tip_is_in_base || exit {_HAS_MOVED}
+fi
+if [ "$PARENTS" != "$BASE" ]; then
+  pins() {{ git ls-tree -r "$1" | sed -n '/^160000/p'; }}
+  fork=$(git merge-base "$tip" "$BASE" || echo "$BASE")
+  [ "$(pins "$tip")" = "$(pins "$fork")" ] || [ "$(pins "$tip")" = "$(pins "$TREE")" ] ||
+    exit {_UNDOES_SUBMODULE}
 fi
 if [ "$PARENTS" != "$BASE" ] && [ "$PARENTS" = "$tip" ] &&
   [ "$TREE" = "$(git rev-parse "$tip^{{tree}}")" ]; then
@@ -178,6 +184,12 @@ class Publisher:
                 "PUBLISH_REFUSED",
                 f"Git can't have {branch} beside a branch of {source.url} that is its folder, or "
                 "is inside it. Name another in publish.branch.",
+            )
+        if ran.exit.code == _UNDOES_SUBMODULE:
+            raise TaskFailedError(
+                "PUBLISH_REFUSED",
+                f"The branch {branch} moves a submodule. A patch can't hold that change, so the "
+                f"push would undo it. Merge with git, and continue with {branch} as the ref.",
             )
         if ran.exit.code == _DECLINED:
             raise TaskFailedError(

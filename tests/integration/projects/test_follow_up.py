@@ -107,6 +107,17 @@ async def test_after_a_squash_merge_only_new_work_is_in_the_patch(stack, reposit
 
 
 @slow
+async def test_a_merge_never_undoes_a_persons_change_to_a_submodule(stack, repository):
+    first = await stack.run(FIX, workspace=repository.workspace(), publish={"branch": "fix"})
+    repository.commit(f"mkdir lib; git update-index --add --cacheinfo 160000,{'1' * 40},lib", "fix")
+    second = await stack.run([DONE], continue_task_id=first.id, workspace=on("fix"))
+    third = await stack.run([DONE], continue_task_id=second.id, workspace=on("main"))
+
+    assert "moves a submodule" in third.result.error.message
+    assert repository.git("ls-tree", "fix", "lib").startswith("160000")
+
+
+@slow
 async def test_a_backport_brings_only_the_agents_changes(stack, repository):
     release = repository.commit("echo 1 >version", "release")
     repository.commit("echo a >feature")
