@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 from workcell.errors import InvalidArgumentError
 
 # These bound one list of patterns, and so the time to compile it and to match one character.
@@ -32,9 +33,14 @@ class _Pattern(NamedTuple):
 
 
 class PathPatterns:
-    def __init__(self, patterns: Iterable[str]) -> None:
+    def __init__(self, patterns: Iterable[str], workdir: str = DEFAULT_WORKDIR) -> None:
+        """A pattern may start with the workspace's path. /workspace always stands for that."""
+        with_default = (
+            DEFAULT_WORKDIR + each.removeprefix(workdir) if is_within(each, workdir) else each
+            for each in patterns
+        )
         try:
-            self._patterns = list(filter(None, map(_compile, patterns)))
+            self._patterns = list(filter(None, map(_compile, with_default)))
         except (ValueError, re.error) as error:
             raise _bad(f"A path pattern is not valid: {error}.") from None
 
@@ -52,9 +58,9 @@ class PathPatterns:
         return is_matched
 
 
-def workspace_path(path: str) -> str:
+def workspace_path(path: str, workdir: str) -> str:
     """A tool's path, as patterns see it."""
-    return posixpath.relpath("/" + posixpath.join("/workspace", path).lstrip("/"), "/workspace")
+    return posixpath.relpath("/" + posixpath.join(workdir, path).lstrip("/"), workdir)
 
 
 def check_size(name: str, globs: Collection[str]) -> None:
@@ -75,7 +81,7 @@ def _bad(message: str) -> InvalidArgumentError:
 @lru_cache(CACHED_PATTERNS)
 def _compile(pattern: str) -> _Pattern | None:
     """None for a blank line, a comment or an unclosed `[`, which git passes over too."""
-    line = re.sub(r"^(/workspace|\.)(/|$)", "/", pattern)
+    line = re.sub(rf"^({DEFAULT_WORKDIR}|\.)(/|$)", "/", pattern)
     line = "*" if line == "/" else line if line.endswith("\\ ") else line.rstrip()
     if not line or line.startswith("#"):
         return None

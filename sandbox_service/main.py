@@ -3,7 +3,9 @@
 import argparse
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
+from functools import partial
 
+from sandbox_service.api.commands import run_request
 from sandbox_service.api.fetch import FetchApi
 from sandbox_service.api.files import FileApi
 from sandbox_service.api.sandboxes import SandboxApi
@@ -54,7 +56,8 @@ async def _serve(
 ) -> AsyncIterator[Addresses]:
     of_host = driver.host_networks if settings.egress_ask_engine else None
     gate = Gate(settings, instance.key_for("the certificate authority"), of_host, proxies)
-    sandboxes = SandboxRegistry(driver, instance, gate, settings)
+    run_command = partial(run_request, settings=settings)
+    sandboxes = SandboxRegistry(driver, instance, gate, settings, run_command)
     await sandboxes.start()
     try:
         gateway = Gateway(

@@ -76,6 +76,7 @@ class Exec(Attachment):
     has_stdin: bool
     open_stdin: bool
     terminal: list[int] | None
+    user: str
     login_shell: bool
     kill_descendants: bool
     read_only: bool

@@ -34,6 +34,8 @@ class SandboxSettings(EgressSettings):
     max_output_bytes: int = Field(256 * MIB, gt=0, le=2 * GIB)
     max_timeout_seconds: PositiveFloat = DAY_SECONDS
     max_ttl_seconds: PositiveFloat = 7 * DAY_SECONDS
+    install_timeout_seconds: PositiveFloat = 15 * 60
+    install_disk_bytes: int = Field(8 * GIB, ge=MIB)
     host_reserve_bytes: NonNegativeInt = 2 * GIB
     total_memory_bytes: PositiveInt | None = None
 

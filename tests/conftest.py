@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.images"]
 
 # Seeded, and with no deadline: a property test must not depend on luck or on the machine's load.
 settings.register_profile(

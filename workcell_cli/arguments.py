@@ -37,6 +37,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_sandbox(self) -> None:
         self.add_argument("--image", default="", help="the sandbox's image")
+        self.add_argument(
+            "--workdir", default="", metavar="PATH", help="the workspace's path in it"
+        )
+        self.add_list("--package", metavar="NAME", help="a system package to add to the image")
+        self.add_list("--toolchain", metavar="SPEC", help="one to add, such as nodejs=22")
         self.add_list("--allow-host", metavar="HOST", help="a host that commands may reach")
         self.add_pairs("-e", "--env", help="a variable for commands")
         self.add_list(
@@ -49,7 +54,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def sandbox_spec(options: argparse.Namespace) -> dict[str, object]:
-    return {"image": options.image, "allowed_hosts": options.allow_host, "env": dict(options.env)}
+    return {
+        "image": options.image,
+        "workdir": options.workdir,
+        "packages": options.package,
+        "toolchains": options.toolchain,
+        "allowed_hosts": options.allow_host,
+        "env": dict(options.env),
+    }
 
 
 def positive(text: str) -> int:

@@ -27,6 +27,7 @@ from workcell._common.tracing import trace_headers
 from workcell._server.archives import tar_of
 from workcell._server.masking import Masker
 from workcell._server.offloading import offload
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError
 
@@ -167,7 +168,8 @@ class Admission:
         self, tenant: str, request: pb.RunTaskRequest, initial: InitialState, masker: Masker
     ) -> None:
         """Fixes the prompt and the tools for the task's life, so that prompt caching works."""
-        prompt = await self._services.prompts.render(request.template, request.variables)
+        variables = {"workspace_path": workdir_of(request.sandbox), **request.variables}
+        prompt = await self._services.prompts.render(request.template, variables)
         offered = await self._services.catalog.for_tenant(tenant).offer(request)
         recalled = ""
         if request.memory:

@@ -25,6 +25,7 @@ from agent_service.schemas import check_schema
 from agent_service.tools.permissions.policy import check_rules
 from workcell._server.credentials import parse_credentials
 from workcell._server.offloading import offload
+from workcell._server.workdir import check_workdir, workdir_of
 from workcell.agent import v1 as pb
 
 MAX_TEXT_BYTES = 512 * 1024
@@ -77,6 +78,7 @@ def _check_fields(request: pb.RunTaskRequest) -> None:
     )
     parse_credentials(request.credentials)
     parse_credentials(request.sandbox.credentials, "sandbox.credentials")
+    check_workdir(request.sandbox)
     require(
         all(len(secret) >= MIN_SECRET_CHARS for secret in secrets_of(request)),
         f"A secret has under {MIN_SECRET_CHARS} characters, and masking it would garble other "
@@ -87,7 +89,7 @@ def _check_fields(request: pb.RunTaskRequest) -> None:
     check_size("tools", request.tools)
     for name in ("protected_paths", "editable_paths"):
         check_size(name, getattr(request, name))
-        PathPatterns(getattr(request, name))
+        PathPatterns(getattr(request, name), workdir_of(request.sandbox))
     _check_numbers(request)
     _check_commands(request)
     _check_workspace(request.workspace)

@@ -28,8 +28,8 @@ PLAN_APPROVAL = "exit_plan"
 """A successful result of this name is how a journal records that the plan was approved."""
 REBUILT = (
     "Your sandbox was replaced. The new one has the workspace with your changes, and the set-up "
-    "has run again. Missing now: running processes, anything outside /workspace, changes to .git, "
-    "and ignored files such as build output and caches."
+    "has run again. Missing now: running processes, anything outside the workspace, changes to "
+    ".git, and ignored files such as build output and caches."
 )
 
 

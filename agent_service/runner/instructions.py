@@ -9,6 +9,7 @@ from agent_service.model.protocol import ToolCall
 from agent_service.path_patterns import workspace_path
 from agent_service.tools.builtin.reading import encoding_of
 from agent_service.workspace.sandbox_client import SandboxHandle
+from workcell._server.workdir import DEFAULT_WORKDIR
 from workcell.sandbox import v1 as sandbox_pb
 
 NAMES = ("AGENTS.md", "CLAUDE.md")
@@ -24,12 +25,12 @@ _WORD = re.compile(r"""[^\s"'`;&|<>()=:,]+""")
 _CHANGE_OF_FOLDER = re.compile(rf"""\b(?:cd|pushd) +["']?({_WORD.pattern})""")
 
 
-def folders_entered(calls: Iterable[ToolCall]) -> list[str]:
+def folders_entered(calls: Iterable[ToolCall], workdir: str = DEFAULT_WORKDIR) -> list[str]:
     """All that may be folders on the paths that the calls name, shallowest first."""
     folders = set()
     for call in calls:
         for path in _paths_of(call):
-            names = workspace_path(path).split("/")[:MAX_DEPTH]
+            names = workspace_path(path, workdir).split("/")[:MAX_DEPTH]
             if names[0] not in (".", ".."):
                 folders |= {"/".join(names[:depth]) for depth in range(1, len(names) + 1)}
     return sorted(folders, key=lambda folder: (folder.count("/"), folder))

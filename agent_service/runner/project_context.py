@@ -26,6 +26,7 @@ from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.workspace import Prepared
 from workcell._server.logs import log
 from workcell._server.offloading import offload, offload_if_long
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
@@ -110,9 +111,8 @@ class ProjectContext:
         calls = [call for turn in islice(turns, RECENT_TURNS) for call in turn.calls]
 
         def find() -> list[str]:
-            new = [
-                each for each in instructions.folders_entered(calls) if each not in self._visited
-            ]
+            entered = instructions.folders_entered(calls, workdir_of(self.run.request.sandbox))
+            new = [each for each in entered if each not in self._visited]
             unlisted = [] if tree.is_whole else [each for each in new if each not in waiting]
             return [*(each for each in new if each in waiting), *unlisted[:MAX_UNLISTED_FOLDERS]]
 

@@ -13,6 +13,7 @@ from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.workspace import Workspace
 from workcell._server.masking import Masker
 from workcell._server.offloading import offload
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -28,9 +29,9 @@ async def run_check(
     execution = sandbox_pb.ExecRequest(
         exec_id=key, command=command, timeout=command_limit(workspace.request.check_timeout)
     )
-    ran, report = await running.run_check(
-        sandbox, execution, partial(run_command, workspace.journal, sandbox)
-    )
+    run = partial(run_command, workspace.journal, sandbox)
+    workdir = workdir_of(workspace.request.sandbox)
+    ran, report = await running.run_check(sandbox, execution, run, workdir)
     report = report and await offload(_masked, report, workspace.journal.masker)
     before = workspace.state.untouched_reports[check_id(command)] if is_patched else None
     tests = await offload(compare, before, report, PathRules(workspace.request).is_editable)

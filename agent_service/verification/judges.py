@@ -14,6 +14,7 @@ from agent_service.workspace.changes import Changes, Kind
 from agent_service.workspace.patches import PathRules
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._server.offloading import offload
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -40,8 +41,9 @@ async def find_judges(
     sandbox: SandboxHandle, base: str, request: pb.RunTaskRequest, reports: list[TestReport | None]
 ) -> "Judges":
     """`reports` has each check's report on the untouched workspace, which is `base`."""
+    workdir = workdir_of(request.sandbox)
     reaches, tree = await compute(
-        sandbox, base, lambda tree: [reach_of(check, tree) for check in request.checks]
+        sandbox, base, lambda tree: [reach_of(check, tree, workdir) for check in request.checks]
     )
     return await offload(Judges, sandbox, tree, request, reaches, reports)
 

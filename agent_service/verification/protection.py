@@ -8,6 +8,7 @@ from agent_service.workspace.changes import changes_between, undo
 from agent_service.workspace.patches import PathRules
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.workspace import Workspace
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 
@@ -15,7 +16,7 @@ MAX_NAMED_FILES = 20
 
 
 def refusal_of(request: pb.RunTaskRequest, path: str) -> str:
-    if not PathRules(request).is_protected(workspace_path(path)):
+    if not PathRules(request).is_protected(workspace_path(path, workdir_of(request.sandbox))):
         return ""
     patterns = ", ".join(request.protected_paths)
     return f"{path} is protected, so it was not changed. Protected: {patterns}."

@@ -17,6 +17,7 @@ from typing import Any
 from agent_service.shell_syntax import UNKNOWN, SimpleCommand, simple_commands
 from agent_service.verification import makefile, names
 from agent_service.verification.tree import Tree
+from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 
 MAX_DEPTH = 24
 MAX_COMMANDS = 20_000
@@ -80,8 +81,8 @@ class _Context:
     depth: int = 0
 
 
-def reach_of(check: str, files: Tree) -> Reach:
-    follower = _Follower(files)
+def reach_of(check: str, files: Tree, workdir: str = DEFAULT_WORKDIR) -> Reach:
+    follower = _Follower(files, workdir)
     follower.shell(check, _Context())
     return follower.reach
 
@@ -89,8 +90,9 @@ def reach_of(check: str, files: Tree) -> Reach:
 class _Follower:
     """Each method says whether what it followed starts a test runner."""
 
-    def __init__(self, files: Tree) -> None:
+    def __init__(self, files: Tree, workdir: str) -> None:
         self.reach = Reach()
+        self._workdir = workdir
         self._files = files
         self._followed: dict[tuple[str, str, bool], bool] = {}
         self._commands_left = MAX_COMMANDS
@@ -334,8 +336,8 @@ class _Follower:
         if UNKNOWN in word:
             word = word.rpartition(UNKNOWN)[2]
             word, folders = word[1:] if word.startswith("/") else "/", folders[1:] + folders[:1]
-        elif re.match(r"/workspace(/|$)", word):
-            word, folders = word.removeprefix("/workspace").lstrip("/"), [""]
+        elif is_within(word, self._workdir):
+            word, folders = word.removeprefix(self._workdir).lstrip("/"), [""]
         paths = (posixpath.normpath(posixpath.join(folder, word)) for folder in folders)
         return ["" if path == "." else path for path in paths if not path.startswith(("/", ".."))]
 

@@ -13,6 +13,7 @@ from agent_service.path_patterns import PathPatterns
 from agent_service.workspace.patch_secrets import LostSecrets, adds_mask, shows_secret
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._server.offloading import offload
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -143,8 +144,9 @@ class PathRules:
     """The paths that a request protects, and those whose tests it lets the patch change."""
 
     def __init__(self, request: pb.RunTaskRequest) -> None:
-        self._protected = PathPatterns(request.protected_paths)
-        self._editable = PathPatterns(request.editable_paths)
+        workdir = workdir_of(request.sandbox)
+        self._protected = PathPatterns(request.protected_paths, workdir)
+        self._editable = PathPatterns(request.editable_paths, workdir)
         self._all_editable = request.no_default_protected_paths
 
     def is_protected(self, path: str) -> bool:

@@ -18,6 +18,7 @@ from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._common.retries import source_of
 from workcell._server.masking import Masker
 from workcell._server.offloading import offload
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -118,7 +119,7 @@ def _is_workflow(path: str) -> bool:
 
 
 def _refuse_workflows(request: pb.RunTaskRequest, changed: list[bytes]) -> None:
-    editable = PathPatterns(request.editable_paths)
+    editable = PathPatterns(request.editable_paths, workdir_of(request.sandbox))
     workflows = [path for path in changed if _is_workflow(path_name(path))]
     if refused := [path for path in workflows if not editable.match(path_name(path))]:
         raise _refusal(

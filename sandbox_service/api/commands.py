@@ -61,6 +61,7 @@ def guest_request(request: pb.ExecRequest, settings: SandboxSettings) -> _Call:
         "has_stdin": bool(request.stdin),
         "open_stdin": request.open_stdin,
         "terminal": terminal_size(request.terminal) if request.HasField("terminal") else None,
+        "user": request.user,
         "login_shell": request.login_shell,
         "kill_descendants": request.kill_descendants,
         "read_only": request.read_only,
@@ -82,6 +83,10 @@ async def run(
     call["announce"] = has_network or lease.proxy.is_open  # Then any command can use it.
     cap, stdin = settings.max_output_bytes, None
     if call["op"] == "run":
+        if request.user:
+            if not spec.run_as_root:
+                raise InvalidArgumentError("BAD_USER", "user needs a sandbox with run_as_root.")
+            sandbox.require_version(2, "user")
         if request.credentials or request.downloads_only:
             sandbox.require_version(1, "credentials and downloads_only")
         if not request.exec_id:  # Else an earlier request may have set the cap.
@@ -124,6 +129,13 @@ async def run(
             yield pb.ExecResponse(exit=_exit(sandbox, await stream.finish(messages.Exit), contacts))
 
 
+def run_request(
+    lease: Lease, request: pb.ExecRequest, settings: SandboxSettings
+) -> AsyncGenerator[pb.ExecResponse, None]:
+    """For the service's own commands."""
+    return run(lease, request, guest_request(request, settings), settings)
+
+
 async def once(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
@@ -158,6 +170,7 @@ def _check(request: pb.ExecRequest) -> None:
         if is_wrong:
             raise InvalidArgumentError("BAD_COMMAND", message)
     check_id("exec_id", request.exec_id)
+    check_id("user", request.user)
     specs.check_env(request.env)
     host_patterns(request.allowed_hosts)
     parse_credentials(request.credentials)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from typing import Protocol, TypeVar
 
+from sandbox_service.guest import layout
 from sandbox_service.transport.channel import Receiver
+from workcell._server.workdir import workdir_of
 from workcell.errors import InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as pb
 
@@ -21,6 +23,7 @@ class ImageInfo:
     id: str  # Changes with the content.
     env: dict[str, str]
     volumes: list[str]
+    user: str = ""  # As a Dockerfile's USER has it.
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,29 @@ class Driver(Protocol):
     async def resolve_image(self, name: str) -> ImageInfo:
         """Pulls it if need be, or raises IMAGE_NOT_FOUND."""
 
+    async def installer_image(self) -> ImageInfo:
+        """The project's own image, also where another is the default. It may have to be built."""
+
+    async def home_in(self, image: ImageInfo, spec: pb.SandboxSpec) -> str:
+        """The writable home of such a sandbox's user. For a sandbox that has been started."""
+
+    async def save_image(
+        self, sandbox_id: str, key: str, owner: str, base: ImageInfo, folder: str | None
+    ) -> None:
+        """Saves `base` with the sandbox's `folder` added, whole or not at all.
+
+        With no folder, the sandbox must run `base`, and the changes to its root are added.
+        """
+
+    async def find_saved_image(self, key: str) -> str | None:
+        """Its id, with which its base's ImageInfo describes it. Long unused, it may be removed."""
+
+    async def list_saved_images(self, owner: str) -> list[str]:
+        """Their keys, oldest first."""
+
+    async def remove_saved_image(self, key: str) -> None:
+        """With those that were saved on top of it. One that a sandbox uses stays."""
+
     async def start(
         self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
     ) -> R:
@@ -80,6 +106,12 @@ class Driver(Protocol):
 
     async def remove(self, sandbox_id: str) -> None:
         """Kills every process, and deletes its files. Removing it again is no error."""
+
+
+def writable_folders(image: ImageInfo, spec: pb.SandboxSpec, home: str) -> set[str]:
+    """Those that are stored apart from the root file system."""
+    homes = [] if spec.writable_root else [home]
+    return {workdir_of(spec), *layout.WRITABLE, *homes, *image.volumes}
 
 
 def engine_down() -> UnavailableError:

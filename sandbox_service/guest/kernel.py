@@ -14,6 +14,7 @@ _AUDIT_ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _X32_CALLS = 0x40000000
 _FALLOCATE, _IOCTL, _IO_URING_SETUP = (285, 47), (16, 29), (425, 425)
 _SETPRIORITY, _OPEN, _OPENAT, _OPENAT2 = (141, 140), (2, None), (257, 56), (437, 437)
+_SETGROUPS, _SETRESGID, _SETRESUID = (116, 159), (119, 149), (117, 147)
 # prlimit64, sched_setscheduler, sched_setaffinity, sched_setattr
 _TAKE_A_PID = [(302, 261), (144, 119), (203, 122), (314, 274)]
 # FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE are fallocate by other names.
@@ -61,6 +62,18 @@ def protect_guest() -> None:
         _deny(_SETPRIORITY, errno.EPERM, (1, _IF_EQUAL, 1)),
         _deny(_SETPRIORITY, errno.EPERM, (0, _IF_EQUAL, os.PRIO_USER)),
     )
+
+
+def become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
+    """Holds for the calling thread and all that it starts. libc would change every thread."""
+    machine = os.uname().machine == "aarch64"
+    listed = struct.pack(f"={len(groups)}I", *groups)
+    try:
+        _check(_libc.syscall(_SETGROUPS[machine], len(groups), listed))
+        _check(_libc.syscall(_SETRESGID[machine], gid, gid, gid))
+        _check(_libc.syscall(_SETRESUID[machine], uid, uid, uid))
+    finally:  # Each change resets this to the host's default.
+        _check(_libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
 
 
 def forbid_writes() -> None:

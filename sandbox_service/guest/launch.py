@@ -6,6 +6,7 @@ import errno
 import io
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from . import frames, kernel
 from .frames import TYPE_CHECKING, RpcError
@@ -15,6 +16,8 @@ from .processes import Processes
 
 if TYPE_CHECKING:
     from sandbox_service import messages
+
+    from .accounts import Account
 
 # Linux refuses an argument of 128 KiB, so a longer script is read from a descriptor.
 _MAX_SCRIPT_ARGUMENT_BYTES = 100_000
@@ -55,6 +58,9 @@ class Launch:
         self.input: int | None = None
         self._actions: list[tuple[int | str, ...]] = []
         self._for_child: list[int] = []
+        account = _account_of(request["user"]) if request["user"] else None
+        if account and "HOME" not in request["env"] and account.uid:
+            env = env | {"HOME": account.home}
         folder = _enter(request["cwd"])
         try:
             if request["terminal"]:
@@ -69,7 +75,13 @@ class Launch:
             def spawn() -> int:
                 return processes.spawn(tag, program, argv, env | {"PWD": folder}, self._actions)
 
-            self.pid = _without_writes(spawn) if request["read_only"] else spawn()
+            if account:  # Or it could not open its terminal, or /dev/stdout.
+                for fd in self._for_child:
+                    os.fchown(fd, account.uid, -1)
+            is_restricted = account or request["read_only"]
+            self.pid = (
+                _restricted(spawn, account, request["read_only"]) if is_restricted else spawn()
+            )
         except Exception:
             self._for_child += [*self.outputs, *filter(None, [self.input])]
             raise
@@ -129,15 +141,34 @@ def _enter(cwd: str) -> str:
     return folder
 
 
-def _without_writes(spawn: Callable[[], int]) -> int:
-    """Spawns from a thread of its own, since the restriction can never be lifted."""
+def _account_of(user: str) -> Account:
+    from .accounts import FILES, MAX_FILE_BYTES, find_account
+
+    def read(path: str) -> str:
+        """A command may have put a pipe there, which must not block the guest."""
+        with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+            size = min(os.fstat(file.fileno()).st_size, MAX_FILE_BYTES)
+            return (file.read(size) or b"").replace(b"\0", b"").decode(errors="replace")
+        return ""
+
+    if account := find_account(user, *map(read, FILES)):
+        return account
+    message = f"The sandbox has no user or group {user!r}. Add it, or give a number."
+    raise RpcError("INVALID_ARGUMENT", "BAD_USER", message)
+
+
+def _restricted(spawn: Callable[[], int], account: Account | None, is_read_only: bool) -> int:
+    """Spawns from a thread of its own, since the restrictions can never be lifted."""
     import threading
 
     outcome: list[int | Exception] = []
 
     def restrict_and_spawn() -> None:
         try:
-            kernel.forbid_writes()
+            if account:
+                kernel.become(account.uid, account.gid, account.groups)
+            if is_read_only:
+                kernel.forbid_writes()
             outcome.append(spawn())
         except Exception as error:
             outcome.append(error)

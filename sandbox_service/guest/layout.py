@@ -1,10 +1,17 @@
 """Where things are in a sandbox."""
 
-WORKSPACE = "/workspace"
+import os
+
+# The driver sets it for the guest, and no command sees it.
+WORKDIR_VARIABLE = "WORKCELL_GUEST_WORKDIR"
+WORKSPACE = os.environ.get(WORKDIR_VARIABLE, "/workspace")
 HOME = "/home/sandbox"
 STATE = "/.workcell/state"
-# Each is a volume on the engine's disk: a tmpfs would count as memory.
-WRITABLE = (WORKSPACE, HOME, "/tmp", STATE)
+# Made as the sandbox starts, if its image has files in the workspace.
+IMAGE_MARK = f"{STATE}/from-image"
+# Each is a volume on the engine's disk, as the workspace is: a tmpfs would count as memory.
+WRITABLE = (HOME, "/tmp", STATE)
+TOOLCHAINS = "/opt/workcell/toolchains"
 # Starts the name of whatever is still being written. Snapshots skip it.
 DRAFT_PREFIX = ".workcell-draft-"
 

@@ -12,7 +12,7 @@ from .channel import StdioChannel, Stream
 from .commands import Commands
 from .frames import TYPE_CHECKING, VERSION, RpcError
 from .launch import find_shell
-from .layout import WORKSPACE
+from .layout import IMAGE_MARK, TOOLCHAINS, WORKSPACE
 from .loop import Loop
 from .monitor import Monitor
 from .processes import Processes
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _UNCLAIMED_SECONDS = 120
 # These are the service's own doing, and keep no sandbox alive.
 _HOUSEKEEPING = ("describe", "usage", "measured", "free_memory", "accept", "wait")
+_GLIBC_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 
 
 class Guest:
@@ -101,10 +102,12 @@ class Guest:
 
     def _prepare(self, request: messages.Prepare) -> None:
         shell = find_shell(request["env"])
-        if not shell or not os.access(WORKSPACE, os.W_OK):
-            lack = f"declares a VOLUME at {WORKSPACE}" if shell else "has no `sh`"
-            message = f"The image {lack}, so it can't be a sandbox. Choose another."
+        flaw = _flaw_of_image() if shell else "has no `sh`"
+        if flaw or not shell:
+            message = f"The image {flaw}, so it can't be this sandbox. Choose another."
             raise RpcError("INVALID_ARGUMENT", "IMAGE_UNUSABLE", message)
+        if os.listdir(WORKSPACE):
+            os.close(os.open(IMAGE_MARK, os.O_CREAT))
         self._disk_bytes: int = request["disk_bytes"]
         self._monitor = Monitor(self._loop, self._processes, request)
         self._commands = Commands(self._loop, self._processes, self._monitor, shell, self._note_use)
@@ -152,6 +155,16 @@ class Guest:
         if seconds <= 0:
             os._exit(0)
         self._loop.after(seconds, self._expire)
+
+
+def _flaw_of_image() -> str | None:
+    if not os.access(WORKSPACE, os.W_OK):
+        return f"doesn't let its user write to {WORKSPACE}"
+    if os.path.realpath(WORKSPACE) != WORKSPACE:
+        return f"has a link on the way to {WORKSPACE}"
+    if os.path.isdir(TOOLCHAINS) and not any(map(os.path.exists, _GLIBC_LOADERS)):
+        return "has no glibc, which toolchains need"
+    return None
 
 
 def main() -> None:

@@ -156,8 +156,17 @@ class Processes:
 def _tag_of(pid: int) -> int:
     try:
         return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
-    except OSError:  # It has gone, or it is the guest, which the seccomp filter hides.
+    except PermissionError:  # It is another user's, or the guest, which the seccomp filter hides.
+        return _UNLIMITED if pid == 1 else _tag_in_proc(pid)
+    except OSError:  # It has gone.
         return _UNLIMITED
+
+
+def _tag_in_proc(pid: int) -> int:
+    """Slower than prlimit, but open to every user."""
+    with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/limits", "rb") as limits:
+        return int(limits.read().partition(b"Max file locks")[2].split()[0])
+    return _UNLIMITED
 
 
 def _open_if_present(path: str, flags: int) -> int:

@@ -1,6 +1,7 @@
 """The variables that every command of a sandbox starts with, before those of its spec."""
 
 import math
+import re
 
 from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.guest import layout
@@ -19,12 +20,19 @@ _CPU_COUNTS = (
     "PYTHON_CPU_COUNT",
     "PYTEST_XDIST_AUTO_NUM_WORKERS",
 )
+# These outrank the PATH, and an image may point them at its own version.
+_TOOLCHAIN_VARIABLES = {
+    "openjdk": {"JAVA_HOME": f"{layout.TOOLCHAINS}/lib/jvm"},
+    "go": {"GOROOT": ""},
+}
 
 
-def base_environment(image: ImageInfo, spec: pb.SandboxSpec) -> dict[str, str]:
+def base_environment(image: ImageInfo, spec: pb.SandboxSpec, home: str) -> dict[str, str]:
     cpus = dict.fromkeys(_CPU_COUNTS, str(math.ceil(spec.limits.cpus)))
-    env = _DEFAULTS | cpus | image.env | _NO_PROMPTS | {"HOME": layout.HOME}
-    # Where pip puts scripts when it may not write to the system's folders.
-    if (scripts := f"{env['HOME']}/.local/bin") not in env["PATH"].split(":"):
-        env["PATH"] = f"{scripts}:{env['PATH']}"
+    env = _DEFAULTS | cpus | image.env | _NO_PROMPTS | {"HOME": home}
+    # The first is where pip puts scripts when it may not write to the system's folders.
+    first = [f"{home}/.local/bin", *[f"{layout.TOOLCHAINS}/bin"] * bool(spec.toolchains)]
+    env["PATH"] = ":".join(dict.fromkeys([*first, *env["PATH"].split(":")]))
+    for toolchain in spec.toolchains:
+        env |= _TOOLCHAIN_VARIABLES.get(re.split("[<>=!~]", toolchain)[0], {})
     return env

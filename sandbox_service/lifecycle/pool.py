@@ -7,6 +7,7 @@ from functools import partial
 from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from workcell._server.logs import log
+from workcell._server.workdir import workdir_of
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -21,7 +22,8 @@ def _pool_key(spec: pb.SandboxSpec) -> tuple[object, ...]:
     """What is fixed when a container starts. The rest of a spec is set when it is claimed."""
     limits = spec.limits
     sizes = (limits.memory_bytes, limits.cpus, limits.processes, limits.disk_bytes)
-    return (spec.image, spec.run_as_root, spec.writable_root, *sizes)
+    image = (spec.image, {*spec.packages}, {*spec.toolchains})
+    return (*image, workdir_of(spec), spec.run_as_root, spec.writable_root, *sizes)
 
 
 class Pool:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,12 @@ from google.protobuf import json_format
 
 from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import Driver
+from sandbox_service.drivers.base import Driver, ImageInfo
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.claims import SandboxClaim
+from sandbox_service.lifecycle.installer import Builder, Installer
 from sandbox_service.lifecycle.pool import Pool
 from sandbox_service.lifecycle.proxy import Proxy
 from sandbox_service.lifecycle.quotas import Quotas, Slots
@@ -43,9 +45,17 @@ class Lease:
     proxy: Proxy
 
 
+RunCommand = Callable[[Lease, pb.ExecRequest], AsyncGenerator[pb.ExecResponse, None]]
+
+
 class SandboxRegistry:
     def __init__(
-        self, driver: Driver, instance: Instance, gate: Gate, settings: SandboxSettings
+        self,
+        driver: Driver,
+        instance: Instance,
+        gate: Gate,
+        settings: SandboxSettings,
+        run_command: RunCommand,
     ) -> None:
         self._driver = driver
         self._instance = instance
@@ -54,6 +64,8 @@ class SandboxRegistry:
         self._tasks = BackgroundTasks()
         self._slots = Slots(settings.max_sandboxes)
         self._quotas = Quotas(driver, settings)
+        self._run_command = run_command
+        self._installer = Installer(driver, settings, self._tasks, self._start_builder)
         self._live: set[LiveSandbox] = set()
         self._leases: dict[str, Lease] = {}
         self._requests: dict[tuple[str, str], asyncio.Future[Lease]] = {}
@@ -134,7 +146,7 @@ class SandboxRegistry:
         if not spec.image:
             spec.image = await self._driver.default_image()
         elif not self._driver.is_default_image(spec.image):
-            specs.check_image(spec.image, caller, self._settings)
+            specs.check_image(spec, caller, self._settings)
         return spec
 
     async def _lease_once(self, claim: SandboxClaim) -> Lease:
@@ -145,10 +157,19 @@ class SandboxRegistry:
             raise
 
     async def _lease(self, claim: SandboxClaim, *, is_listed: bool) -> Lease:
+        image = await self._installer.image_for(claim.spec, claim.tenant)
+        return await self._lease_on(image, claim, is_listed=is_listed, pools=self.pools)
+
+    async def _start_builder(self, claim: SandboxClaim, image: ImageInfo) -> Builder:
+        lease = await self._lease_on(image, claim, is_listed=False, pools=[])
+        return Builder(lease.sandbox, partial(self._run_command, lease))
+
+    async def _lease_on(
+        self, image: ImageInfo, claim: SandboxClaim, *, is_listed: bool, pools: list[Pool]
+    ) -> Lease:
         spec = claim.spec
-        image = await self._driver.resolve_image(spec.image)
         await self._take_slot(claim.tenant)
-        pooled = next(filter(None, (pool.take(spec, image) for pool in self.pools)), None)
+        pooled = next(filter(None, (pool.take(spec, image) for pool in pools)), None)
         sandbox = pooled or self._new_sandbox(secrets.token_hex(12))
         sandbox.on_removed.append(partial(self._slots.release, claim.tenant))
         sandbox.on_end.append(partial(self._uncount, claim.tenant))
@@ -236,7 +257,7 @@ class SandboxRegistry:
 
     async def _start_for_pool(self, spec: pb.SandboxSpec) -> LiveSandbox:
         spec.image = spec.image or await self._driver.default_image()
-        image = await self._driver.resolve_image(spec.image)
+        image = await self._installer.image_for(spec, OPERATOR_TENANT)
         sandbox = self._new_sandbox(secrets.token_hex(12))
         await sandbox.start(image, spec, self._settings.host_reserve_bytes)
         return sandbox

@@ -8,12 +8,13 @@ from functools import partial
 
 from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import Driver, ImageInfo
-from sandbox_service.guest import frames, layout
+from sandbox_service.drivers.base import Driver, ImageInfo, writable_folders
+from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle.environment import base_environment
 from sandbox_service.transport.channel import Channel, GuestStream, Reply, interrupted
 from workcell._server.logs import log
+from workcell._server.workdir import is_within
 from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -71,7 +72,8 @@ class LiveSandbox:
                     f"stopped as it started ({''.join(lines[-1:]) or 'silently'})"
                 )
             self._supervise()
-            await self.ask(_prepare_request(image, spec, host_reserve_bytes), dict)
+            home = await self._driver.home_in(image, spec)
+            await self.ask(_prepare_request(image, spec, home, host_reserve_bytes), dict)
         except (SandboxEndedError, TimeoutError, NotFoundError) as error:
             self.end()
             cause = error if isinstance(error, SandboxEndedError) else "did not start"
@@ -139,6 +141,15 @@ class LiveSandbox:
             if time.monotonic() - started > LONG_CALL_SECONDS:
                 with suppress(WorkcellError):
                     self.open({"op": "touch"}).close()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps it from expiring while the service works on it from outside."""
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
 
     async def ask(self, request: messages.Request, shape: type[Reply]) -> Reply:
         with self.call(request) as stream:
@@ -266,11 +277,16 @@ def _check_protocol(channel: Channel) -> None:
         raise SandboxEndedError(f"broke the protocol ({channel.violation}) and was removed")
 
 
-def _prepare_request(image: ImageInfo, spec: pb.SandboxSpec, reserve: int) -> messages.Prepare:
+def _prepare_request(
+    image: ImageInfo, spec: pb.SandboxSpec, home: str, reserve: int
+) -> messages.Prepare:
+    folders = writable_folders(image, spec, home)
+    # A walk of a folder goes on into the volumes inside it, which would then count twice.
+    outermost = {a for a in folders if not any(is_within(a, b) for b in folders - {a})}
     return {
         "op": "prepare",
-        "env": base_environment(image, spec),
-        "folders": sorted({*layout.WRITABLE, *image.volumes, *["/"] * spec.writable_root}),
+        "env": base_environment(image, spec, home),
+        "folders": sorted({*outermost, *["/"] * spec.writable_root}),
         "disk_bytes": spec.limits.disk_bytes,
         "processes": spec.limits.processes,
         "host_reserve_bytes": reserve,

@@ -7,10 +7,12 @@ from fnmatch import fnmatchcase
 from google.protobuf.duration_pb2 import Duration
 
 from sandbox_service.egress.rules import host_patterns
+from sandbox_service.lifecycle.recipes import check_names
 from sandbox_service.settings import GIB, MIB, SandboxSettings
 from workcell._server.auth import Caller
 from workcell._server.credentials import parse_credentials
 from workcell._server.masking import MASK, mask_well_known_keys
+from workcell._server.workdir import check_workdir
 from workcell.errors import InvalidArgumentError, PermissionDeniedError
 from workcell.sandbox import v1 as pb
 
@@ -39,6 +41,8 @@ def complete(asked: pb.SandboxSpec, settings: SandboxSettings) -> pb.SandboxSpec
     spec.CopyFrom(asked)
     spec.DiscardUnknownFields()
     check_env(spec.env)
+    check_workdir(spec)
+    check_names(spec)
     host_patterns(spec.allowed_hosts)
     parse_credentials(spec.credentials)
     for name, (default, least, ceiling) in _LIMITS.items():
@@ -67,14 +71,22 @@ def mask_secrets(spec: pb.SandboxSpec) -> None:
         spec.env[name] = MASK if is_secret else mask_well_known_keys(value)
 
 
-def check_image(image: str, caller: Caller, settings: SandboxSettings) -> None:
+def check_image(spec: pb.SandboxSpec, caller: Caller, settings: SandboxSettings) -> None:
     """For any image but the default one, which everyone may use."""
     setting = "operator_images" if caller.is_operator else "tenant_images"
-    if not any(fnmatchcase(image, pattern) for pattern in getattr(settings, setting)):
+    image, patterns = spec.image, getattr(settings, setting)
+    if not any(fnmatchcase(image, pattern) for pattern in patterns):
         raise PermissionDeniedError(
             "IMAGE_NOT_ALLOWED",
             f"The image {image[:200]!r} is not allowed. Leave the image unset for the default "
             f"one, or have the operator add it to {settings.variable(setting)}.",
+        )
+    # The image's own package manager runs as root, and a wildcard may admit one of the tenant's.
+    if spec.packages and not (caller.is_operator or settings.allow_root or image in patterns):
+        raise PermissionDeniedError(
+            "NOT_ALLOWED",
+            f"To add packages to {image[:200]!r}, have the operator list it by its exact name in "
+            f"{settings.variable(setting)}.",
         )
 
 

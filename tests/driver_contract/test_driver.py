@@ -18,16 +18,16 @@ from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb
 
 
-async def start(driver, **fields):
+async def start(driver, image=None, **fields):
     sandbox_id = secrets.token_hex(12)
     spec = specs.complete(pb.SandboxSpec(**fields), SandboxSettings())
-    image = await driver.resolve_image(BUSYBOX_IMAGE)
+    image = image or await driver.resolve_image(BUSYBOX_IMAGE)
     channel = await driver.start(sandbox_id, image, spec, partial(Channel, is_new=True))
     await asyncio.wait_for(channel.greeted.wait(), WAIT_SECONDS)
     prepare = messages.Prepare(
         op="prepare",
         env={"PATH": "/bin:/usr/bin"},
-        folders=list(layout.WRITABLE),
+        folders=[layout.WORKSPACE, *layout.WRITABLE],
         disk_bytes=spec.limits.disk_bytes,
         processes=spec.limits.processes,
         host_reserve_bytes=0,
@@ -80,7 +80,7 @@ async def test_a_sandbox_is_confined_to_its_spec(driver):
     assert (await run(channel, "id -u"))[0] == b"1000\n"
     assert (await run(channel, "ls /sys/class/net"))[0] == b"lo\n"
     assert b"Read-only" in (await run(channel, "touch /file"))[0]
-    assert (await run(channel, f"cd /; touch {'/file '.join(layout.WRITABLE)}/file"))[0] == b""
+    assert (await run(channel, f"touch file {'/file '.join(layout.WRITABLE)}/file"))[0] == b""
     for command, reason in [
         ("dd if=/dev/zero of=/dev/null bs=200M count=1", "OUT_OF_MEMORY"),
         ("for n in $(seq 40); do sleep 60 & done; wait", "PROCESS_LIMIT"),
@@ -107,3 +107,20 @@ async def test_removing_a_sandbox_ends_its_connection_and_can_be_repeated(driver
     await eventually(channel.closed.is_set)
     assert (await connect(driver, sandbox_id)).closed.is_set()
     assert await driver.measure_disk(sandbox_id) is None
+
+
+async def test_a_saved_image_has_the_sandboxs_folder_and_stays_while_it_is_used(driver):
+    key, owner = secrets.token_hex(12), secrets.token_hex(4)
+    base = await driver.resolve_image(BUSYBOX_IMAGE)
+    builder, channel = await start(driver)
+    await run(channel, f"cd {layout.HOME} && mkdir made && echo kept >made/file")
+    assert await driver.find_saved_image(key) is None
+    await driver.save_image(builder, key, owner, base, f"{layout.HOME}/made")
+
+    user, channel = await start(driver, replace(base, id=await driver.find_saved_image(key)))
+    assert (await run(channel, f"cat {layout.HOME}/made/file"))[0] == b"kept\n"
+    await driver.remove_saved_image(key)
+    assert await driver.list_saved_images(owner) == [key]
+    await driver.remove(user)
+    await driver.remove_saved_image(key)
+    assert await driver.list_saved_images(owner) == [] and not await driver.find_saved_image(key)

@@ -71,6 +71,9 @@ class FakeDriver(Driver):
     async def resolve_image(self, name):
         return ImageInfo(name, f"{name}@{self.image_version}", {}, [])
 
+    async def home_in(self, image, spec):
+        return "/home/sandbox"
+
     async def start(self, sandbox_id, image, spec, new_receiver):
         self.starts += 1
         if self.start_error:

@@ -43,6 +43,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--downloads-only", action="store_true", help="refuse uploads to the allowed hosts"
     )
+    parser.add_argument("--user", default="", help="run as this user, where root is allowed")
     parser.add_argument("--timeout", type=positive, default=120, metavar="SECONDS", help="(120)")
     parser.add_server("use this sandbox or agent service instead of starting a private one")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -72,6 +73,7 @@ async def _in_sandbox(client: SandboxClient, options: argparse.Namespace) -> int
     spec = _spec(options)
     fields: dict[str, object] = {
         "open_stdin": _has_input(),
+        "user": options.user,
         "timeout": timedelta(seconds=options.timeout),
     }
     if options.downloads_only:  # which binds a command's own hosts, and not its sandbox's
@@ -91,13 +93,20 @@ async def _in_sandbox(client: SandboxClient, options: argparse.Namespace) -> int
 
 
 def _spec(options: argparse.Namespace) -> dict[str, object]:
-    return sandbox_spec(options) | {"credentials": options.credentials}
+    return sandbox_spec(options) | {
+        "credentials": options.credentials,
+        "run_as_root": bool(options.user),
+    }
 
 
 async def _through_agent(agent: Client, options: argparse.Namespace) -> int:
     """The agent service takes a command in one message, with all of its input."""
-    if options.folder or options.downloads_only:
-        option = "-C" if options.folder else "--downloads-only"
+    given = {
+        "-C": options.folder,
+        "--downloads-only": options.downloads_only,
+        "--user": options.user,
+    }
+    if option := next(filter(given.get, given), None):
         raise ConfigurationError(
             f"{option} needs the sandbox service's address, and this is the agent's."
         )

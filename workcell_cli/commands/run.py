@@ -31,14 +31,18 @@ def main(argv: list[str]) -> int:
     parser.add_argument("goal", metavar="GOAL", help="what the agent should do")
     parser.add_argument("--apply", action="store_true", help="apply the patch, if the checks pass")
     parser.add_argument("--json", action="store_true", help="print one event a line")
+    parser.add_argument("--no-upload", action="store_true", help="the project is in the image")
     add_task_options(parser, default_mode="auto")
     add_git_options(parser)
     options = parser.parse_args(argv)
     if not options.goal.strip():
         parser.error("the goal is empty: say what the agent should do")
+    if options.no_upload and options.apply:
+        parser.error("--apply needs the folder that --no-upload leaves out")
     from_git = git_request(parser, options)
-    options.no_setup |= bool(options.git)
-    with nullcontext() if options.git else pack(options.folder) as packed:
+    has_no_folder = bool(options.git or options.no_upload)
+    options.no_setup |= has_no_folder
+    with nullcontext() if has_no_folder else pack(options.folder) as packed:
         request = task_request(options)
         request.MergeFrom(from_git)
         request.MergeFrom(build(pb.RunTaskRequest, goal=options.goal))

@@ -163,7 +163,7 @@ class RunCommand(_InSandbox):
     """Run a shell script in a fresh sandbox with limits on memory, processes, disk and time. Safe
     for code that you don't trust. Nothing is kept from one call to the next."""
 
-    command: str = Field(description="A script for bash, run in /workspace.")
+    command: str = Field(description="A script for bash, run in the workspace.")
     stdin: str | None = _optional("Its standard input.")
     timeout_seconds: float = Field(
         CALL_SECONDS,

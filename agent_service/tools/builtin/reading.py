@@ -27,7 +27,7 @@ MAX_MATCHES = 100
 _UTF8 = "utf-8-sig"
 _UNDECODED = "[\ufffd can stand for a byte that is not UTF-8: leave it out of an edit]"
 
-Path = Annotated[str, Field(description="Relative to /workspace, or absolute within it.")]
+Path = Annotated[str, Field(description="Relative to the workspace, or absolute within it.")]
 ReadablePath = Annotated[
     str, Field(description="In the workspace, or the absolute path of an installed library.")
 ]

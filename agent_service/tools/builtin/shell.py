@@ -28,7 +28,7 @@ Timeout = Annotated[
 ]
 _REPLACED = (
     "The set-up has run on your changes, in a new sandbox that is now yours. Running processes, "
-    "ignored files, changes to .git and files outside /workspace did not come along."
+    "ignored files, changes to .git and files outside the workspace did not come along."
 )
 # How programs report that a name can't be looked up. It reads like a fault that would pass.
 _FAILED_LOOKUP = re.compile(
@@ -60,7 +60,7 @@ async def bash(
         bool, Field(description="For a server or watcher: returns at once, and logs to a file.")
     ] = False,
 ) -> Output:
-    """Run a script in a fresh bash (sh if there is none) in /workspace, with no input. Returns
+    """Run a script in a fresh bash (sh if there is none) in the workspace, with no input. Returns
     stdout and stderr together, and the exit code unless it is 0. Files last between calls; the
     current folder and variables don't, so chain commands with &&. Of long output you see the start
     and the end, and are told how to read the rest."""
@@ -85,7 +85,7 @@ async def execute(
     argv: Annotated[list[str], Field(min_length=1, description="The program and its arguments.")],
     timeout_seconds: Timeout = DEFAULT_TIMEOUT_SECONDS,
 ) -> Output:
-    """Run one program in /workspace with no shell: nothing is quoted, expanded or piped. Returns
+    """Run one program in the workspace with no shell: nothing is quoted, expanded or piped. Returns
     its output, and the exit code unless it is 0. While you can only read, it runs only ls, cat,
     grep and find, within the workspace."""
     request = sandbox_pb.ExecRequest(

@@ -18,6 +18,7 @@ from agent_service.journal.state import State
 from agent_service.path_patterns import PathPatterns, check_size, workspace_path
 from agent_service.tools.permissions.commands import Words, spellings
 from agent_service.tools.tool import Effect, Tool
+from workcell._server.workdir import DEFAULT_WORKDIR, workdir_of
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError, InvalidArgumentError
 
@@ -78,37 +79,39 @@ class Policy:
         ):
             by_mode = Decision(ASK, "ASK mode")
 
-        callers = _applying(self.request.permission_rules, tool, arguments)
-        operators = _applying(self.operator_rules, tool, arguments)
+        workdir, given = workdir_of(self.request.sandbox), arguments.get("path")
+        path = workspace_path(given, workdir) if isinstance(given, str) else ""
+        callers = _applying(self.request.permission_rules, tool, path, workdir)
+        # A caller's choice of workdir must not change what the operator's patterns mean.
+        operators = _applying(self.operator_rules, tool, path, DEFAULT_WORKDIR)
         # Each simple command is judged alone, so that an allowed one can't carry another.
         decisions = [
             decision
             for command in (tool.commands and tool.commands(arguments)) or [()]
             for decision in (
                 _first_match(callers, "the request's", command) or by_mode,
-                _first_match(operators, "the operator's", command) or _built_in(command),
+                _first_match(operators, "the operator's", command) or _built_in(command, workdir),
             )
         ]
         return max(decisions, key=lambda decision: decision.action)
 
 
-def _built_in(command: Words) -> Decision:
-    if command and _DESTRUCTIVE.match(spellings(command)[-1][:MAX_PATTERN_CHARS]):
+def _built_in(command: Words, workdir: str) -> Decision:
+    line = spellings(command)[-1][:MAX_PATTERN_CHARS] if command else ""
+    if any(map(_DESTRUCTIVE.match, {line, line.replace(f" {workdir}", f" {DEFAULT_WORKDIR}")})):
         return Decision(DENY, "it is on the list of plainly destructive commands")
     return _DEFAULT
 
 
 def _applying(
-    rules: Iterable[pb.PermissionRule], tool: Tool, arguments: Json
+    rules: Iterable[pb.PermissionRule], tool: Tool, path: str, workdir: str
 ) -> dict[int, pb.PermissionRule]:
     """Those for this tool and path, by their numbers."""
-    given = arguments.get("path")
-    path = workspace_path(given) if isinstance(given, str) else ""
     return {
         number: rule
         for number, rule in enumerate(rules, 1)
         if _tool_matches(rule, tool.name)
-        and (not rule.path or (path and _path_matches(rule, path)))
+        and (not rule.path or (path and _path_matches(rule, path, workdir)))
     }
 
 
@@ -130,7 +133,7 @@ def _tool_matches(rule: pb.PermissionRule, name: str) -> bool:
     )
 
 
-def _path_matches(rule: pb.PermissionRule, path: str) -> bool:
+def _path_matches(rule: pb.PermissionRule, path: str, workdir: str) -> bool:
     """A library outside the workspace may be an installed copy of the project.
 
     So a rule that restricts also matches any end of its path, and one that allows never does.
@@ -142,7 +145,7 @@ def _path_matches(rule: pb.PermissionRule, path: str) -> bool:
         names = [name for name in path.split("/") if name != ".."]
         starts = {0, *range(len(names))[-MAX_LIBRARY_DEPTH:]}
         forms = ["/".join(names[start:]) for start in starts]
-    patterns = PathPatterns([rule.path])
+    patterns = PathPatterns([rule.path], workdir)
     return any(patterns.match(form) or patterns.match(f"{form}/") for form in forms)
 
 

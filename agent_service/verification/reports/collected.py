@@ -8,7 +8,6 @@ from agent_service.verification.reports.junit import Sources, read_junit
 from agent_service.verification.reports.probes.limits import MAX_BYTES, MAX_FILES, MAX_SOURCES
 from agent_service.verification.reports.suites import (
     OUTCOMES,
-    WORKSPACE,
     Suites,
     TooManyTestsError,
     clean,
@@ -17,9 +16,9 @@ from agent_service.verification.reports.suites import (
 RUNNERS = ("pytest", "unittest", "node --test", "jest", "vitest", "mocha", "go test", "cargo test")
 
 
-def read_collected(packed: bytes, exit_code: int) -> TestReport | None:
+def read_collected(packed: bytes, exit_code: int, workdir: str) -> TestReport | None:
     try:
-        invocations = _invocations(_unpack(packed))
+        invocations = _invocations(_unpack(packed), workdir)
     except (TooManyTestsError, _UnreadableError) as error:
         return TestReport(exit_code=exit_code, unreadable=str(error))
     return TestReport(exit_code=exit_code, invocations=invocations) if invocations else None
@@ -46,10 +45,11 @@ def _unpack(packed: bytes) -> list[bytes]:
     return fields
 
 
-def _invocations(fields: list[bytes]) -> list[Invocation]:
-    sources = Sources(fields[0].decode(errors="replace").split("\n", MAX_SOURCES)[:MAX_SOURCES])
+def _invocations(fields: list[bytes], workdir: str) -> list[Invocation]:
+    paths = fields[0].decode(errors="replace").split("\n", MAX_SOURCES)[:MAX_SOURCES]
+    sources = Sources(paths, workdir)
     files = list(zip(fields[1::2], fields[2::2], strict=False))
-    suites = Suites()
+    suites = Suites(workdir)
     invocations = [_read_record(content, suites) for path, content in files if not path]
     known = _names(invocations)
     for path, content in files:
@@ -88,7 +88,7 @@ def _read_record(content: bytes, suites: Suites) -> Invocation:
     invocation = Invocation(runner=runner, suites=suites.take())
     failing = {suite.name for suite in invocation.suites if suite.failed or suite.errors}
     # A part that crashed is among the failures already.
-    parts = [clean(part.removeprefix(WORKSPACE)) for part in running]
+    parts = [clean(part.removeprefix(f"{suites.workdir}/")) for part in running]
     if early_exits := [part for part in parts if part not in failing]:
         invocation.cause = f"{early_exits[0] or './'} exited before its tests had finished"
     elif ending == "complete" and not parts:

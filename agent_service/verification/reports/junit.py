@@ -27,7 +27,8 @@ _CLASS_FAILURES = ("", "initializationError", "classMethod", "executionError")
 class Sources:
     """Finds the file of a class, such as com.shop.CartTest, among the workspace's files."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], workdir: str) -> None:
+        self._workdir = workdir
         self._by_stem: defaultdict[str, list[str]] = defaultdict(list)
         self._found: dict[tuple[str, str], str] = {}
         for path in paths:
@@ -40,12 +41,12 @@ class Sources:
 
     def _search(self, name: str, report: str) -> str:
         def nearness(path: str) -> int:
-            return len(posixpath.commonprefix([path, in_workspace(report)]))
+            return len(posixpath.commonprefix([path, in_workspace(report, self._workdir)]))
 
         def candidates(stem: str) -> list[str]:
             return self._by_stem.get(stem, [])[:_MAX_CANDIDATES]
 
-        path = "/" + in_workspace(name)
+        path = "/" + in_workspace(name, self._workdir)
         if named := [each for each in candidates(_stem(name)) if f"/{each}".endswith(path)]:
             return max(named, key=nearness)
         words = re.split(r"[./\\$+:]+", name)
@@ -75,7 +76,8 @@ def read_junit(path: str, content: bytes, sources: Sources, suites: Suites) -> I
                 suites.add("skipped" if skipped else "passed", suite, name, file)
     except (ParseError, ValueError, LookupError) as error:  # The last is for an unknown encoding.
         invocation.ending = "incomplete"
-        invocation.cause = clean(f"{in_workspace(path) or path} can't be read ({error})")
+        shown = in_workspace(path, suites.workdir) or path
+        invocation.cause = clean(f"{shown} can't be read ({error})")
     invocation.suites = suites.take()
     return invocation
 

@@ -17,6 +17,7 @@ from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell import errors
 from workcell._common.retries import source_of
 from workcell._server.archives import tar_of
+from workcell._server.workdir import DEFAULT_WORKDIR
 from workcell.sandbox import v1 as sandbox_pb
 
 # Its name starts with a dot, so that it outlasts a check's `rm -rf /tmp/*`.
@@ -44,6 +45,7 @@ async def run_check(
     sandbox: SandboxHandle,
     request: sandbox_pb.ExecRequest,
     run: Callable[[sandbox_pb.ExecRequest], Awaitable[CommandResult]],
+    workdir: str = DEFAULT_WORKDIR,
 ) -> tuple[CommandResult, TestReport | None]:
     """The report is None if no known runner ran and no JUnit XML was written.
 
@@ -65,7 +67,7 @@ async def run_check(
         packed = await _step(sandbox, request, folder, "collect")
     except _StepFailedError as error:
         return ran, TestReport(exit_code=ran.exit.code, unreadable=str(error))
-    return ran, await asyncio.to_thread(read_collected, packed, ran.exit.code)
+    return ran, await asyncio.to_thread(read_collected, packed, ran.exit.code, workdir)
 
 
 async def _upload_probes(

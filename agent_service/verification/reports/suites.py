@@ -9,7 +9,6 @@ from agent_service.journal.test_report import Suite
 OUTCOMES = ("passed", "failed", "skipped", "errors")
 MAX_TESTS = 300_000
 MAX_SUITES = 50_000
-WORKSPACE = "/workspace/"
 MAX_NAME_CHARS = 300
 _DIGEST_CHARS = 12
 
@@ -40,13 +39,15 @@ class TooManyTestsError(Exception):
 class Suites:
     """Serves all invocations of one check in turn, so that the limits hold for their sum."""
 
-    def __init__(self) -> None:
+    def __init__(self, workdir: str) -> None:
+        self.workdir = workdir
         self._current: dict[tuple[str, str], Suite] = {}
         self._test_count = self._suite_count = 0
 
     def add(self, outcome: str, suite: str, test: str, file: str) -> None:
         if (suite, file) not in self._current:
-            name, path = clean(suite.removeprefix(WORKSPACE)), clean(in_workspace(file))
+            name = clean(suite.removeprefix(f"{self.workdir}/"))
+            path = clean(in_workspace(file, self.workdir))
             self._current[suite, file] = Suite(name=name, file=None if path == name else path)
             self._suite_count += 1
         self._test_count += 1
@@ -84,10 +85,10 @@ def suite_shape(name: str) -> str:
     return shape(name) if name.startswith("/") else name
 
 
-def in_workspace(path: str) -> str:
+def in_workspace(path: str, workdir: str) -> str:
     """The path from the workspace, or "" if it is elsewhere."""
-    path = posixpath.normpath(posixpath.join(WORKSPACE, path))
-    return path.removeprefix(WORKSPACE) if path.startswith(WORKSPACE) else ""
+    path = posixpath.normpath(posixpath.join(workdir, path))
+    return path.removeprefix(f"{workdir}/") if path.startswith(f"{workdir}/") else ""
 
 
 def full_name(suite: str, test: str) -> str:

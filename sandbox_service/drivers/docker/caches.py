@@ -1,4 +1,4 @@
-"""Removes toolbox volumes and derived images from the engine, once they are long unused.
+"""Removes toolbox volumes, and derived and saved images, once they are long unused.
 
 The engine records no last use, so a file's time does. Another service on the same engine is seen
 only by its containers; it makes again whatever it misses.
@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 
 from sandbox_service.drivers.docker.engine import Engine
 from sandbox_service.drivers.docker.images import DERIVED_REPOSITORY
+from sandbox_service.drivers.docker.saved_images import SAVED_REPOSITORY, SavedImages
 from sandbox_service.drivers.docker.toolbox import TOOLBOX_PREFIX
 from sandbox_service.settings import DAY_SECONDS
 from workcell._server.logs import log
@@ -26,8 +27,9 @@ FOLDER = "last-used"
 
 
 class Caches:
-    def __init__(self, engine: Engine, data_dir: Path) -> None:
+    def __init__(self, engine: Engine, saved: SavedImages, data_dir: Path) -> None:
         self._engine = engine
+        self._saved = saved
         self._folder = data_dir / FOLDER
         self._used_today: set[str] = set()
 
@@ -54,18 +56,22 @@ class Caches:
                     await self._engine.call(removals[name])
                     await asyncio.to_thread(self._record(name).unlink, missing_ok=True)
                     log.info("cache_removed", name=name)
+            except NotFound:  # It went with the saved image that it was built on.
+                continue
             except APIError:  # A container has it.
                 await self.note_use(name)
 
     def _removals(self) -> dict[str, Callable[[], object]]:
         api = self._engine.api
         volumes = [each["Name"] for each in api.volumes({"name": TOOLBOX_PREFIX})["Volumes"] or []]
-        tags = [tag for each in api.images(DERIVED_REPOSITORY) for tag in each["RepoTags"] or []]
+        images = [*api.images(DERIVED_REPOSITORY), *api.images(SAVED_REPOSITORY)]
+        tags = [tag for each in images for tag in each["RepoTags"] or []]
         return {
             name: partial(remove, name)
             for names, prefix, remove in [
                 (volumes, TOOLBOX_PREFIX, api.remove_volume),
                 (tags, f"{DERIVED_REPOSITORY}:", partial(api.remove_image, noprune=True)),
+                (tags, f"{SAVED_REPOSITORY}:", lambda tag: self._saved.remove(tag.split(":")[1])),
             ]
             for name in names
             if name.startswith(prefix)

@@ -9,12 +9,21 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import FEATURES, Capabilities, Driver, ImageInfo, R, engine_down
+from sandbox_service.drivers.base import (
+    FEATURES,
+    Capabilities,
+    Driver,
+    ImageInfo,
+    R,
+    engine_down,
+    writable_folders,
+)
 from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
 from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
 from sandbox_service.drivers.docker.host import Host
-from sandbox_service.drivers.docker.images import USER_ID, Images
+from sandbox_service.drivers.docker.images import Images
+from sandbox_service.drivers.docker.saved_images import SavedImages, saved_name
 from sandbox_service.drivers.docker.toolbox import Toolbox
 from sandbox_service.drivers.docker.volumes import Volumes, anonymous_volumes
 from sandbox_service.egress.rules import Network
@@ -22,6 +31,7 @@ from sandbox_service.guest import layout
 from sandbox_service.instance import Instance, is_abandoned
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.transport.channel import Receiver
+from workcell._server.workdir import workdir_of
 from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as pb
 
@@ -33,6 +43,9 @@ SWEEP_WAIT_SECONDS = 10
 _GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
 _GUEST += ["-c", "from guest.main import main; main()"]
 _HOSTNAME = "sandbox"
+# What dpkg, `su` and `chown` need, and KILL for the guest to end other users' processes. Without
+# SYS_PTRACE and SYS_RESOURCE, root can't reach into the guest or lift its own limits.
+_ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETUID", "KILL"]
 
 
 def kernel_parameters(engine: dict[str, Any]) -> dict[str, str]:
@@ -71,7 +84,8 @@ class DockerDriver(Driver):
         self._runtime = settings.runtime
         self._images = Images(engine, settings)
         self._volumes = Volumes(engine)
-        self._caches = Caches(engine, settings.data_dir)
+        self._saved = SavedImages(engine)
+        self._caches = Caches(engine, self._saved, settings.data_dir)
         self._toolbox = Toolbox(engine, self._images, settings.toolbox_image)
         self._tasks = BackgroundTasks()
         self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
@@ -101,6 +115,29 @@ class DockerDriver(Driver):
 
     async def resolve_image(self, name: str) -> ImageInfo:
         return await self._images.find(name)
+
+    async def installer_image(self) -> ImageInfo:
+        return await self._images.own()
+
+    async def home_in(self, image: ImageInfo, spec: pb.SandboxSpec) -> str:
+        return (await self._images.derived(image, spec)).home
+
+    async def save_image(
+        self, sandbox_id: str, key: str, owner: str, base: ImageInfo, folder: str | None
+    ) -> None:
+        await self._saved.save(NAME_PREFIX + sandbox_id, key, owner, base, folder)
+
+    async def find_saved_image(self, key: str) -> str | None:
+        if found := await self._saved.find(key):
+            await self._caches.note_use(saved_name(key))
+        return found
+
+    async def list_saved_images(self, owner: str) -> list[str]:
+        return await self._saved.owned_by(owner)
+
+    async def remove_saved_image(self, key: str) -> None:
+        with suppress(APIError):
+            await self._engine.call(self._saved.remove, key)
 
     async def start(
         self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
@@ -166,26 +203,26 @@ class DockerDriver(Driver):
         self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, receiver: R, *, verify: bool
     ) -> R:
         api, name = self._engine.api, NAME_PREFIX + sandbox_id
-        user_id = 0 if spec.run_as_root else USER_ID
         toolbox = await self._toolbox.volume(verify=verify)
-        derived = await self._images.derived(image, user_id, verify=verify)
-        await self._caches.note_use(toolbox.name, derived)
-        writable = {*layout.WRITABLE, *image.volumes}
+        derived = await self._images.derived(image, spec, verify=verify)
+        await self._caches.note_use(toolbox.name, derived.name)
+        writable = writable_folders(image, spec, derived.home)
         mounts = [toolbox.mount(), *anonymous_volumes(writable, self._engine.labels)]
         if skips_networking := self._can_skip_networking and not spec.writable_root:
             mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
+        # Commands get the image's values back.
+        no_loader_options = {variable: "" for variable in image.env if variable.startswith("LD_")}
         await self._engine.call(
             api.create_container,
-            derived,
+            derived.name,
             name=name,
             hostname=_HOSTNAME,
             network_disabled=skips_networking,
             entrypoint=_GUEST[:1],
             command=_GUEST[1:],
-            user=f"{user_id}:{user_id}",
+            user=derived.user,
             working_dir="/",
-            # Commands get the image's values back.
-            environment={variable: "" for variable in image.env if variable.startswith("LD_")},
+            environment=no_loader_options | {layout.WORKDIR_VARIABLE: workdir_of(spec)},
             use_config_proxy=False,
             healthcheck={"test": ["NONE"]},
             stop_signal="SIGKILL",
@@ -211,6 +248,7 @@ class DockerDriver(Driver):
             ipc_mode="private",
             cgroupns="private",  # So that the guest finds its own counters under cgroup v2.
             cap_drop=["ALL"],
+            cap_add=_ROOT_CAPABILITIES if spec.run_as_root else None,
             security_opt=["no-new-privileges"],
             read_only=not spec.writable_root,
             mounts=mounts,

@@ -21,6 +21,8 @@ from workcell.errors import ConfigurationError
 
 INSTANCE_LABEL, LOCK_LABEL = "workcell.instance", "workcell.ephemeral-lock"
 CALL_TIMEOUT_SECONDS = 120
+# For copying and committing gigabytes, during which the engine says nothing.
+SLOW_CALL_TIMEOUT_SECONDS = 30 * 60
 # docker-py blocks. More threads than this only queue inside the engine.
 MAX_CALLS = 16
 # What `docker info` calls the kernel features that a sandbox's limits need.
@@ -104,6 +106,9 @@ class Engine:
     def __init__(self, instance: Instance, runtime: str | None) -> None:
         self.client, self.info = _connect(runtime)
         self.api: Any = self.client.api
+        slow = docker.from_env(version=self.api.api_version, timeout=SLOW_CALL_TIMEOUT_SECONDS)
+        self.slow_api: Any = slow.api
+        self.slow_api.trust_env = False
         self.labels = labels_of(instance)
         self._threads = ThreadPoolExecutor(MAX_CALLS, "docker")
 

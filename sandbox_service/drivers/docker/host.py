@@ -7,8 +7,8 @@ from ipaddress import IPv6Network, ip_network
 
 from docker.errors import APIError
 
+from sandbox_service.drivers.docker.deriving import USER_ID
 from sandbox_service.drivers.docker.engine import Engine, explain
-from sandbox_service.drivers.docker.images import USER_ID
 from sandbox_service.drivers.docker.toolbox import Toolbox
 from sandbox_service.egress.rules import Network
 from workcell.errors import FailedPreconditionError

@@ -4,35 +4,32 @@ import asyncio
 import hashlib
 import io
 import os
+import posixpath
 import re
 import ssl
 import sys
-import tarfile
 import tempfile
 from collections import defaultdict, deque
 from importlib import resources
 from pathlib import Path
-from typing import IO, Any
+from typing import NamedTuple
 
 import docker
 import filelock
 from docker.credentials import StoreError
-from docker.errors import APIError, DockerException, NotFound
+from docker.errors import APIError, DockerException
 
 from sandbox_service.drivers.base import ImageInfo
+from sandbox_service.drivers.docker import deriving
 from sandbox_service.drivers.docker.engine import Engine, explain
-from sandbox_service.drivers.docker.volumes import anonymous_volumes
-from sandbox_service.guest import layout
 from sandbox_service.settings import SandboxSettings
 from workcell._server.archives import tar_of
 from workcell._server.logs import log
+from workcell._server.workdir import workdir_of
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
+from workcell.sandbox import v1 as pb
 
-USER_ID = 1000
 DERIVED_REPOSITORY = "workcell/derived"
-# Raise it when `_derive` changes, so that no older derived image is taken for a current one.
-_DERIVED_VERSION = 1
-_MAX_ACCOUNTS_BYTES = 1 << 20
 # The name goes into the path of a URL, where `..` or `?` would reach another part of the engine.
 _IMAGE_NAME = re.compile(r"(?!.*\.\.)[a-zA-Z0-9][a-zA-Z0-9_.:/@-]{0,511}")
 
@@ -42,14 +39,21 @@ BUILD_TIMEOUT_SECONDS = 30 * 60
 LOG_LINES_IN_ERROR = 4
 
 
+class DerivedImage(NamedTuple):
+    name: str
+    user: str
+    home: str
+
+
 class Images:
     def __init__(self, engine: Engine, settings: SandboxSettings) -> None:
         self._engine = engine
         self._settings = settings
         self._default_name = settings.sandbox_image
         self._built_name = default_image_name(settings.base_image)
-        self._derived: set[str] = set()
+        self._derived: dict[str, DerivedImage] = {}
         self._building = asyncio.Lock()
+        self._building_own = asyncio.Lock()
         self._deriving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def default_name(self) -> str:
@@ -57,6 +61,10 @@ class Images:
             if not self._default_name:
                 self._default_name = await self._engine.long_call(self._ensure_default)
         return self._default_name
+
+    async def own(self) -> ImageInfo:
+        async with self._building_own:
+            return await self.find(await self._engine.long_call(self._ensure_default))
 
     def is_default(self, name: str) -> bool:
         return name == (self._default_name or self._built_name)
@@ -76,18 +84,25 @@ class Images:
             raise _unknown_image(name, str(error)) from None
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
-        return ImageInfo(name, found["Id"], env, list(config.get("Volumes") or []))
+        volumes = sorted({posixpath.normpath(each) for each in config.get("Volumes") or []})
+        return ImageInfo(name, found["Id"], env, volumes, config.get("User") or "")
 
-    async def derived(self, image: ImageInfo, user_id: int, *, verify: bool = False) -> str:
-        """A new volume takes its owner from the image's folder, so the image needs them."""
-        tag = hashlib.sha256(f"{_DERIVED_VERSION} {image.id} {user_id}".encode()).hexdigest()[:16]
-        name = f"{DERIVED_REPOSITORY}:{tag}"
+    async def derived(
+        self, image: ImageInfo, spec: pb.SandboxSpec, *, verify: bool = False
+    ) -> DerivedImage:
+        variant = deriving.Variant(spec.run_as_root, spec.writable_root, workdir_of(spec))
+        tag = hashlib.sha256(repr((deriving.VERSION, image.id, image.volumes, *variant)).encode())
+        name = f"{DERIVED_REPOSITORY}:{tag.hexdigest()[:16]}"
+        engine = self._engine
         async with self._deriving[name]:
             if verify or name not in self._derived:
-                if not await self._engine.find(self._engine.api.inspect_image, name):
-                    await self._engine.call(self._derive, image, user_id, tag)
-                self._derived.add(name)
-        return name
+                if not (found := await engine.find(engine.api.inspect_image, name)):
+                    await engine.call(deriving.derive, engine, image, variant, name)
+                    found = await engine.call(engine.api.inspect_image, name)
+                labels = found["Config"]["Labels"]
+                user, home = labels[deriving.USER_LABEL], labels[deriving.HOME_LABEL]
+                self._derived[name] = DerivedImage(name, user, home)
+        return self._derived[name]
 
     def _ensure_default(self) -> str:
         self._engine.read_credentials()
@@ -108,24 +123,6 @@ class Images:
 
         await self._engine.long_call(pull)
 
-    def _derive(self, image: ImageInfo, user_id: int, tag: str) -> None:
-        api, labels = self._engine.api, self._engine.labels
-        volumes = api.create_host_config(mounts=anonymous_volumes(image.volumes, labels))
-        container = api.create_container(
-            image.id, ["sh"], labels=labels, use_config_proxy=False, host_config=volumes
-        )
-        try:
-            with tempfile.TemporaryFile() as layer:
-                with tarfile.open(fileobj=layer, mode="w") as archive:
-                    _add_folders(api, container, archive, user_id)
-                    _add_account(api, container, archive, user_id)
-                layer.seek(0)
-                api.put_archive(container, "/", layer)
-            unlabelled = {"Labels": dict.fromkeys(labels, "")}
-            api.commit(container, DERIVED_REPOSITORY, tag, conf=unlabelled)
-        finally:
-            api.remove_container(container, v=True, force=True)
-
 
 def _unknown_image(name: str, cause: str) -> InvalidArgumentError:
     return InvalidArgumentError(
@@ -133,50 +130,6 @@ def _unknown_image(name: str, cause: str) -> InvalidArgumentError:
         f"Can't get the image {name}: {' '.join(cause.split())}. Check the name, or build or pull "
         "it on the sandbox service's Docker Engine.",
     )
-
-
-def _copy_out(api: Any, container: Any, path: str, file: IO[bytes]) -> tarfile.TarFile | None:
-    """The archive is only read and repacked: nothing of it is unpacked on this machine."""
-    try:
-        file.writelines(api.get_archive(container, path)[0])
-    except NotFound:
-        return None
-    file.seek(0)
-    return tarfile.open(fileobj=file)
-
-
-def _add_folders(api: Any, container: Any, archive: tarfile.TarFile, user_id: int) -> None:
-    """What the image has in its workspace becomes the sandbox user's too."""
-    with tempfile.TemporaryFile() as file:
-        if workspace := _copy_out(api, container, layout.WORKSPACE, file):
-            for member in workspace:
-                member.uid = member.gid = user_id
-                member.uname, member.gname, member.pax_headers = "", "", {}
-                archive.addfile(member, workspace.extractfile(member) if member.isreg() else None)
-    for path in layout.WRITABLE:
-        folder = tarfile.TarInfo(path[1:])
-        folder.type, folder.mode = tarfile.DIRTYPE, 0o1777 if path == "/tmp" else 0o755
-        folder.uid = folder.gid = user_id
-        archive.addfile(folder)
-
-
-def _add_account(api: Any, container: Any, archive: tarfile.TarFile, user_id: int) -> None:
-    """git, ssh and many libraries fail for a user that has no name."""
-    name = "sandbox" if user_id else "root"
-    for path, entry in {
-        "etc/passwd": f"{name}:x:{user_id}:{user_id}::{layout.HOME}:/bin/sh",
-        "etc/group": f"{name}:x:{user_id}:",
-    }.items():
-        lines = []
-        with tempfile.TemporaryFile() as file:
-            old = _copy_out(api, container, f"/{path}", file)
-            if old and (first := old.next()) and first.isreg() and (text := old.extractfile(first)):
-                lines = text.read(_MAX_ACCOUNTS_BYTES).splitlines()
-        kept = [line for line in lines if line.split(b":")[2:3] != [b"%d" % user_id]]
-        content = b"\n".join([entry.encode(), *kept, b""])
-        member = tarfile.TarInfo(path)
-        member.size = len(content)
-        archive.addfile(member, io.BytesIO(content))
 
 
 def default_image_name(base_image: str) -> str:

@@ -20,6 +20,7 @@ from .ignores import (
     is_cache,
     keep_outer_rules,
 )
+from .image_files import committed_paths, image_time_ns
 from .objects import ObjectWriter
 
 if TYPE_CHECKING:
@@ -183,6 +184,9 @@ class _Walk(ExitStack):
         self._exclude_new = bool(new_files)
         self._exclude_folders = new_files == NEW_FILES_EXCLUDE
         self._takes_all = history.root is None and not new_files
+        self._image_ns = image_time_ns() if self._takes_all else 0
+        for path in committed_paths() if self._image_ns else ():
+            history.track(path)
         self._started_ns = time.time_ns()
         self._room = context.disk_bytes // 2  # the files take the other half
 
@@ -194,7 +198,8 @@ class _Walk(ExitStack):
         with os.scandir(self._top + path) as listing:
             entries = {entry.name: entry for entry in listing}
         entries.pop(b".git", None)
-        if path and not self._takes_all and any(name in entries for name in CACHE_MARKERS):
+        markers = (entries[name] for name in CACHE_MARKERS if name in entries)
+        if path and not all(map(self._is_given, markers)):
             if old is _NO_FOLDER and path not in self._history.tracked:
                 self.left_out.append(path)
                 return None
@@ -256,7 +261,7 @@ class _Walk(ExitStack):
             return False
         if git_refuses(name, entry.is_symlink()) or folder.count(b"/") > MAX_DEPTH:
             pass
-        elif self._takes_all:
+        elif self._is_given(entry):
             return True
         elif path in self._history.tracked:
             if is_folder and is_cache(name):  # back for the files that are tracked, and no others
@@ -280,6 +285,15 @@ class _Walk(ExitStack):
             return True
         self.left_out.append(path)
         return False
+
+    def _is_given(self, entry: os.DirEntry[bytes]) -> bool:
+        """The first snapshot takes all that the caller put there, whatever the rules say."""
+        if not (self._takes_all and self._image_ns):
+            return self._takes_all
+        try:
+            return entry.stat(follow_symlinks=False).st_ctime_ns >= self._image_ns
+        except FileNotFoundError:
+            return False
 
     def _rules(self, above: int, entry: os.DirEntry[bytes]) -> int:
         try:

@@ -1,14 +1,7 @@
-import io
-import secrets
-from contextlib import closing, suppress
-
-import docker
 import pytest
 
 from tests.support.sandboxes import CLEAN_UP, create, private_service
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE
-
-BUILD_LABEL = "workcell.test-build"
 
 
 @pytest.fixture(scope="session")
@@ -45,31 +38,3 @@ async def fresh_box(stub, image):
     """A sandbox on each image that no other test has used, as snapshots and epochs need."""
     async with await create(stub, image=image) as box:
         yield box
-
-
-@pytest.fixture(scope="session")
-def engine():
-    """For what a test must see or do past the service."""
-    with closing(docker.from_env()) as client:
-        yield client
-
-
-@pytest.fixture(scope="session")
-def build_image(engine):
-    """Builds from a Dockerfile's text. The images go when the session ends."""
-    tags = []
-
-    def build(dockerfile, tag=None):
-        tag = tag or f"workcell-test/built:{secrets.token_hex(6)}"
-        text = f"{dockerfile}\nLABEL {BUILD_LABEL}={secrets.token_hex(6)}"
-        built, _ = engine.images.build(
-            fileobj=io.BytesIO(text.encode()), tag=tag, network_mode="none", forcerm=True
-        )
-        tags.append(built.labels[BUILD_LABEL])
-        return tag
-
-    yield build
-    for tag in tags:  # Newest first, which puts a derived image before its parent.
-        for found in engine.api.images(filters={"label": f"{BUILD_LABEL}={tag}"}):
-            with suppress(docker.errors.APIError):
-                engine.api.remove_image(found["Id"], force=True)

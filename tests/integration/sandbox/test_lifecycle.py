@@ -188,11 +188,11 @@ async def test_a_ceiling_lowers_the_default_and_refuses_more(tuned):
     assert "WORKCELL_MAX_MEMORY_BYTES" in error.message
 
 
-async def test_root_has_no_capabilities_and_a_writable_root_counts_as_disk(tuned):
+async def test_root_has_six_capabilities_and_a_writable_root_counts_as_disk(tuned):
     spec = {"run_as_root": True, "writable_root": True, "limits": {"disk_bytes": 8 * MIB}}
     async with await create(tuned[1], **spec) as box:
         said = await box.output("touch /etc/x x; id -u; grep CapEff /proc/self/status")
-        assert said.split() == ["0", "CapEff:", "0" * 16]
+        assert said.split() == ["0", "CapEff:", "00000000000000eb"]
         assert (await box.output("getent hosts sandbox")).startswith("127.0.0.1 ")
         fill = "for n in 1 2 3; do head -c 4000000 /dev/zero >/opt/$n; done; sleep 60"
         assert (await box.run(fill)).reason == "DISK_LIMIT"

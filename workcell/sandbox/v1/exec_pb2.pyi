@@ -134,6 +134,7 @@ class ExecRequest(_message.Message):
     READ_ONLY_FIELD_NUMBER: _builtins.int
     CREDENTIALS_FIELD_NUMBER: _builtins.int
     DOWNLOADS_ONLY_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """An existing sandbox."""
     exec_id: _builtins.str
@@ -143,7 +144,7 @@ class ExecRequest(_message.Message):
     command: _builtins.str
     """A script for a fresh, non-login `bash`, or `sh` where the image has no bash."""
     cwd: _builtins.str
-    """The working folder; /workspace if unset."""
+    """The working folder; the workspace if unset."""
     stdin: _builtins.bytes
     """Standard input. Without this or open_stdin, it is /dev/null."""
     open_stdin: _builtins.bool
@@ -171,6 +172,10 @@ class ExecRequest(_message.Message):
     downloads_only: _builtins.bool
     """Lets allowed_hosts, above, be reached only for downloads: GET, HEAD, git's fetch, and the
     read-only POSTs of package managers.
+    """
+    user: _builtins.str
+    """Runs the command as this user of the image: a name or a number, and optionally `:GROUP`. Only in
+    a sandbox with run_as_root.
     """
     @_builtins.property
     def spec(self) -> _spec_pb2.SandboxSpec:
@@ -234,10 +239,11 @@ class ExecRequest(_message.Message):
         read_only: _builtins.bool = ...,
         credentials: _abc.Iterable[_spec_pb2.Credential] | None = ...,
         downloads_only: _builtins.bool = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_limit", b"cpu_limit", "sandbox_id", b"sandbox_id", "spec", b"spec", "target", b"target", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "argv", b"argv", "background", b"background", "command", b"command", "cpu_limit", b"cpu_limit", "credentials", b"credentials", "cwd", b"cwd", "downloads_only", b"downloads_only", "env", b"env", "epoch", b"epoch", "exec_id", b"exec_id", "files", b"files", "kill_descendants", b"kill_descendants", "login_shell", b"login_shell", "max_output_bytes", b"max_output_bytes", "offset", b"offset", "open_stdin", b"open_stdin", "read_only", b"read_only", "sandbox_id", b"sandbox_id", "spec", b"spec", "stdin", b"stdin", "target", b"target", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "argv", b"argv", "background", b"background", "command", b"command", "cpu_limit", b"cpu_limit", "credentials", b"credentials", "cwd", b"cwd", "downloads_only", b"downloads_only", "env", b"env", "epoch", b"epoch", "exec_id", b"exec_id", "files", b"files", "kill_descendants", b"kill_descendants", "login_shell", b"login_shell", "max_output_bytes", b"max_output_bytes", "offset", b"offset", "open_stdin", b"open_stdin", "read_only", b"read_only", "sandbox_id", b"sandbox_id", "spec", b"spec", "stdin", b"stdin", "target", b"target", "terminal", b"terminal", "timeout", b"timeout", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_target: _TypeAlias = _typing.Literal["sandbox_id", "spec"]  # noqa: Y015
     _WhichOneofArgType_target: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015

@@ -194,7 +194,7 @@ class DiffResponse(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     path: _builtins.bytes
-    """The file's name as raw bytes, relative to /workspace."""
+    """The file's name as raw bytes, relative to the workspace."""
     data: _builtins.bytes
     """The next bytes of its patch."""
     def __init__(
@@ -291,7 +291,7 @@ class ReadSnapshotRequest(_message.Message):
     snapshot_id: _builtins.str
     """The snapshot."""
     path: _builtins.str
-    """Relative to /workspace. Symbolic links are not followed."""
+    """Relative to the workspace. Symbolic links are not followed."""
     def __init__(
         self,
         *,
@@ -420,7 +420,7 @@ Global___ListFileUseRequest: _TypeAlias = ListFileUseRequest  # noqa: Y015
 
 @_typing.final
 class ListFileUseResponse(_message.Message):
-    """Paths are raw bytes, relative to /workspace. Each list has the shallowest 200 kB of names."""
+    """Paths are raw bytes, relative to the workspace. Each list has the shallowest 200 kB of names."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -53,12 +53,19 @@ class SandboxSpec(_message.Message):
     RUN_AS_ROOT_FIELD_NUMBER: _builtins.int
     WRITABLE_ROOT_FIELD_NUMBER: _builtins.int
     CREDENTIALS_FIELD_NUMBER: _builtins.int
+    WORKDIR_FIELD_NUMBER: _builtins.int
+    PACKAGES_FIELD_NUMBER: _builtins.int
+    TOOLCHAINS_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """Any image with `sh` that the operator allows; the service's default image if unset."""
     run_as_root: _builtins.bool
-    """Runs commands as root, still with no capabilities. Only where the operator allows it."""
+    """Runs commands as root, with only the capabilities that package managers, `su` and `chown` need.
+    Only where the operator allows it.
+    """
     writable_root: _builtins.bool
     """Makes the root file system writable. Only where the operator allows it."""
+    workdir: _builtins.str
+    """The workspace's absolute path; /workspace if unset. It starts with what the image has there."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Added to the image's environment for every command."""
@@ -81,6 +88,16 @@ class SandboxSpec(_message.Message):
     def credentials(self) -> _containers.RepeatedCompositeFieldContainer[Global___Credential]:
         """Added by the egress gate to requests for allowed hosts. No command can read them."""
 
+    @_builtins.property
+    def packages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names of the image's system packages, which are installed once into a cached image."""
+
+    @_builtins.property
+    def toolchains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Packages of conda-forge, each with an optional version, such as `nodejs=22` or `go>=1.22`. They
+        are installed once into a cached image, and come before the image's own programs on the PATH.
+        """
+
     def __init__(
         self,
         *,
@@ -92,10 +109,13 @@ class SandboxSpec(_message.Message):
         run_as_root: _builtins.bool = ...,
         writable_root: _builtins.bool = ...,
         credentials: _abc.Iterable[Global___Credential] | None = ...,
+        workdir: _builtins.str = ...,
+        packages: _abc.Iterable[_builtins.str] | None = ...,
+        toolchains: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "credentials", b"credentials", "env", b"env", "image", b"image", "limits", b"limits", "run_as_root", b"run_as_root", "ttl", b"ttl", "writable_root", b"writable_root"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "credentials", b"credentials", "env", b"env", "image", b"image", "limits", b"limits", "packages", b"packages", "run_as_root", b"run_as_root", "toolchains", b"toolchains", "ttl", b"ttl", "workdir", b"workdir", "writable_root", b"writable_root"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,6 +26,7 @@ _NOT_THE_PROJECTS = {".git", ".workcell-checks", "node_modules", "site-packages"
 _FIXTURES = ("fixtures", "__fixtures__", "testdata", "test-classes", "resources")
 _BUILT = ("target", "build", "obj", "vendor")
 _SOURCE = re.compile(r"\.(java|kt|scala|groovy|clj|cs|fs|py|rb|php|[cm]?[jt]sx?|go|rs|c|cc|cpp|sh|bats|exs|swift|dart|lua|t)$")  # fmt: skip  # noqa: E501
+_JAVA_REPORT = re.compile(rf"{re.escape(WORKSPACE)}/.*(target|build)/.*/TEST-")
 _PROLOGUE = re.compile(rb"<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^>\[]*(?:\[.*?\]\s*)?>", re.S)
 _ROOT = re.compile(rb"\s*<testsuites?[\s>/]")
 _OUTPUT = re.compile(rb"<system-(out|err)>(?:<!\[CDATA\[.*?\]\]>|[^<]+)*+</system-\1>", re.S)
@@ -77,7 +78,7 @@ def _junit_files(spans: list[tuple[int, int]]) -> Iterator[str]:
                 continue
             # What a runner or its tests wrote is no news. Maven or Gradle may run beside it.
             by_runner = any(start <= status.st_mtime_ns <= end for start, end in spans)
-            if by_runner and not re.search(r"^/workspace/.*(target|build)/.*/TEST-", entry.path):
+            if by_runner and not _JAVA_REPORT.match(entry.path):
                 continue
             if _ROOT.match(_PROLOGUE.sub(b"", _read_xml(entry.path, _HEAD_BYTES))):
                 yield entry.path

@@ -9,7 +9,7 @@ import sys
 from .main import command_for
 from .record import ADDED, FOLDER, RECORDS, SWITCH, with_probes
 
-WORKSPACE = "/workspace"
+WORKSPACE = os.getcwd()  # This step and the collecting one start there.
 STARTED = f"{FOLDER}/started"
 INSTALLED = f"{FOLDER}/installed"
 _MAX_CLOCK_READINGS = 100_000

@@ -1,7 +1,9 @@
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
 import pytest
 
+from sandbox_service.api.commands import run_request
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle.registry import SandboxRegistry
@@ -22,7 +24,8 @@ def running(driver, tmp_path):
     async def run(pool_size=0, **values):
         settings = SandboxSettings(data_dir=tmp_path, pool_size=pool_size, **values)
         with closing(Instance(settings, ephemeral=False)) as instance:
-            registry = SandboxRegistry(driver, instance, Gate(settings, bytes(32)), settings)
+            gate, run_command = Gate(settings, bytes(32)), partial(run_request, settings=settings)
+            registry = SandboxRegistry(driver, instance, gate, settings, run_command)
             await registry.start()
             try:
                 yield registry

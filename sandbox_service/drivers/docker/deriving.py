@@ -1,0 +1,251 @@
+"""Makes the image that sandboxes run, from the one that their spec names.
+
+A new volume takes its owner and its files from the image's folder, so the derived image has the
+sandbox's writable folders, owned by its user. It also has that user's account and home.
+Archives are only read and repacked: nothing of an image is unpacked on this machine.
+"""
+
+import copy
+import io
+import posixpath
+import tarfile
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from docker.errors import NotFound
+
+from sandbox_service.drivers.base import ImageInfo
+from sandbox_service.drivers.docker.engine import Engine
+from sandbox_service.guest import accounts, layout
+from sandbox_service.guest.accounts import Account
+from sandbox_service.settings import MIB
+from workcell._server.workdir import DEFAULT_WORKDIR, is_within
+from workcell.errors import InvalidArgumentError
+
+# Raise it when the layer changes, so that no older derived image is taken for a current one.
+VERSION = 2
+USER_ID = 1000
+USER_LABEL, HOME_LABEL = "workcell.user", "workcell.home"
+# Each start copies the home into a volume, where it counts towards the disk limit.
+MAX_COPIED_HOME_BYTES = 128 * MIB
+# Programs must be able to write to these, so an empty one is better than a link to the image's.
+_CACHES = (".cache", ".npm")
+_SANDBOX_USER = Account("sandbox", USER_ID, USER_ID, layout.HOME)
+# A login shell's /etc/profile replaces the PATH.
+_PROFILE = f"""[ ! -d {layout.TOOLCHAINS}/bin ] || PATH={layout.TOOLCHAINS}/bin:$PATH
+PATH=$HOME/.local/bin:$PATH
+"""
+
+
+class Variant(NamedTuple):
+    """The parts of a spec that the derived image depends on."""
+
+    run_as_root: bool
+    writable_root: bool
+    workdir: str
+
+
+@contextmanager
+def editable(engine: Engine, image: ImageInfo) -> Iterator[Any]:
+    """A container that never starts, to copy files into and then commit. It blocks.
+
+    A commit leaves volumes out. With a tmpfs at their paths the engine makes none, and copies to
+    and from the image's own folders.
+    """
+    api = engine.slow_api
+    host = api.create_host_config(tmpfs=dict.fromkeys(image.volumes, ""))
+    container = api.create_container(
+        image.id, ["sh"], labels=engine.labels, use_config_proxy=False, host_config=host
+    )
+    try:
+        yield container
+    finally:
+        api.remove_container(container, v=True, force=True)
+
+
+def commit(engine: Engine, container: Any, name: str, labels: dict[str, str]) -> None:
+    """The image must not pass for one of this instance's containers, so it loses their labels."""
+    config = {"Labels": dict.fromkeys(engine.labels, "") | labels}
+    engine.slow_api.commit(container, *name.split(":"), pause=False, conf=config)
+
+
+def derive(engine: Engine, image: ImageInfo, variant: Variant, name: str) -> None:
+    """It blocks. The new image's labels say which user and home its sandboxes have."""
+    with editable(engine, image) as container, tempfile.TemporaryFile() as file:
+        with tarfile.open(fileobj=file, mode="w") as archive:
+            labels = _Layer(engine.slow_api, container, archive, image, variant).fill()
+        file.seek(0)
+        engine.slow_api.put_archive(container, "/", file)
+        commit(engine, container, name, labels)
+
+
+class _Layer:
+    def __init__(
+        self, api: Any, container: Any, archive: tarfile.TarFile, image: ImageInfo, variant: Variant
+    ) -> None:
+        self._api = api
+        self._container = container
+        self._archive = archive
+        self._image = image
+        self._variant = variant
+        self._passwd, self._group = map(self._read_text, accounts.FILES)
+        # Who `docker run` would run as, and who the sandbox runs as.
+        asked = "0" if variant.run_as_root else image.user or "0"
+        self._owner = owner = accounts.find_account(asked, self._passwd, self._group)
+        is_usable = owner and (variant.run_as_root or (owner.name and owner.uid))
+        self._user = owner if owner and is_usable else _SANDBOX_USER
+        # With no group in it, the engine adds those that the user is a member of.
+        self._docker_user = asked if is_usable else f"{USER_ID}:{USER_ID}"
+
+    def fill(self) -> dict[str, str]:
+        workdir, is_stand_in = self._variant.workdir, self._user is not self._owner
+        home = self._add_home()
+        # The image's user could write to its volumes, so whoever stands in for it can too.
+        volumes = {*self._image.volumes} - {*layout.WRITABLE} if is_stand_in else set()
+        for path in sorted({workdir, *volumes}):
+            self._take_over(path)
+        for path in (layout.HOME, layout.STATE, "/tmp"):
+            self._add_folder(path, 0o1777 if path == "/tmp" else 0o755)
+        self._add_account(home)
+        self._add_text("/etc/profile.d/00-workcell.sh", _PROFILE)
+        return {USER_LABEL: self._docker_user, HOME_LABEL: home}
+
+    def _take_over(self, path: str) -> None:
+        """What the image has in this folder becomes the sandbox user's."""
+        with self._copy_out(path) as (source, members):
+            if members and members[0].isdir():
+                for member in members:
+                    if member.uid != self._user.uid:
+                        self._add_copy(source, member, posixpath.dirname(path))
+            elif members and path == self._variant.workdir != DEFAULT_WORKDIR:
+                raise InvalidArgumentError(
+                    "BAD_WORKDIR",
+                    f"{path} is a link or a file in {self._image.name}. Give a folder's real path.",
+                )
+            elif not members or path == DEFAULT_WORKDIR:
+                self._add_folder(path)
+
+    def _add_home(self) -> str:
+        """Gives HOME: the image's own where the user can have that, or else a copy of it."""
+        if not (owner := self._owner):
+            return layout.HOME
+        home = posixpath.normpath(self._image.env.get("HOME") or owner.home)
+        if not home.startswith("/") or not home.strip("/") or home in layout.WRITABLE:
+            return layout.HOME
+        with self._copy_out(home) as (source, members):
+            if not (members and members[0].isdir() and members[0].uid == owner.uid):
+                return layout.HOME
+            is_own = self._user is owner
+            fits = self._variant.writable_root or _size(members) <= MAX_COPIED_HOME_BYTES
+            if is_own and fits and not is_within(home, self._variant.workdir):
+                return home
+            if not is_own:  # Its profile and PATH name files in there.
+                opened = copy.copy(members[0])
+                opened.name, opened.mode, opened.pax_headers = home[1:], opened.mode | 0o055, {}
+                self._archive.addfile(opened)
+            self._copy_home(home, source, members[1:] if is_own else _public(members[1:]))
+        return layout.HOME
+
+    def _copy_home(self, home: str, source: Any, members: list[tarfile.TarInfo]) -> None:
+        """The smallest entries are copied, and the others become links to the image's."""
+        entries = defaultdict(list)
+        for member in members:
+            entries[member.name.split("/")[1]].append(member)
+        room = MAX_COPIED_HOME_BYTES
+        for name, entry in sorted(entries.items(), key=lambda item: _size(item[1])):
+            is_copied = _size(entry) <= room and not is_within(
+                self._variant.workdir, f"{home}/{name}"
+            )
+            room -= _size(entry) * is_copied
+            if not is_copied and name in _CACHES:
+                continue
+            for member in entry if is_copied else entry[:1]:
+                path = member.name.partition("/")[2]
+                if is_copied and (member.isreg() or member.isdir()):
+                    self._add_copy(source, member, layout.HOME, path)
+                else:
+                    link = tarfile.TarInfo(f"{layout.HOME[1:]}/{path}")
+                    link.type, link.linkname = tarfile.SYMTYPE, f"{home}/{path}"
+                    self._archive.addfile(link)
+
+    def _add_account(self, home: str) -> None:
+        """git, ssh and many libraries fail for a user that has no name, and Java ignores HOME."""
+        user = self._user
+        name = user.name or "root"
+        passwd, group = self._passwd.splitlines(), self._group.splitlines()
+        if user is _SANDBOX_USER or not user.name:
+            passwd = [
+                f"{name}:x:{user.uid}:{user.gid}::{home}:/bin/sh",
+                *_without(user.uid, passwd),
+            ]
+            group = [f"{name}:x:{user.gid}:", *_without(user.gid, group)]
+        entries = (line.split(":") for line in passwd)
+        passwd = [":".join([*e[:5], home, *e[6:]] if e[0] == name else e) for e in entries]
+        for path, lines in zip(accounts.FILES, (passwd, group), strict=True):
+            self._add_text(path, "\n".join([*lines, ""]))
+
+    def _add_copy(self, source: Any, member: tarfile.TarInfo, folder: str, name: str = "") -> None:
+        owned = copy.copy(member)
+        owned.name = posixpath.join(folder[1:], name or member.name)
+        if member.islnk():
+            owned.linkname = posixpath.join(folder[1:], member.linkname)
+        owned.uid, owned.gid, owned.mode = self._user.uid, self._user.gid, member.mode & 0o1777
+        owned.uname, owned.gname, owned.pax_headers = "", "", {}
+        self._archive.addfile(owned, source.extractfile(member) if member.isreg() else None)
+
+    def _add_folder(self, path: str, mode: int = 0o755) -> None:
+        folder = tarfile.TarInfo(path[1:])
+        folder.type, folder.mode = tarfile.DIRTYPE, mode
+        folder.uid, folder.gid = self._user.uid, self._user.gid
+        self._archive.addfile(folder)
+
+    def _add_text(self, path: str, text: str) -> None:
+        member = tarfile.TarInfo(path[1:])
+        member.size = len(content := text.encode(errors="surrogateescape"))
+        self._archive.addfile(member, io.BytesIO(content))
+
+    def _read_text(self, path: str) -> str:
+        with self._copy_out(path) as (source, members):
+            if not (members and members[0].isreg()):
+                return ""
+            content: bytes = source.extractfile(members[0]).read(accounts.MAX_FILE_BYTES)
+        return content.decode(errors="surrogateescape")
+
+    @contextmanager
+    def _copy_out(self, path: str) -> Iterator[tuple[Any, list[tarfile.TarInfo]]]:
+        """The members' names start with the path's last part. There are none if it is missing."""
+        try:
+            chunks, _ = self._api.get_archive(self._container, path)
+        except NotFound:
+            chunks = None
+        if chunks is None:
+            yield None, []
+            return
+        with tempfile.TemporaryFile() as file:
+            file.writelines(chunks)
+            file.seek(0)
+            with tarfile.open(fileobj=file) as source:
+                yield source, source.getmembers()
+
+
+def _size(members: list[tarfile.TarInfo]) -> int:
+    return sum(max(member.size, 4096) for member in members)
+
+
+def _public(members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
+    """Those that any user may read, which leaves out keys and tokens. Folders come first."""
+    kept, closed = [], set()
+    for member in members:
+        needed = 0o005 if member.isdir() else 0o004
+        if member.mode & needed == needed and posixpath.dirname(member.name) not in closed:
+            kept.append(member)
+        else:
+            closed.add(member.name)
+    return kept
+
+
+def _without(number: int, lines: list[str]) -> list[str]:
+    return [line for line in lines if line.split(":")[2:3] != [str(number)]]
