@@ -6,10 +6,10 @@ from pathlib import Path
 
 from workcell._client.connection import build
 from workcell.agent import v1 as pb
-from workcell_cli.arguments import Parser
+from workcell_cli.arguments import Parser, positive
 
 _NEEDS = {
-    "git": ("ref", "git_credential", "publish"),
+    "git": ("ref", "git_credential", "max_commits", "no_submodules", "no_lfs", "publish"),
     "publish": ("message", "author"),
 }
 
@@ -24,6 +24,9 @@ def add_git_options(parser: Parser) -> None:
         metavar="VARIABLE",
         help="the variable that holds its token, or USER:PASSWORD",
     )
+    add("--max-commits", type=positive, metavar="N", help="how much of its history to fetch (1000)")
+    add("--no-submodules", action="store_true", default=None, help="leave its submodules empty")
+    add("--no-lfs", action="store_true", default=None, help="leave its LFS files as pointers")
     add("--publish", metavar="BRANCH", help="push the patch to this branch, if the task succeeds")
     add("--message", metavar="TEXT", help="the commit's message (the start of the goal)")
     add("--author", metavar="'NAME <EMAIL>'", help="the commit's author")
@@ -42,6 +45,7 @@ def git_request(parser: Parser, options: argparse.Namespace) -> pb.RunTaskReques
     if options.apply or options.folder != Path():
         parser.error("--git works on no folder, so it takes neither -C nor --apply")
     git = {"url": options.git, "ref": options.ref, "credential": options.git_credential}
+    git |= {name: getattr(options, name) for name in ("max_commits", "no_submodules", "no_lfs")}
     publish = {"branch": options.publish, "message": options.message, "author": options.author}
     return build(
         pb.RunTaskRequest,
