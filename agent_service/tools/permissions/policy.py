@@ -4,6 +4,7 @@ Rules on commands are a guard rail against slips. The container is the boundary.
 """
 
 import json
+import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -81,6 +82,8 @@ class Policy:
 
         workdir, given = workdir_of(self.request.sandbox), arguments.get("path")
         path = workspace_path(given, workdir) if isinstance(given, str) else ""
+        if f"{path}/".startswith("../"):
+            path = posixpath.normpath(posixpath.join(workdir, path))
         callers = _applying(self.request.permission_rules, tool, path, workdir)
         # A caller's choice of workdir must not change what the operator's patterns mean.
         operators = _applying(self.operator_rules, tool, path, DEFAULT_WORKDIR)
@@ -139,10 +142,10 @@ def _path_matches(rule: pb.PermissionRule, path: str, workdir: str) -> bool:
     So a rule that restricts also matches any end of its path, and one that allows never does.
     """
     forms = [path]
-    if path.startswith("../"):
+    if posixpath.isabs(path):
         if rule.action == ALLOW:
             return False
-        names = [name for name in path.split("/") if name != ".."]
+        names = path.split("/")[1:]
         starts = {0, *range(len(names))[-MAX_LIBRARY_DEPTH:]}
         forms = ["/".join(names[start:]) for start in starts]
     patterns = PathPatterns([rule.path], workdir)

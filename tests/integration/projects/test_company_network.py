@@ -97,6 +97,7 @@ async def test_a_failed_setup_names_the_setting_that_a_mirror_needs(stack, regis
     assert "setup_allowed_hosts" in await advice(registry.url, "127.0.0.1")
 
 
+@pytest.mark.slow
 async def test_a_private_address_is_not_blamed_on_the_list_of_hosts(registry, tmp_path):
     arguments = ("--allow-host", "localhost", f"curl -sS --noproxy '' {registry.url}/open")
     environment = clean_environment(WORKCELL_DATA_DIR=tmp_path)

@@ -91,6 +91,7 @@ async def test_instructions_are_masked_bounded_and_kept_from_a_reader_who_may_no
     assert 'from "AGENTS.md" no longer apply' in later.told and "CLAUDE.md" in added(later)
 
 
+@pytest.mark.slow
 async def test_a_link_counts_only_if_its_target_is_in_the_workspace_and_may_be_read(stack):
     links = {
         "AGENTS.md": "guide/agents.txt",

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from agent_service.journal.metadata import InitialState
 from agent_service.journal.state import State
 from agent_service.shell_syntax import written_commands
+from agent_service.tools.builtin.reading import read_file
 from agent_service.tools.builtin.shell import bash
 from agent_service.tools.permissions.policy import ALLOW, ASK, DENY, Policy
 from workcell.agent import v1 as pb
@@ -90,3 +91,20 @@ def test_quoted_words_come_back_as_they_were(arguments, operator):
 @given(st.text("a $`'\"\\;&|#(){}<>\n=", max_size=40))
 def test_nothing_that_follows_hides_a_command(rest):
     assert decide(f"git push -f\n{rest}") == DENY
+
+
+@pytest.mark.parametrize("workdir", ["", "/usr/src/app"])
+@pytest.mark.parametrize(
+    ("rules", "action"),
+    [
+        ([(DENY, "/usr/lib/")], DENY),
+        ([(ASK, "/pkg/keys.py")], ASK),
+        ([(DENY, "/other/keys.py")], ALLOW),
+        ([(ALLOW, "*.py"), (DENY, "*")], DENY),
+    ],
+)
+def test_only_a_rule_that_restricts_reaches_a_library(rules, action, workdir):
+    listed = [pb.PermissionRule(action=each, path=path) for each, path in rules]
+    request = pb.RunTaskRequest(permission_rules=listed, sandbox={"workdir": workdir})
+    state, arguments = State(InitialState()), {"path": "/usr/lib/python3/pkg/keys.py"}
+    assert Policy(request, [], state).decide(state.main, read_file, arguments).action == action
