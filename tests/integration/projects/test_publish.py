@@ -301,6 +301,22 @@ async def test_one_commit_is_pushed_whatever_crashes(own, forge, moment, loses_s
     assert repository.git("rev-list", "--author=Workcell", "--all") == planned
 
 
+@slow
+async def test_a_crash_before_the_merge_into_a_new_base_loses_nothing(own, forge):
+    repository = forge()
+    first = await own.run(FIX, **to(repository))
+    main = repository.commit("echo a >later")
+    task = own.start([DONE], continue_task_id=first.id, workspace={"git": {"ref": "main"}})
+    await task.until("cloned")
+    await asyncio.gather(own.agent.kill(), own.sandbox.kill())
+    await asyncio.gather(own.agent.start(), own.sandbox.start())
+    task.reconnect()
+
+    assert (await task.finish()).assert_succeeded().result.patch.changed_files == ["answer"]
+    assert len(task.of("rebased")) == 1
+    assert repository.parents("fix") == [first.result.published.commit, main]
+
+
 @pytest.mark.parametrize(
     ("publish", "word"),
     [
