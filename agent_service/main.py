@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 from agent_service.api.admission import Admission
 from agent_service.api.commands import CommandsApi
+from agent_service.api.detection import DetectionApi
 from agent_service.api.storage import StorageApi
 from agent_service.api.tasks import TasksApi
 from agent_service.dispatch.janitor import Janitor
@@ -119,6 +120,7 @@ async def _serve(
                 TasksApi(services, admission, dispatcher),
                 StorageApi(store, settings.max_upload_bytes),
                 CommandsApi(sandboxes),
+                DetectionApi(store.artifacts, sandboxes),
             ],
             settings.operator_token(),
             settings,

@@ -37,6 +37,10 @@ def basic_credential(credential: str) -> str:
     return base64.b64encode(pair.encode()).decode()
 
 
+def has_setup(request: pb.RunTaskRequest) -> bool:
+    return bool(request.setup or request.detect_setup)
+
+
 def secrets_of(request: pb.RunTaskRequest) -> list[str]:
     secrets = [*request.secrets, *request.setup_secrets.values()]
     if credential := request.workspace.git.credential:

@@ -27,6 +27,8 @@ async def work(options: argparse.Namespace, client: workcell.Client, api: httpx.
     )
 
     request = pb.RunTaskRequest(labels={"issue": name}, checks=options.check)
+    request.detect_setup = True
+    request.setup_allowed_hosts.append("*")
     request.publish.branch = branch
     git = request.workspace.git
     git.url, git.credential = repository["clone_url"], os.environ["GITHUB_TOKEN"]

@@ -149,6 +149,7 @@ class Exit(TypedDict):
     cpu_seconds: float
     peak_memory_bytes: int
     dropped_bytes: int
+    killed_descendants: NotRequired[bool]
 
 
 class Performed(TypedDict):

@@ -202,11 +202,17 @@ class Display:
                 if self._has_sandbox and not is_ready:
                     self.say("The sandbox was lost, and will be rebuilt", "yellow")
                 self._has_sandbox = is_ready
+            case "setup_detected":
+                self._detected(event.setup_detected)
             case "setup":
                 self._command_run("Set-up", event.setup)
                 # Before the first turn, the task's error has the output, and in a call its result.
                 if self._has_answered and not event.setup.passed:
                     self._output(event.setup.output)
+            case "service":
+                self._command_run("Service", event.service)
+                if self._has_answered and not event.service.passed:
+                    self._output(event.service.output)
             case "check":
                 self._check(event.check)
             case "cloned":
@@ -231,6 +237,13 @@ class Display:
             self._output(count(len(result.output.splitlines()), "line"))
         elif result.name != "todo_write":  # its `plan` event says it better
             self._output(result.output)
+
+    def _detected(self, setup: pb.DetectedSetup) -> None:
+        toolchains = [f"Toolchains: {' '.join(setup.toolchains)}"] if setup.toolchains else []
+        if lines := [*toolchains, *setup.commands, *setup.notes]:
+            whose = "patched" if setup.patched else "project's"
+            self.say(f"Chosen from the {whose} manifests (--setup or --no-setup overrides):", "dim")
+            self._output("\n".join(lines))
 
     def _check(self, check: pb.Check) -> None:
         label = "Check with the patch" if check.round else "Check before the patch"

@@ -1,14 +1,15 @@
 """The options that `run` and `chat` share, and the request that they describe."""
 
 import argparse
+import asyncio
 import sys
 from pathlib import Path
 
+from workcell._client.client import Client
 from workcell._client.connection import build
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError
 from workcell_cli.arguments import Parser, positive, sandbox_spec
-from workcell_cli.manifests import implied_setup
 from workcell_cli.terminal import literal, notify
 
 PRIVATE_UNLESS_NAMED = "use this agent service instead of starting a private one"
@@ -25,7 +26,13 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
     add("-C", dest="folder", type=Path, default=Path(), metavar="DIR", help="the project (.)")
     parser.add_list("--check", metavar="CMD", help="must pass with the patch, in a fresh sandbox")
     parser.add_list("--setup", metavar="CMD", help="prepares the sandbox; may reach public hosts")
-    add("--no-setup", action="store_true", help="propose no set-up from the project's manifest")
+    detection = parser.add_mutually_exclusive_group().add_argument
+    detection("--detect-setup", action="store_true", help="run the manifests' set-up, unasked")
+    detection("--no-setup", action="store_true", help="propose no set-up from the manifests")
+    parser.add_list(
+        "--service", nargs=2, metavar=("CMD", "READY"), help="a server, and a test that it is up"
+    )
+    add("--service-timeout", type=positive, metavar="SECONDS", help="the wait for READY (60)")
     parser.add_list("--protect", metavar="PATH", help="a file, folder or glob to leave unchanged")
     parser.add_list("--editable", metavar="PATH", help="tests that the goal may change")
     add("--no-protect", action="store_true", help="make all tests editable")
@@ -43,13 +50,13 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
 
 
 def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
-    """All but the goal and the workspace. It may ask the user, so call it before the event loop."""
+    """All but the goal and the workspace."""
     if options.memory and not options.server:
         raise ConfigurationError(
             "A private instance forgets its memory when it ends. Start `workcell serve`, and "
             "give --server with --memory."
         )
-    setup = options.setup or ([] if options.no_setup else _proposed_setup(options))
+    ready_timeout = {"seconds": options.service_timeout or 0}
     return build(
         pb.RunTaskRequest,
         context=options.context,
@@ -58,8 +65,12 @@ def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
         model={"primary": options.model},
         budget={"max_steps": options.max_steps, "max_cost_usd": options.max_cost},
         sandbox=sandbox_spec(options),
-        setup=setup,
-        setup_allowed_hosts=["*"] if setup else [],
+        setup=options.setup,
+        setup_allowed_hosts=["*"] if options.setup else [],
+        services=[
+            {"command": command, "ready": ready, "ready_timeout": ready_timeout}
+            for command, ready in options.service
+        ],
         checks=options.check,
         protected_paths=options.protect,
         editable_paths=options.editable,
@@ -71,19 +82,44 @@ def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
     )
 
 
-def _proposed_setup(options: argparse.Namespace) -> list[str]:
-    commands = implied_setup(options.folder, own_image=bool(options.image))
-    if not commands:
-        return []
-    shown = literal(" && ".join(commands))
-    if sys.stdin.isatty() and sys.stderr.isatty():
-        notify(f"The project's manifest implies this set-up:\n  {shown}")
-        print("Run it in the sandbox, with public hosts in reach? [Y/n] ", end="", file=sys.stderr)
-        sys.stderr.flush()
-        return commands if sys.stdin.readline().lower() in ("\n", "y\n", "yes\n") else []
+async def propose_setup(
+    client: Client, options: argparse.Namespace, request: pb.RunTaskRequest
+) -> None:
+    """Turns on detect_setup if the user wants it. A folder must have been uploaded."""
+    if options.detect_setup or (
+        not (options.setup or options.no_setup) and await _is_accepted(client, request)
+    ):
+        request.detect_setup = True
+        request.setup_allowed_hosts[:] = ["*"]
+
+
+async def _is_accepted(client: Client, request: pb.RunTaskRequest) -> bool:
+    can_ask = sys.stdin.isatty() and sys.stderr.isatty()
+    if request.workspace.HasField("git"):  # there is nothing to show until the task has cloned it
+        return bool(request.checks)
     # With nobody to ask, it is used only for checks, which could not pass without it.
-    if options.check:
-        notify(f"Set-up from the project's manifest (--setup or --no-setup overrides): {shown}")
-        return commands
-    notify(f"No set-up is run. To install the project's dependencies, pass --setup with: {shown}")
-    return []
+    if request.checks and not can_ask:
+        return True
+    setup = await client.detect_setup(request.workspace.artifact_id, sandbox=request.sandbox)
+    if not (setup.commands or setup.toolchains):
+        return False
+    toolchains = [f"toolchains: {' '.join(setup.toolchains)}"] if setup.toolchains else []
+    shown = "".join(f"\n  {literal(line)}" for line in [*toolchains, *setup.commands])
+    if not can_ask:
+        notify(f"No set-up is run. To run this one, pass --detect-setup:{shown}")
+        return False
+    notify(f"The project's manifests imply this set-up:{shown}")
+    print("Run it in the sandbox, with public hosts in reach? [Y/n] ", end="", file=sys.stderr)
+    sys.stderr.flush()
+    return (await _typed_line()).lower() in ("\n", "y\n", "yes\n")
+
+
+async def _typed_line() -> str:
+    """Not in a thread, which Ctrl-C could not end."""
+    loop, typed = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sys.stdin, typed.set)
+    try:
+        await typed.wait()
+    finally:
+        loop.remove_reader(sys.stdin)
+    return sys.stdin.readline()

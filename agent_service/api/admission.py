@@ -17,12 +17,13 @@ from agent_service.model.image_headers import image_type
 from agent_service.model.protocol import Image, ToolSpec, UserMessage, without_reasoning
 from agent_service.model.stored import decode, encode
 from agent_service.proto_values import from_struct
-from agent_service.request_rules import check_id, require, secrets_of
+from agent_service.request_rules import check_id, has_setup, require, secrets_of
 from agent_service.runner.model_turn import model_request
 from agent_service.runner.run import Services
 from agent_service.store.continuations import Continuation
 from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask
+from agent_service.workspace.services import SERVICES_FOLDER
 from workcell._common.tracing import trace_headers
 from workcell._server.archives import tar_of
 from workcell._server.masking import Masker
@@ -226,8 +227,13 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
     if request.setup:
         parts.append(f"The sandbox is prepared with:\n{_bullets(request.setup)}")
     parts.append(_note_on_network(request.sandbox.allowed_hosts))
+    if commands := [service.command for service in request.services]:
+        parts.append(
+            f"These services are started in your sandbox and for the checks, and log to "
+            f"{SERVICES_FOLDER}/N.log:\n{_bullets(commands)}"
+        )
     if request.checks:
-        then = "the set-up runs on them, and " if request.setup else "and "
+        then = "the set-up runs on them, and " if has_setup(request) else "and "
         parts.append(
             f"When you answer, your changes are applied to a fresh copy of the workspace, {then}"
             f"these checks must pass there, with no network:\n{_bullets(request.checks)}"

@@ -21,6 +21,7 @@ _NEVER_INHERITED = (
     *("continue_task_id", "at_sequence", "secrets"),
 )
 _MERGED_BY_FIELD = ("model", "budget", "publish")
+_ENVIRONMENT = ("sandbox", "setup", "detect_setup", "services")
 SAVE_WAITS_SECONDS = (0.1, 0.4, 1, 2)
 MAX_INCLUDED_COMMITS = 200
 
@@ -95,9 +96,11 @@ async def initial_state_after(
             result = ToolMessage(call.request.id, "Error: this call was not carried out.")
             conversation.add_result(call, result, "")
 
-    same_sandbox = (parent.sandbox, parent.setup) == (request.sandbox, request.setup)
+    same_sandbox = all(getattr(parent, name) == getattr(request, name) for name in _ENVIRONMENT)
     same_sandbox &= not has_new_base
     kept = state.sandbox if task.finished_at and state.finished and same_sandbox else None
+    if request.services and task.status != pb.TASK_STATUS_SUCCEEDED:
+        kept = None  # that ending killed every process
     baseline = state.trials[BASELINE].patched.checks
     if not same_sandbox or parent.checks != request.checks or len(baseline) < len(request.checks):
         baseline = []
@@ -120,6 +123,7 @@ async def initial_state_after(
         baseline=[MessageToDict(check.run) for check in baseline],
         untouched_reports=state.untouched_reports if same_sandbox else {},
         setup_record=state.setup_record if same_sandbox else None,
+        detection=state.detection if same_sandbox else None,
         patched_setup=state.patched_setup,
         results=state.results,
         output_artifact_ids=sorted(state.output_artifact_ids),

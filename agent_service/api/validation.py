@@ -3,7 +3,7 @@
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
 from urllib.parse import urlsplit
@@ -147,6 +147,7 @@ def _check_numbers(request: pb.RunTaskRequest) -> None:
         "budget.max_duration": request.budget.max_duration,
         "setup_timeout": request.setup_timeout,
         "check_timeout": request.check_timeout,
+        **{f"services[{i}].ready_timeout": s.ready_timeout for i, s in enumerate(request.services)},
     }.items():
         seconds = duration.seconds + duration.nanos / 1e9
         require(0 <= seconds <= MAX_DURATION_SECONDS, f"{name} must be from 0 to 30 days.")
@@ -156,8 +157,14 @@ def _check_numbers(request: pb.RunTaskRequest) -> None:
 
 
 def _check_commands(request: pb.RunTaskRequest) -> None:
-    for name in ("setup", "checks"):
-        at_most(name, commands := getattr(request, name), MAX_COMMANDS)
+    lists: dict[str, Sequence[str]] = {
+        "setup": request.setup,
+        "checks": request.checks,
+        "services": [service.command for service in request.services],
+        "services[].ready": [service.ready for service in request.services],
+    }
+    for name, commands in lists.items():
+        at_most(name, commands, MAX_COMMANDS)
         for command in commands:
             require(command.strip(), f"A command in {name} is empty, so it would always pass.")
             require("\0" not in command, f"A command in {name} holds a NUL character.")

@@ -64,6 +64,18 @@ class SetupRecord(BaseModel):
     written: list[str] = []
     """A folder that it made stands for all in it, and ends with a slash."""
     hosts: list[str] = []
+    killed_processes: bool = False
+    """Whether it left any running, which were killed because of its secrets."""
+
+
+class Detection(BaseModel):
+    """Of the choice for the untouched workspace. Its commands may hold a secret, so each sandbox
+    works them out again."""
+
+    programs: dict[str, str] = {}
+    """What the image has without the toolchains, with the version where it is known."""
+    toolchains: list[str] = []
+    command_count: int = 0
 
 
 class Judgement(BaseModel):
@@ -167,6 +179,7 @@ class InitialState(BaseModel):
     baseline: list[Json] = []
     untouched_reports: dict[str, TestReport | None] = {}
     setup_record: SetupRecord | None = None
+    detection: Detection | None = None
     patched_setup: bool = False
     results: dict[str, PastResult] = {}
     output_artifact_ids: list[str] = []
@@ -210,8 +223,9 @@ class EventMetadata(BaseModel):
     untouched_reports: dict[str, TestReport | None] = {}
     """What a check's test runners reported on the untouched workspace, by the check's id."""
     setup_record: SetupRecord | None = None
+    detection: Detection | None = None
     briefing: str = ""
-    """The end of the task's first message, which is known only once the checks have run."""
+    """More of the task's first message, which is known only once there is a sandbox."""
     context_digest: str = ""
     gave_up: str = ""
     rebase: Rebase | None = None

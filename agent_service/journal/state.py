@@ -77,6 +77,7 @@ class State:
         self.untouched_reports = dict(initial.untouched_reports)
         self.setup_record = initial.setup_record
         self._opening_context: Context = {}
+        self.detection = initial.detection
         self._briefing = ""
         self.output_artifact_ids = set(initial.output_artifact_ids)
         self.plan_approved = initial.plan_approved
@@ -158,7 +159,7 @@ class State:
                 self._change_sandbox(event, metadata)
             case "files_changed":
                 self.apply_files(event, metadata)
-            case "setup" | "check":
+            case "setup_detected" | "setup" | "service" | "check":
                 self._command_run(event, metadata)
             case "attempt_started":
                 self.attempt = event.attempt_started.attempt
@@ -202,6 +203,7 @@ class State:
 
     def _command_run(self, event: pb.Event, metadata: EventMetadata) -> None:
         self.setup_record = metadata.setup_record or self.setup_record
+        self.detection = metadata.detection or self.detection
         self.untouched_reports |= metadata.untouched_reports
         if metadata.trial:
             self.trials.setdefault(metadata.trial, Trial()).apply(event, metadata)

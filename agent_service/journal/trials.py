@@ -10,6 +10,7 @@ from workcell.agent import v1 as pb
 class Runs:
     checks: list[pb.Check] = field(default_factory=list)
     setup_failure: pb.CommandRun | None = None
+    """Starting the services is the setup's last step."""
 
     def is_over(self, checks: int) -> bool:
         return bool(self.setup_failure) or len(self.checks) >= checks
@@ -27,8 +28,8 @@ class Trial:
         runs = self.originals if is_original else self.patched
         if event.HasField("check"):
             runs.checks.append(event.check)
-        elif not event.setup.passed:
-            runs.setup_failure = event.setup
+        elif not (run := event.service if event.HasField("service") else event.setup).passed:
+            runs.setup_failure = run
         self.judgement = metadata.judgement or self.judgement
 
     def results(self, commands: list[str], baseline: "Trial") -> list[pb.CheckResult]:

@@ -19,7 +19,7 @@ from agent_service.journal.hub import Subscription, inbox_topic
 from agent_service.journal.inbox import Inbox
 from agent_service.journal.journal import Journal, load_state
 from agent_service.journal.spending import max_seconds, over_budget
-from agent_service.request_rules import secrets_of
+from agent_service.request_rules import has_setup, secrets_of
 from agent_service.runner import completion
 from agent_service.runner.completion import abort, cause_of
 from agent_service.runner.loop import run_agent
@@ -226,8 +226,8 @@ async def _prepare(run: Run) -> None:
     if request.HasField("publish"):
         await run.publisher.check()
     await run_baseline(run.workspace, ProjectContext(run, state.main).update_from)
-    tried = bool(request.checks)
-    if not tried and (request.setup or request.sandbox.ByteSize() or state.workspace_artifact_id):
+    may_fail = has_setup(request) or request.services or request.sandbox.ByteSize()
+    if not request.checks and (may_fail or state.workspace_artifact_id):
         await run.workspace.ready()
 
 

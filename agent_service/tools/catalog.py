@@ -12,7 +12,7 @@ from typing import Self
 from agent_service.extras import has_extra, install_hint, require_extra
 from agent_service.memory.recall import Memory
 from agent_service.model.stack import Models
-from agent_service.request_rules import TOOL_NAME, require
+from agent_service.request_rules import TOOL_NAME, has_setup, require
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.tools.builtin.arithmetic import math
@@ -115,7 +115,7 @@ class ToolCatalog:
 def _defaults(request: pb.RunTaskRequest) -> list[Tool]:
     """A client tool may take the name of one of the last two."""
     taken = {tool.name for tool in request.client_tools}
-    extra = [give_up, run_setup] if request.setup else [give_up]
+    extra = [give_up, run_setup] if has_setup(request) else [give_up]
     return [*DEFAULT_TOOLS, *(tool for tool in extra if tool.name not in taken)]
 
 

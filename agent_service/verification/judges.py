@@ -9,10 +9,10 @@ from functools import partial
 from agent_service.journal.test_report import TestReport
 from agent_service.verification import inline_tests, manifests, names
 from agent_service.verification.reach import Reach, reach_of
-from agent_service.verification.tree import Tree, compute
 from agent_service.workspace.changes import Changes, Kind
 from agent_service.workspace.patches import PathRules
 from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.tree import Tree, compute
 from workcell._server.offloading import offload
 from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb

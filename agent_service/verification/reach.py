@@ -16,7 +16,7 @@ from typing import Any
 
 from agent_service.shell_syntax import UNKNOWN, SimpleCommand, simple_commands
 from agent_service.verification import makefile, names
-from agent_service.verification.tree import Tree
+from agent_service.workspace.tree import Tree
 from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 
 MAX_DEPTH = 24

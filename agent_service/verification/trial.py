@@ -10,10 +10,10 @@ from agent_service.verification import commit
 from agent_service.verification.checks import check_id, run_check
 from agent_service.verification.judges import Judges, Originals, find_judges
 from agent_service.workspace.changes import Changes, changes_between, path_name, undo
+from agent_service.workspace.choosing import Chosen, PatchedSetupError
 from agent_service.workspace.patches import PathRules, read_patch
-from agent_service.workspace.provision import Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.setup import PatchedSetupError
+from agent_service.workspace.services import start_services
 from agent_service.workspace.toolbox import PYTHON
 from agent_service.workspace.workspace import Workspace
 from workcell._common.retries import source_of
@@ -34,7 +34,7 @@ async def try_patch(workspace: Workspace, *, with_originals: bool) -> None:
     """The outcome is in the journal."""
     name = workspace.state.trial + ("-originals" if with_originals else "")
 
-    async def work(fresh: Untouched) -> bool:
+    async def work(fresh: Chosen) -> bool:
         try:
             finished = await _Trial(workspace, fresh, with_originals).go()
         except (ProtectedChangeError, PatchedSetupError):
@@ -47,14 +47,16 @@ async def try_patch(workspace: Workspace, *, with_originals: bool) -> None:
     for _ in range(2):
         record = workspace.state.setup_record
         purpose = name if not record or record.reads is not None else f"{name}-contained"
-        if await workspace.provisioner.with_untouched(purpose, work, offline=True):
+        if await workspace.chooser.with_chosen(
+            purpose, work, offline=True, for_patch=bool(workspace.request.checks)
+        ):
             return
 
 
 @dataclass
 class _Trial:
     workspace: Workspace
-    fresh: Untouched
+    fresh: Chosen
     with_originals: bool
 
     @property
@@ -72,7 +74,7 @@ class _Trial:
         originals = await judges.originals(changes)
         changed_tests = originals.paths
 
-        is_contained = not setup.is_independent_of(changes)
+        is_contained = not setup.is_independent_of(self.fresh, changes)
         if is_contained:
             changed_tests |= await self._set_up_contained(changes, judges, originals)
         elif await setup.run_with_placeholders(self.fresh, changes):
@@ -81,6 +83,7 @@ class _Trial:
         else:
             return False
 
+        await start_services(self.workspace.journal, request, self.fresh, self._metadata())
         judgement = Judgement(
             changed_tests=sorted(changed_tests)[:MAX_LISTED_FILES],
             changed_programs=[

@@ -14,8 +14,8 @@ from agent_service.verification.baseline import require_untouched_run
 from agent_service.verification.protection import describe_revert, listed
 from agent_service.verification.trial import ProtectedChangeError, try_patch
 from agent_service.workspace import setup
+from agent_service.workspace.choosing import Chosen, PatchedSetupError
 from agent_service.workspace.patches import PathRules
-from agent_service.workspace.provision import Untouched
 from agent_service.workspace.workspace import Workspace
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
@@ -49,7 +49,7 @@ async def verify(workspace: Workspace) -> Objection | None:
     except ProtectedChangeError as error:
         await workspace.revert(error.paths)
         return Objection("checks", describe_revert(workspace.request, error.paths), "Answer again.")
-    except setup.PatchedSetupError as error:
+    except PatchedSetupError as error:
         if not _trial(workspace).patched.setup_failure:
             return _failed(workspace, str(error))
         return await _judge(workspace)
@@ -69,7 +69,7 @@ async def _judge(workspace: Workspace) -> Objection | None:
     if problem := _failures(trial.patched):
         return _failed(workspace, problem)
     if not trial.originals.is_over(len(trial.judgement.repeated)):
-        with suppress(setup.PatchedSetupError):
+        with suppress(PatchedSetupError):
             await try_patch(workspace, with_originals=True)
     if problem := _failures(trial.originals):
         files = listed(trial.judgement.changed_tests)
@@ -113,6 +113,8 @@ def _failed(workspace: Workspace, problem: str) -> Objection:
         advice.append(f"Ignored or made by the set-up, and so not among your changes: {left_out}")
     if any(check.tests.missing for check in trial.patched.checks):
         remedies.append("If those tests may go, name their files in editable_paths (--editable).")
+    if (record := workspace.state.setup_record) and record.killed_processes:
+        remedies.append(setup.KILLED_PROCESSES)
     if trial.judgement.was_contained and workspace.request.setup_secrets:
         remedies.append(_USE_CREDENTIALS)
     return Objection("checks", problem, " ".join(advice), " ".join(remedies))
@@ -122,18 +124,18 @@ async def _require_that_containment_suffices(workspace: Workspace) -> None:
     """A setup that fails when contained even on untouched files is nothing the agent can fix."""
     control = workspace.state.trials[BASELINE].patched
 
-    async def try_contained(fresh: Untouched) -> None:
+    async def try_contained(fresh: Chosen) -> None:
         hosts = await workspace.setup.download_hosts(fresh)
-        with suppress(setup.PatchedSetupError):
+        with suppress(PatchedSetupError):
             await workspace.setup.run_contained(fresh, hosts, EventMetadata(trial=BASELINE))
         await workspace.provisioner.release(fresh.sandbox)
 
     has_run = (
         control.setup_failure
-        or f"control-setup-{len(workspace.request.setup)}" in workspace.state.keys
+        or f"control-setup-{workspace.setup.command_count}" in workspace.state.keys
     )
     if workspace.setup.loses_by_containment and not has_run:
-        await workspace.provisioner.with_untouched("control", try_contained, offline=True)
+        await workspace.chooser.with_chosen("control", try_contained, offline=True)
     if failure := control.setup_failure:
         raise _cannot_be_contained(workspace.request, failure)
 

@@ -62,13 +62,15 @@ _LOCKS = {
 }
 
 
-async def configured_urls(sandbox: SandboxHandle, setup: Sequence[str]) -> list[str]:
-    """With those in the setup's own commands."""
-    commands = "\n".join(setup)
+async def configured_urls(
+    sandbox: SandboxHandle, given: Sequence[str], detected: Sequence[str]
+) -> list[str]:
+    """With those in the caller's own commands. The agent may have put any URL in the others."""
+    commands = "\n".join(given)
     request = sandbox_pb.ExecRequest(
         exec_id="registries",
         command=f"SETUP=$(cat)\n{_ASK}",
-        stdin=commands.encode(),
+        stdin="\n".join([commands, *detected]).encode(),
         timeout=TIMEOUT,
         max_output_bytes=MAX_OUTPUT_BYTES,
     )

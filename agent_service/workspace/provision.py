@@ -4,7 +4,8 @@ Every call here has a fixed id, so after a crash the same steps attach to what i
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -102,10 +103,18 @@ class Provisioner:
         )
 
     async def with_untouched(
-        self, purpose: str, work: Callable[[Untouched], Awaitable[T]], *, offline: bool = False
+        self,
+        purpose: str,
+        work: Callable[[Untouched], Awaitable[T]],
+        *,
+        offline: bool = False,
+        toolchains: Sequence[str] = (),
     ) -> T:
         spec = sandbox_pb.SandboxSpec()
         spec.CopyFrom(self._request.sandbox)
+        spec.toolchains.extend(toolchains)
+        # Another spec needs another request id.
+        variant = f"-{hashlib.sha256(repr(toolchains).encode()).hexdigest()[:8]}" * bool(toolchains)
         if offline:
             spec.ClearField("allowed_hosts")
 
@@ -117,7 +126,7 @@ class Provisioner:
             base = (await sandbox.snapshot(operation_id="untouched")).snapshot_id
             return await work(Untouched(sandbox, purpose, base))
 
-        return await self.with_empty(purpose, spec, upload_and_work)
+        return await self.with_empty(purpose + variant, spec, upload_and_work)
 
     async def _create(self, purpose: str, spec: sandbox_pb.SandboxSpec) -> SandboxHandle:
         claim = self._journal.claim

@@ -8,10 +8,11 @@ from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import EventMetadata, SetupRecord
 from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.workspace.changes import Changes, Kind, path_name
+from agent_service.workspace.choosing import Chosen, PatchedSetupError
 from agent_service.workspace.commands import CommandResult, run_command
 from agent_service.workspace.package_managers import configured_urls
 from agent_service.workspace.patches import read_patch
-from agent_service.workspace.provision import Untouched, command_limit
+from agent_service.workspace.provision import command_limit
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._common.network_advice import network_causes, unlisted_hosts
 from workcell._server.credentials import parse_credentials
@@ -23,10 +24,10 @@ from workcell.sandbox import v1 as sandbox_pb
 
 MAX_HOSTS = 200
 OVERLAP_BYTES = 64 * 1024
-
-
-class PatchedSetupError(Exception):
-    """The setup fails with the agent's changes. The message is for the agent."""
+KILLED_PROCESSES = (
+    "The processes that the set-up left running were killed, because they could reveal "
+    "setup_secrets. Start a server with `services` instead."
+)
 
 
 def describe_failure(run: pb.CommandRun) -> str:
@@ -41,16 +42,22 @@ class Setup:
         self._hosts = [*request.sandbox.allowed_hosts, *request.setup_allowed_hosts]
 
     @property
-    def loses_by_containment(self) -> bool:
-        return bool(self._request.setup_secrets or self._hosts)
+    def command_count(self) -> int:
+        """On the untouched workspace."""
+        detection = self._state.detection
+        return len(self._request.setup) + (detection.command_count if detection else 0)
 
     @property
     def may_reach_any_host(self) -> bool:
         return "*" in self._hosts
 
-    async def run(self, fresh: Untouched) -> str:
+    @property
+    def loses_by_containment(self) -> bool:
+        return bool(self.command_count and (self._request.setup_secrets or self._hosts))
+
+    async def run(self, fresh: Chosen) -> str:
         """Gives the snapshot after it, which has none of its changes."""
-        if not self._request.setup:
+        if not fresh.setup.commands:
             return fresh.base
         is_first = not self._state.setup_record
         if is_first:
@@ -58,18 +65,23 @@ class Setup:
         last, ran, hosts = await self._run_as_given(fresh)
         if not ran.passed:
             await self._report(fresh, last, ran, EventMetadata())
-            raise self._failure(last, ran)
+            raise self._failure(fresh.setup.commands[last], ran)
         use = await fresh.sandbox.file_use() if is_first else None
         after = await fresh.sandbox.snapshot(
             new_files=sandbox_pb.NEW_FILES_EXCLUDE_CHANGES, operation_id="prepared"
         )
-        record = _record(use, after.excluded_paths, hosts) if use else None
-        await self._report(fresh, last, ran, EventMetadata(setup_record=record))
+        record = _record(use, after.excluded_paths, hosts, fresh.setup.read) if use else None
+        metadata = EventMetadata(setup_record=record)
+        if record and ran.exit.killed_descendants:
+            record.killed_processes = True
+            # Later, the first message is no longer the last.
+            metadata.briefing = "" if self._state.spending.steps else KILLED_PROCESSES
+        await self._report(fresh, last, ran, metadata)
         return after.snapshot_id
 
-    def is_independent_of(self, changes: Changes) -> bool:
+    def is_independent_of(self, fresh: Chosen, changes: Changes) -> bool:
         """Whether the first setup read nothing that differs. It may have looked for any name."""
-        if not self._request.setup or not changes.kinds:
+        if not fresh.setup.commands or not changes.kinds:
             return True
         record = self._state.setup_record
         return (
@@ -79,12 +91,12 @@ class Setup:
             and not {".git", *changes.kinds}.intersection(record.reads)
         )
 
-    async def run_with_placeholders(self, fresh: Untouched, changes: Changes) -> bool:
+    async def run_with_placeholders(self, fresh: Chosen, changes: Changes) -> bool:
         """Runs it as given, with zeros in place of the changed files, and says if none was read.
 
         Its result is then the one that the patched files would give, and it ran none of their code.
         """
-        if not self._request.setup:
+        if not fresh.setup.commands:
             return True
         await fresh.sandbox.track_files(fresh.base, changes.to)
         last, ran, _ = await self._run_as_given(fresh)
@@ -98,10 +110,10 @@ class Setup:
         )
         await self._report(fresh, last, ran, EventMetadata(setup_record=doubted))
         if is_independent and not ran.passed:
-            raise self._failure(last, ran)
+            raise self._failure(fresh.setup.commands[last], ran)
         return is_independent
 
-    async def download_hosts(self, fresh: Untouched) -> list[str]:
+    async def download_hosts(self, fresh: Chosen) -> list[str]:
         """The hosts for `run_contained`. Call it before the patch can change any configuration."""
         if not self.may_reach_any_host:
             return self._hosts
@@ -113,13 +125,15 @@ class Setup:
         else:
             found += [
                 *(record.hosts if record else ()),
-                *await self.configured_hosts(fresh.sandbox),
+                *await self.configured_hosts(fresh.sandbox, fresh.setup.commands),
             ]
         named = [host for host in self._hosts if host != "*"]
         return list(dict.fromkeys(filter(None, [*named, *found])))[: max(MAX_HOSTS, len(named))]
 
-    async def configured_hosts(self, sandbox: SandboxHandle) -> list[str]:
-        urls = await configured_urls(sandbox, self._request.setup)
+    async def configured_hosts(
+        self, sandbox: SandboxHandle, detected: Sequence[str] = ()
+    ) -> list[str]:
+        urls = await configured_urls(sandbox, self._request.setup, detected)
         return list(dict.fromkeys(filter(None, map(_host_of, urls))))[:MAX_HOSTS]
 
     async def refuse_copied_secrets(self) -> None:
@@ -139,14 +153,14 @@ class Setup:
 
     async def run_contained(
         self,
-        fresh: Untouched,
+        fresh: Chosen,
         hosts: list[str],
         metadata: EventMetadata,
         commands: Sequence[str] = (),
     ) -> None:
         """With no secrets, and only downloads. `commands` stand in for the setup's own."""
         stage = "locks" if commands else "setup"
-        for number, command in enumerate(commands or self._request.setup, 1):
+        for number, command in enumerate(commands or fresh.setup.commands, 1):
             execution = self._execution(f"{fresh.purpose}-{stage}-{number}", command)
             execution.allowed_hosts.extend(hosts)
             execution.downloads_only = True
@@ -157,9 +171,12 @@ class Setup:
             if not ran.passed:
                 raise PatchedSetupError(describe_failure(report))
 
-    async def _run_as_given(self, fresh: Untouched) -> tuple[int, CommandResult, list[str]]:
-        """Gives the last command that ran, which is yet to be reported, and the hosts reached."""
-        commands, hosts = self._request.setup, list[str]()
+    async def _run_as_given(self, fresh: Chosen) -> tuple[int, CommandResult, list[str]]:
+        """Gives the last command that ran, which is yet to be reported, and the hosts reached.
+
+        Its `killed_descendants` stands for the earlier commands' too.
+        """
+        commands, hosts, killed = fresh.setup.commands, list[str](), False
         for index, command in enumerate(commands):
             execution = self._execution(f"{fresh.purpose}-setup-{index + 1}", command)
             if self._state.initial.base_is_patched:
@@ -170,6 +187,7 @@ class Setup:
                 execution.allowed_hosts.extend(self._hosts)
             ran = await run_command(self._journal, fresh.sandbox, execution)
             hosts += ran.exit.reached_hosts
+            ran.exit.killed_descendants = killed = killed or ran.exit.killed_descendants
             if not ran.passed or index + 1 == len(commands):
                 break
             await self._report(fresh, index, ran, EventMetadata())
@@ -186,12 +204,14 @@ class Setup:
         )
 
     async def _report(
-        self, fresh: Untouched, index: int, ran: CommandResult, metadata: EventMetadata
+        self, fresh: Chosen, index: int, ran: CommandResult, metadata: EventMetadata
     ) -> None:
         metadata.key = f"{fresh.purpose}-setup-{index + 1}"
-        await self._journal.append(pb.Event(setup=ran.report(self._request.setup[index])), metadata)
+        await self._journal.append(
+            pb.Event(setup=ran.report(fresh.setup.commands[index])), metadata
+        )
 
-    def _failure(self, index: int, ran: CommandResult) -> TaskFailedError:
+    def _failure(self, command: str, ran: CommandResult) -> TaskFailedError:
         remedy = "Correct the command, or use an image that has what it needs."
         if ran.exit.reason == sandbox_pb.EXIT_REASON_TIMEOUT:
             remedy = "Raise setup_timeout."
@@ -206,20 +226,25 @@ class Setup:
                 " This workspace may hold the agent's work, so the set-up gets no setup_secrets, "
                 "and may only download. Give the tokens of private registries in `credentials`."
             )
+        if ran.exit.killed_descendants:
+            remedy += f" {KILLED_PROCESSES}"
         return TaskFailedError(
             "SETUP_FAILED",
-            f"The set-up command `{self._request.setup[index]}` failed. {remedy}\n"
+            f"The set-up command `{command}` failed. {remedy}\n"
             + head_and_tail(ran.text(), QUOTED_CHARS),
         )
 
 
 def _record(
-    use: sandbox_pb.ListFileUseResponse, left_out: Sequence[str], hosts: list[str]
+    use: sandbox_pb.ListFileUseResponse,
+    left_out: Sequence[str],
+    hosts: list[str],
+    manifests: list[str],
 ) -> SetupRecord:
     folders = tuple(path for path in left_out if path.endswith("/"))
     written = map(path_name, [*use.changed_paths, *use.created_paths])
     return SetupRecord(
-        reads=list(map(path_name, use.read_paths)) if use.reads_complete else None,
+        reads=sorted({*map(path_name, use.read_paths), *manifests}) if use.reads_complete else None,
         written=[*folders, *(path for path in written if not path.startswith(folders))],
         hosts=hosts,
     )

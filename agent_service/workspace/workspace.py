@@ -13,12 +13,14 @@ from agent_service.journal.metadata import AttachedSandbox, EventMetadata, Files
 from agent_service.proto_values import duration
 from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.changes import undo
+from agent_service.workspace.choosing import Chooser, Chosen, PatchedSetupError
 from agent_service.workspace.package_managers import lock_commands
 from agent_service.workspace.patches import names, read_patch, store_diff, too_large
 from agent_service.workspace.provision import Provisioner, Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import SandboxLostError
-from agent_service.workspace.setup import PatchedSetupError, Setup
+from agent_service.workspace.services import ServiceError, start_services
+from agent_service.workspace.setup import Setup
 from workcell._server.logs import log
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, WorkcellError
@@ -52,6 +54,7 @@ class Workspace:
         self.state = journal.state
         self.request = request
         self.provisioner = provisioner
+        self.chooser = Chooser(journal, request, provisioner)
         self.setup = Setup(journal, request)
         self.excluded_paths: list[str] = []
         self._leases = leases
@@ -114,19 +117,24 @@ class Workspace:
     async def with_prepared(
         self, purpose: str, work: Callable[[Prepared], Awaitable[None]], *, offline: bool = False
     ) -> None:
-        async def patch_first(fresh: Untouched) -> None:
+        async def patch_first(fresh: Chosen) -> None:
             await work(await self._patch_and_set_up(fresh))
 
-        async def set_up_first(fresh: Untouched) -> None:
+        async def set_up_first(fresh: Chosen) -> None:
             snapshot = await self.setup.run(fresh)
             snapshot = await self._restore(fresh) if self.state.files else snapshot
+            try:
+                await self._start_services(fresh)
+            except ServiceError as error:
+                if not self.state.files:  # or else the agent needs a sandbox in which to fix that
+                    raise error.as_task_failure() from None
             await work(Prepared(fresh.sandbox, fresh.base, snapshot))
 
-        build = self.provisioner.with_untouched
+        build = partial(self.chooser.with_chosen, offline=offline)
         if self.state.patched_setup:
             with suppress(PatchedSetupError):  # the agent needs a sandbox in which to fix that
-                return await build(f"{purpose}-contained", patch_first, offline=offline)
-        return await build(purpose, set_up_first, offline=offline)
+                return await build(f"{purpose}-contained", patch_first, for_patch=True)
+        return await build(purpose, set_up_first)
 
     async def set_up_again(self, purpose: str, key: str, *, update_locks: bool) -> None:
         """Moves to a new sandbox, since the old one may hold what the setup's secrets fetched."""
@@ -137,14 +145,14 @@ class Workspace:
             )
         locks = await self._lock_commands() if update_locks else []
 
-        async def move(fresh: Untouched) -> None:
+        async def move(fresh: Chosen) -> None:
             prepared, old = await self._patch_and_set_up(fresh, locks), self.current()
             await self.adopt(prepared, key)
             if old:
                 await self.provisioner.release(old)
 
         async with self._building:
-            await self.provisioner.with_untouched(purpose, move)
+            await self.chooser.with_chosen(purpose, move, for_patch=True)
 
     async def _lock_commands(self) -> list[str]:
         try:
@@ -154,22 +162,34 @@ class Workspace:
         except SandboxLostError:
             raise PatchedSetupError("The sandbox was lost during this call. Try again.") from None
 
-    async def _patch_and_set_up(self, fresh: Untouched, locks: Sequence[str] = ()) -> Prepared:
+    async def _patch_and_set_up(self, fresh: Chosen, locks: Sequence[str] = ()) -> Prepared:
         sandbox, setup = fresh.sandbox, self.setup
         try:
             await setup.refuse_copied_secrets()
             hosts = await setup.download_hosts(fresh)
             snapshot = await self._restore(fresh)
             if locks:  # What these write is the agent's own change, which the next save finds.
-                await setup.run_contained(fresh, hosts, EventMetadata(), locks)
+                commands = [*fresh.setup.installers, *locks]
+                await setup.run_contained(fresh, hosts, EventMetadata(), commands)
                 await sandbox.snapshot(operation_id="locked")
             await setup.run_contained(fresh, hosts, EventMetadata())
+            await self._start_services(fresh)
         except PatchedSetupError:
             await self.provisioner.release(sandbox)
             raise
         exclude = sandbox_pb.NEW_FILES_EXCLUDE_CHANGES
         await sandbox.snapshot(new_files=exclude, operation_id="prepared")
         return Prepared(sandbox, fresh.base, snapshot, patched_setup=True)
+
+    async def _start_services(self, fresh: Untouched) -> None:
+        """Like the setup's, the files that they write as they start stay out of the patch."""
+        if self.request.services:
+            try:
+                await start_services(self.journal, self.request, fresh, EventMetadata())
+            except ServiceError:
+                await _exclude_changes(fresh)
+                raise
+            await _exclude_changes(fresh)
 
     async def _restore(self, fresh: Untouched) -> str:
         """Applies the stored changes, once, and gives the snapshot."""
@@ -289,3 +309,8 @@ class Workspace:
         return {
             path: section for path, section in sections.items() if section and section.artifact_id
         }
+
+
+async def _exclude_changes(fresh: Untouched) -> None:
+    exclude = sandbox_pb.NEW_FILES_EXCLUDE_CHANGES
+    await fresh.sandbox.snapshot(new_files=exclude, operation_id="services")

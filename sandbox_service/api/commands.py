@@ -209,6 +209,7 @@ def _exit(sandbox: LiveSandbox, result: messages.Exit, contacts: Contacts) -> pb
             reason=pb.ExitReason.Value("EXIT_REASON_" + result["reason"]),
             peak_memory_bytes=result["peak_memory_bytes"],
             dropped_bytes=result["dropped_bytes"],
+            killed_descendants=result.get("killed_descendants", False),
             refused_hosts=contacts.refused,
             reached_hosts=contacts.reached,
             gate_errors=contacts.errors,

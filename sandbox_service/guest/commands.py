@@ -70,7 +70,7 @@ class Command:
         self._hits_before = monitor.begin()
         self._started = self._ended = time.monotonic()
         self._pid = self._status = 0
-        self._has_ended = False
+        self._has_ended = self._left_processes = False
         self._stop_reason: str | None = None
         self._kill_time = 0.0
         self._cpu_seconds = self._polled_cpu_seconds = 0.0
@@ -215,6 +215,7 @@ class Command:
         now = time.monotonic()
         is_dying = False
         if (self._stop_reason or self._kills_descendants) and self._processes.tagged(self.tag):
+            self._left_processes = True
             if now >= self._kill_time:
                 self._kill()
             is_dying = now < self._ended + _KILL_WAIT_SECONDS
@@ -252,6 +253,7 @@ class Command:
             "cpu_seconds": max(self._cpu_seconds, self._polled_cpu_seconds),
             "peak_memory_bytes": self._peak_memory_bytes,
             "dropped_bytes": self.output.dropped,
+            "killed_descendants": self._kills_descendants and self._left_processes,
         }
         self._loop.cancel(self._kill)
         if self.stdin:

@@ -144,6 +144,11 @@ class Client(Connection):
     async def delete_artifact(self, artifact_id: str) -> None:
         await self.call(self.stub.DeleteArtifact, pb.DeleteArtifactRequest(artifact_id=artifact_id))
 
+    async def detect_setup(self, artifact_id: str, **fields: Any) -> pb.DetectedSetup:
+        """What a task with `detect_setup` would choose for this uploaded archive."""
+        request = build(pb.DetectSetupRequest, artifact_id=artifact_id, **fields)
+        return (await self.call(self.stub.DetectSetup, request)).setup
+
     async def clear_cache(self) -> int:
         return (await self.call(self.stub.ClearCache, pb.ClearCacheRequest())).removed
 

@@ -20,7 +20,7 @@ from workcell_cli.arguments import Parser
 from workcell_cli.display import Display, count, describe_usage
 from workcell_cli.following import Follower
 from workcell_cli.signals import Stop, run_command
-from workcell_cli.task_options import add_task_options, task_request
+from workcell_cli.task_options import add_task_options, propose_setup, task_request
 from workcell_cli.terminal import notify
 
 COMMANDS = {
@@ -53,6 +53,7 @@ async def _chat(
 ) -> int:
     async with agent_client(options.server, options.plaintext) as client:
         request.workspace.artifact_id = await client.upload_artifact(packed.archive)
+        await propose_setup(client, options, request)
         chat = Chat(client, request, options.folder, packed, stop)
         try:
             await chat.converse()

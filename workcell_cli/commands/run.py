@@ -16,7 +16,7 @@ from workcell_cli.display import Display, count
 from workcell_cli.following import Follower, exit_code
 from workcell_cli.git_options import add_git_options, git_request
 from workcell_cli.signals import Stop, run_command
-from workcell_cli.task_options import add_task_options, task_request
+from workcell_cli.task_options import add_task_options, propose_setup, task_request
 from workcell_cli.terminal import notify
 
 DESCRIPTION = """\
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
         parser.error("--apply needs the folder that --no-upload leaves out")
     from_git = git_request(parser, options)
     has_no_folder = bool(options.git or options.no_upload)
-    options.no_setup |= has_no_folder
+    options.no_setup |= options.no_upload
     with nullcontext() if has_no_folder else pack(options.folder) as packed:
         request = task_request(options)
         request.MergeFrom(from_git)
@@ -56,6 +56,7 @@ async def _run(
     async with agent_client(options.server, options.plaintext) as client:
         if packed:
             request.workspace.artifact_id = await client.upload_artifact(packed.archive)
+        await propose_setup(client, options, request)
         last = await Follower(client, stop, display).follow(client.stream(request))
         result = last.finished.result
         code = INTERRUPTED if stop.requested.is_set() else exit_code(result)

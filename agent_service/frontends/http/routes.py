@@ -39,6 +39,7 @@ PLAIN_ROUTES = [
     ("POST", "/tasks/{task_id}/cancel", "CancelTask", "Stops a task."),
     ("POST", "/tasks/{task_id}/steer", "SendMessage", "Tells a running task's model something."),
     ("POST", "/tasks/{task_id}/answer", "AnswerToolCall", "Answers an `input_needed` event."),
+    ("POST", "/detect-setup", "DetectSetup", "Says what setup an uploaded project would get."),
     ("DELETE", "/artifacts/{artifact_id}", "DeleteArtifact", "Deletes an upload."),
     ("GET", "/memory/{memory:path}", "ListMemoryEntries", "Lists a memory space's facts."),
     ("DELETE", "/memory/{memory:path}/{entry_id}", "DeleteMemoryEntry", "Forgets a fact."),

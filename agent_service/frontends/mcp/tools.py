@@ -63,6 +63,9 @@ class RunTask(_InSandbox):
     git_url: str | None = _optional("A repository to work on, in place of files.")
     git_ref: str | None = _optional("Its branch, tag or commit.")
     setup: list[str] | None = _optional("Commands that prepare the sandbox, such as `npm ci`.")
+    detect_setup: bool | None = _optional(
+        "Work out the setup from the manifests. It needs setup_allowed_hosts in `options`."
+    )
     checks: list[str] | None = _optional(
         "Commands that must pass with the patch, such as `pytest`."
     )
@@ -76,7 +79,9 @@ class RunTask(_InSandbox):
 
     async def run(self, calls: RpcClient, report: Report) -> Json:
         deadline = _deadline(self.wait_seconds)
-        fields = self.model_dump(include={"goal", "context", "setup", "checks", "continue_task_id"})
+        fields = self.model_dump(
+            include={"goal", "context", "setup", "detect_setup", "checks", "continue_task_id"}
+        )
         git = {"url": self.git_url, "ref": self.git_ref} if self.git_url or self.git_ref else None
         workspace = {"text_files": self.files, "git": git} if self.files or git else None
         fields |= {"workspace": workspace, "sandbox": self.sandbox()}

@@ -9,13 +9,13 @@ from pydantic import Field
 
 from agent_service.interruptions import Interruption
 from agent_service.proto_values import duration
-from agent_service.request_rules import secrets_of
+from agent_service.request_rules import has_setup, secrets_of
 from agent_service.tools.builtin.placeholders import MASK_IN_COMMAND
 from agent_service.tools.context import ToolContext
 from agent_service.tools.permissions import commands
 from agent_service.tools.tool import Effect, Output, ToolError, tool
+from agent_service.workspace.choosing import PatchedSetupError
 from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.setup import PatchedSetupError
 from workcell._server.masking import MASK
 from workcell.errors import WorkcellError
 from workcell.sandbox import v1 as sandbox_pb
@@ -146,7 +146,7 @@ async def run_setup(
     """Run the task's set-up again, on your changes. Use it to install a dependency that you have
     just declared in the project's manifest: the set-up may download where you can't. It takes as
     long as a fresh install. If it fails, your sandbox stays as it was."""
-    if not context.request.setup:
+    if not has_setup(context.request):
         raise ToolError("This task has no set-up.")
     try:
         await context.set_up_again(update_locks=update_lock_files)

@@ -73,3 +73,19 @@ async def test_a_conversation(user, script, server, model, terminal):
     await terminal.answer("\x04")
     assert await process.wait() == 0
     assert user.saved_patches()[0].read_bytes().endswith(b"-41\n+42\n+44\n")
+
+
+@pytest.mark.parametrize(("keys", "is_run"), [("\n", True), ("n\n", False)])
+async def test_a_terminal_is_asked_before_a_setup_runs(
+    user, script, server, terminal, keys, is_run
+):
+    (user.folder / "requirements.txt").write_text("# nothing yet\n")
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal.device)
+    process = await user.start("run", script(DONE), *server, env={"TERM": "dumb"}, **streams)
+
+    await terminal.shows("pip install -r requirements.txt")
+    await terminal.shows("[Y/n]")
+    terminal.type(keys)
+    assert await process.wait() == 0
+    await terminal.shows("Task ")
+    assert (b"Set-up: pip install" in terminal.unread) == is_run

@@ -163,6 +163,12 @@ async def test_a_manifests_setup_does_not_run_unasked_without_checks(user, scrip
     assert "pip install -r requirements.txt" in offered.err and "Set-up:" not in offered.out
 
 
+async def test_a_service_starts_before_the_checks(user, script, server):
+    service = ("--service", "touch /tmp/up", "test -e /tmp/up", "--service-timeout", "30")
+    ended = await user("run", script(DONE), *service, "--check", "test -e /tmp/up", *server)
+    assert ended.code == 0 and "Service: touch /tmp/up ... passed" in ended.out
+
+
 async def test_escape_sequences_stay_text(user, script, server):
     title = "\x1b]0;title\x07\x9b2J"
     goal = script(bash(f"printf '%s\\n' '{title}' | tee '{title}'"), {"text": title})

@@ -44,6 +44,7 @@ BODIES = {
     "/tasks/{task_id}/steer": ["text"],
     "/tasks/{task_id}/answer": ["call_id", "output"],
     "/run-command": ["command"],
+    "/detect-setup": ["artifact_id"],
 }
 
 

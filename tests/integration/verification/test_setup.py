@@ -22,7 +22,6 @@ from tests.support.stack import DONE, bash, call, running_stack
 from tests.support.workspace import host_git, tar_of, write_tree
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
-from workcell_cli.manifests import implied_setup
 
 pytestmark = pytest.mark.slow
 
@@ -167,18 +166,18 @@ async def test_the_agent_can_bring_a_lock_file_up_to_date(company):
     assert result.patch.changed_files == ["calc.js", "package-lock.json", "package.json"]
 
 
-async def test_the_command_lines_set_up_reads_the_patched_manifest(company, tmp_path):
+async def test_a_detected_set_up_is_chosen_again_for_the_patch(company):
     manifest = '\ufeff[project]\r\nname = "app"\r\ndependencies = []\r\n'
-    (tmp_path / "pyproject.toml").write_text(manifest)
     change = {
         "pyproject.toml": '[project]\nname = "app"\ndependencies = ["other>=1"]\n',
         "calc.py": "from other import plus as add\n",
     }
-    setup = implied_setup(tmp_path, own_image=False)
     files = PYTHON | {"pyproject.toml": manifest}
     check = "python -c 'import calc; assert calc.add(1, 1) == 2'"
+    task = await company.attempt(files, check, write(change), detect_setup=True)
 
-    assert_verdict(await company.attempt(files, check, write(change), setup=setup), "verified")
+    assert_verdict(task, "verified")
+    assert [each.commands for each in task.of("setup_detected")] == [[], ["pip install 'other>=1'"]]
 
 
 async def test_the_agents_code_gets_no_secret_no_upload_and_no_other_host(company):

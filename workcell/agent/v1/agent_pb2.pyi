@@ -621,6 +621,58 @@ class RunCommandResponse(_message.Message):
 Global___RunCommandResponse: _TypeAlias = RunCommandResponse  # noqa: Y015
 
 @_typing.final
+class DetectSetupRequest(_message.Message):
+    """A project to look at."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARTIFACT_ID_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    artifact_id: _builtins.str
+    """Its archive, as in Workspace.artifact_id."""
+    @_builtins.property
+    def sandbox(self) -> _spec_pb2.SandboxSpec:
+        """The sandbox that the task would have."""
+
+    def __init__(
+        self,
+        *,
+        artifact_id: _builtins.str = ...,
+        sandbox: _spec_pb2.SandboxSpec | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact_id", b"artifact_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetectSetupRequest: _TypeAlias = DetectSetupRequest  # noqa: Y015
+
+@_typing.final
+class DetectSetupResponse(_message.Message):
+    """The choice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SETUP_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def setup(self) -> _event_pb2.DetectedSetup:
+        """As a task's `setup_detected` event would have it."""
+
+    def __init__(
+        self,
+        *,
+        setup: _event_pb2.DetectedSetup | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["setup", b"setup"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["setup", b"setup"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetectSetupResponse: _TypeAlias = DetectSetupResponse  # noqa: Y015
+
+@_typing.final
 class UploadArtifactRequest(_message.Message):
     """A piece of an artifact."""
 

@@ -86,6 +86,11 @@ class AgentServiceStub:
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandResponse.FromString,
                 _registered_method=True)
+        self.DetectSetup = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/DetectSetup',
+                request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DetectSetupRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DetectSetupResponse.FromString,
+                _registered_method=True)
         self.UploadArtifact = channel.stream_unary(
                 '/workcell.agent.v1.AgentService/UploadArtifact',
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.UploadArtifactRequest.SerializeToString,
@@ -203,6 +208,13 @@ class AgentServiceServicer:
 
     def RunCommand(self, request, context):
         """Runs one command in a throwaway sandbox, with no model. Hanging up kills it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DetectSetup(self, request, context):
+        """Says what RunTaskRequest.detect_setup would choose for an uploaded project, and runs none of it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -326,6 +338,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.RunCommand,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandResponse.SerializeToString,
+            ),
+            'DetectSetup': grpc.unary_unary_rpc_method_handler(
+                    servicer.DetectSetup,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DetectSetupRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.DetectSetupResponse.SerializeToString,
             ),
             'UploadArtifact': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadArtifact,
@@ -625,6 +642,33 @@ class AgentService:
             '/workcell.agent.v1.AgentService/RunCommand',
             workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.RunCommandResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DetectSetup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/DetectSetup',
+            workcell_dot_agent_dot_v1_dot_agent__pb2.DetectSetupRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_agent__pb2.DetectSetupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -58,6 +58,8 @@ class AgentServiceStub:
     """Answers an `input_needed` event."""
     RunCommand: _grpc.UnaryStreamMultiCallable[_agent_pb2.RunCommandRequest, _agent_pb2.RunCommandResponse]
     """Runs one command in a throwaway sandbox, with no model. Hanging up kills it."""
+    DetectSetup: _grpc.UnaryUnaryMultiCallable[_agent_pb2.DetectSetupRequest, _agent_pb2.DetectSetupResponse]
+    """Says what RunTaskRequest.detect_setup would choose for an uploaded project, and runs none of it."""
     UploadArtifact: _grpc.StreamUnaryMultiCallable[_agent_pb2.UploadArtifactRequest, _agent_pb2.UploadArtifactResponse]
     """Stores bytes, such as an archive to use as a workspace."""
     ReadArtifact: _grpc.UnaryStreamMultiCallable[_agent_pb2.ReadArtifactRequest, _agent_pb2.ReadArtifactResponse]
@@ -108,6 +110,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Answers an `input_needed` event."""
     RunCommand: _aio.UnaryStreamMultiCallable[_agent_pb2.RunCommandRequest, _agent_pb2.RunCommandResponse]  # type: ignore[assignment]
     """Runs one command in a throwaway sandbox, with no model. Hanging up kills it."""
+    DetectSetup: _aio.UnaryUnaryMultiCallable[_agent_pb2.DetectSetupRequest, _agent_pb2.DetectSetupResponse]  # type: ignore[assignment]
+    """Says what RunTaskRequest.detect_setup would choose for an uploaded project, and runs none of it."""
     UploadArtifact: _aio.StreamUnaryMultiCallable[_agent_pb2.UploadArtifactRequest, _agent_pb2.UploadArtifactResponse]  # type: ignore[assignment]
     """Stores bytes, such as an archive to use as a workspace."""
     ReadArtifact: _aio.UnaryStreamMultiCallable[_agent_pb2.ReadArtifactRequest, _agent_pb2.ReadArtifactResponse]  # type: ignore[assignment]
@@ -209,6 +213,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_agent_pb2.RunCommandResponse], _abc.AsyncIterator[_agent_pb2.RunCommandResponse]]:
         """Runs one command in a throwaway sandbox, with no model. Hanging up kills it."""
+
+    @_abc_1.abstractmethod
+    def DetectSetup(
+        self,
+        request: _agent_pb2.DetectSetupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.DetectSetupResponse, _abc.Awaitable[_agent_pb2.DetectSetupResponse]]:
+        """Says what RunTaskRequest.detect_setup would choose for an uploaded project, and runs none of it."""
 
     @_abc_1.abstractmethod
     def UploadArtifact(

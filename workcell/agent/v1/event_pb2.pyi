@@ -137,6 +137,8 @@ class Event(_message.Message):
     CONTEXT_ADDED_FIELD_NUMBER: _builtins.int
     PUSH_FIELD_NUMBER: _builtins.int
     REBASED_FIELD_NUMBER: _builtins.int
+    SETUP_DETECTED_FIELD_NUMBER: _builtins.int
+    SERVICE_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     sequence: _builtins.int
@@ -239,6 +241,14 @@ class Event(_message.Message):
     def rebased(self) -> Global___Rebased:
         """The conversation's changes were merged into the new workspace that this task brought."""
 
+    @_builtins.property
+    def setup_detected(self) -> Global___DetectedSetup:
+        """detect_setup made its choice, or made another for the patched files."""
+
+    @_builtins.property
+    def service(self) -> _result_pb2.CommandRun:
+        """A service became ready, or did not. A failure has the end of its output."""
+
     def __init__(
         self,
         *,
@@ -269,12 +279,14 @@ class Event(_message.Message):
         context_added: Global___ContextAdded | None = ...,
         push: Global___Push | None = ...,
         rebased: Global___Rebased | None = ...,
+        setup_detected: Global___DetectedSetup | None = ...,
+        service: _result_pb2.CommandRun | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "setup", b"setup", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "service", b"service", "setup", b"setup", "setup_detected", b"setup_detected", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "setup", b"setup", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "service", b"service", "setup", b"setup", "setup_detected", b"setup_detected", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned", "context_added", "push", "rebased"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned", "context_added", "push", "rebased", "setup_detected", "service"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -315,6 +327,46 @@ class Started(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Started: _TypeAlias = Started  # noqa: Y015
+
+@_typing.final
+class DetectedSetup(_message.Message):
+    """What a project's manifests call for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    TOOLCHAINS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    PATCHED_FIELD_NUMBER: _builtins.int
+    patched: _builtins.bool
+    """Whether this is the choice for the agent's changes. That is sent only if it differs."""
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The commands, in order. None if there is nothing to install."""
+
+    @_builtins.property
+    def toolchains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the sandbox gets as SandboxSpec.toolchains. None if the image's own will do."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What was left out, and why."""
+
+    def __init__(
+        self,
+        *,
+        commands: _abc.Iterable[_builtins.str] | None = ...,
+        toolchains: _abc.Iterable[_builtins.str] | None = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+        patched: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "notes", b"notes", "patched", b"patched", "toolchains", b"toolchains"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetectedSetup: _TypeAlias = DetectedSetup  # noqa: Y015
 
 @_typing.final
 class TextDelta(_message.Message):

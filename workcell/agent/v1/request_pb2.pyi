@@ -182,6 +182,8 @@ class RunTaskRequest(_message.Message):
     FETCH_ALLOWED_HOSTS_FIELD_NUMBER: _builtins.int
     EDITABLE_PATHS_FIELD_NUMBER: _builtins.int
     CREDENTIALS_FIELD_NUMBER: _builtins.int
+    DETECT_SETUP_FIELD_NUMBER: _builtins.int
+    SERVICES_FIELD_NUMBER: _builtins.int
     PUBLISH_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat returns the first task, from its first event; with other content it is ALREADY_EXISTS."""
@@ -211,6 +213,11 @@ class RunTaskRequest(_message.Message):
     memory: _builtins.str
     """Names a memory space, which the tenant's tasks with the same name share. The task starts with
     its most relevant entries, gets `remember` and `recall`, and adds to it when it ends.
+    """
+    detect_setup: _builtins.bool
+    """Works out the setup from the project's manifests, and runs it before any commands in `setup`. It
+    downloads, so it needs setup_allowed_hosts. Unless `sandbox` names an image or toolchains, the
+    sandboxes also get the toolchains that the project asks for.
     """
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -311,6 +318,12 @@ class RunTaskRequest(_message.Message):
         """
 
     @_builtins.property
+    def services(self) -> _containers.RepeatedCompositeFieldContainer[Global___Service]:
+        """Servers that the checks and the agent need, such as a database. They start in order, in each
+        sandbox, after the setup and the patch, and get none of the setup's secrets or hosts.
+        """
+
+    @_builtins.property
     def publish(self) -> Global___Publish:
         """Commits the patch of a task that succeeds, and pushes it to workspace.git. A continuation
         inherits the branch and the author; an empty value turns publishing off for it.
@@ -353,17 +366,51 @@ class RunTaskRequest(_message.Message):
         fetch_allowed_hosts: _abc.Iterable[_builtins.str] | None = ...,
         editable_paths: _abc.Iterable[_builtins.str] | None = ...,
         credentials: _abc.Iterable[_spec_pb2.Credential] | None = ...,
+        detect_setup: _builtins.bool = ...,
+        services: _abc.Iterable[Global___Service] | None = ...,
         publish: Global___Publish | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "publish", b"publish", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "publish", b"publish", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "detect_setup", b"detect_setup", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "publish", b"publish", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "services", b"services", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_sequence: _TypeAlias = _typing.Literal["at_sequence"]  # noqa: Y015
     _WhichOneofArgType__at_sequence: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__at_sequence) -> _WhichOneofReturnType__at_sequence | None: ...
 
 Global___RunTaskRequest: _TypeAlias = RunTaskRequest  # noqa: Y015
+
+@_typing.final
+class Service(_message.Message):
+    """A server that runs as long as its sandbox does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    READY_TIMEOUT_FIELD_NUMBER: _builtins.int
+    command: _builtins.str
+    """A script that starts it. It may keep running, or leave a daemon and exit with 0."""
+    ready: _builtins.str
+    """A script that is repeated until it exits with 0, such as `pg_isready`."""
+    @_builtins.property
+    def ready_timeout(self) -> _duration_pb2.Duration:
+        """How long to wait for that; 60 s if unset."""
+
+    def __init__(
+        self,
+        *,
+        command: _builtins.str = ...,
+        ready: _builtins.str = ...,
+        ready_timeout: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ready_timeout", b"ready_timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "ready", b"ready", "ready_timeout", b"ready_timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Service: _TypeAlias = Service  # noqa: Y015
 
 @_typing.final
 class ModelOptions(_message.Message):

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from workcell.sandbox.v1 import spec_pb2 as workcell_dot_sandbox_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/sandbox/v1/exec.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\x9e\x06\n\x0b\x45xecRequest\x12\x14\n\nsandbox_id\x18\x01 \x01(\tH\x00\x12\x30\n\x04spec\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpecH\x00\x12:\n\x05\x66iles\x18\x03 \x03(\x0b\x32+.workcell.sandbox.v1.ExecRequest.FilesEntry\x12\x0f\n\x07\x65xec_id\x18\x04 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x05 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x06 \x03(\t\x12\x0b\n\x03\x63wd\x18\x07 \x01(\t\x12\x36\n\x03\x65nv\x18\x08 \x03(\x0b\x32).workcell.sandbox.v1.ExecRequest.EnvEntry\x12\r\n\x05stdin\x18\t \x01(\x0c\x12\x12\n\nopen_stdin\x18\n \x01(\x08\x12*\n\x07timeout\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tcpu_limit\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_output_bytes\x18\r \x01(\x04\x12\x0e\n\x06offset\x18\x0e \x01(\x04\x12\x12\n\nbackground\x18\x0f \x01(\x08\x12\x33\n\x08terminal\x18\x10 \x01(\x0b\x32!.workcell.sandbox.v1.TerminalSize\x12\x13\n\x0blogin_shell\x18\x11 \x01(\x08\x12\x15\n\rallowed_hosts\x18\x12 \x03(\t\x12\x18\n\x10kill_descendants\x18\x13 \x01(\x08\x12\r\n\x05\x65poch\x18\x14 \x01(\x04\x12\x11\n\tread_only\x18\x15 \x01(\x08\x12\x34\n\x0b\x63redentials\x18\x16 \x03(\x0b\x32\x1f.workcell.sandbox.v1.Credential\x12\x16\n\x0e\x64ownloads_only\x18\x17 \x01(\x08\x12\x0c\n\x04user\x18\x18 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06target\"-\n\x0cTerminalSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\x97\x01\n\x0c\x45xecResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12)\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x19.workcell.sandbox.v1.ExitH\x00\x12/\n\x07started\x18\x04 \x01(\x0b\x32\x1c.workcell.sandbox.v1.StartedH\x00\x42\x07\n\x05\x65vent\"\t\n\x07Started\"\xf2\x02\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12/\n\x06reason\x18\x02 \x01(\x0e\x32\x1f.workcell.sandbox.v1.ExitReason\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x08\x63pu_time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x11peak_memory_bytes\x18\x05 \x01(\x04\x12\x15\n\rdropped_bytes\x18\x06 \x01(\x04\x12\x15\n\rrefused_hosts\x18\x07 \x03(\t\x12\x15\n\rreached_hosts\x18\x08 \x03(\t\x12>\n\x0bgate_errors\x18\x0c \x03(\x0b\x32).workcell.sandbox.v1.Exit.GateErrorsEntry\x1a\x31\n\x0fGateErrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"U\n\x11WriteStdinRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07\x65xec_id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05\x63lose\x18\x04 \x01(\x08\"\x14\n\x12WriteStdinResponse\"S\n\rSignalRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07\x65xec_id\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\x05\x12\r\n\x05\x65poch\x18\x04 \x01(\x04\"\x10\n\x0eSignalResponse\"m\n\x15ResizeTerminalRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07\x65xec_id\x18\x02 \x01(\t\x12/\n\x04size\x18\x03 \x01(\x0b\x32!.workcell.sandbox.v1.TerminalSize\"\x18\n\x16ResizeTerminalResponse*\xe7\x01\n\nExitReason\x12\x1b\n\x17\x45XIT_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45XIT_REASON_EXITED\x10\x01\x12\x17\n\x13\x45XIT_REASON_TIMEOUT\x10\x02\x12\x16\n\x12\x45XIT_REASON_KILLED\x10\x03\x12\x1d\n\x19\x45XIT_REASON_OUT_OF_MEMORY\x10\x04\x12\x1d\n\x19\x45XIT_REASON_PROCESS_LIMIT\x10\x05\x12\x1a\n\x16\x45XIT_REASON_DISK_LIMIT\x10\x06\x12\x19\n\x15\x45XIT_REASON_CPU_LIMIT\x10\x07\x42I\n\x17\x64\x65v.workcell.sandbox.v1B\tExecProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/sandbox/v1/exec.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\x9e\x06\n\x0b\x45xecRequest\x12\x14\n\nsandbox_id\x18\x01 \x01(\tH\x00\x12\x30\n\x04spec\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpecH\x00\x12:\n\x05\x66iles\x18\x03 \x03(\x0b\x32+.workcell.sandbox.v1.ExecRequest.FilesEntry\x12\x0f\n\x07\x65xec_id\x18\x04 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x05 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x06 \x03(\t\x12\x0b\n\x03\x63wd\x18\x07 \x01(\t\x12\x36\n\x03\x65nv\x18\x08 \x03(\x0b\x32).workcell.sandbox.v1.ExecRequest.EnvEntry\x12\r\n\x05stdin\x18\t \x01(\x0c\x12\x12\n\nopen_stdin\x18\n \x01(\x08\x12*\n\x07timeout\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tcpu_limit\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_output_bytes\x18\r \x01(\x04\x12\x0e\n\x06offset\x18\x0e \x01(\x04\x12\x12\n\nbackground\x18\x0f \x01(\x08\x12\x33\n\x08terminal\x18\x10 \x01(\x0b\x32!.workcell.sandbox.v1.TerminalSize\x12\x13\n\x0blogin_shell\x18\x11 \x01(\x08\x12\x15\n\rallowed_hosts\x18\x12 \x03(\t\x12\x18\n\x10kill_descendants\x18\x13 \x01(\x08\x12\r\n\x05\x65poch\x18\x14 \x01(\x04\x12\x11\n\tread_only\x18\x15 \x01(\x08\x12\x34\n\x0b\x63redentials\x18\x16 \x03(\x0b\x32\x1f.workcell.sandbox.v1.Credential\x12\x16\n\x0e\x64ownloads_only\x18\x17 \x01(\x08\x12\x0c\n\x04user\x18\x18 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06target\"-\n\x0cTerminalSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\x97\x01\n\x0c\x45xecResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12)\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x19.workcell.sandbox.v1.ExitH\x00\x12/\n\x07started\x18\x04 \x01(\x0b\x32\x1c.workcell.sandbox.v1.StartedH\x00\x42\x07\n\x05\x65vent\"\t\n\x07Started\"\x8e\x03\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12/\n\x06reason\x18\x02 \x01(\x0e\x32\x1f.workcell.sandbox.v1.ExitReason\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x08\x63pu_time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x11peak_memory_bytes\x18\x05 \x01(\x04\x12\x15\n\rdropped_bytes\x18\x06 \x01(\x04\x12\x15\n\rrefused_hosts\x18\x07 \x03(\t\x12\x15\n\rreached_hosts\x18\x08 \x03(\t\x12>\n\x0bgate_errors\x18\x0c \x03(\x0b\x32).workcell.sandbox.v1.Exit.GateErrorsEntry\x12\x1a\n\x12killed_descendants\x18\r \x01(\x08\x1a\x31\n\x0fGateErrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"U\n\x11WriteStdinRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07\x65xec_id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05\x63lose\x18\x04 \x01(\x08\"\x14\n\x12WriteStdinResponse\"S\n\rSignalRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07\x65xec_id\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\x05\x12\r\n\x05\x65poch\x18\x04 \x01(\x04\"\x10\n\x0eSignalResponse\"m\n\x15ResizeTerminalRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07\x65xec_id\x18\x02 \x01(\t\x12/\n\x04size\x18\x03 \x01(\x0b\x32!.workcell.sandbox.v1.TerminalSize\"\x18\n\x16ResizeTerminalResponse*\xe7\x01\n\nExitReason\x12\x1b\n\x17\x45XIT_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45XIT_REASON_EXITED\x10\x01\x12\x17\n\x13\x45XIT_REASON_TIMEOUT\x10\x02\x12\x16\n\x12\x45XIT_REASON_KILLED\x10\x03\x12\x1d\n\x19\x45XIT_REASON_OUT_OF_MEMORY\x10\x04\x12\x1d\n\x19\x45XIT_REASON_PROCESS_LIMIT\x10\x05\x12\x1a\n\x16\x45XIT_REASON_DISK_LIMIT\x10\x06\x12\x19\n\x15\x45XIT_REASON_CPU_LIMIT\x10\x07\x42I\n\x17\x64\x65v.workcell.sandbox.v1B\tExecProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,8 +40,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXECREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_EXIT_GATEERRORSENTRY']._loaded_options = None
   _globals['_EXIT_GATEERRORSENTRY']._serialized_options = b'8\001'
-  _globals['_EXITREASON']._serialized_start=1855
-  _globals['_EXITREASON']._serialized_end=2086
+  _globals['_EXITREASON']._serialized_start=1883
+  _globals['_EXITREASON']._serialized_end=2114
   _globals['_EXECREQUEST']._serialized_start=120
   _globals['_EXECREQUEST']._serialized_end=918
   _globals['_EXECREQUEST_FILESENTRY']._serialized_start=820
@@ -55,19 +55,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STARTED']._serialized_start=1121
   _globals['_STARTED']._serialized_end=1130
   _globals['_EXIT']._serialized_start=1133
-  _globals['_EXIT']._serialized_end=1503
-  _globals['_EXIT_GATEERRORSENTRY']._serialized_start=1454
-  _globals['_EXIT_GATEERRORSENTRY']._serialized_end=1503
-  _globals['_WRITESTDINREQUEST']._serialized_start=1505
-  _globals['_WRITESTDINREQUEST']._serialized_end=1590
-  _globals['_WRITESTDINRESPONSE']._serialized_start=1592
-  _globals['_WRITESTDINRESPONSE']._serialized_end=1612
-  _globals['_SIGNALREQUEST']._serialized_start=1614
-  _globals['_SIGNALREQUEST']._serialized_end=1697
-  _globals['_SIGNALRESPONSE']._serialized_start=1699
-  _globals['_SIGNALRESPONSE']._serialized_end=1715
-  _globals['_RESIZETERMINALREQUEST']._serialized_start=1717
-  _globals['_RESIZETERMINALREQUEST']._serialized_end=1826
-  _globals['_RESIZETERMINALRESPONSE']._serialized_start=1828
-  _globals['_RESIZETERMINALRESPONSE']._serialized_end=1852
+  _globals['_EXIT']._serialized_end=1531
+  _globals['_EXIT_GATEERRORSENTRY']._serialized_start=1482
+  _globals['_EXIT_GATEERRORSENTRY']._serialized_end=1531
+  _globals['_WRITESTDINREQUEST']._serialized_start=1533
+  _globals['_WRITESTDINREQUEST']._serialized_end=1618
+  _globals['_WRITESTDINRESPONSE']._serialized_start=1620
+  _globals['_WRITESTDINRESPONSE']._serialized_end=1640
+  _globals['_SIGNALREQUEST']._serialized_start=1642
+  _globals['_SIGNALREQUEST']._serialized_end=1725
+  _globals['_SIGNALRESPONSE']._serialized_start=1727
+  _globals['_SIGNALRESPONSE']._serialized_end=1743
+  _globals['_RESIZETERMINALREQUEST']._serialized_start=1745
+  _globals['_RESIZETERMINALREQUEST']._serialized_end=1854
+  _globals['_RESIZETERMINALRESPONSE']._serialized_start=1856
+  _globals['_RESIZETERMINALRESPONSE']._serialized_end=1880
 # @@protoc_insertion_point(module_scope)

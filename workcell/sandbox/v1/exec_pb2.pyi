@@ -369,6 +369,7 @@ class Exit(_message.Message):
     REFUSED_HOSTS_FIELD_NUMBER: _builtins.int
     REACHED_HOSTS_FIELD_NUMBER: _builtins.int
     GATE_ERRORS_FIELD_NUMBER: _builtins.int
+    KILLED_DESCENDANTS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """The exit status, or 128 plus the number of the signal that ended it. 127 or 126 if the program
     is missing or can't run, with the cause on stderr.
@@ -379,6 +380,8 @@ class Exit(_message.Message):
     """The largest resident set of the command or one of its children."""
     dropped_bytes: _builtins.int
     """Bytes cut from the middle of the output."""
+    killed_descendants: _builtins.bool
+    """Whether kill_descendants found a process to kill."""
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration:
         """Wall-clock time."""
@@ -413,10 +416,11 @@ class Exit(_message.Message):
         refused_hosts: _abc.Iterable[_builtins.str] | None = ...,
         reached_hosts: _abc.Iterable[_builtins.str] | None = ...,
         gate_errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        killed_descendants: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cpu_time", b"cpu_time", "duration", b"duration"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "gate_errors", b"gate_errors", "peak_memory_bytes", b"peak_memory_bytes", "reached_hosts", b"reached_hosts", "reason", b"reason", "refused_hosts", b"refused_hosts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "cpu_time", b"cpu_time", "dropped_bytes", b"dropped_bytes", "duration", b"duration", "gate_errors", b"gate_errors", "killed_descendants", b"killed_descendants", "peak_memory_bytes", b"peak_memory_bytes", "reached_hosts", b"reached_hosts", "reason", b"reason", "refused_hosts", b"refused_hosts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agent_service.verification import inline_tests, manifests, names
 from agent_service.verification.reach import reach_of
-from agent_service.verification.tree import Tree
+from agent_service.workspace.tree import Tree
 from workcell.sandbox import v1 as sandbox_pb
 
 

@@ -1,0 +1,1 @@
+"""Works out a project's setup and toolchains from its manifests."""
