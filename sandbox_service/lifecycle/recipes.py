@@ -9,6 +9,7 @@ from importlib import resources
 
 from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.guest import layout
+from workcell._common.network_advice import network_causes
 from workcell.errors import FailedPreconditionError, InvalidArgumentError, WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -58,18 +59,14 @@ class Recipe:
         return FailedPreconditionError("INSTALL_FAILED", self._message(cause))
 
     def diagnose(self, ending: pb.Exit, output: str) -> WorkcellError:
-        if ending.refused_hosts:
-            return self.failure(
-                f"the egress gate refused {', '.join(ending.refused_hosts)}. The operator allows "
-                "hosts in WORKCELL_EGRESS_HOSTS, and a private mirror's address in "
-                "WORKCELL_EGRESS_PRIVATE_ADDRESSES"
-            )
         if ending.reason == pb.EXIT_REASON_DISK_LIMIT:
             return self.failure(
                 "they need more disk than WORKCELL_INSTALL_DISK_BYTES, or than the tenant has left"
             )
         if ending.reason != pb.EXIT_REASON_EXITED:
             return self.failure(f"the installer ended with {pb.ExitReason.Name(ending.reason)}")
+        if causes := network_causes(ending, output):
+            return self.failure(" ".join(causes))
         if no_index := _NO_INDEX.search(output):
             return self.failure(_quoted(no_index[0]))
         if unknown := _UNKNOWN.findall(output):

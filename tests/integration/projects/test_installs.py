@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import os
 import secrets
 import shlex
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
 
+from sandbox_service.drivers.docker import caches
 from tests.integration.docs.support import DOCS, code_blocks
 from tests.support import command
 from tests.support.packages import publish_conda_packages, publish_debs
@@ -163,6 +166,18 @@ async def test_the_operators_rules_bind_an_install(tmp_path, mirror, setting):
             await create(stub, packages=["endless"])
         assert all(name in error.message for name in setting)
         await eventually(lambda: not containers_of(service))
+
+
+@pytest.mark.slow
+async def test_a_long_unused_image_is_removed(tmp_path, mirror, engine):
+    name = f"t{secrets.token_hex(4)}"
+    owned = {"label": f"workcell.owner={name}"}
+    async with private_service(tmp_path, **mirror.settings) as (_, stub):
+        await (await create(Stub(stub.channel, name), toolchains=["python=3.13"])).delete()
+    [saved] = engine.api.images("workcell/saved", filters=owned)
+    os.utime(tmp_path / caches.FOLDER / quote(saved["RepoTags"][0], safe=""), (0, 0))
+    async with private_service(tmp_path, **mirror.settings):
+        await eventually(lambda: not engine.api.images(all=True, filters=owned))
 
 
 @pytest.mark.slow
