@@ -70,7 +70,9 @@ def _manager(project: Project, manifest: Manifest) -> str:
 def _install_manager(project: Project, manifest: Manifest, manager: str) -> None:
     wanted = lookup(manifest, "tool.uv.required-version", str) if manager == "uv" else ""
     if wanted or manager not in project.programs:
-        requirement = f"{manager}{'==' * wanted[:1].isdigit()}{wanted}"
+        # With the dependencies that PDM was released with, since newer ones have broken it.
+        name = "pdm[locked]" if manager == "pdm" else manager
+        requirement = f"{name}{'==' * wanted[:1].isdigit()}{wanted}"
         project.choice.installers.append(f"pip install {shlex.quote(requirement)}")
 
 

@@ -74,7 +74,7 @@ SETUPS = [
     ),
     (
         {"pyproject.toml": LIBRARY, "pdm.lock": ""},
-        ["pip install pdm", "python3 -m venv .venv && pdm install", "PATH"],
+        ["pip install 'pdm[locked]'", "python3 -m venv .venv && pdm install", "PATH"],
     ),
     (package(), ["npm install --no-package-lock", "PATH node_modules/.bin"]),
     (package() | {"package-lock.json": "", "yarn.lock": ""}, ["npm ci", "PATH"]),

@@ -1,0 +1,85 @@
+"""Each package manager, as the public registries have it, sets up a small project."""
+
+import socket
+import ssl
+import subprocess
+from urllib.parse import urlsplit
+
+import pytest
+
+from sandbox_service.drivers.docker.images import default_image_name
+from sandbox_service.settings import DEFAULT_BASE_IMAGE
+from tests.integration.verification.support import package
+from tests.support.stack import DONE, bash, running_stack, workspace
+
+pytestmark = pytest.mark.slow
+
+TOOL = {
+    "tool/package.json": package(name="tool", bin={"answer": "a.js"}, dependencies={"ms": "2.1.3"}),
+    "tool/a.js": "#!/usr/bin/env node\nconsole.log(require('ms')('42ms'))\n",
+}
+APP = {"test_app.py": "def test(): import six\n"}
+PROJECT = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.11"\n'
+PYTEST = "python -c 'import six, sys; assert \".venv\" in sys.prefix' && pytest -q && echo 42"
+
+
+def monorepo(manager, wanted):
+    manifest = package(
+        private=True, packageManager=manager, workspaces=["tool"], dependencies={"tool": wanted}
+    )
+    return TOOL | {"package.json": manifest}
+
+
+PROJECTS = {
+    "pnpm": (
+        monorepo("pnpm@10.28.0", "workspace:*") | {"pnpm-workspace.yaml": "packages: [tool]"},
+        "test ! -e .pnpm-store && answer",
+    ),
+    "yarn": (monorepo("yarn@1.22.22", "1.0.0"), "yarn --silent answer"),
+    "berry": (monorepo("yarn@4.5.0", "workspace:*"), "yarn answer"),
+    "uv": (
+        APP | {"pyproject.toml": PROJECT + '[tool.uv]\ndev-dependencies = ["six"]'},
+        f"uv run true && {PYTEST}",
+    ),
+    "poetry": (
+        APP | {"pyproject.toml": PROJECT + '[tool.poetry.group.test.dependencies]\nsix = "*"'},
+        f"poetry run python -c 'import six' && {PYTEST}",
+    ),
+    "pdm": (
+        APP | {"pyproject.toml": PROJECT + '[tool.pdm.dev-dependencies]\ntest = ["six"]'},
+        f"pdm run python -c 'import six' && {PYTEST}",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def mirror_settings():
+    """This machine may reach the registries through a mirror, with an authority of its own."""
+    registry = subprocess.check_output(["npm", "config", "get", "registry"], text=True)
+    addresses = socket.gethostbyname_ex(urlsplit(registry.strip()).hostname)[2]
+    return {
+        "WORKCELL_EGRESS_PRIVATE_ADDRESSES": ",".join(addresses),
+        "WORKCELL_SANDBOX_CA": ssl.get_default_verify_paths().cafile or "",
+    }
+
+
+@pytest.fixture(scope="module")
+async def online(tmp_path_factory, mirror_settings):
+    settings = mirror_settings | {"WORKCELL_SANDBOX_IMAGE": default_image_name(DEFAULT_BASE_IMAGE)}
+    async with running_stack(tmp_path_factory.mktemp("online"), settings) as stack:
+        yield stack
+
+
+@pytest.mark.parametrize("manager", PROJECTS)
+async def test_the_project_runs_with_no_network_after_its_setup(online, manager):
+    files, command = PROJECTS[manager]
+    task = await online.run(
+        [bash(command), DONE],
+        workspace=workspace(files),
+        detect_setup=True,
+        setup_allowed_hosts=["*"],
+    )
+
+    result = task.assert_succeeded().result
+    assert result.trace[0].output.endswith("42"), result.trace[0].output
+    assert not result.patch.changed_files
