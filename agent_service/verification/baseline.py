@@ -11,6 +11,7 @@ from agent_service.verification.checks import check_id, run_check
 from agent_service.workspace.choosing import Chosen
 from agent_service.workspace.services import ServiceError, start_services
 from agent_service.workspace.workspace import Prepared, Workspace
+from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 
 MAX_BRIEFED_CHARS = 12_000
@@ -20,7 +21,7 @@ _MISSING_FILE = re.compile(
     r"(?<!\S)(\S+): (?:No such file or directory|(?:command )?not found|Permission denied)$", re.M
 )
 # Only an installer writes there, and the agent's files never have them.
-_INSTALLED = re.compile(r"^/(?!workspace/)|^~|(^|/)(node_modules|\.?venv|\.tox)/")
+_INSTALLED = re.compile(r"^[/~]|(^|/)(node_modules|\.?venv|\.tox)/")
 
 
 async def run_baseline(
@@ -55,7 +56,7 @@ async def run_baseline(
     if len(done) < len(request.checks):
         await workspace.with_prepared("first-run", try_checks, offline=True)
     for check in done:
-        if cannot_start(check.run):
+        if cannot_start(check.run, workdir_of(request.sandbox)):
             raise TaskFailedError(
                 "CHECK_CANNOT_START",
                 f"The check `{check.run.command}` can't start. Correct it, install what it needs "
@@ -98,13 +99,15 @@ async def require_untouched_run(workspace: Workspace) -> None:
         await workspace.chooser.with_chosen("untouched", try_checks, offline=True)
 
 
-def cannot_start(check: pb.CommandRun) -> bool:
+def cannot_start(check: pb.CommandRun, workdir: str) -> bool:
     """A missing program ends the task. A missing file of the project is for the agent to write."""
     if check.passed or not (
         check.exit_code in _NOT_FOUND_CODES or _MISSING_RUNNER.search(check.output)
     ):
         return False
-    missing = _MISSING_FILE.findall(check.output)
+    missing = [
+        re.sub(f"^{re.escape(workdir)}/", "./", n) for n in _MISSING_FILE.findall(check.output)
+    ]
     return not missing or not all(_is_project_file(name, check.command) for name in missing)
 
 

@@ -85,3 +85,10 @@ async def test_a_workdir_may_be_new_or_in_the_home_but_not_a_link(stack, build_i
                 assert await box.output("pwd; echo b >>a; cat a") == shown
         with refused("INVALID_ARGUMENT", "BAD_WORKDIR"):
             await create(stub, image=image, workdir="/link")
+
+
+@pytest.mark.slow
+async def test_a_check_may_name_a_file_that_is_yet_to_be_written_by_its_whole_path(stack, testbed):
+    turns = [bash("echo true >new.sh"), DONE]
+    task = await stack.run(turns, sandbox=testbed, checks=["bash /testbed/new.sh"])
+    assert_verdict(task, "verified")
