@@ -10,10 +10,14 @@ from workcell.agent import v1 as pb
 class Runs:
     checks: list[pb.Check] = field(default_factory=list)
     setup_failure: pb.CommandRun | None = None
-    """Starting the services is the setup's last step."""
+    service_failure: pb.CommandRun | None = None
+
+    @property
+    def failed_before_checks(self) -> bool:
+        return bool(self.setup_failure or self.service_failure)
 
     def is_over(self, checks: int) -> bool:
-        return bool(self.setup_failure) or len(self.checks) >= checks
+        return self.failed_before_checks or len(self.checks) >= checks
 
 
 @dataclass
@@ -28,8 +32,10 @@ class Trial:
         runs = self.originals if is_original else self.patched
         if event.HasField("check"):
             runs.checks.append(event.check)
-        elif not (run := event.service if event.HasField("service") else event.setup).passed:
-            runs.setup_failure = run
+        elif event.HasField("service") and not event.service.passed:
+            runs.service_failure = event.service
+        elif event.HasField("setup") and not event.setup.passed:
+            runs.setup_failure = event.setup
         self.judgement = metadata.judgement or self.judgement
 
     def results(self, commands: list[str], baseline: "Trial") -> list[pb.CheckResult]:

@@ -41,9 +41,11 @@ async def find_judges(
     sandbox: SandboxHandle, base: str, request: pb.RunTaskRequest, reports: list[TestReport | None]
 ) -> "Judges":
     """`reports` has each check's report on the untouched workspace, which is `base`."""
-    workdir = workdir_of(request.sandbox)
+    workdir, services = workdir_of(request.sandbox), [each.command for each in request.services]
     reaches, tree = await compute(
-        sandbox, base, lambda tree: [reach_of(check, tree, workdir) for check in request.checks]
+        sandbox,
+        base,
+        lambda tree: [reach_of(check, tree, workdir, services) for check in request.checks],
     )
     return await offload(Judges, sandbox, tree, request, reaches, reports)
 

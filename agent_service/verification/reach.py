@@ -8,7 +8,7 @@ import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
@@ -81,9 +81,13 @@ class _Context:
     depth: int = 0
 
 
-def reach_of(check: str, files: Tree, workdir: str = DEFAULT_WORKDIR) -> Reach:
+def reach_of(
+    check: str, files: Tree, workdir: str = DEFAULT_WORKDIR, services: Sequence[str] = ()
+) -> Reach:
+    """A check may rely on any of the services, so it reaches their commands too."""
     follower = _Follower(files, workdir)
-    follower.shell(check, _Context())
+    for script in (check, *services):
+        follower.shell(script, _Context())
     return follower.reach
 
 

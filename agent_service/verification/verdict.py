@@ -13,7 +13,7 @@ from agent_service.verification import checks
 from agent_service.verification.baseline import require_untouched_run
 from agent_service.verification.protection import describe_revert, listed
 from agent_service.verification.trial import ProtectedChangeError, try_patch
-from agent_service.workspace import setup
+from agent_service.workspace import services, setup
 from agent_service.workspace.choosing import Chosen, PatchedSetupError
 from agent_service.workspace.patches import PathRules
 from agent_service.workspace.workspace import Workspace
@@ -50,7 +50,7 @@ async def verify(workspace: Workspace) -> Objection | None:
         await workspace.revert(error.paths)
         return Objection("checks", describe_revert(workspace.request, error.paths), "Answer again.")
     except PatchedSetupError as error:
-        if not _trial(workspace).patched.setup_failure:
+        if not _trial(workspace).patched.failed_before_checks:
             return _failed(workspace, str(error))
         return await _judge(workspace)
     except FailedPreconditionError as error:
@@ -69,8 +69,11 @@ async def _judge(workspace: Workspace) -> Objection | None:
     if problem := _failures(trial.patched):
         return _failed(workspace, problem)
     if not trial.originals.is_over(len(trial.judgement.repeated)):
-        with suppress(PatchedSetupError):
+        try:
             await try_patch(workspace, with_originals=True)
+        except PatchedSetupError as error:
+            if not trial.originals.failed_before_checks:  # refused, so the journal has no failure
+                return _failed(workspace, str(error))
     if problem := _failures(trial.originals):
         files = listed(trial.judgement.changed_tests)
         return Objection(
@@ -93,6 +96,8 @@ def _trial(workspace: Workspace) -> Trial:
 def _failures(runs: Runs) -> str:
     if runs.setup_failure:
         return setup.describe_failure(runs.setup_failure)
+    if runs.service_failure:
+        return services.describe_failure(runs.service_failure)
     return "\n\n".join(checks.describe_failure(each) for each in runs.checks if not each.run.passed)
 
 

@@ -11,7 +11,6 @@ from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.workspace.choosing import PatchedSetupError
 from agent_service.workspace.commands import CommandResult, run_command
 from agent_service.workspace.provision import Untouched
-from agent_service.workspace.setup import describe_failure
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -31,9 +30,14 @@ until (eval "$WORKCELL_COMMAND") >"$WORKCELL_FILES.ready" 2>&1; do
   sleep 0.1
 done
 """
-_SHOW = """echo 'Its output:'; tail -c 3000 "$WORKCELL_FILES.log"
-echo 'The last output of `ready`:'; tail -c 1000 "$WORKCELL_FILES.ready"
+# Whole, since a cut that came before the masking could leave half of a secret.
+_SHOW = """echo 'Its output:'; cat "$WORKCELL_FILES.log"
+echo 'The last output of `ready`:'; cat "$WORKCELL_FILES.ready"
 """
+
+
+def describe_failure(run: pb.CommandRun) -> str:
+    return f"With your changes, the service `{run.command}` did not start:\n{run.output}"
 
 
 class ServiceError(PatchedSetupError):
@@ -80,7 +84,7 @@ async def _start(
     if waited.passed:
         return waited
     problem = "The service ended before it was ready."
-    if waited.exit.reason != sandbox_pb.EXIT_REASON_EXITED:
+    if waited.exit.reason == sandbox_pb.EXIT_REASON_TIMEOUT:
         seconds = limit.ToTimedelta().total_seconds()
         problem = f"`{service.ready}` did not pass within {seconds:g} s."
     shown = await run_command(journal, fresh.sandbox, step("output", _SHOW))
