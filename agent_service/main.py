@@ -120,7 +120,7 @@ async def _serve(
                 TasksApi(services, admission, dispatcher),
                 StorageApi(store, settings.max_upload_bytes),
                 CommandsApi(sandboxes),
-                DetectionApi(store.artifacts, sandboxes),
+                DetectionApi(store.artifacts, sandboxes, janitor),
             ],
             settings.operator_token(),
             settings,

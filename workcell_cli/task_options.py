@@ -8,7 +8,7 @@ from pathlib import Path
 from workcell._client.client import Client
 from workcell._client.connection import build
 from workcell.agent import v1 as pb
-from workcell.errors import ConfigurationError
+from workcell.errors import ConfigurationError, ResourceExhaustedError
 from workcell_cli.arguments import Parser, positive, sandbox_spec
 from workcell_cli.terminal import literal, notify
 
@@ -100,11 +100,8 @@ async def _is_accepted(client: Client, request: pb.RunTaskRequest) -> bool:
     # With nobody to ask, it is used only for checks, which could not pass without it.
     if request.checks and not can_ask:
         return True
-    setup = await client.detect_setup(request.workspace.artifact_id, sandbox=request.sandbox)
-    if not (setup.commands or setup.toolchains):
+    if not (shown := "".join(f"\n  {literal(line)}" for line in await _preview(client, request))):
         return False
-    toolchains = [f"toolchains: {' '.join(setup.toolchains)}"] if setup.toolchains else []
-    shown = "".join(f"\n  {literal(line)}" for line in [*toolchains, *setup.commands])
     if not can_ask:
         notify(f"No set-up is run. To run this one, pass --detect-setup:{shown}")
         return False
@@ -112,6 +109,15 @@ async def _is_accepted(client: Client, request: pb.RunTaskRequest) -> bool:
     print("Run it in the sandbox, with public hosts in reach? [Y/n] ", end="", file=sys.stderr)
     sys.stderr.flush()
     return (await _typed_line()).lower() in ("\n", "y\n", "yes\n")
+
+
+async def _preview(client: Client, request: pb.RunTaskRequest) -> list[str]:
+    try:
+        setup = await client.detect_setup(request.workspace.artifact_id, sandbox=request.sandbox)
+    except ResourceExhaustedError:  # The task itself can wait for a sandbox.
+        return ["(the service is too busy to work it out beforehand)"]
+    toolchains = [f"toolchains: {' '.join(setup.toolchains)}"] if setup.toolchains else []
+    return [*toolchains, *setup.commands]
 
 
 async def _typed_line() -> str:

@@ -10,6 +10,7 @@ from agent_service.request_rules import require
 from agent_service.store.artifacts import Artifacts
 from agent_service.store.leases import SandboxRef
 from agent_service.workspace.detection.survey import choose_for, describe, programs_in
+from agent_service.workspace.provision import Cleaner, with_room
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._server.auth import Caller
@@ -19,12 +20,14 @@ from workcell.sandbox import v1 as sandbox_pb
 
 # No lease names the sandbox, so after a crash it has to end by itself.
 SANDBOX_TTL = Duration(seconds=60)
+WAIT_FOR_ROOM_SECONDS = 10
 
 
 class DetectionApi:
-    def __init__(self, artifacts: Artifacts, sandboxes: SandboxClients) -> None:
+    def __init__(self, artifacts: Artifacts, sandboxes: SandboxClients, janitor: Cleaner) -> None:
         self._artifacts = artifacts
         self._sandboxes = sandboxes
+        self._janitor = janitor
 
     async def detect_setup(
         self, request: pb.DetectSetupRequest, caller: Caller
@@ -37,7 +40,8 @@ class DetectionApi:
         )
         creation.spec.ttl.CopyFrom(SANDBOX_TTL)
         service = self._sandboxes.service(caller.tenant)
-        created = await service.call(service.link.stub.CreateSandbox, creation)
+        create = partial(service.call, service.link.stub.CreateSandbox, creation)
+        created = await with_room(create, self._janitor, WAIT_FOR_ROOM_SECONDS)
         sandbox = self._sandboxes.sandbox(caller.tenant, SandboxRef(created.sandbox.id, ""))
         try:
             upload = sandbox_pb.UploadArchiveRequest(unwrap=True, operation_id="workspace")

@@ -53,6 +53,20 @@ class Cleaner(Protocol):
         """Gives up the sandboxes that are kept for continuations, as a running task needs one."""
 
 
+async def with_room(create: Callable[[], Awaitable[T]], janitor: Cleaner, seconds: float) -> T:
+    """Tries to create a sandbox again and again, while the service or the tenant has no room."""
+    loop = asyncio.get_running_loop()
+    give_up = loop.time() + seconds
+    while True:
+        try:
+            return await create()
+        except ResourceExhaustedError:
+            if loop.time() > give_up:
+                raise
+            janitor.make_room()
+            await asyncio.sleep(FULL_RETRY_SECONDS)
+
+
 @dataclass
 class Provisioner:
     _journal: Journal
@@ -133,16 +147,11 @@ class Provisioner:
         request = sandbox_pb.CreateSandboxRequest(
             request_id=f"{claim.task_id}{claim.generation}-{purpose}", spec=spec
         )
-        loop = asyncio.get_running_loop()
-        give_up = loop.time() + self._sandboxes.timeout_seconds
-        while True:
-            try:
-                # Cancelled halfway, it could commit a lease after the task's end released all.
-                creating = self._sandboxes.create(claim, request, self._journal.confirm)
-                self._creating = asyncio.create_task(creating)
-                return self.sandbox(await asyncio.shield(self._creating))
-            except ResourceExhaustedError:
-                if loop.time() > give_up:
-                    raise
-                self._janitor.make_room()
-                await asyncio.sleep(FULL_RETRY_SECONDS)
+
+        async def create() -> SandboxRef:
+            # Cancelled halfway, it could commit a lease after the task's end released all.
+            creating = self._sandboxes.create(claim, request, self._journal.confirm)
+            self._creating = asyncio.create_task(creating)
+            return await asyncio.shield(self._creating)
+
+        return self.sandbox(await with_room(create, self._janitor, self._sandboxes.timeout_seconds))
