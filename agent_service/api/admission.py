@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import chain
 
 from agent_service.api.continuation import brings_base, inherit, initial_state_after
@@ -18,12 +18,13 @@ from agent_service.model.protocol import Image, ToolSpec, UserMessage, without_r
 from agent_service.model.stored import decode, encode
 from agent_service.proto_values import from_struct
 from agent_service.request_rules import check_id, has_setup, require, secrets_of
+from agent_service.runner import facts
 from agent_service.runner.model_turn import model_request
 from agent_service.runner.run import Services
 from agent_service.store.continuations import Continuation
 from agent_service.store.memories import Space
 from agent_service.store.tasks import NewTask
-from agent_service.workspace.services import SERVICES_FOLDER
+from agent_service.text import bullets, without_instruction_tags
 from workcell._common.tracing import trace_headers
 from workcell._server.archives import tar_of
 from workcell._server.masking import Masker
@@ -223,20 +224,15 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
     parts = [request.goal]
     if request.context:
         parts.append(f"Context:\n{request.context}")
-    parts.append(recalled)
+    parts.append(without_instruction_tags(recalled))
     if request.setup:
-        parts.append(f"The sandbox is prepared with:\n{_bullets(request.setup)}")
-    parts.append(_note_on_network(request.sandbox.allowed_hosts))
-    if commands := [service.command for service in request.services]:
-        parts.append(
-            f"These services are started in your sandbox and for the checks, and log to "
-            f"{SERVICES_FOLDER}/N.log:\n{_bullets(commands)}"
-        )
+        parts.append(f"The sandbox is prepared with:\n{bullets(request.setup)}")
+    parts += facts.network_and_services(request)
     if request.checks:
         then = "the set-up runs on them, and " if has_setup(request) else "and "
         parts.append(
             f"When you answer, your changes are applied to a fresh copy of the workspace, {then}"
-            f"these checks must pass there, with no network:\n{_bullets(request.checks)}"
+            f"these checks must pass there, with no network:\n{bullets(request.checks)}"
         )
         parts.append(_note_on_tests(request))
     if protected := ", ".join(request.protected_paths):
@@ -261,17 +257,6 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
     return "\n\n".join(filter(None, parts))
 
 
-def _note_on_network(hosts: Sequence[str]) -> str:
-    if not hosts:
-        return ""
-    named = "any public host" if "*" in hosts else f"only these hosts: {', '.join(hosts)}"
-    return (
-        "Your commands have a network, through the proxy that $https_proxy names, which package "
-        f"managers, git and curl use by themselves. They may reach {named}. If the proxy refuses "
-        "a host, the command's result says so."
-    )
-
-
 def _note_on_tests(request: pb.RunTaskRequest) -> str:
     if request.no_default_protected_paths:
         return "You may change the tests where the goal needs it."
@@ -282,10 +267,6 @@ def _note_on_tests(request: pb.RunTaskRequest) -> str:
         "settings and scripts put back, and no test that runs now may go or be skipped."
         + (exception if editable else "")
     )
-
-
-def _bullets(commands: Sequence[str]) -> str:
-    return "\n".join(f"- `{command}`" for command in commands)
 
 
 def _pack(files: Mapping[str, bytes]) -> bytes:

@@ -21,6 +21,7 @@ from agent_service.journal.trials import Runs, Trial
 from agent_service.model.protocol import AssistantMessage, ToolMessage, UserMessage
 from agent_service.model.stored import decode
 from agent_service.store.events import Events
+from agent_service.text import without_instruction_tags
 from workcell.agent import v1 as pb
 
 BASELINE = "baseline"
@@ -114,7 +115,7 @@ class State:
         self.sequence, self.elapsed = event.sequence, metadata.elapsed
         self.keys.add(metadata.key)
         if metadata.sub_agent:
-            goal = event.user_message.text
+            goal = without_instruction_tags(event.user_message.text)
             child = Conversation(
                 event.parent_call_id, goal, [UserMessage(goal)], metadata.sub_agent
             )
@@ -131,7 +132,8 @@ class State:
             case "compacted":
                 done = event.compacted
                 self.spending.add(usage_from_proto(done.usage))
-                conversation.compact(done.summary, done.messages_replaced, metadata.pinned)
+                summary = without_instruction_tags(done.summary)
+                conversation.compact(summary, done.messages_replaced, metadata.pinned)
             case "user_message":
                 self._message(conversation, event.user_message.text, metadata.topic)
             case "context_added":
@@ -211,6 +213,7 @@ class State:
             self._brief(metadata.briefing)
 
     def _brief(self, text: str) -> None:
+        text = without_instruction_tags(text)
         self._briefing = "\n\n".join(filter(None, [self._briefing, text]))
         self.main.add_to_last_message(text)
 
@@ -224,6 +227,7 @@ class State:
         conversation.truncated = metadata.truncated
 
     def _message(self, conversation: Conversation, text: str, topic: Topic | None) -> None:
+        text = text if topic == FROM_CALLER else without_instruction_tags(text)
         conversation.add_user_message(text)
         self.message_counts[topic] += 1
         if topic == FROM_CALLER:

@@ -6,8 +6,11 @@ from collections.abc import Callable, Collection
 
 from google.protobuf.duration_pb2 import Duration
 
+from agent_service.text import bullets
 from agent_service.workspace.sandbox_client import SandboxHandle
+from agent_service.workspace.services import SERVICES_FOLDER
 from workcell._server.masking import Masker
+from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
 MAX_TOP_ENTRIES = 80
@@ -32,6 +35,24 @@ _MARK = "\x1e"
 _ASK = f"""ask() {{ said=$(eval "$2" 2>&1) && printf '{_MARK}%s\\n%s\\n' "$1" "$said"; }}"""
 _GIT_QUESTION = "[ -e .git ] && git rev-list --count HEAD"
 _VERSION = re.compile(r"^(?!Picked up ).*\d\.?\d.*", re.MULTILINE)
+
+
+def network_and_services(request: pb.RunTaskRequest) -> list[str]:
+    """Paragraphs for the first message of each agent that works in the task's sandbox."""
+    parts = []
+    if hosts := request.sandbox.allowed_hosts:
+        named = "any public host" if "*" in hosts else f"only these hosts: {', '.join(hosts)}"
+        parts.append(
+            "Your commands have a network, through the proxy that $https_proxy names, which "
+            f"package managers, git and curl use by themselves. They may reach {named}. If the "
+            "proxy refuses a host, the command's result says so."
+        )
+    if commands := [service.command for service in request.services]:
+        parts.append(
+            "These services are started in your sandbox and for the checks, and log to "
+            f"{SERVICES_FOLDER}/N.log:\n{bullets(commands)}"
+        )
+    return parts
 
 
 def top_of_tree(paths: Collection[str], may_show: Callable[[str], bool], masker: Masker) -> str:

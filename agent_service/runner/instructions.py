@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from agent_service.model.protocol import ToolCall
 from agent_service.path_patterns import workspace_path
+from agent_service.text import INSTRUCTIONS_TAG, without_instruction_tags
 from agent_service.tools.builtin.reading import encoding_of
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._server.workdir import DEFAULT_WORKDIR
@@ -20,7 +21,6 @@ MAX_SCRIPT_CHARS = 8000
 MAX_CHANGES_OF_FOLDER = 4
 MAX_DEPTH = 16
 
-_TAG = "project_instructions"
 _WORD = re.compile(r"""[^\s"'`;&|<>()=:,]+""")
 _CHANGE_OF_FOLDER = re.compile(rf"""\b(?:cd|pushd) +["']?({_WORD.pattern})""")
 
@@ -73,8 +73,8 @@ def shown(path: str, text: str, max_chars: int) -> str:
         text = (
             f"{kept}\n[The file is longer. If you need the rest, read it from about line {line}.]"
         )
-    text = re.sub(rf"<(?=\s*/?\s*{_TAG})", "&lt;", text, flags=re.IGNORECASE)
-    return f"<{_TAG} path={_quoted(path)}>\n{text.strip()}\n</{_TAG}>"
+    text = without_instruction_tags(text).strip()
+    return f"<{INSTRUCTIONS_TAG} path={_quoted(path)}>\n{text}\n</{INSTRUCTIONS_TAG}>"
 
 
 def withdrawn(path: str) -> str:

@@ -18,6 +18,7 @@ from agent_service.model.protocol import AssistantMessage
 from agent_service.runner import facts, instructions
 from agent_service.runner.model_turn import model_request
 from agent_service.runner.run import Run
+from agent_service.text import without_instruction_tags
 from agent_service.tools.builtin.reading import list_dir, read_file
 from agent_service.tools.permissions.policy import ALLOW
 from agent_service.tools.tool import Tool
@@ -102,7 +103,7 @@ class ProjectContext:
         if lines := list(filter(None, [top, *programs])):
             text = "\n".join(["About the project, before any change of yours:", *lines])
             if self._is_new(FACTS, text):
-                await self._add(FACTS, text, _digest(text))
+                await self._add(FACTS, without_instruction_tags(text), _digest(text))
 
     async def _entered(self, tree: _Tree) -> list[str]:
         """The new folders of the latest calls that have instructions, or may have."""

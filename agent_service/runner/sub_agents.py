@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.metadata import EventMetadata, SubAgent
+from agent_service.runner import facts
 from agent_service.runner.run import Run
 from agent_service.tools.tool import ToolError
 
@@ -26,6 +27,7 @@ async def run_sub_agent(
 ) -> str:
     if call.id not in run.state.conversations:
         brief = _BRIEF.format(limits=" You can only read." if read_only else "", goal=goal)
+        brief = "\n\n".join([brief, *facts.network_and_services(run.request)])
         opening = EventMetadata(sub_agent=_describe(run, parent, read_only, cheaper))
         await run.journal.add_message(call.id, brief, opening)
     try:

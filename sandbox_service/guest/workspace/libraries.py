@@ -1,7 +1,7 @@
 """Which paths outside the workspace are installed libraries, which a reader may be let into.
 
-The list leaves out the rest of the home folder, /tmp and /etc, where a setup or an image may have
-left a token.
+The list leaves out the rest of the home folder and /tmp, and all of /etc, where a setup or an
+image may have left a token.
 """
 
 import os
@@ -19,15 +19,19 @@ _OTHER_LIBRARIES = re.compile(
     r"|/\.?cargo/(registry/src|git/checkouts/[^/]+/[^/]+)/"
     r"|/\.m2/repository/|/\.gradle/caches/modules-2/"
 )
-# A package that was installed from git may have a token in its remote's URL.
-_NEVER = re.compile(rf"^(/proc|/sys|/dev|{re.escape(STATE)}|{re.escape(TOOLBOX_MOUNT)})/|/\.git/")
+_NEVER = re.compile(rf"^(/(proc|sys|dev|etc|run)|{re.escape(STATE)}|{re.escape(TOOLBOX_MOUNT)})/")
+# Names that may hold a token. A package that was installed from git has its remote's URL, and
+# Maven and npm keep their global settings among their own files.
+CLOSED_NAMES = (".git", ".netrc", ".npmrc", "npmrc", "pip.conf", "settings.xml")
 
 
 def is_library(real: str) -> bool:
     path = f"{real}/"
     if is_in_workspace(real):
         return bool(_PACKAGES.search(path, len(WORKSPACE)))
-    return not _NEVER.search(path) and bool(_PACKAGES.search(path) or _OTHER_LIBRARIES.search(path))
+    if _NEVER.search(path) or not set(CLOSED_NAMES).isdisjoint(real.split("/")):
+        return False
+    return bool(_PACKAGES.search(path) or _OTHER_LIBRARIES.search(path))
 
 
 def resolve_for_reading(path: str, allow_libraries: bool, allow_outside: bool = False) -> str:

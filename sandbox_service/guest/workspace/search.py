@@ -14,7 +14,7 @@ from ..frames import RpcError
 from ..layout import DRAFT_PREFIX, WORKSPACE, tool
 from .context import Context, Json, clipped, is_in_workspace, shown
 from .files import MAX_LISTING_BYTES, open_regular
-from .libraries import is_library, resolve_for_reading
+from .libraries import CLOSED_NAMES, is_library, resolve_for_reading
 from .programs import Program, ProgramError, running
 
 if TYPE_CHECKING:
@@ -142,6 +142,8 @@ def _from_folder(folder: str, pattern: str) -> str:
 def _rg(folder: str, options: list[str], target: str) -> Iterator[Program]:
     if is_library(folder):  # A virtual environment has a .gitignore that names all of it.
         options = [*options, "--no-ignore"]
+    if not is_in_workspace(folder):
+        options = [*options, *(f"--glob=!{name}" for name in CLOSED_NAMES)]
     argv = [*tool("rg"), *_OPTIONS, *options, "--glob=!.git", f"--glob=!{DRAFT_PREFIX}*", target]
     try:
         with running(argv, folder, SEARCH_SECONDS, good_codes=(0, 1)) as program:
