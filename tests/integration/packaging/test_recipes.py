@@ -88,7 +88,8 @@ async def test_the_readmes_outputs_and_picture_are_those_of_a_run(tmp_path):
 
 
 async def test_the_readmes_first_screen(environment, tmp_path):
-    make, grpcurl = examples(README, "sh")
+    make, grpcurl, publish = examples(README, "sh")
+    assert publish == examples("guides/pull-requests.md", "sh")[0]  # which test_bot.py runs
     demo = make.replace("make test", "make --dry-run test")
     assert re.search("verified.*pytest", await printed_by(demo, cwd=ROOT, env=environment), re.S)
 
