@@ -39,15 +39,23 @@ def task_request(message: a2a.Message, key: str) -> pb.RunTaskRequest:
     data = [json.dumps(each, ensure_ascii=False) for each in _data_of(message)]
     request.context = "\n\n".join(filter(None, [request.context, *data]))
     for part in message.parts:
-        if part.HasField("raw") and part.media_type in IMAGE_TYPES:
+        if _is_image(part):
             request.images.append(part.raw)
         elif part.HasField("url") or (part.HasField("raw") and not part.filename):
             raise ContentTypeNotSupportedError("Send a file as its bytes, with a filename.")
-        elif part.filename and not part.HasField("data"):
+        elif is_file(part):
             request.workspace.files[part.filename] = part.raw or part.text.encode()
     context_id = message.context_id or str(uuid.uuid5(uuid.NAMESPACE_URL, request.request_id))
     request.labels.update({CONTEXT_LABEL: context_id, MESSAGE_LABEL: key})
     return request
+
+
+def is_file(part: a2a.Part) -> bool:
+    return bool(part.filename) and not (part.HasField("data") or _is_image(part))
+
+
+def _is_image(part: a2a.Part) -> bool:
+    return part.HasField("raw") and part.media_type in IMAGE_TYPES
 
 
 def answer_request(message: a2a.Message, task: pb.Task) -> pb.AnswerToolCallRequest | None:

@@ -25,6 +25,7 @@ from starlette.routing import Route
 from agent_service.frontends.a2a import conversion
 from agent_service.frontends.http.streams import SlowJson
 from agent_service.frontends.rpc import RpcClient
+from agent_service.request_rules import require
 from agent_service.settings import HttpSettings
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError, NotFoundError, WorkcellError
@@ -275,6 +276,11 @@ async def _start(calls: RpcClient, message: a2a.Message) -> pb.Task:
 async def _request(calls: RpcClient, message: a2a.Message, key: str) -> pb.RunTaskRequest:
     request = conversion.task_request(message, key)
     request.continue_task_id = request.continue_task_id or await _predecessor(calls, message, key)
+    require(
+        not (request.continue_task_id and any(map(conversion.is_file, message.parts))),
+        "A follow-up's files would replace the whole workspace. Send their content as text, or to "
+        "replace it, give `workspace` in metadata.workcell.",
+    )
     return request
 
 

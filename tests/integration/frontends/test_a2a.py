@@ -96,6 +96,9 @@ async def test_a_follow_up_goes_on_from_its_context_and_is_safe_to_repeat(fronte
     assert [task.id for task in listed.tasks] == [second.task.id, first.task.id]
     with pytest.raises(errors.UnsupportedOperationError, match="contextId"):
         await send(blocking, message("More.", task_id=first.task.id))
+    log = a2a.Part(filename="error.log", raw=b"Oh no.")
+    with pytest.raises(errors.InvalidParamsError, match="whole workspace"):
+        await send(blocking, message(frontend.script([DONE]), log, **context))
 
 
 async def test_a_list_is_counted_and_ordered_by_the_last_change_of_status(frontend, blocking):
