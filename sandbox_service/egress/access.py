@@ -122,8 +122,8 @@ class Access:
         is_operators: bool = False,
     ) -> None:
         self.resolver = Resolver()
-        self.proofs: dict[tuple[str, int], asyncio.Task[None]] = {}
-        """By host and port: recent checks that a name which only a proxy resolves is public."""
+        self.unresolved: set[str] = set()
+        """Behind a proxy, the names for which the name server has lately kept the gate waiting."""
         self._is_operators = is_operators
         self.contacts = ContactLog()
         self.buffers = asyncio.Semaphore(MAX_BUFFERED_BODIES)

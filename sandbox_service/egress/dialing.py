@@ -6,7 +6,7 @@ import ssl
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from sandbox_service.egress.access import Access, Tunnel, unreachable
+from sandbox_service.egress.access import Access, Tunnel, refusal, unreachable
 from sandbox_service.egress.connections import Server, Socket
 from sandbox_service.egress.upstream import UpstreamProxy
 
@@ -15,6 +15,10 @@ CONNECT_SECONDS = 10
 TUNNEL_SECONDS = 30
 
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
+_NO_CERTIFICATE = (
+    "behind a proxy, it must answer with TLS and a valid certificate. If it can't, the operator "
+    "names it in WORKCELL_EGRESS_HOSTS or NO_PROXY"
+)
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -26,6 +30,9 @@ class Route:
     proxy: UpstreamProxy | None = None
     is_forwarded: bool = False
     """The proxy takes whole requests, as most allow no tunnel for plain HTTP."""
+    needs_certificate: bool = False
+    """The proxy may take the name to a private server, which has no certificate for it. So each
+    connection must be one on which the gate itself has checked the certificate."""
 
 
 class DialError(Exception):
@@ -47,16 +54,26 @@ def authority(host: str, port: int | None = None) -> str:
 async def connect(
     route: Route, access: Access, tunnel: Tunnel, trust: ssl.SSLContext | None, *, tls: bool
 ) -> Server:
+    port = tunnel.port
+    if route.needs_certificate and not tls and port == 80:
+        port, tls = 443, True
     try:
-        streams = await dial(route, tunnel.host, tunnel.port, trust, tls=tls)
+        if route.needs_certificate and not tls:
+            raise NoServerError
+        streams = await dial(route, tunnel.host, port, trust, tls=tls)
     except DialError as error:
-        failure = unreachable(tunnel.host, str(error))
+        # One message for all of these, or a command could list a private network's servers.
+        if route.needs_certificate and isinstance(error, NoServerError):
+            failure = refusal(tunnel.host, access, _NO_CERTIFICATE)
+        else:
+            failure = unreachable(tunnel.host, str(error))
         raise access.contacts.note_error(tunnel.host, failure) from None
     server = Server(Socket(*streams, access, tunnel.host), access, tunnel)
     if route.is_forwarded:
-        port = None if tunnel.port == 80 else tunnel.port
         server.proxy = route.proxy
-        server.origin = f"http://{authority(route.targets[0], port)}".encode()
+        server.origin = (
+            f"http://{authority(route.targets[0], None if port == 80 else port)}".encode()
+        )
     return server
 
 

@@ -22,7 +22,7 @@ import httpx
 
 from sandbox_service.egress import connections, dialing
 from sandbox_service.egress.access import Access, Tunnel, error_response
-from sandbox_service.egress.connections import ByteStream, Connector, Paced, Server, copy, relay
+from sandbox_service.egress.connections import ByteStream, Paced, Server, copy, relay
 from sandbox_service.egress.dialing import Route
 from sandbox_service.egress.interception import MAX_HEAD_BYTES, Interceptor, Peer
 from sandbox_service.egress.routing import Router
@@ -70,7 +70,8 @@ class Gate:
     ) -> None:
         self._settings = settings
         self._authority_seed = authority_seed
-        self.router = Router(settings, proxies or UpstreamProxies(), self._trust, host_networks)
+        self.router = Router(settings, proxies or UpstreamProxies(), host_networks)
+        self._is_behind_proxy = bool(proxies and proxies.all)
         self._private_roots = read_authorities(settings.sandbox_ca) if settings.sandbox_ca else ""
         self._client_context = cache(partial(client_context, self._private_roots))
 
@@ -83,6 +84,7 @@ class Gate:
 
     def authorities(self, *, intercepts: bool) -> str:
         """The certificates, in PEM, that a command must trust besides its image's."""
+        intercepts |= self._is_behind_proxy
         return self._private_roots + (self._authority.certificate if intercepts else "")
 
     async def _trust(self) -> ssl.SSLContext:
@@ -106,7 +108,7 @@ class Gate:
         )
 
     async def connect(self, route: Route, access: Access, tunnel: Tunnel, *, tls: bool) -> Server:
-        needs_trust = tls or (route.proxy and route.proxy.is_tls)
+        needs_trust = tls or route.needs_certificate or (route.proxy and route.proxy.is_tls)
         trust = await self._trust() if needs_trust else None
         return await dialing.connect(route, access, tunnel, trust, tls=tls)
 
@@ -130,7 +132,8 @@ class Gate:
         reach = partial(self.connect, route, access, tunnel)
         client.unread(request.first_bytes)
         # A proxy must get only requests that were read here, or a second one could name any host.
-        if not route.is_forwarded and not access.must_intercept(tunnel, is_tls=request.is_tunnel):
+        is_read = route.is_forwarded or route.needs_certificate
+        if not is_read and not access.must_intercept(tunnel, is_tls=request.is_tunnel):
             tunnel.may_upload = True
             with closing(await reach(tls=False)) as server:
                 if request.is_tunnel:
@@ -138,19 +141,23 @@ class Gate:
                 await relay(client, server, copy if request.is_tunnel else _last_answer)
         elif request.is_tunnel:
             await client.write(_ESTABLISHED)
-            await self._open_tunnel(client, reach, access, tunnel)
+            await self._open_tunnel(client, route, access, tunnel)
         else:
             await Interceptor(client, reach, access, tunnel, is_tls=False).run()
 
     async def _open_tunnel(
-        self, client: Paced, reach: Connector, access: Access, tunnel: Tunnel
+        self, client: Paced, route: Route, access: Access, tunnel: Tunnel
     ) -> None:
         """A host that is open to uploads stays open to protocols other than TLS and HTTP."""
-        host = tunnel.host
-        start = await _peek(client, GREETING_SECONDS if access.allows_uploads(host) else None)
+        host, reach = tunnel.host, partial(self.connect, route, access, tunnel)
+
+        def may_relay() -> bool:
+            return access.allows_uploads(host) and not route.needs_certificate
+
+        start = await _peek(client, GREETING_SECONDS if may_relay() else None)
         if start is None:
             with closing(await reach(tls=False)) as server:
-                if await _speaks_first(server, client) and access.allows_uploads(host):
+                if await _speaks_first(server, client) and may_relay():
                     tunnel.may_upload = True
                     return await relay(client, server)
             start = await _peek(client)
@@ -160,7 +167,7 @@ class Gate:
         takes_credential = access.must_intercept(tunnel, is_tls=is_tls) and (
             is_tls or _HTTP_START.match(start)
         )
-        if access.allows_uploads(host) and not takes_credential:
+        if may_relay() and not takes_credential:
             tunnel.may_upload = True
             with closing(await reach(tls=False)) as server:
                 return await relay(client, server)

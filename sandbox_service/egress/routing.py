@@ -1,14 +1,11 @@
 """Decides whether a host may be reached, and by which addresses or proxy."""
 
 import asyncio
-import ssl
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial
 from ipaddress import ip_network
 
 from sandbox_service.egress.access import Access, refusal, unreachable
-from sandbox_service.egress.dialing import DialError, NoServerError, Route, dial
+from sandbox_service.egress.dialing import Route
 from sandbox_service.egress.resolver import interface_networks
 from sandbox_service.egress.rules import (
     Address,
@@ -19,17 +16,17 @@ from sandbox_service.egress.rules import (
     unwrapped,
 )
 from sandbox_service.egress.settings import EgressSettings
-from sandbox_service.egress.upstream import UpstreamProxies, UpstreamProxy
+from sandbox_service.egress.upstream import UpstreamProxies
 from workcell._server.hosts import is_name
 from workcell.errors import WorkcellError
 
 MAX_ADDRESSES = 4  # of one name, tried in turn
 # Behind a proxy, the name server may never answer for a public name.
 RESOLVE_BEHIND_PROXY_SECONDS = 5
-KEEP_PROOF_SECONDS = 300
+KEEP_UNRESOLVED_SECONDS = 300
 
 _NOT_PUBLIC = "it has no public address, nor one in WORKCELL_EGRESS_PRIVATE_ADDRESSES"
-_NOT_PROVEN = (
+_NOT_KNOWN = (
     f"{_NOT_PUBLIC}. If only the proxy can resolve it, the operator names it in "
     "WORKCELL_EGRESS_HOSTS"
 )
@@ -40,14 +37,12 @@ class Router:
         self,
         settings: EgressSettings,
         proxies: UpstreamProxies,
-        trust: Callable[[], Awaitable[ssl.SSLContext]],
         host_networks: Callable[[], Awaitable[list[Network]]] | None,
     ) -> None:
         self._hosts = settings.egress_hosts
         self._listed = [ip_network(text) for text in settings.egress_private_addresses]
         self._own = [ip_network(text) for text in settings.egress_own_addresses]
         self._proxies = proxies
-        self._trust = trust
         self._host_networks = host_networks
 
     async def route(self, host: str, port: int, access: Access, *, is_tunnel: bool) -> Route:
@@ -59,8 +54,9 @@ class Router:
             if not matches(self._hosts, host):
                 raise refusal(host, access, "it is not in the operator's WORKCELL_EGRESS_HOSTS")
             if proxy := self._proxies.choose(host, port, is_tunnel=is_tunnel):
-                target = await self._target_for(proxy, host, port, access)
-                return Route([target], proxy, is_forwarded=not is_tunnel)
+                if target := await self._target_for(host, port, access):
+                    return Route([target], proxy, is_forwarded=not is_tunnel)
+                return Route([host], self._proxies.for_tunnels or proxy, needs_certificate=True)
             return Route(await self._addresses(host, port, access))
         except WorkcellError as error:
             access.contacts.note_error(host, error)
@@ -92,52 +88,38 @@ class Router:
             if is_reachable(each, self._listed, own) and unwrapped(each) not in proxies
         ]
 
-    async def _target_for(self, proxy: UpstreamProxy, host: str, port: int, access: Access) -> str:
-        """The proxy gets the name where that is safe, since its own rules go by names."""
-        addresses = None
-        if (host, port) not in access.proofs:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(RESOLVE_BEHIND_PROXY_SECONDS if is_name(host) else None):
-                    addresses = await access.resolver.addresses(host)
-        if not addresses and is_name(host):
-            if (host, port) not in access.proofs:
-                access.proofs[host, port] = asyncio.create_task(
-                    self._prove_public(proxy, host, port, access)
-                )
-                access.proofs[host, port].add_done_callback(partial(_expire, access, host, port))
-            await asyncio.shield(access.proofs[host, port])
-            return host
-        reachable = await self._reachable(addresses or [], port, access)
-        if not reachable:
-            raise refusal(host, access, _NOT_PROVEN)
-        return host if len(reachable) == len(addresses or ()) else reachable[0]
+    async def _target_for(self, host: str, port: int, access: Access) -> str | None:
+        """What to ask the proxy for, or None if only the server's certificate can vouch for it.
 
-    async def _prove_public(
-        self, proxy: UpstreamProxy, host: str, port: int, access: Access
-    ) -> None:
-        """For a name that only the proxy can resolve.
-
-        Anyone can point a name of theirs at a private address, but the server there then has no
-        certificate for it.
+        A proxy's own rules go by names. But it looks a name up again, and whoever runs the name's
+        DNS can then answer with a private address.
         """
-        if matches((pattern for pattern in self._hosts if pattern != "*"), host):
-            return
-        if looks_internal(host):
-            raise refusal(host, access, _NOT_PROVEN)
-        if access.is_named_by_operator(host):
-            return
-        route, trust = Route([host], self._proxies.for_tunnels or proxy), await self._trust()
-        try:
-            _, writer = await dial(route, host, 443 if port == 80 else port, trust, tls=True)
-        except NoServerError:
-            raise refusal(host, access, _NOT_PROVEN) from None
-        except DialError as error:
-            raise unreachable(host, str(error)) from None
-        writer.transport.abort()
+        named = (pattern for pattern in self._hosts if pattern != "*")
+        is_listed = matches(named, host)
+        is_trusted = is_listed or access.is_named_by_operator(host)
+        addresses = await _look_up_briefly(host, access)
+        if not addresses and is_name(host):
+            if looks_internal(host) and not is_listed:
+                raise refusal(host, access, _NOT_KNOWN)
+            return host if is_trusted else None
+        reachable = await self._reachable(addresses, port, access)
+        if not reachable:
+            raise refusal(host, access, _NOT_KNOWN)
+        if len(reachable) < len(addresses) or not is_name(host):
+            return reachable[0]
+        if is_trusted:
+            return host
+        return None if port in (80, 443) else reachable[0]
 
 
-def _expire(access: Access, host: str, port: int, proof: asyncio.Task[None]) -> None:
-    if proof.cancelled() or proof.exception():
-        del access.proofs[host, port]
-    else:
-        asyncio.get_running_loop().call_later(KEEP_PROOF_SECONDS, access.proofs.pop, (host, port))
+async def _look_up_briefly(host: str, access: Access) -> list[Address]:
+    if host in access.unresolved:
+        return []
+    try:
+        async with asyncio.timeout(RESOLVE_BEHIND_PROXY_SECONDS if is_name(host) else None):
+            return await access.resolver.addresses(host) or []
+    except TimeoutError:
+        access.unresolved.add(host)
+        loop = asyncio.get_running_loop()
+        loop.call_later(KEEP_UNRESOLVED_SECONDS, access.unresolved.discard, host)
+        return []

@@ -13,8 +13,11 @@ TOKEN = base64.b64encode(f"staff:{PASSWORD}".encode())
 
 @asynccontextmanager
 async def company_proxy(ports, tls=None):
-    """It connects only to these ports, and obeys every request of a connection."""
-    asked, writers = [], []
+    """It connects only to these ports, and obeys every request of a connection.
+
+    `leads_to` maps a port that it is asked for to the ones that its next connections get.
+    """
+    asked, writers, leads_to = [], [], {}
 
     async def pipe(reader, writer):
         with suppress(OSError):
@@ -34,15 +37,16 @@ async def company_proxy(ports, tls=None):
         method, target, _ = head.decode().split(" ", 2)
         asked.append(f"{method} {target}")
         url = urlsplit(target if "://" in target else f"//{target}")
+        port = leads_to[url.port].pop(0) if leads_to.get(url.port) else url.port
         has_password = b"Proxy-Authorization: Basic %s\r\n" % TOKEN in head
-        if not has_password or url.port not in ports or url.path == "/blocked":
-            status = 407 if not has_password else 403 if url.port in ports else 503
+        if not has_password or port not in ports or url.path == "/blocked":
+            status = 407 if not has_password else 403 if port in ports else 503
             # Its error pages quote the request, as some real ones do.
             writer.write(
                 b"HTTP/1.1 %d No\r\nContent-Length: %d\r\n\r\n" % (status, len(head)) + head
             )
             return True
-        server_reader, server = await asyncio.open_connection("127.0.0.1", url.port)
+        server_reader, server = await asyncio.open_connection("127.0.0.1", port)
         writers.append(server)
         if method == "CONNECT":
             writer.write(b"HTTP/1.1 200 Connected\r\n\r\n")
@@ -61,6 +65,7 @@ async def company_proxy(ports, tls=None):
     try:
         yield SimpleNamespace(
             asked=asked,
+            leads_to=leads_to,
             address=address,
             variables={"https_proxy": url, "http_proxy": url, "no_proxy": "nothing.invalid"},
         )

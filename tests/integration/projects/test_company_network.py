@@ -50,7 +50,7 @@ async def test_every_kind_of_connection_goes_through_the_proxy(registry, tmp_pat
 
         async def fetch(url):
             proxy.asked.clear()
-            reply = await stub.Fetch(sandbox_pb.FetchRequest(url=url, allowed_hosts=["*"]))
+            reply = await stub.Fetch(sandbox_pb.FetchRequest(url=url, allowed_hosts=["localhost"]))
             return reply.body, proxy.asked
 
         assert await run(f"curl -sS {registry.url}/open") == ("open", [secure])
@@ -68,6 +68,19 @@ async def test_every_kind_of_connection_goes_through_the_proxy(registry, tmp_pat
         assert all("Proxy-Authorization" in str(each) for each in seen)
     everything = f"{seen} {service.log()} {[dict(each.headers) for each in registry.requests]}"
     assert not any(text in everything for text in (PASSWORD, TOKEN.decode(), "Traceback"))
+
+
+@pytest.mark.slow
+async def test_a_command_trusts_the_gate_where_it_checks_a_certificate_for_it(registry, tmp_path):
+    async with (
+        company_proxy(registry.ports) as proxy,
+        private_service(tmp_path, **registry.settings | LOOPBACK | proxy.variables) as (_, stub),
+        new_workspace(stub, env=THROUGH_THE_GATE) as box,
+    ):
+        proxy.leads_to[443] = [urlsplit(registry.url).port] * 2
+        script = "curl -sS https://localhost/open http://localhost/open"
+        assert await box.sh(script, allowed_hosts=["*"]) == "openopen"
+    assert proxy.asked == ["CONNECT localhost:443"] * 2
 
 
 @pytest.mark.slow

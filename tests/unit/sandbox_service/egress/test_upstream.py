@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import ssl
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -18,12 +20,16 @@ from tests.support.registry import server_context
 from tests.support.web import serving
 from workcell.errors import ConfigurationError
 
-KNOWN = {"private.test": ["127.0.0.1"], "mixed.test": ["::1", "127.0.0.1"]}
+KNOWN = {
+    "private.test": ["127.0.0.1"],
+    "mixed.test": ["::1", "127.0.0.1"],
+    "known.test": ["127.0.0.2"],
+}
 
 
 @pytest.fixture
 async def network(tmp_path, monkeypatch):
-    """Only `public.test` has a certificate, and only the proxy can resolve it."""
+    """`secure` has a certificate for `known.test`, and `public.test` that only the proxy knows."""
 
     def name_server(host, *arguments, real=socket.getaddrinfo, **options):
         if host == "127.0.0.1":
@@ -36,9 +42,12 @@ async def network(tmp_path, monkeypatch):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     (tmp_path / "page").write_text("hello")
-    tls = server_context(authority, "public.test")
-    with serving(tmp_path) as plain, serving(tmp_path, tls) as secure:
-        async with company_proxy({plain.server_port, secure.server_port}) as proxy:
+    with (
+        serving(tmp_path) as plain,
+        serving(tmp_path, server_context(authority, "public.test", "known.test")) as secure,
+        serving(tmp_path, server_context(authority, "wiki.internal")) as inner,
+    ):
+        async with company_proxy({each.server_port for each in (plain, secure, inner)}) as proxy:
 
             def gate(variables=None, **settings):
                 proxies = UpstreamProxies.from_environment(proxy.variables | (variables or {}))
@@ -46,7 +55,12 @@ async def network(tmp_path, monkeypatch):
                 return Gate(settings, bytes(32), None, proxies)
 
             yield SimpleNamespace(
-                gate=gate, proxy=proxy, plain=plain.server_port, secure=secure.server_port
+                gate=gate,
+                proxy=proxy,
+                plain=plain.server_port,
+                secure=secure.server_port,
+                inner=inner.server_port,
+                private_requests=lambda: plain.requests + inner.requests,
             )
 
 
@@ -65,13 +79,60 @@ async def ask(gate, line, hosts=("*",), then="", is_operators=False):
     return b"".join(received).decode()
 
 
-async def test_a_name_that_only_the_proxy_resolves_must_show_its_certificate(network):
-    gate = network.gate()
-    assert " 200 " in await ask(gate, f"CONNECT public.test:{network.secure}")
-    assert network.proxy.asked == [f"CONNECT public.test:{network.secure}"] * 2
+async def get_through_tunnel(gate, host, *, tls=True):
+    """As a client that accepts any certificate."""
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours)
+    gates_reader, gates_writer = await asyncio.open_connection(sock=theirs)
 
-    # A stranger's name that leads to a private server, with TLS and without.
-    assert "certificate fails" in await ask(gate, f"CONNECT stranger.test:{network.secure}")
+    async def serve():
+        async def write(data):
+            gates_writer.write(data)
+
+        with closing(gates_writer):
+            connection = SimpleNamespace(read=lambda: gates_reader.read(65536), write=write)
+            await gate.serve(connection, gate.access(["*"]))
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(serve())
+        with closing(writer):
+            writer.write(f"CONNECT {host}:443 HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+            await reader.readuntil(b"\r\n\r\n")
+            if tls:
+                careless = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                careless.check_hostname, careless.verify_mode = False, ssl.CERT_NONE
+                await writer.start_tls(careless)
+            writer.write(b"GET /page HTTP/1.0\r\n\r\n")
+            return (await reader.read()).decode()
+
+
+@pytest.mark.parametrize("host", ["public.test", "known.test"])
+async def test_a_name_that_the_proxy_comes_to_resolve_to_a_private_server_leads_nowhere(
+    network, host
+):
+    gate, leads_to = network.gate(egress_private_addresses=["127.0.0.2"]), network.proxy.leads_to
+    leads_to[443] = [network.secure, network.inner, network.inner]
+    assert "hello" in await get_through_tunnel(gate, host)
+    assert "certificate fails" in await get_through_tunnel(gate, host)
+
+    leads_to[443] = [network.plain] * 2
+    assert " 403 " in await get_through_tunnel(gate, host, tls=False)
+
+    leads_to[443], leads_to[80] = [network.secure, network.plain], [network.plain] * 2
+    assert "hello" in await ask(gate, f"GET http://{host}/page")
+    assert " 403 " in await ask(gate, f"GET http://{host}/page")
+    assert not network.private_requests()
+    assert {*network.proxy.asked} == {f"CONNECT {host}:443"}
+
+
+async def test_on_another_port_the_proxy_gets_the_address_that_was_checked(network):
+    gate = network.gate(egress_private_addresses=["127.0.0.2"])
+    assert " 200 " in await ask(gate, f"CONNECT known.test:{network.plain}")
+    assert network.proxy.asked == [f"CONNECT 127.0.0.2:{network.plain}"]
+
+
+async def test_a_name_that_only_the_proxy_resolves_needs_tls_or_the_operators_word(network):
+    gate = network.gate()
     url = f"http://stranger.test:{network.plain}/page"
     for hosts, is_operators in [(["*"], True), (["*.test"], True), (["stranger.test"], False)]:
         assert " 403 " in await ask(gate, f"GET {url}", hosts, is_operators=is_operators)
@@ -97,7 +158,8 @@ async def test_the_proxy_gets_one_request_and_no_choice_of_a_refused_address(net
     gate, port = network.gate(egress_private_addresses=["127.0.0.1"]), network.plain
     second = f"GET http://other.test:{port}/page HTTP/1.1\r\nHost: other.test\r\n\r\n"
     for host in ("private.test", "mixed.test"):
-        assert "hello" in await ask(gate, f"GET http://{host}:{port}/page", [host], second)
+        line = f"GET http://{host}:{port}/page"
+        assert "hello" in await ask(gate, line, [host], second, is_operators=True)
     assert network.proxy.asked == [
         f"GET http://{host}:{port}/page" for host in ("private.test", "127.0.0.1")
     ]
