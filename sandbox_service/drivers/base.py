@@ -24,6 +24,7 @@ class ImageInfo:
     env: dict[str, str]
     volumes: list[str]
     user: str = ""  # As a Dockerfile's USER has it.
+    workdir: str = ""  # Its WORKDIR.
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,9 @@ class Caches:
             if not self._record(name).exists():
                 self._touch(name)
         long_ago = time.time() - UNUSED_SECONDS
+        for record in {*self._folder.glob("*")} - {*map(self._record, names)}:
+            if record.stat().st_mtime < long_ago:  # What it stood for was removed in another way.
+                record.unlink()
         return [name for name in names if self._record(name).stat().st_mtime < long_ago]
 
     def _touch(self, name: str) -> None:

@@ -13,12 +13,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from docker.errors import NotFound
 
 from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.drivers.docker.engine import Engine
+from sandbox_service.drivers.docker.private_files import is_credential, is_open, readable
 from sandbox_service.guest import accounts, layout
 from sandbox_service.guest.accounts import Account
 from sandbox_service.settings import MIB
@@ -26,9 +28,10 @@ from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 from workcell.errors import InvalidArgumentError
 
 # Raise it when the layer changes, so that no older derived image is taken for a current one.
-VERSION = 2
+VERSION = 3
 USER_ID = 1000
 USER_LABEL, HOME_LABEL = "workcell.user", "workcell.home"
+OWN_WORKDIR_LABEL = "workcell.own-workdir"
 # Each start copies the home into a volume, where it counts towards the disk limit.
 MAX_COPIED_HOME_BYTES = 128 * MIB
 # Programs must be able to write to these, so an empty one is better than a link to the image's.
@@ -72,11 +75,14 @@ def commit(engine: Engine, container: Any, name: str, labels: dict[str, str]) ->
     engine.slow_api.commit(container, *name.split(":"), pause=False, conf=config)
 
 
-def derive(engine: Engine, image: ImageInfo, variant: Variant, name: str) -> None:
-    """It blocks. The new image's labels say which user and home its sandboxes have."""
-    with editable(engine, image) as container, tempfile.TemporaryFile() as file:
+def derive(engine: Engine, image: ImageInfo, variant: Variant, name: str, scratch: Path) -> None:
+    """It blocks. The new image's labels say which user and home its sandboxes have.
+
+    `scratch` is a folder on a disk: the archives may take gigabytes, and /tmp may be memory.
+    """
+    with editable(engine, image) as container, tempfile.TemporaryFile(dir=scratch) as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
-            labels = _Layer(engine.slow_api, container, archive, image, variant).fill()
+            labels = _Layer(engine.slow_api, container, archive, image, variant, scratch).fill()
         file.seek(0)
         engine.slow_api.put_archive(container, "/", file)
         commit(engine, container, name, labels)
@@ -84,13 +90,21 @@ def derive(engine: Engine, image: ImageInfo, variant: Variant, name: str) -> Non
 
 class _Layer:
     def __init__(
-        self, api: Any, container: Any, archive: tarfile.TarFile, image: ImageInfo, variant: Variant
+        self,
+        api: Any,
+        container: Any,
+        archive: tarfile.TarFile,
+        image: ImageInfo,
+        variant: Variant,
+        scratch: Path,
     ) -> None:
         self._api = api
         self._container = container
         self._archive = archive
         self._image = image
         self._variant = variant
+        self._scratch = scratch
+        self._opened_home: str | None = None
         self._passwd, self._group = map(self._read_text, accounts.FILES)
         # Who `docker run` would run as, and who the sandbox runs as.
         asked = "0" if variant.run_as_root else image.user or "0"
@@ -111,13 +125,14 @@ class _Layer:
             self._add_folder(path, 0o1777 if path == "/tmp" else 0o755)
         self._add_account(home)
         self._add_text("/etc/profile.d/00-workcell.sh", _PROFILE)
-        return {USER_LABEL: self._docker_user, HOME_LABEL: home}
+        own_workdir = str(workdir != DEFAULT_WORKDIR)
+        return {USER_LABEL: self._docker_user, HOME_LABEL: home, OWN_WORKDIR_LABEL: own_workdir}
 
     def _take_over(self, path: str) -> None:
         """What the image has in this folder becomes the sandbox user's."""
         with self._copy_out(path) as (source, members):
             if members and members[0].isdir():
-                for member in members:
+                for member in self._to_take_over(path, members):
                     if member.uid != self._user.uid:
                         self._add_copy(source, member, posixpath.dirname(path))
             elif members and path == self._variant.workdir != DEFAULT_WORKDIR:
@@ -127,6 +142,35 @@ class _Layer:
                 )
             elif not members or path == DEFAULT_WORKDIR:
                 self._add_folder(path)
+
+    def _to_take_over(self, path: str, members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
+        """A caller may name any folder, so only those that the image names lose their privacy."""
+        image, home = self._image, self._opened_home
+        is_named = path in (DEFAULT_WORKDIR, image.workdir, *image.volumes)
+        if self._variant.run_as_root or (is_named and not (home and is_within(home, path))):
+            return members
+        self._apply_home_modes(path, members)
+        if kept := readable(members, self._user.uid):
+            return kept
+        if path != self._variant.workdir:
+            return []
+        raise InvalidArgumentError(
+            "BAD_WORKDIR",
+            f"{path} is private to another user in {image.name}. Make it the image's WORKDIR, or "
+            "let everyone read it.",
+        )
+
+    def _apply_home_modes(self, path: str, members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
+        """Opens a closed home, and closes the credentials in it. Gives the members that changed."""
+        home, changed = self._opened_home, []
+        for member in members if home else []:
+            whole, mode = posixpath.join(posixpath.dirname(path), member.name), member.mode
+            if whole == home:
+                member.mode |= 0o055
+            elif whole.startswith(f"{home}/") and is_credential(whole.removeprefix(f"{home}/")):
+                member.mode &= ~0o077
+            changed += [member] * (member.mode != mode)
+        return changed
 
     def _add_home(self) -> str:
         """Gives HOME: the image's own where the user can have that, or else a copy of it."""
@@ -142,11 +186,11 @@ class _Layer:
             fits = self._variant.writable_root or _size(members) <= MAX_COPIED_HOME_BYTES
             if is_own and fits and not is_within(home, self._variant.workdir):
                 return home
-            if not is_own:  # Its profile and PATH name files in there.
-                opened = copy.copy(members[0])
-                opened.name, opened.mode, opened.pax_headers = home[1:], opened.mode | 0o055, {}
-                self._archive.addfile(opened)
-            self._copy_home(home, source, members[1:] if is_own else _public(members[1:]))
+            if not is_own and not is_open(members[0]):  # Its profile and PATH name files in there.
+                self._opened_home = home
+                for member in self._apply_home_modes(home, members):
+                    self._add_copy(source, member, posixpath.dirname(home), owner=owner)
+            self._copy_home(home, source, (members if is_own else readable(members, USER_ID))[1:])
         return layout.HOME
 
     def _copy_home(self, home: str, source: Any, members: list[tarfile.TarInfo]) -> None:
@@ -187,12 +231,20 @@ class _Layer:
         for path, lines in zip(accounts.FILES, (passwd, group), strict=True):
             self._add_text(path, "\n".join([*lines, ""]))
 
-    def _add_copy(self, source: Any, member: tarfile.TarInfo, folder: str, name: str = "") -> None:
+    def _add_copy(
+        self,
+        source: Any,
+        member: tarfile.TarInfo,
+        folder: str,
+        name: str = "",
+        owner: Account | None = None,
+    ) -> None:
+        owner = owner or self._user
         owned = copy.copy(member)
         owned.name = posixpath.join(folder[1:], name or member.name)
         if member.islnk():
             owned.linkname = posixpath.join(folder[1:], member.linkname)
-        owned.uid, owned.gid, owned.mode = self._user.uid, self._user.gid, member.mode & 0o1777
+        owned.uid, owned.gid, owned.mode = owner.uid, owner.gid, member.mode & 0o1777
         owned.uname, owned.gname, owned.pax_headers = "", "", {}
         self._archive.addfile(owned, source.extractfile(member) if member.isreg() else None)
 
@@ -224,7 +276,7 @@ class _Layer:
         if chunks is None:
             yield None, []
             return
-        with tempfile.TemporaryFile() as file:
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
             file.writelines(chunks)
             file.seek(0)
             with tarfile.open(fileobj=file) as source:
@@ -233,18 +285,6 @@ class _Layer:
 
 def _size(members: list[tarfile.TarInfo]) -> int:
     return sum(max(member.size, 4096) for member in members)
-
-
-def _public(members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
-    """Those that any user may read, which leaves out keys and tokens. Folders come first."""
-    kept, closed = [], set()
-    for member in members:
-        needed = 0o005 if member.isdir() else 0o004
-        if member.mode & needed == needed and posixpath.dirname(member.name) not in closed:
-            kept.append(member)
-        else:
-            closed.add(member.name)
-    return kept
 
 
 def _without(number: int, lines: list[str]) -> list[str]:

@@ -25,6 +25,7 @@ CALL_TIMEOUT_SECONDS = 120
 SLOW_CALL_TIMEOUT_SECONDS = 30 * 60
 # docker-py blocks. More threads than this only queue inside the engine.
 MAX_CALLS = 16
+MAX_SLOW_CALLS = 4
 # What `docker info` calls the kernel features that a sandbox's limits need.
 _NEEDED_FEATURES = ("MemoryLimit", "PidsLimit", "CpuCfsQuota")
 
@@ -111,9 +112,14 @@ class Engine:
         self.slow_api.trust_env = False
         self.labels = labels_of(instance)
         self._threads = ThreadPoolExecutor(MAX_CALLS, "docker")
+        self._slow_threads = ThreadPoolExecutor(MAX_SLOW_CALLS, "docker-slow")
 
     async def call(self, function: Callable[P, Result], *args: P.args, **kw: P.kwargs) -> Result:
         return await _outcome(self._threads.submit(function, *args, **kw))
+
+    async def slow_call(self, function: Callable[[], Result]) -> Result:
+        """For copies that any caller can cause, and that must not take every thread."""
+        return await _outcome(self._slow_threads.submit(function))
 
     async def long_call(self, function: Callable[[], Result]) -> Result:
         """For a build or a pull, which must hold up neither other calls nor the service's exit."""
@@ -165,7 +171,9 @@ class Engine:
     async def finish_calls(self) -> None:
         """A cancelled call still runs to its end, and may make a container."""
         threads, self._threads = self._threads, ThreadPoolExecutor(MAX_CALLS, "docker")
-        await asyncio.to_thread(threads.shutdown)
+        slow, self._slow_threads = self._slow_threads, ThreadPoolExecutor(MAX_SLOW_CALLS)
+        for each in (threads, slow):
+            await asyncio.to_thread(each.shutdown)
 
 
 async def _outcome(future: Future[Result]) -> Result:

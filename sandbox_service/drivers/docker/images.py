@@ -9,10 +9,13 @@ import re
 import ssl
 import sys
 import tempfile
-from collections import defaultdict, deque
+from collections import deque
+from contextlib import suppress
+from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import docker
 import filelock
@@ -25,7 +28,7 @@ from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.settings import SandboxSettings
 from workcell._server.archives import tar_of
 from workcell._server.logs import log
-from workcell._server.workdir import workdir_of
+from workcell._server.workdir import DEFAULT_WORKDIR, workdir_of
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
 
@@ -37,6 +40,9 @@ _SOURCE_NAMES = ("Dockerfile", "install_toolchains.py")
 # For a build that prints nothing, and for the wait on another process's build.
 BUILD_TIMEOUT_SECONDS = 30 * 60
 LOG_LINES_IN_ERROR = 4
+# Any caller can ask for another `workdir`, and each takes an image with a copy of that folder.
+MAX_WORKDIR_IMAGES = 16
+MAX_REMEMBERED_IMAGES = 1000
 
 
 class DerivedImage(NamedTuple):
@@ -51,10 +57,10 @@ class Images:
         self._settings = settings
         self._default_name = settings.sandbox_image
         self._built_name = default_image_name(settings.base_image)
-        self._derived: dict[str, DerivedImage] = {}
+        self._derived: dict[str, DerivedImage] = {}  # The least recently used first.
         self._building = asyncio.Lock()
         self._building_own = asyncio.Lock()
-        self._deriving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._deriving: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def default_name(self) -> str:
         async with self._building:
@@ -85,7 +91,8 @@ class Images:
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
         volumes = sorted({posixpath.normpath(each) for each in config.get("Volumes") or []})
-        return ImageInfo(name, found["Id"], env, volumes, config.get("User") or "")
+        user, workdir = config.get("User") or "", (config.get("WorkingDir") or "").removesuffix("/")
+        return ImageInfo(name, found["Id"], env, volumes, user, workdir)
 
     async def derived(
         self, image: ImageInfo, spec: pb.SandboxSpec, *, verify: bool = False
@@ -94,15 +101,38 @@ class Images:
         tag = hashlib.sha256(repr((deriving.VERSION, image.id, image.volumes, *variant)).encode())
         name = f"{DERIVED_REPOSITORY}:{tag.hexdigest()[:16]}"
         engine = self._engine
-        async with self._deriving[name]:
-            if verify or name not in self._derived:
+        async with self._deriving.setdefault(name, asyncio.Lock()):
+            derived = None if verify else self._derived.get(name)
+            if not derived:
                 if not (found := await engine.find(engine.api.inspect_image, name)):
-                    await engine.call(deriving.derive, engine, image, variant, name)
-                    found = await engine.call(engine.api.inspect_image, name)
+                    derive = partial(self._derive, image, variant, name, [*self._derived])
+                    found = await engine.slow_call(derive)
                 labels = found["Config"]["Labels"]
                 user, home = labels[deriving.USER_LABEL], labels[deriving.HOME_LABEL]
-                self._derived[name] = DerivedImage(name, user, home)
-        return self._derived[name]
+                derived = DerivedImage(name, user, home)
+            self._derived.pop(name, None)
+            self._derived[name] = derived
+            if len(self._derived) > MAX_REMEMBERED_IMAGES:
+                del self._derived[next(iter(self._derived))]
+        return derived
+
+    def _derive(
+        self, image: ImageInfo, variant: deriving.Variant, name: str, used: list[str]
+    ) -> Any:
+        if variant.workdir != DEFAULT_WORKDIR:
+            self._remove_old_workdirs(used)
+        deriving.derive(self._engine, image, variant, name, self._settings.data_dir)
+        return self._engine.api.inspect_image(name)
+
+    def _remove_old_workdirs(self, used: list[str]) -> None:
+        """One that a sandbox runs stays, and any other is made again when a start misses it."""
+        api, rank = self._engine.api, {name: number for number, name in enumerate(used)}
+        found = api.images(filters={"label": f"{deriving.OWN_WORKDIR_LABEL}=True"})
+        names = [_name_of(each) for each in sorted(found, key=lambda each: each["Created"])]
+        names.sort(key=lambda name: rank.get(name, -1))
+        for name in names[: 1 - MAX_WORKDIR_IMAGES]:
+            with suppress(APIError):
+                api.remove_image(name, noprune=True)
 
     def _ensure_default(self) -> str:
         self._engine.read_credentials()
@@ -122,6 +152,12 @@ class Images:
                     raise DockerException(progress["error"])
 
         await self._engine.long_call(pull)
+
+
+def _name_of(listed: dict[str, Any]) -> str:
+    """Its id if it has lost its tag to a copy that was made at the same time."""
+    tags = (tag for tag in listed["RepoTags"] or [] if tag.startswith(f"{DERIVED_REPOSITORY}:"))
+    return str(next(tags, listed["Id"]))
 
 
 def _unknown_image(name: str, cause: str) -> InvalidArgumentError:

@@ -4,6 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from sandbox_service.drivers.docker.images import MAX_WORKDIR_IMAGES
+from tests.support.images import BUILD_LABEL
 from tests.support.sandboxes import MIB, create, has_stopped, private_service, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE
 
@@ -47,6 +49,48 @@ async def test_a_login_shell_reads_roots_profile_but_none_of_its_private_files(s
     async with await create(stub, image=build_image(WITH_CONDA)) as box:
         assert await box.output("touch ~/file; python3", login_shell=True) == "conda\n"
         assert (await box.run("cat {~,/root}/{.netrc,.ssh/key}")).stdout == b""
+
+
+@pytest.fixture(scope="module")
+def with_secrets(build_image):
+    return build_image(f"""FROM {BUSYBOX_IMAGE}
+        ENV HOME=/root
+        RUN mkdir -p /root/.m2 /root/.aws /srv/closed /app && chmod 700 /root /srv/closed \\
+            && for f in root/.npmrc root/.m2/settings.xml root/.aws/config root/key srv/key \\
+                srv/closed/key; do echo secret >/$f; done \\
+            && for f in root/.m2/notes srv/notes app/own; do echo open >/$f; done \\
+            && chmod 600 /root/key /srv/key /app/own
+        WORKDIR /app""")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("workdir", "readable"),
+    [("", 3), ("/root", 3), ("/srv", 3), ("/app", 4), ("/root/.aws", 0), ("/srv/closed", 0)],
+)
+async def test_no_workdir_opens_what_the_image_keeps_private(stub, with_secrets, workdir, readable):
+    """Only the mode of /root guards its credentials. WORKDIR says which folder is the project."""
+    if not readable:
+        with refused("INVALID_ARGUMENT", "BAD_WORKDIR"):
+            await create(stub, image=with_secrets, workdir=workdir)
+        return
+    async with await create(stub, image=with_secrets, workdir=workdir) as box:
+        ran = await box.run("find ~ /root /srv /app -type f -exec cat {} +")
+        assert ran.stdout == b"open\n" * readable
+
+
+@pytest.mark.slow
+async def test_workdirs_leave_a_bounded_number_of_images(stub, build_image, engine):
+    image = build_image(f"FROM {BUSYBOX_IMAGE}")
+    label = f"{BUILD_LABEL}={engine.images.get(image).labels[BUILD_LABEL]}"
+    async with await create(stub, image=image, workdir="/in-use") as box:
+        for number in range(MAX_WORKDIR_IMAGES + 1):
+            await (await create(stub, image=image, workdir=f"/w{number}")).delete()
+        derived = engine.api.images("workcell/derived", filters={"label": label})
+        assert len(derived) <= MAX_WORKDIR_IMAGES + 1
+        assert await box.output("pwd") == "/in-use\n"
+    async with await create(stub, image=image, workdir="/w0") as box:
+        assert await box.output("pwd") == "/w0\n"
 
 
 @pytest.mark.slow
