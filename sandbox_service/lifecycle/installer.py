@@ -6,11 +6,10 @@ to it. It gets nothing of the spec but the image and the names, so every tenant 
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers.base import Driver, ImageInfo
@@ -56,7 +55,6 @@ class Installer:
         self._start_builder = start_builder
         self._builds: dict[str, _Build] = {}
         self._slots = asyncio.Semaphore(MAX_BUILDS)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._last_use: dict[str, int] = {}  # Oldest first.
         self._clock = count(1)
 
@@ -74,9 +72,11 @@ class Installer:
         """One build serves all who ask meanwhile, and goes on if they hang up."""
         key = recipe.key(base)
         while True:
-            if key not in self._builds or self._builds[key].task.done():
+            await self._await_turn(recipe, key, tenant)
+            if key not in self._builds:
                 task = self._tasks.spawn(self._build_once(recipe, base, tenant, needed))
                 self._builds[key] = _Build(tenant, task)
+                task.add_done_callback(lambda _: self._builds.pop(key))
             build = self._builds[key]
             try:
                 return await asyncio.shield(build.task)
@@ -84,20 +84,29 @@ class Installer:
                 if build.tenant == tenant:  # Else the other tenant's quotas may be the cause.
                     raise
 
+    async def _await_turn(self, recipe: Recipe, key: str, tenant: str) -> None:
+        """A tenant's builds take turns, so that it can neither pass its quota nor take every slot.
+
+        The caller waits, and not the build: other tenants would join that, and be held up too.
+        """
+        try:
+            async with asyncio.timeout(self._settings.install_timeout_seconds):
+                while tenant != OPERATOR_TENANT and key not in self._builds:
+                    own = [each.task for each in self._builds.values() if each.tenant == tenant]
+                    if not own:
+                        return
+                    await asyncio.wait(own)
+        except TimeoutError:
+            raise recipe.failure("this tenant's other installs took too long. Try again") from None
+
     async def _build_once(
         self, recipe: Recipe, base: ImageInfo, tenant: str, needed: set[str]
     ) -> str:
         key, seconds = recipe.key(base), self._settings.install_timeout_seconds
-        # A tenant's builds take turns, so that it can neither pass its quota nor take every slot.
-        turn = self._turns.setdefault(tenant, asyncio.Lock())
         try:
             # A folder is filled in the project's own image, which has the installer.
             image = await self._driver.installer_image() if recipe.folder else base
-            async with (
-                asyncio.timeout(seconds),
-                nullcontext() if tenant == OPERATOR_TENANT else turn,
-                self._slots,
-            ):
+            async with asyncio.timeout(seconds), self._slots:
                 if not await self._driver.find_saved_image(key):
                     await self._build(recipe, base, image, tenant, needed)
             if saved := await self._driver.find_saved_image(key):
@@ -109,8 +118,6 @@ class Installer:
         except NotFoundError:  # The caller never had this sandbox, and may just try again.
             message = f"The sandbox that was installing the {recipe.field} was lost. Try again."
             raise FailedPreconditionError("SANDBOX_FAILED", message) from None
-        finally:
-            del self._builds[key]
 
     async def _build(
         self, recipe: Recipe, base: ImageInfo, image: ImageInfo, tenant: str, needed: set[str]
