@@ -37,8 +37,9 @@ def _prepare(options: argparse.Namespace, stack: ExitStack) -> Service:
         settings = SandboxSettings.load(tls_client_ca=own_ca)
     token = settings.sandbox_service_token()
     proxies = settings.load_proxies()
-    of_proxies = (secret for proxy in proxies.all for secret in proxy.secrets)
-    configure_logging(settings.log_level, Masker([token, *settings.secret_values(), *of_proxies]))
+    configure_logging(
+        settings.log_level, Masker([token, *settings.secret_values(), *proxies.secrets])
+    )
     if settings.sandbox_metrics_address:
         serve_metrics(settings.sandbox_metrics_address, plaintext=options.plaintext)
     instance = stack.enter_context(closing(Instance(settings, ephemeral=options.ephemeral)))

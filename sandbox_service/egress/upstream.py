@@ -9,7 +9,7 @@ from ipaddress import ip_address, ip_network
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
-from workcell._server.hosts import canonical_host
+from workcell._server.hosts import canonical_host, is_name
 from workcell.errors import ConfigurationError
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -25,6 +25,7 @@ class UpstreamProxy:
     is_tls: bool
     authorization: str = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
+    url: str = field(repr=False)
 
     @classmethod
     def parse(cls, variable: str, text: str) -> Self:
@@ -36,12 +37,11 @@ class UpstreamProxy:
             if host and url.scheme in _DEFAULT_PORTS and not has_more:
                 port, is_tls = url.port or _DEFAULT_PORTS[url.scheme], url.scheme == "https"
                 if not (url.username or url.password):
-                    return cls(variable, host, port, is_tls, "", ())
+                    return cls(variable, host, port, is_tls, "", (), url.geturl())
                 user, password = unquote(url.username or ""), unquote(url.password or "")
                 token = base64.b64encode(f"{user}:{password}".encode()).decode()
-                return cls(
-                    variable, host, port, is_tls, f"Basic {token}", (token, password or user)
-                )
+                secrets = token, password or user, url.password or url.username or ""
+                return cls(variable, host, port, is_tls, f"Basic {token}", secrets, url.geturl())
         raise ConfigurationError(
             f"{variable} must be an http or https URL such as http://USER:PASSWORD@HOST:PORT, with "
             "special characters of the password percent-encoded. For sandboxes to use no proxy, "
@@ -82,10 +82,26 @@ class UpstreamProxies:
     def all(self) -> list[UpstreamProxy]:
         return [proxy for proxy in (self.for_tunnels, self.for_plain_http) if proxy]
 
+    @property
+    def secrets(self) -> list[str]:
+        return [secret for proxy in self.all for secret in proxy.secrets]
+
+    def for_container(self) -> dict[str, str]:
+        """As variables, but for a proxy on this machine's loopback, which no container reaches."""
+        named = {"https_proxy": self.for_tunnels, "http_proxy": self.for_plain_http}
+        given = {name: p.url for name, p in named.items() if p and not _is_loopback(p.host)}
+        if given and self.no_proxy:
+            given["no_proxy"] = ",".join(self.no_proxy)
+        return given | {name.upper(): value for name, value in given.items()}
+
     def choose(self, host: str, port: int, *, is_tunnel: bool) -> UpstreamProxy | None:
         proxy = self.for_tunnels if is_tunnel else self.for_plain_http
         is_direct = not proxy or any(_covers(entry, host, port) for entry in self.no_proxy)
         return None if is_direct else proxy
+
+
+def _is_loopback(host: str) -> bool:
+    return host == "localhost" if is_name(host) else ip_address(host).is_loopback
 
 
 def _covers(entry: str, host: str, port: int) -> bool:

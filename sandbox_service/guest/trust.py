@@ -64,6 +64,12 @@ def variables(env: dict[str, str], folder: str, authorities: str) -> dict[str, s
         "wgetrc", settings, line, lambda: f"ca_certificate = {line}\n".encode() + _read(settings)
     )
 
+    # Nor does apt.
+    apt = existing(env.get("APT_CONFIG"))
+    changed["APT_CONFIG"] = _derived(
+        "conf", apt, line, lambda: f'Acquire::https::CAInfo "{line}";\n'.encode() + _read(apt)
+    )
+
     own_store, password = java.own_trust_store(env)
     store = existing(own_store) or existing(*java.default_trust_stores(env))
     if not (own_store and store) or java.certificates(_read(store)):  # or else it is encrypted

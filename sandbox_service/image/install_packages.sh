@@ -2,9 +2,8 @@
 set -e
 if command -v apt-get >/dev/null; then
     export DEBIAN_FRONTEND=noninteractive
-    # apt heeds no variable for authorities, and would take an unknown name for an expression.
+    # apt would take an unknown name for an expression.
     options="-o APT::Cmd::Pattern-Only=true -o Dpkg::Use-Pty=0"
-    [ -z "$SSL_CERT_FILE" ] || options="$options -o Acquire::https::CAInfo=$SSL_CERT_FILE"
     mkdir -p /usr/share/man/man1 # Slim images lack it, and Java's packages fail without it.
     [ -e /usr/sbin/policy-rc.d ] || { # No package may start its server here.
         printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
@@ -17,7 +16,8 @@ if command -v apt-get >/dev/null; then
 elif command -v apk >/dev/null; then
     apk add --no-cache "$@"
 elif command -v dnf >/dev/null; then
-    dnf install --assumeyes "$@"
+    # dnf heeds no variable for authorities.
+    dnf install --assumeyes ${SSL_CERT_FILE:+"--setopt=sslcacert=$SSL_CERT_FILE"} "$@"
     dnf clean all
 else
     echo "the image has none of apt-get, apk and dnf" >&2

@@ -28,6 +28,7 @@ from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.settings import SandboxSettings
 from workcell._server.archives import tar_of
 from workcell._server.logs import log
+from workcell._server.masking import Masker
 from workcell._server.workdir import DEFAULT_WORKDIR, workdir_of
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
@@ -196,7 +197,7 @@ def ensure_default_image(client: docker.DockerClient, settings: SandboxSettings)
             "Repair it, or remove `credsStore` from Docker's config.json.",
         ) from None
     except (DockerException, OSError) as error:
-        cause = " ".join(str(error).split())
+        cause = " ".join(Masker(settings.load_proxies().secrets).text(str(error)).split())
         raise FailedPreconditionError(
             "IMAGE_BUILD_FAILED",
             f"Can't build the sandbox image from {base_image}: {cause}. Check that Docker can "
@@ -220,12 +221,14 @@ def _authorities(settings: SandboxSettings) -> bytes:
 
 def _build(client: docker.DockerClient, name: str, settings: SandboxSettings) -> None:
     has_bridge = any(network["Name"] == "bridge" for network in client.api.networks())
+    arguments = {"BASE_IMAGE": settings.base_image, "CONDA_CHANNEL": settings.conda_channel}
+    arguments |= settings.load_proxies().for_container()  # Docker keeps these out of the image.
     log: deque[str] = deque(maxlen=LOG_LINES_IN_ERROR)
     for message in client.api.build(
         fileobj=io.BytesIO(tar_of([*_sources(), ("authorities.pem", _authorities(settings))])),
         custom_context=True,
         tag=name,
-        buildargs={"BASE_IMAGE": settings.base_image, "CONDA_CHANNEL": settings.conda_channel},
+        buildargs=arguments,
         network_mode=None if has_bridge else "host",
         rm=True,
         forcerm=True,

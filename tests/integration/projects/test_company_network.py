@@ -1,7 +1,7 @@
 """Behind a company's proxy, with a mirror that has a private address and its own authority."""
 
 import socket
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 
@@ -9,8 +9,8 @@ from tests.support import command
 from tests.support.proxy import PASSWORD, TOKEN, company_proxy
 from tests.support.registry import AUTHORIZATION, registry_in, server_context
 from tests.support.registry import PASSWORD as REGISTRY_PASSWORD
-from tests.support.sandboxes import private_service
-from tests.support.services import clean_environment
+from tests.support.sandboxes import create, private_service, refused
+from tests.support.services import BUSYBOX_IMAGE, clean_environment
 from tests.support.stack import DONE, bash, running_stack
 from tests.support.web import THROUGH_THE_GATE
 from tests.support.workspace import new_workspace
@@ -94,6 +94,26 @@ async def test_a_clone_goes_through_the_proxy_and_trusts_the_authority(registry,
         task = await stack.run([bash("cat README"), DONE], workspace=source)
 
     assert task.assert_succeeded().result.trace[0].output == "cloned" and proxy.asked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("host", "is_passed"), [("proxy.invalid", True), ("localhost", False)])
+async def test_the_default_images_build_gets_the_proxy(tmp_path, build_image, host, is_passed):
+    """Nothing connects to it: this base's apt-get only says what it was given."""
+    base = build_image(f"""FROM {BUSYBOX_IMAGE}
+        RUN echo 'echo "given $http_proxy $no_proxy"; exit 1' >/bin/apt-get
+        RUN chmod +x /bin/apt-get""")
+    variables = {
+        "HTTP_PROXY": f"http://staff:{quote(PASSWORD, safe='')}@{host}:3128",
+        "NO_PROXY": "mirror.invalid",
+        "WORKCELL_SANDBOX_IMAGE": "",
+        "WORKCELL_BASE_IMAGE": base,
+    }
+    async with private_service(tmp_path, **variables) as (_, stub):
+        with refused("FAILED_PRECONDITION", "IMAGE_BUILD_FAILED") as error:
+            await create(stub)
+    assert (f"@{host}:3128 mirror.invalid" in error.message) == is_passed, error.message
+    assert "pr0xy" not in error.message
 
 
 async def test_a_failed_setup_names_the_setting_that_a_mirror_needs(stack, registry):

@@ -9,14 +9,16 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
+import trustme
 
 from sandbox_service.drivers.docker import caches
 from tests.integration.docs.support import DOCS, code_blocks
 from tests.support import command
 from tests.support.packages import publish_conda_packages, publish_debs
+from tests.support.registry import server_context
 from tests.support.sandboxes import MIB, Stub, containers_of, create, private_service, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN, clean_environment, eventually
-from tests.support.web import serving
+from tests.support.web import THROUGH_THE_GATE, serving
 
 
 def prints(text):
@@ -45,6 +47,7 @@ def mirror(tmp_path_factory, build_image):
             RUN rm -rf /etc/apt/sources.list* \\
                 && echo 'deb [trusted=yes] {url} ./' >/etc/apt/sources.list""")
         yield SimpleNamespace(
+            folder=folder,
             image=image,
             downloads=lambda part: sum(part in each.path for each in server.requests),
             settings={
@@ -169,6 +172,24 @@ async def test_the_operators_rules_bind_an_install(tmp_path, mirror, setting):
 
 
 @pytest.mark.slow
+async def test_a_tenants_waiting_build_holds_up_no_other_tenant(tmp_path, mirror):
+    spec, before = {"toolchains": ["python=3.12", "pip"]}, mirror.downloads("endless.deb")
+    async with private_service(tmp_path, **mirror.settings) as (_, stub):
+        busy, other = Stub(stub.channel, "busy"), Stub(stub.channel, "other")
+        calls = [asyncio.create_task(create(busy, packages=["endless"]))]
+        await eventually(lambda: mirror.downloads("endless.deb") > before)
+        calls.append(asyncio.create_task(create(busy, **spec)))
+        await (await create(other)).delete()
+        try:
+            async with asyncio.timeout(60), await create(other, **spec) as box:
+                assert await box.output("python3") == "3.12\n"
+        finally:
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
+
+
+@pytest.mark.slow
 async def test_a_long_unused_image_is_removed(tmp_path, mirror, engine):
     name = f"t{secrets.token_hex(4)}"
     owned = {"label": f"workcell.owner={name}"}
@@ -181,12 +202,17 @@ async def test_a_long_unused_image_is_removed(tmp_path, mirror, engine):
 
 
 @pytest.mark.slow
-async def test_apt_get_works_where_root_is_allowed(tmp_path, mirror):
-    allowed = {"WORKCELL_ALLOW_ROOT": 1, "WORKCELL_ALLOW_WRITABLE_ROOT": 1}
+async def test_apt_get_works_where_root_is_allowed_and_trusts_the_authority(tmp_path, mirror):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(path := tmp_path / "ca.pem")
+    settings = mirror.settings | {"WORKCELL_SANDBOX_CA": path}
+    settings |= {"WORKCELL_ALLOW_ROOT": 1, "WORKCELL_ALLOW_WRITABLE_ROOT": 1}
     spec = {"run_as_root": True, "writable_root": True, "allowed_hosts": ["localhost"]}
-    async with (
-        private_service(tmp_path, **mirror.settings | allowed) as (_, stub),
-        await create(stub, **spec) as box,
-    ):
-        script = "(apt-get update && apt-get install --yes hello) >&2; stat -c %U /usr/bin/hello"
-        assert await box.output(script) == "daemon\n"
+    with serving(mirror.folder, server_context(authority, "localhost")) as server:
+        script = f"""sed -i 's|http:[^ ]*|https://localhost:{server.server_port}|' /etc/apt/*.list
+            (apt-get update && apt-get install --yes hello) >&2; stat -c %U /usr/bin/hello"""
+        async with (
+            private_service(tmp_path, **settings) as (_, stub),
+            await create(stub, env=THROUGH_THE_GATE, **spec) as box,
+        ):
+            assert await box.output(script) == "daemon\n"
