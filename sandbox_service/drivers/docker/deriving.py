@@ -164,12 +164,14 @@ class _Layer:
         """Opens a closed home, and closes the credentials in it. Gives the members that changed."""
         home, changed = self._opened_home, []
         for member in members if home else []:
-            whole, mode = posixpath.join(posixpath.dirname(path), member.name), member.mode
+            whole = posixpath.join(posixpath.dirname(path), member.name)
             if whole == home:
                 member.mode |= 0o055
             elif whole.startswith(f"{home}/") and is_credential(whole.removeprefix(f"{home}/")):
-                member.mode &= ~0o077
-            changed += [member] * (member.mode != mode)
+                member.mode, member.uid = member.mode & ~0o077, 0
+            else:
+                continue
+            changed.append(member)
         return changed
 
     def _add_home(self) -> str:

@@ -59,7 +59,7 @@ def with_secrets(build_image):
             && for f in root/.npmrc root/.m2/settings.xml root/.aws/config root/key srv/key \\
                 srv/closed/key; do echo secret >/$f; done \\
             && for f in root/.m2/notes srv/notes app/own; do echo open >/$f; done \\
-            && chmod 600 /root/key /srv/key /app/own
+            && chmod 600 /root/key /srv/key /app/own && chown 1000 /root/.npmrc
         WORKDIR /app""")
 
 
