@@ -2,10 +2,19 @@
 # The sandbox service alone:  docker compose up --build --wait sandbox-only
 # docs/operate/deploy.md has the rest.
 
+x-proxy: &proxy
+  HTTPS_PROXY:
+  HTTP_PROXY:
+  NO_PROXY:
+  https_proxy:
+  http_proxy:
+  no_proxy:
+
 x-build: &build
   context: .
   network: ${WORKCELL_BUILD_NETWORK:-default}
   args:
+    <<: *proxy
     BASE_IMAGE: ${WORKCELL_BASE_IMAGE:-debian:bookworm-slim}
     EXTRA_CA: ${WORKCELL_BUILD_CA:-}
 
@@ -24,11 +33,18 @@ x-health: &health
     - -c
     - >-
       import grpc, os; from grpc_health.v1 import health_pb2 as pb, health_pb2_grpc as rpc;
-      stub = rpc.HealthStub(grpc.insecure_channel("127.0.0.1:" + os.environ["PORT"]));
+      direct = [("grpc.enable_http_proxy", 0)];
+      stub = rpc.HealthStub(grpc.insecure_channel("127.0.0.1:" + os.environ["PORT"], direct));
       assert stub.Check(pb.HealthCheckRequest(), timeout=5).status == pb.HealthCheckResponse.SERVING
   interval: 5s
   timeout: 15s
   start_period: 30m # a first start builds the sandbox image
+
+x-authority: &authority
+  type: bind
+  source: ${WORKCELL_SANDBOX_CA:-/dev/null}
+  target: /etc/workcell/ca.pem
+  read_only: true
 
 x-sandbox: &sandbox
   <<: *service
@@ -37,11 +53,18 @@ x-sandbox: &sandbox
   cap_add: [SETUID, SETGID] # to leave root at start
   healthcheck: *health
   environment:
+    <<: *proxy
     PORT: 50052
     WORKCELL_TOKEN:
     WORKCELL_BASE_IMAGE:
     WORKCELL_SANDBOX_IMAGE:
     WORKCELL_TOOLBOX_IMAGE:
+    WORKCELL_CONDA_CHANNEL:
+    WORKCELL_SANDBOX_CA: ${WORKCELL_SANDBOX_CA:+/etc/workcell/ca.pem}
+    WORKCELL_EGRESS_HOSTS:
+    WORKCELL_EGRESS_DIRECT:
+    WORKCELL_EGRESS_BYTES_PER_SECOND:
+    WORKCELL_EGRESS_PRIVATE_ADDRESSES:
     WORKCELL_EGRESS_OWN_ADDRESSES:
     WORKCELL_EGRESS_ASK_ENGINE: ${WORKCELL_EGRESS_ASK_ENGINE:-true}
     WORKCELL_TENANT_LIMITS:
@@ -61,6 +84,7 @@ services:
     depends_on:
       sandbox: { condition: service_healthy }
     environment:
+      <<: *proxy
       PORT: 50051
       OPENROUTER_API_KEY:
       WORKCELL_MODEL_BASE_URL:
@@ -110,6 +134,7 @@ services:
     <<: *sandbox
     volumes:
       - data:/data
+      - *authority
       - ${WORKCELL_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
 
   sandbox-only:
@@ -118,6 +143,7 @@ services:
     ports: ["127.0.0.1:${WORKCELL_SANDBOX_PORT:-50052}:50052"]
     volumes:
       - sandbox-only-data:/data
+      - *authority
       - ${WORKCELL_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
 
 volumes:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from agent_service.settings.model import ModelSettings
+from sandbox_service.egress.settings import EgressSettings
 from tests.support.services import ROOT
 from workcell.settings import Settings
 
@@ -19,6 +20,15 @@ def test_the_agent_is_given_every_setting_of_its_models_and_the_sidecar_none():
 
     assert names <= set(re.findall(r"^ +(\w+):$", agent, re.MULTILINE))
     assert not [name for name in names if name in sandbox.partition("x-sandbox:")[2]]
+
+
+def test_the_sidecar_is_given_every_setting_of_the_gate_and_both_services_the_proxy():
+    shared, _, agent = (ROOT / "docker-compose.yml").read_text().partition("\nservices:")
+    sandbox = shared.partition("x-sandbox:")[2]
+    fields = EgressSettings.model_fields.keys() - Settings.model_fields.keys()
+
+    assert set(map(EgressSettings.variable, fields)) <= set(re.findall(r"(\w+):", sandbox))
+    assert "HTTPS_PROXY:" in shared and "<<: *proxy" in sandbox and "<<: *proxy" in agent
 
 
 @pytest.mark.parametrize("name", ["docker-compose.yml", "docker-compose.cluster.yml"])
