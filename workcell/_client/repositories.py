@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Collection
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from workcell._client.git import git_errors, is_ignored, repository_prefix
@@ -73,11 +74,14 @@ def _max_commits(git: Git) -> int:
 
 
 def _is_own_repository(git: Git) -> bool:
-    """A `.git` file in a download could name any repository on this machine."""
+    """A `.git` file or a link in a download could name any repository on this machine."""
     top, own, common = (
         (git.folder / git.text("rev-parse", option)).resolve()
         for option in ("--show-toplevel", "--git-dir", "--git-common-dir")
     )
+    refs = chain(common.glob("*refs"), common.glob("ref*/**/*"), common.glob("reftable"))
+    if any(path.is_symlink() and not path.resolve().is_relative_to(common) for path in refs):
+        return False
     if common.is_relative_to(top):
         return True
     if own.parent.parent == common and (own / "gitdir").is_file():  # a linked worktree

@@ -1,6 +1,7 @@
 """The `.git` that goes with a folder, as git itself reads it once the upload is unpacked."""
 
 import hashlib
+import shutil
 import subprocess
 import tarfile
 import tempfile
@@ -221,6 +222,20 @@ def test_a_repository_with_no_commit_and_a_folder_with_no_repository(tmp_path, u
 
 def test_a_git_file_does_not_bring_in_another_repository(project, upload, tmp_path):
     folder = write(tmp_path / "download", {".git": f"gitdir: {project}/.git\n", "a": "mine"})
+    assert not (upload(folder) / ".git").exists()
+
+
+@pytest.mark.parametrize("link", ["refs", "refs/heads/side", "packed-refs"])
+def test_nor_does_a_link_to_its_refs(project, upload, tmp_path, link):
+    git(project, "branch", "side")
+    if link == "packed-refs":
+        git(project, "pack-refs", "--all")
+    folder = write(tmp_path / "download", {"a": "mine"})
+    git(folder, "init", "--initial-branch=side")
+    write(folder, {".git/objects/info/alternates": f"{project}/.git/objects\n"})
+    shutil.rmtree(folder / ".git" / link, ignore_errors=True)
+    (folder / ".git" / link).symlink_to(project / ".git" / link)
+
     assert not (upload(folder) / ".git").exists()
 
 
