@@ -240,7 +240,8 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
     if request.HasField("publish"):
         parts.append(
             "Your changes are then committed and pushed for you. The push is refused if they hold "
-            "a secret, or change a submodule's files, or change CI workflows"
+            "a secret, or change a submodule's files, or change .gitmodules, .lfsconfig or CI "
+            "workflows"
             + (
                 f" other than {', '.join(request.editable_paths)}."
                 if request.editable_paths

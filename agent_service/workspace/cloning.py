@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import AsyncIterator
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from urllib.parse import urlsplit
 
@@ -13,7 +13,7 @@ from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import EventMetadata
 from agent_service.request_rules import basic_credential
 from agent_service.text import QUOTED_CHARS, head_and_tail
-from agent_service.workspace.commands import run_command
+from agent_service.workspace.commands import run_command, with_second_try
 from agent_service.workspace.provision import DEFAULT_COMMAND_LIMIT, Provisioner
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.toolbox import PYTHON
@@ -33,7 +33,8 @@ async def clone(journal: Journal, provisioner: Provisioner, request: pb.RunTaskR
 
     async def fetch(sandbox: SandboxHandle) -> None:
         program = await install_program(sandbox, "clone")
-        ran = await run_command(journal, sandbox, _execution(request, program))
+        run = partial(run_command, journal, sandbox)
+        ran = await with_second_try(run, _execution(request, program))
         commit = re.search(r"^([0-9a-f]{40}|[0-9a-f]{64})$", ran.output, re.MULTILINE)
         if not ran.passed or not commit:
             said = head_and_tail(ran.text(), QUOTED_CHARS)

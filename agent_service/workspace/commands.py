@@ -1,13 +1,17 @@
 """Runs one command in a sandbox, and shows its output live."""
 
 import codecs
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from dataclasses import dataclass
+from typing import TypeVar
 
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import CommandSummary
 from agent_service.text import head_and_tail, valid_text
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.terminal import render
+from workcell._client.sandbox_client import Completed
 from workcell._common.network_advice import network_causes
 from workcell._server.masking import Masker, StreamMasker
 from workcell._server.offloading import INLINE_CHARS, offload, offload_if_long
@@ -21,6 +25,7 @@ CUT_MARK = "…\n…"
 REPORTED_CHARS = 6000
 SUMMARISED_CHARS = 300
 LIVE_PIECE_CHARS = 64 * 1024
+_PLAIN_FAILURES = (1, 128)  # the second is git's
 _ENDINGS = {
     sandbox_pb.EXIT_REASON_TIMEOUT: "it ran past its timeout, and was killed",
     sandbox_pb.EXIT_REASON_KILLED: "a signal ended it",
@@ -59,6 +64,23 @@ class CommandResult:
             output=head_and_tail(self.output if self.passed else self.text(), REPORTED_CHARS),
             duration=self.exit.duration,
         )
+
+
+Ran = TypeVar("Ran", CommandResult, Completed)
+
+
+async def with_second_try(
+    run: Callable[[sandbox_pb.ExecRequest], Awaitable[Ran]], request: sandbox_pb.ExecRequest
+) -> Ran:
+    """For our own commands that use the network, and are safe to repeat.
+
+    A command outlives a restart of the sandbox service, but its connections do not.
+    """
+    ran = await run(deepcopy(request))  # running it moves its offset
+    if ran.exit.reason == sandbox_pb.EXIT_REASON_EXITED and ran.exit.code in _PLAIN_FAILURES:
+        request.exec_id += "-again"
+        ran = await run(request)
+    return ran
 
 
 async def run_command(

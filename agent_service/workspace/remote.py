@@ -9,6 +9,7 @@ from agent_service.journal.journal import Journal
 from agent_service.request_rules import basic_credential
 from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.workspace.cloning import install_program
+from agent_service.workspace.commands import with_second_try
 from agent_service.workspace.provision import DEFAULT_COMMAND_LIMIT
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._client.sandbox_client import Completed
@@ -42,7 +43,7 @@ async def run_git(
     variables: Mapping[str, str],
     remote: pb.GitSource | None = None,
 ) -> Completed:
-    """Only a script that is given the remote has the network and the credential."""
+    """Only a script that is given the remote has the network and the credential, and two tries."""
     execution = sandbox_pb.ExecRequest(
         exec_id=key,
         command=_PRELUDE + script,
@@ -50,10 +51,11 @@ async def run_git(
         timeout=DEFAULT_COMMAND_LIMIT,
         max_output_bytes=MAX_OUTPUT_BYTES,
     )
-    if remote:
-        execution.env.update(_environment(remote))
-        execution.allowed_hosts.append(urlsplit(remote.url).hostname or "")
-    return await sandbox.capture(execution)
+    if not remote:
+        return await sandbox.capture(execution)
+    execution.env.update(_environment(remote))
+    execution.allowed_hosts.append(urlsplit(remote.url).hostname or "")
+    return await with_second_try(sandbox.capture, execution)
 
 
 def _environment(source: pb.GitSource) -> dict[str, str]:
@@ -88,7 +90,7 @@ async def upload_large_files(
         timeout=DEFAULT_COMMAND_LIMIT,
         max_output_bytes=MAX_OUTPUT_BYTES,
     )
-    if (ran := await sandbox.capture(execution)).exit.code:
+    if (ran := await with_second_try(sandbox.capture, execution)).exit.code:
         raise push_failure(journal, source, ran)
 
 

@@ -13,7 +13,7 @@ from agent_service.journal.journal import Journal
 from agent_service.path_patterns import PathPatterns
 from agent_service.workspace.changes import changes_between, path_name
 from agent_service.workspace.patches import read_patch
-from agent_service.workspace.remote import git_error, read_fields, run_git
+from agent_service.workspace.remote import git_error, push_failure, read_fields, run_git
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._common.retries import source_of
 from workcell._server.masking import Masker
@@ -35,7 +35,13 @@ _WORKFLOWS = PathPatterns(
 )
 # A link in the place of one of these could lead to workflows anywhere.
 _WORKFLOW_FOLDERS = (".github", ".gitea", ".forgejo", ".gitlab")
+# These name the hosts that a clone and a push contact, so they would give the agent a network.
+_HOST_LISTS = (b".gitmodules", b".lfsconfig")
 
+# The workspace lacks the base commit if its message has a secret.
+_FETCH_BASE = """git cat-file -e "$BASE" 2>/dev/null ||
+  git fetch --quiet --no-tags --no-recurse-submodules --depth 1 -- "$URL" "$BASE"
+"""
 _INSPECT = r"""export GIT_INDEX_FILE=/tmp/index
 git read-tree "$BASE"
 git ls-files -z --stage | sed -zn 's/^160000 [^\t]*\t//p' >/tmp/submodules
@@ -83,10 +89,13 @@ class Staged(NamedTuple):
 async def stage(journal: Journal, request: pb.RunTaskRequest, sandbox: SandboxHandle) -> Staged:
     """The sandbox is new, and every step may be repeated in it."""
     changed = await _apply_patch(journal, sandbox)
-    _refuse_workflows(request, changed)
+    await offload(_refuse_unreviewed, request, changed)
+    source, base = request.workspace.git, {"BASE": journal.state.base_commit}
+    if (ran := await run_git(sandbox, "base", _FETCH_BASE, base, source)).exit.code:
+        raise push_failure(journal, source, ran)
     await _write_paths(sandbox, "changed", changed)
     await _run(journal, sandbox, "inspect", _INSPECT)
-    _refuse_submodules(changed, await read_fields(sandbox, "submodules"))
+    await offload(_refuse_submodules, changed, await read_fields(sandbox, "submodules"))
     fields = await read_fields(sandbox, "filters")
     filters = dict(zip(fields[::3], fields[2::3], strict=True))
     plain = [path for path, name in filters.items() if name in (b"unspecified", b"unset")]
@@ -118,15 +127,19 @@ def _is_workflow(path: str) -> bool:
     return path.lower() in _WORKFLOW_FOLDERS or _WORKFLOWS.match(path.lower())
 
 
-def _refuse_workflows(request: pb.RunTaskRequest, changed: list[bytes]) -> None:
+def _refuse_unreviewed(request: pb.RunTaskRequest, changed: list[bytes]) -> None:
     editable = PathPatterns(request.editable_paths, workdir_of(request.sandbox))
     workflows = [path for path in changed if _is_workflow(path_name(path))]
-    if refused := [path for path in workflows if not editable.match(path_name(path))]:
-        raise _refusal(
-            f"changes CI workflows, which a push would run: {_listed(refused)}. Review those "
-            "changes. To accept them, name the files in editable_paths (--editable), in a task "
-            "that continues this one."
-        )
+    host_lists = [path for path in changed if path in _HOST_LISTS]
+    for what, paths in (
+        ("CI workflows, which a push would run", workflows),
+        ("which hosts a clone of the branch would contact", host_lists),
+    ):
+        if refused := [path for path in paths if not editable.match(path_name(path))]:
+            raise _refusal(
+                f"changes {what}: {_listed(refused)}. Review those changes. To accept them, name "
+                "the files in editable_paths (--editable), in a task that continues this one."
+            )
 
 
 def _refuse_submodules(changed: list[bytes], submodules: list[bytes]) -> None:

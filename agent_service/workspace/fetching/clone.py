@@ -146,7 +146,16 @@ def _submodule_urls(git: Git) -> dict[str, str]:
     }
 
 
+def _clear(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
 def main() -> None:
+    _clear(Path.cwd())  # of an earlier try
     try:
         print(Clone(**json.loads(sys.argv[1])).into(Path.cwd()))
     except (FetchError, GitError) as error:

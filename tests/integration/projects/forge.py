@@ -2,8 +2,10 @@
 
 import base64
 import gzip
+import hashlib
 import json
 import os
+import shlex
 import subprocess
 import threading
 import uuid
@@ -22,16 +24,24 @@ ENVIRONMENT = os.environ | {
 }
 
 
+def pointer_to(content):
+    """A script that prints the Git LFS pointer."""
+    oid = hashlib.sha256(content).hexdigest()
+    lines = ("version https://git-lfs.github.com/spec/v1", f"oid sha256:{oid}")
+    return f"printf '%s\\n' {shlex.join(lines)} 'size {len(content)}'"
+
+
 class Repository:
     def __init__(self, server, script, options=""):
         self.name = uuid.uuid4().hex
-        self.url = f"http://127.0.0.1:{server.server_port}/{self.name}"
+        self.url = f"{server.scheme}://127.0.0.1:{server.server_port}/{self.name}"
         self.bare, self.clone = server.root / self.name, server.root / f"{self.name}-clone"
         self.writers = {WRITER}
         self.pushes = 0
         self.large_files, self.verified = {}, []
         self.hold, self.arrived, self.released = "", threading.Event(), threading.Event()
-        """`hold` stops the next push "before" or "after" it is stored, until `released` is set."""
+        """`hold` stops the next push "before" or "after" it is stored, until `released` is set. It
+        can also stop the next request to "list" refs, to "fetch" or for "lfs"."""
         self.drops_reply = False
         self.clone.mkdir()
         self.sh(
@@ -61,6 +71,11 @@ class Repository:
             git add -A; git commit -q --allow-empty -m 'By a person'; git push -q origin {branch}"""
         )
         return self.git("rev-parse", branch)
+
+    def commit_large_file(self, name, content, branch="main"):
+        self.large_files[hashlib.sha256(content).hexdigest()] = content
+        attributes = f"echo '{name} filter=lfs -text' >.gitattributes"
+        return self.commit(f"{attributes}; {pointer_to(content)} >{name}", branch)
 
     def branches(self):
         return self.git("for-each-ref", "--format=%(refname:short)", "refs/heads").split()
@@ -92,7 +107,10 @@ class Handler(BaseHTTPRequestHandler):
         if token == READER and "git-receive-pack" in self.path:
             return self.reply(403)
         if "/info/lfs/" in path:
+            repository.pause("lfs")
             return self.lfs(repository, path, json.loads(body))
+        if path.endswith("git-upload-pack"):
+            repository.pause("list" if b"command=ls-refs" in body else "fetch")
         is_push = path.endswith("git-receive-pack") and body != b"0000"
         if is_push:
             repository.pushes += 1
@@ -111,7 +129,8 @@ class Handler(BaseHTTPRequestHandler):
             repository.pause("after")
         if is_push and repository.drops_reply:
             return self.reply(502)
-        return self.wfile.write(b"HTTP/1.0 200 OK\r\n" + reply)
+        size = len(reply.partition(b"\r\n\r\n")[2])
+        return self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n%s" % (size, reply))
 
     do_POST = do_PUT = do_GET
 
@@ -153,10 +172,12 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving_git(root):
+def serving_git(root, tls=None):
     """Gives a function that makes a repository, whose first commit has what a script writes."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.repositories = root, {}
+        server.root, server.repositories, server.scheme = root, {}, "https" if tls else "http"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield lambda script="echo 41 >answer", options="": Repository(server, script, options)

@@ -6,9 +6,11 @@ import os
 import uuid
 
 import pytest
+import trustme
 
 from tests.integration.projects.forge import READER, WRITER, serving_git
 from tests.support import command
+from tests.support.registry import server_context
 from tests.support.services import TOKEN, WAIT_SECONDS, clean_environment
 from tests.support.stack import DONE, bash, docker, refusal, running_stack
 from workcell.agent import v1 as pb
@@ -16,6 +18,7 @@ from workcell.agent import v1 as pb
 FIX = [bash("echo 42 >answer"), DONE]
 CHECK = "grep -qx 42 answer"
 SECRET = "s3cr3t-9f8e7d6c5b4a"
+AUTHORITY = trustme.CA()
 slow = pytest.mark.slow
 
 
@@ -113,13 +116,15 @@ async def test_a_follow_up_after_the_token_expired_fails_first_and_takes_a_fresh
     repository.writers = {"the-next-token"}
     more = [bash("echo b >more"), DONE]
     expired = await stack.run(more, continue_task_id=first.id)
+    moved = await stack.run(more, continue_task_id=first.id, workspace={"git": {"ref": "main"}})
     fresh = {"git": {"credential": "the-next-token"}}
     second = await stack.run(more, continue_task_id=expired.id, workspace=fresh)
     same = await stack.run([DONE], continue_task_id=second.id)
     private = await stack.run([bash("rm more"), DONE], continue_task_id=same.id, publish={})
 
     assert_failed(expired, "PUBLISH_DENIED", "expired", "fresh one")
-    assert expired.result.steps == 0
+    assert_failed(moved, "CLONE_FAILED", "expired", "fresh one")
+    assert expired.result.steps == moved.result.steps == 0
     commit = second.assert_succeeded().result.published.commit
     assert repository.parents(commit) == [first.result.published.commit]
     assert repository.git("log", "-1", "--format=%an %s", "fix") == f"Bot {second.goal}"
@@ -197,6 +202,7 @@ WORKFLOW = "mkdir -p .github/workflows; echo 'on: push' >.github/workflows/ci.ym
         pytest.param("(head -c 3000000 /dev/zero; cat config) >big", ["in big"], marks=slow),
         pytest.param("cp config a.bin", ["secrets, in a.bin"], marks=slow),
         pytest.param("echo a >library/x", ["submodule", "library/x"], marks=slow),
+        pytest.param("touch .lfsconfig .gitmodules", [".gitmodules, .lfsconfig"], marks=slow),
         pytest.param("mkdir vault; echo a >vault/x", ["filter", "vault/x"], marks=slow),
     ],
 )
@@ -218,6 +224,18 @@ async def test_an_editable_workflow_and_a_secret_that_was_there_are_no_obstacle(
     task.assert_succeeded()
     assert repository.git("log", "-1", "--format=%s", "fix") == "Use [secret]"
     assert repository.git("ls-tree", "fix", "library").startswith("160000")
+
+
+@slow
+async def test_a_base_whose_message_is_kept_from_the_model_is_still_the_parent(stack, forge):
+    repository = forge()
+    repository.sh(
+        f"git commit -q --allow-empty -m 'Revoke ghp_{'a1' * 18}'; git push -q origin main"
+    )
+    task = await stack.run([bash("git log; echo 42 >answer"), DONE], **to(repository))
+
+    assert "Revoke" not in task.assert_succeeded().told
+    assert repository.parents("fix") == [repository.git("rev-parse", "main")]
 
 
 @slow
@@ -267,9 +285,66 @@ async def test_a_message_that_crosses_the_push_leads_to_a_second_commit(stack, f
 
 @pytest.fixture(scope="module")
 async def own(tmp_path_factory):
-    variables = {"WORKCELL_EGRESS_PRIVATE_ADDRESSES": "127.0.0.1/32"}
+    AUTHORITY.cert_pem.write_to_path(pem := tmp_path_factory.mktemp("authority") / "ca.pem")
+    variables = {"WORKCELL_EGRESS_PRIVATE_ADDRESSES": "127.0.0.1/32", "WORKCELL_SANDBOX_CA": pem}
     async with running_stack(tmp_path_factory.mktemp("publish"), variables) as stack:
         yield stack
+
+
+@slow
+async def test_a_push_over_https_is_on_the_verified_base_though_main_has_moved(own, tmp_path):
+    with serving_git(tmp_path, server_context(AUTHORITY, "127.0.0.1", "localhost")) as make:
+        repository = make()
+        base = repository.commit_large_file("data", b"old\n")
+        task = own.start(
+            [bash("echo 42 >answer; echo new >>data"), DONE], checks=[CHECK], **to(repository)
+        )
+        await task.until("cloned")
+        repository.commit("echo 40 >answer")
+        result = (await task.finish()).assert_succeeded().result
+
+    assert result.verified and repository.parents("fix") == [base]
+    assert repository.git("show", "fix:answer") == "42"
+    assert b"old\nnew\n" in repository.large_files.values()
+
+
+async def crash_during_held_request(own, repository, task):
+    await task.until("started")
+    assert await asyncio.to_thread(repository.arrived.wait, WAIT_SECONDS)
+    await asyncio.gather(own.agent.kill(), own.sandbox.kill())
+    repository.released.set()
+    await asyncio.gather(own.agent.start(), own.sandbox.start())
+    task.reconnect()
+    return (await task.finish()).assert_succeeded()
+
+
+@slow
+@pytest.mark.parametrize("moment", ["fetch", "lfs"])
+async def test_a_clone_outlives_a_crash(own, forge, moment):
+    repository = forge()
+    repository.commit_large_file("data", b"large\n")
+    repository.hold = moment
+    look = [bash("cat data; git rev-list --count HEAD"), DONE]
+    task = own.start(look, workspace=repository.workspace())
+    await crash_during_held_request(own, repository, task)
+
+    assert task.result.trace[0].output == "large\n2" and len(task.of("cloned")) == 1
+
+
+@slow
+@pytest.mark.parametrize("moment", ["list", "lfs"])
+async def test_the_steps_before_a_push_outlive_a_crash(own, forge, moment):
+    repository = forge("echo 'data filter=lfs' >.gitattributes")
+
+    def answer(_):
+        repository.hold = moment
+        return DONE
+
+    task = own.start([bash("echo large >data"), answer], **to(repository))
+    await crash_during_held_request(own, repository, task)
+
+    assert task.result.published.commit == repository.git("rev-parse", "fix")
+    assert (repository.pushes, [*repository.large_files.values()]) == (1, [b"large\n"])
 
 
 @slow
