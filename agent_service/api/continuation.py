@@ -110,6 +110,7 @@ async def initial_state_after(
         workspace_artifact_id=state.workspace_artifact_id,
         base_commit=state.base_commit,
         included_commits=state.included_commits[-MAX_INCLUDED_COMMITS:],
+        pushed_commits=state.pushed_commits[-MAX_INCLUDED_COMMITS:],
         previous_base=state.initial.previous_base,
         written=state.written,
         is_rewound=rewound or state.initial.is_rewound,

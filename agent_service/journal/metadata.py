@@ -160,6 +160,8 @@ class InitialState(BaseModel):
     base_commit: str = ""
     included_commits: list[str] = []
     """Commits beside the base whose work `files` has, so that a push may go on top of one."""
+    pushed_commits: list[str] = []
+    """Those that the conversation has made, on any branch."""
     previous_base: PreviousBase | None = None
     """Set until its changes have been merged into the workspace."""
     written: dict[str, bool] = {}

@@ -66,6 +66,7 @@ class State:
         self.workspace_artifact_id = initial.workspace_artifact_id
         self.base_commit = initial.base_commit
         self.included_commits = list(initial.included_commits)
+        self.pushed_commits = list(initial.pushed_commits)
         self.written = dict(initial.written)
         self.pending_push: PlannedCommit | None = None
         self.published: pb.Published | None = None
@@ -202,6 +203,7 @@ class State:
             self.published = pb.Published(branch=push.branch, commit=push.commit)
         elif push.commit not in self.included_commits:  # it may arrive with no later event
             self.included_commits.append(push.commit)
+            self.pushed_commits.append(push.commit)
 
     def _command_run(self, event: pb.Event, metadata: EventMetadata) -> None:
         self.setup_record = metadata.setup_record or self.setup_record

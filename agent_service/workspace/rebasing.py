@@ -23,15 +23,38 @@ MAX_SHOWN_CHARS = 12_000
 
 # Once the conversation has pushed, history says which of its work the new base has. Without that,
 # a person's later edit to the agent's lines would be a conflict, or be undone.
+# This prints the merge's base, and then the commits whose work the merged files will have.
+# - `start` is where the conversation's work begins. That is before the old base, if the old base is
+#   on a branch that the conversation has pushed, and the default branch has not taken it.
+# - `fork` is the latest of the known commits' history that the new base has too.
 _FIND_FORK = """cd /tmp/old
-[ ${#OLD} = ${#NEW} ] || exit 0
-fetch "$NEW"
-fetch "$OLD" 2>/dev/null || true
-known=$OLD
-for commit in $INCLUDED; do git cat-file -e "$commit" 2>/dev/null && known="$known $commit"; done
-fork=$(git merge-base "$NEW" $known) || exit 0
-case " $known " in *" $fork "*) ;; *) [ -n "$KEEPS_BRANCH" ] || exit 0 ;; esac
-echo "$fork"
+if [ ${#OLD} = ${#NEW} ]; then
+  fetch "$NEW"
+  fetch "$OLD" 2>/dev/null || true
+fi
+git cat-file -e "$OLD" 2>/dev/null || exit 0
+known= upstream= shared=
+for commit in $INCLUDED $OLD; do
+  git cat-file -e "$commit" 2>/dev/null || continue
+  known="$known $commit"
+  git rev-list --first-parent "$commit" | grep -qxF "$PUSHED" || upstream="$upstream $commit"
+  ! is_ancestor "$commit" "$NEW" || shared="$shared $commit"
+done
+start=$(git merge-base "$OLD" $upstream 2>/dev/null) || start=$OLD
+if [ "$start" != "$OLD" ] && [ -z "$KEEPS_BRANCH" ] && [ ${#OLD} = ${#NEW} ]; then
+  fetch HEAD 2>/dev/null && is_ancestor "$OLD" FETCH_HEAD && start=$OLD
+fi
+if ! fork=$(git merge-base "$NEW" $known 2>/dev/null); then
+  echo "$start"
+elif ! is_ancestor "$fork" "$OLD" && ! is_ancestor "$OLD" "$fork"; then
+  # Back on the branch from a newer main, whose changes are not the agent's to bring.
+  git merge-tree --write-tree "$OLD" "$fork" >/tmp/both || [ $? = 1 ]
+  echo "$(head -n1 /tmp/both)" $shared
+elif [ -n "$KEEPS_BRANCH" ] || is_ancestor "$start" "$fork"; then
+  echo "$fork" $INCLUDED "$OLD"
+else
+  echo "$start" $shared
+fi
 """
 # Patches are between files as they are on disk, so this repository converts nothing.
 _MERGE = rf"""git init --quiet --bare /tmp/raw
@@ -58,6 +81,16 @@ if [ -n "$FORK" ] && [ "$FORK" != "$OLD" ]; then
   since --diff-filter=D | xargs -0r rm -f --
   git read-tree "$FORK"
   since --diff-filter=d | GIT_LFS_SKIP_SMUDGE=1 git checkout-index -f -z --stdin
+  # Git has only an LFS file's pointer. If one side left the file alone, that side has its content.
+  git grep --cached -lz '^oid sha256:' | sort -z >/tmp/pointers
+  since --diff-filter=d | sort -z | comm -z -12 - /tmp/pointers | while IFS= read -r -d '' path; do
+    oid=$(sed -n 's/^oid sha256://p' "./$path")
+    for side in "$new" "$ours"; do
+      if [ "$(raw cat-file blob "$side:$path" 2>/dev/null | sha256sum)" = "$oid  -" ]; then
+        raw cat-file blob "$side:$path" >"./$path"
+      fi
+    done
+  done
   cd /tmp
   old=$(tree_of /tmp/old)
 fi
@@ -89,8 +122,7 @@ raw diff-tree -r --patch --binary --full-index --no-renames "$new" "$(raw write-
 @dataclass
 class _Merge:
     files: Files = field(default_factory=dict)
-    fork: str = ""
-    """The commit that it started from, if it followed git's history."""
+    included_commits: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     shown: str = ""
     may_hold_agents_work: bool = False
@@ -103,7 +135,7 @@ async def rebase(workspace: Workspace, previous: PreviousBase) -> None:
         await _record(workspace, previous, await _merge(workspace, previous, sandbox))
         await provisioner.release(sandbox)
 
-    if previous.files or state.initial.written or state.included_commits:
+    if previous.files or state.initial.written or state.pushed_commits:
         spec = sandbox_pb.SandboxSpec(limits=workspace.request.sandbox.limits)
         await provisioner.with_empty("rebase", spec, merge_and_record)
     else:
@@ -120,16 +152,8 @@ async def _merge(workspace: Workspace, previous: PreviousBase, sandbox: SandboxH
     )
     await sandbox.write_file(write, partial(read_patch, journal, previous.files))
 
-    variables = {"OLD": previous.commit, "NEW": state.base_commit, "FORK": ""}
-    if state.included_commits and previous.commit and state.base_commit:
-        history = {
-            "INCLUDED": " ".join(state.included_commits),
-            "KEEPS_BRANCH": "yes" * previous.keeps_branch,
-        }
-        source = workspace.request.workspace.git
-        fork = await _run(workspace, sandbox, "fork", _FIND_FORK, variables | history, source)
-        variables["FORK"] = fork.strip()
-    shown = await _run(workspace, sandbox, "merge", _MERGE, variables)
+    fork, *included = await _find_fork(workspace, previous, sandbox) or [""]
+    shown = await _run(workspace, sandbox, "merge", _MERGE, {"OLD": previous.commit, "FORK": fork})
 
     async def keep(replies: AsyncIterator[sandbox_pb.ReadFileResponse]) -> str:
         return await journal.store_artifact(reply.data async for reply in replies)
@@ -142,13 +166,30 @@ async def _merge(workspace: Workspace, previous: PreviousBase, sandbox: SandboxH
     moved = await read_fields(sandbox, "moved")
     return _Merge(
         files={path: section for path, section in sections.items() if section},
-        fork=variables["FORK"],
+        included_commits=list(dict.fromkeys(included)),
         conflicts=list(map(path_name, await read_fields(sandbox, "conflicts"))),
         shown=shown,
         may_hold_agents_work=_may_hold(
             state.initial.written, dict(zip(moved[1::2], moved[::2], strict=True))
         ),
     )
+
+
+async def _find_fork(
+    workspace: Workspace, previous: PreviousBase, sandbox: SandboxHandle
+) -> list[str]:
+    state = workspace.state
+    if not (state.pushed_commits and previous.commit):
+        return []
+    variables = {
+        "OLD": previous.commit,
+        "NEW": state.base_commit,
+        "INCLUDED": " ".join(state.included_commits),
+        "PUSHED": "\n".join(state.pushed_commits),
+        "KEEPS_BRANCH": "yes" * previous.keeps_branch,
+    }
+    source = workspace.request.workspace.git if state.base_commit else None
+    return (await _run(workspace, sandbox, "fork", _FIND_FORK, variables, source)).split()
 
 
 def _may_hold(written: dict[str, bool], moved: dict[bytes, bytes]) -> bool:
@@ -167,7 +208,7 @@ async def _record(workspace: Workspace, previous: PreviousBase, merge: _Merge) -
         hosts = await _hosts_of(workspace, previous)
     outcome = Rebase(
         files=merge.files,
-        included_commits=[*state.included_commits, previous.commit] if merge.fork else [],
+        included_commits=merge.included_commits,
         base_is_patched=is_patched,
         trusted_hosts=hosts,
     )
