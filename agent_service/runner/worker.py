@@ -227,8 +227,11 @@ async def _prepare(run: Run) -> None:
         await run.publisher.check()
     await run_baseline(run.workspace, ProjectContext(run, state.main).update_from)
     may_fail = has_setup(request) or request.services or request.sandbox.ByteSize()
+    setup_tokens = request.setup_secrets or request.credentials
     if not request.checks and (may_fail or state.workspace_artifact_id):
         await run.workspace.ready()
+    elif state.initial.baseline and has_setup(request) and setup_tokens:
+        await run.workspace.try_setup()  # the checks will need it, and a token may have expired
 
 
 async def _start_over(run: Run, error: TaskFailedError) -> None:

@@ -226,6 +226,12 @@ class Setup:
                 " This workspace may hold the agent's work, so the set-up gets no setup_secrets, "
                 "and may only download. Give the tokens of private registries in `credentials`."
             )
+        request = self._request
+        if request.continue_task_id and (request.setup_secrets or request.credentials):
+            remedy += (
+                " If an inherited token has expired, send a fresh one in setup_secrets or "
+                "credentials."
+            )
         if ran.exit.killed_descendants:
             remedy += f" {KILLED_PROCESSES}"
         return TaskFailedError(

@@ -93,6 +93,17 @@ class Workspace:
                 await self.with_prepared(purpose, self.adopt)
             return sandbox
 
+    async def try_setup(self) -> None:
+        """Shows that it still works, even if the task has inherited a sandbox."""
+
+        async def discard(prepared: Prepared) -> None:
+            await self.provisioner.release(prepared.sandbox)
+
+        if self.current():
+            await self.with_prepared(f"retried-{self.journal.claim.epoch}", discard, offline=True)
+        else:
+            await self.ready()
+
     async def use(self, operation: Operation[T], *, may_replace: bool = True) -> T:
         """Runs it in the task's sandbox. A `SandboxLostError` has been journaled already."""
         sandbox = await self.ready()

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from tests.integration.projects.forge import serving_git
+from tests.integration.projects.forge import WRITER, serving_git
 from tests.support.stack import DONE, apply_patch, bash, refusal, workspace
 from workcell.agent import v1 as pb
 
@@ -128,6 +128,105 @@ async def test_a_backport_brings_only_the_agents_changes(stack, repository):
 
     assert second.assert_succeeded().result.patch.changed_files == ["list"]
     assert repository.parents("backport") == [release]
+
+
+@slow
+@pytest.mark.parametrize("is_cut_earlier", [True, False])
+@pytest.mark.parametrize("ref", ["fix", "main"])
+async def test_a_later_backport_brings_all_of_them_and_none_of_mains(
+    stack, repository, ref, is_cut_earlier
+):
+    release = repository.commit("echo 1 >version", "release")
+    if is_cut_earlier:
+        repository.commit("echo a >feature")
+    first = await stack.run(FIX, workspace=repository.workspace(), publish={"branch": "fix"})
+    repository.commit("echo a >later")
+    more = [bash("echo b >more"), DONE]
+    second = await stack.run(more, continue_task_id=first.id, workspace=on(ref))
+    third = await stack.run(
+        [DONE], continue_task_id=second.id, workspace=on("release"), publish={"branch": "backport"}
+    )
+
+    assert third.assert_succeeded().result.patch.changed_files == ["list", "more"]
+    assert repository.parents("backport") == [release]
+
+
+@slow
+async def test_files_as_the_new_workspace_get_the_work_that_was_pushed(stack, repository):
+    first = await stack.run(FIX, workspace=repository.workspace(), publish={"branch": "fix"})
+    second = await stack.run([DONE], continue_task_id=first.id, workspace=on("fix"))
+    files = workspace({"list": LINES})
+    third = await stack.run([DONE], continue_task_id=second.id, workspace=files, publish={})
+
+    assert third.assert_succeeded().result.patch.changed_files == ["list"]
+
+
+@slow
+async def test_a_backport_from_a_main_that_took_the_branch_has_only_new_work(stack, repository):
+    repository.commit("echo 1 >version", "release")
+    first = await stack.run(FIX, workspace=repository.workspace(), publish={"branch": "fix"})
+    repository.commit("git merge -q --ff-only origin/fix; echo a >feature")
+    more = [bash("echo b >more"), DONE]
+    second = await stack.run(more, continue_task_id=first.id, workspace=on("main"), publish={})
+    third = await stack.run([DONE], continue_task_id=second.id, workspace=on("release"))
+
+    assert third.assert_succeeded().result.patch.changed_files == ["more"]
+
+
+@slow
+async def test_going_back_to_the_branch_leaves_mains_changes_behind(stack, repository):
+    first = await stack.run(FIX, workspace=repository.workspace(), publish={"branch": "fix"})
+    theirs = repository.commit("sed -i s/one/ONE/ list", "fix")
+    main = repository.commit("echo a >later")
+    refused = await stack.run([DONE], continue_task_id=first.id, workspace=on("main"))
+    more = [bash("echo b >more"), DONE]
+    second = await stack.run(more, continue_task_id=refused.id, workspace=on("fix"))
+    third = await stack.run([DONE], continue_task_id=second.id, workspace=on("main"))
+
+    assert refused.result.error.reason == "BRANCH_MOVED"
+    result = second.assert_succeeded().result
+    assert (result.patch.base_commit, result.patch.changed_files) == (theirs, ["more"])
+    assert third.assert_succeeded().result.patch.changed_files == ["list", "more"]
+    assert repository.parents("fix") == [result.published.commit, main]
+    assert repository.git("show", "fix:list").startswith("ONE")
+
+
+@slow
+async def test_an_lfs_file_that_one_side_changed_is_no_conflict(stack, repository):
+    repository.commit_large_file("data", b"\0first")
+    edit = [bash("printf '\\0second' >data"), DONE]
+    first = await stack.run(edit, workspace=repository.workspace(), publish={"branch": "fix"})
+    repository.commit_large_file("data", b"\0third", "fix")
+    second = await stack.run([DONE], continue_task_id=first.id, workspace=on("fix"))
+    third = await stack.run([DONE], continue_task_id=second.id, workspace=on("main"))
+
+    assert second.assert_succeeded().result.patch.changed_files == []
+    assert third.assert_succeeded().result.patch.changed_files == ["data"]
+
+
+@slow
+@pytest.mark.parametrize("keeps_sandbox", [True, False])
+async def test_a_setups_expired_token_fails_before_the_model_is_paid(
+    stack, repository, keeps_sandbox
+):
+    first = await stack.run(
+        [DONE],
+        setup=[f"curl -fsS --noproxy none -u me:$TOKEN {repository.url}/HEAD"],
+        setup_secrets={"TOKEN": WRITER},
+        setup_allowed_hosts=["127.0.0.1"],
+        checks=["true"],
+    )
+    first.assert_succeeded()
+    if not keeps_sandbox:  # the first continuation takes it
+        await stack.run([DONE], continue_task_id=first.id)
+    repository.writers = {"the-next-token"}
+    expired = await stack.run([bash("true"), DONE], continue_task_id=first.id)
+    fresh = {"TOKEN": "the-next-token"}
+    second = await stack.run([DONE], continue_task_id=expired.id, setup_secrets=fresh)
+
+    assert (expired.result.error.reason, expired.result.steps) == ("SETUP_FAILED", 0)
+    assert "send a fresh one" in expired.result.error.message
+    second.assert_succeeded()
 
 
 @slow
