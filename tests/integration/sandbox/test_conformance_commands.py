@@ -44,7 +44,7 @@ async def test_a_timeout_ends_the_loop_and_spares_files_and_servers(box):
     ran = await box.run(argv=["sh", "-c", "while :; do :; done"], timeout=SHORT)
     assert ran.reason == "TIMEOUT"
     assert not await is_running(box, "sh -c while")
-    assert await is_running(box, "sleep 300")
+    await eventually(lambda: is_running(box, "sleep 300"))
     assert await box.output("cat file") == "kept\n"
 
 

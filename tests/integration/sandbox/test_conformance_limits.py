@@ -25,7 +25,7 @@ async def small(shared_small, box):
     yield shared_small
     await shared_small.run(CLEAN_UP)
     assert await shared_small.output("echo ok >file; cat file") == "ok\n"
-    assert await is_running(box, "sleep 300")
+    await eventually(lambda: is_running(box, "sleep 300"))
 
 
 async def test_out_of_memory_is_told_from_other_137s(small):
@@ -54,7 +54,7 @@ async def test_a_fork_bomb_is_put_down(small):
     await small.run("sleep 301 &")
     ran = await small.run("bomb() { bomb | bomb & }; bomb; while :; do sleep 0.1; done")
     assert ran.reason == "PROCESS_LIMIT"
-    assert await is_running(small, "sleep 301")
+    await eventually(lambda: is_running(small, "sleep 301"))
 
 
 async def test_a_process_hog_whose_shell_has_gone_is_put_down(small):

@@ -103,7 +103,7 @@ async def test_hanging_up_kills_only_a_command_with_no_id(box):
         await eventually(lambda: is_running(box, "sleep 30"))
         call.cancel()
     await eventually(lambda: has_stopped(box, "sleep 302"))
-    assert await is_running(box, "sleep 301")
+    await eventually(lambda: is_running(box, "sleep 301"))
 
 
 async def test_a_background_command_takes_streamed_stdin(box):
@@ -131,7 +131,7 @@ async def test_a_signal_reaches_one_command_or_all(box):
     await box.run("sleep 300", exec_id=other, background=True)
     await box.stub.Signal(pb.SignalRequest(sandbox_id=box.id, exec_id=one, signal=10))
     assert (await box.run(exec_id=one)).code == 9
-    assert await is_running(box, "sleep 300")
+    await eventually(lambda: is_running(box, "sleep 300"))
     await box.stub.Signal(pb.SignalRequest(sandbox_id=box.id))
     ended = await box.run(exec_id=other)
     assert (ended.code, ended.reason) == (143, "KILLED")

@@ -21,6 +21,7 @@ from tests.support.workspace import tar_of
 from workcell._client.folder import MAX_FOLDER_BYTES
 from workcell._server.request_size import MAX_VALUES
 from workcell._server.serving import MAX_REQUEST_BYTES
+from workcell._server.workdir import MAX_WORKDIR_CHARS
 from workcell._tenant_limits import TenantLimits
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
@@ -41,6 +42,7 @@ IN_THE_CODE = {
     "Levels": validation.MAX_PATH_DEPTH,
     "Commands in": validation.MAX_COMMANDS,
     "One such command": validation.MAX_COMMAND_BYTES,
+    "`workdir`": MAX_WORKDIR_CHARS,
     "`images`": validation.MAX_IMAGES,
     "one image": validation.MAX_IMAGE_BYTES,
     "`output_schema`": schemas.MAX_SCHEMA_BYTES,
