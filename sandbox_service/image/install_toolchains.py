@@ -11,6 +11,7 @@ from pathlib import Path
 
 # The prefix may be copied to an older image than this one, such as Debian 10 or Ubuntu 20.04.
 _SYSTEM = {"__unix": "0", "__linux": "4.18", "__glibc": "2.28"}
+_BUILD_TOOLS = ("cc", "c++", "cpp", "gcc", "g++", "ar", "ld", "nm", "ranlib", "strip")
 
 
 async def install(channel: str, prefix: str, specs: list[str], cache: Path) -> None:
@@ -38,6 +39,17 @@ async def install(channel: str, prefix: str, specs: list[str], cache: Path) -> N
         execute_link_scripts=False,
         show_progress=False,
     )
+    alias_build_tools(Path(prefix, "bin"))
+
+
+def alias_build_tools(folder: Path) -> None:
+    """Go and Ruby call a compiler by the name of conda's, which they don't depend on."""
+    folder.mkdir(exist_ok=True)
+    for tool in _BUILD_TOOLS:
+        alias = folder / f"{os.uname().machine}-conda-linux-gnu-{tool}"
+        if not os.path.lexists(alias):
+            alias.write_text(f'#!/bin/sh\nexec {tool} "$@"\n')
+            alias.chmod(0o755)
 
 
 if __name__ == "__main__":

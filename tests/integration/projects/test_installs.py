@@ -33,6 +33,8 @@ DEBS = {
 }
 TOOLCHAINS = {("python", v): {"bin/python3": prints(v)} for v in ("3.9", "3.12", "3.13")}
 TOOLCHAINS |= {("pip", "1"): {"bin/pip": prints("pip")}}
+CONDAS = f"{os.uname().machine}-conda-linux-gnu"
+TOOLCHAINS |= {("gxx", "1"): {f"bin/{CONDAS}-c++": prints("conda")}}
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +113,13 @@ async def test_an_unknown_package_is_named_and_leaves_nothing(served, spec, name
         await create(served[1], **spec)
     assert named in error.message
     await eventually(lambda: not containers_of(served[0]))
+
+
+@pytest.mark.slow
+async def test_a_toolchain_finds_a_compiler_by_the_name_that_it_was_built_with(stub):
+    own = "mkdir -p ~/.local/bin && ln -s /bin/echo ~/.local/bin/cc"
+    async with await create(stub, toolchains=["gxx"]) as box:
+        assert await box.output(f"{own}; {CONDAS}-cc 'a  b'; {CONDAS}-c++") == "a  b\nconda\n"
 
 
 @pytest.mark.slow
