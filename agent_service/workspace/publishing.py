@@ -12,10 +12,11 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import EventMetadata, PlannedCommit
 from agent_service.request_rules import AUTHOR
+from agent_service.workspace import image_files
 from agent_service.workspace.provision import Provisioner
 from agent_service.workspace.remote import git_error, push_failure, run_git, upload_large_files
 from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.staging import stage
+from agent_service.workspace.staging import listed, stage
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -120,6 +121,14 @@ class Publisher:
             await self.provisioner.release(sandbox)
 
         await self.provisioner.with_empty(f"remote-{self.journal.claim.epoch}", self._spec, ask)
+        extra = await image_files.beside_the_workspace(self.journal, self.provisioner, self.request)
+        if extra:
+            raise TaskFailedError(
+                "PUBLISH_REFUSED",
+                f"The image has files in the workspace that the repository lacks: {listed(extra)}. "
+                "The agent and the checks would see them, but the commit would not have them. "
+                "Build the image from this commit, or use another workdir.",
+            )
 
     async def publish(self, may_begin: Callable[[], Awaitable[bool]]) -> None:
         """Publishes the present files. `may_begin` is asked at the last moment for stopping."""

@@ -8,7 +8,7 @@ from urllib.parse import quote_from_bytes
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata, Files, PreviousBase, Rebase
 from agent_service.text import head_and_tail
-from agent_service.workspace import conflicts
+from agent_service.workspace import conflicts, image_files
 from agent_service.workspace.changes import path_name
 from agent_service.workspace.patches import names, read_patch, store_diff, too_large
 from agent_service.workspace.remote import git_error, read_fields, run_git
@@ -21,6 +21,9 @@ from workcell.sandbox import v1 as sandbox_pb
 
 MAX_SHOWN_CHARS = 12_000
 
+_ADD_IMAGE_FILES = """git --git-dir=/dev/null apply --whitespace=nowarn /tmp/image
+cp -a . /tmp/old
+"""
 # Once the conversation has pushed, history says which of its work the new base has. Without that,
 # a person's later edit to the agent's lines would be a conflict, or be undone.
 # This prints the merge's base, and then the commits whose work the merged files will have.
@@ -132,11 +135,16 @@ async def rebase(workspace: Workspace, previous: PreviousBase) -> None:
     state, provisioner = workspace.state, workspace.provisioner
 
     async def merge_and_record(sandbox: SandboxHandle) -> None:
+        if from_image:  # both workspaces go on top of these, as in the agent's sandbox
+            await _write_patch(workspace, sandbox, "image", from_image)
+            await _run(workspace, sandbox, "image", _ADD_IMAGE_FILES, {})
         await _record(workspace, previous, await _merge(workspace, previous, sandbox))
         await provisioner.release(sandbox)
 
     if previous.files or state.initial.written or state.pushed_commits:
-        spec = sandbox_pb.SandboxSpec(limits=workspace.request.sandbox.limits)
+        journal, request = workspace.journal, workspace.request
+        from_image = await image_files.originals(journal, provisioner, request, previous.files)
+        spec = sandbox_pb.SandboxSpec(limits=request.sandbox.limits)
         await provisioner.with_empty("rebase", spec, merge_and_record)
     else:
         await _record(workspace, previous, _Merge())
@@ -147,10 +155,7 @@ async def _merge(workspace: Workspace, previous: PreviousBase, sandbox: SandboxH
     await _unpack(workspace, sandbox, state.workspace_artifact_id)
     base = (await sandbox.snapshot(operation_id="untouched")).snapshot_id
     await _unpack(workspace, sandbox, previous.artifact_id, "/tmp/old")
-    write = sandbox_pb.WriteFileRequest(
-        path="/tmp/patch", operation_id="patch", allow_outside_workspace=True
-    )
-    await sandbox.write_file(write, partial(read_patch, journal, previous.files))
+    await _write_patch(workspace, sandbox, "patch", previous.files)
 
     fork, *included = await _find_fork(workspace, previous, sandbox) or [""]
     shown = await _run(workspace, sandbox, "merge", _MERGE, {"OLD": previous.commit, "FORK": fork})
@@ -259,6 +264,15 @@ async def _unpack(
             allow_outside_workspace=bool(folder),
         )
         await sandbox.upload_archive(upload, partial(workspace.journal.read_artifact, artifact_id))
+
+
+async def _write_patch(
+    workspace: Workspace, sandbox: SandboxHandle, name: str, files: Files
+) -> None:
+    write = sandbox_pb.WriteFileRequest(
+        path=f"/tmp/{name}", operation_id=f"{name}-file", allow_outside_workspace=True
+    )
+    await sandbox.write_file(write, partial(read_patch, workspace.journal, files))
 
 
 async def _run(

@@ -102,7 +102,7 @@ async def stage(journal: Journal, request: pb.RunTaskRequest, sandbox: SandboxHa
     large = [path for path, name in filters.items() if name == b"lfs"]
     if filtered := filters.keys() - plain - set(large):
         raise _refusal(
-            f"changes {_listed(filtered)}, which .gitattributes gives a filter that Workcell "
+            f"changes {listed(filtered)}, which .gitattributes gives a filter that Workcell "
             "does not run. Apply the patch in a checkout that has the filter."
         )
     await _write_paths(sandbox, "plain", plain)
@@ -137,7 +137,7 @@ def _refuse_unreviewed(request: pb.RunTaskRequest, changed: list[bytes]) -> None
     ):
         if refused := [path for path in paths if not editable.match(path_name(path))]:
             raise _refusal(
-                f"changes {what}: {_listed(refused)}. Review those changes. To accept them, name "
+                f"changes {what}: {listed(refused)}. Review those changes. To accept them, name "
                 "the files in editable_paths (--editable), in a task that continues this one."
             )
 
@@ -146,7 +146,7 @@ def _refuse_submodules(changed: list[bytes], submodules: list[bytes]) -> None:
     folders = tuple(path + b"/" for path in submodules)
     if inside := [path for path in changed if (path + b"/").startswith(folders)]:
         raise _refusal(
-            f"changes files of a submodule, which is another repository: {_listed(inside)}. "
+            f"changes files of a submodule, which is another repository: {listed(inside)}. "
             "Run a task on that repository for them."
         )
 
@@ -190,7 +190,7 @@ async def _write_paths(sandbox: SandboxHandle, name: str, paths: list[bytes]) ->
     await sandbox.write_file(request, source_of(b"\0".join([*sorted(paths), b""])))
 
 
-def _listed(paths: Collection[bytes]) -> str:
+def listed(paths: Collection[bytes]) -> str:
     more = len(paths) - MAX_NAMED_FILES
     named = ", ".join(map(path_name, sorted(paths)[:MAX_NAMED_FILES]))
     return named + (f" and {more} more" if more > 0 else "")

@@ -4,18 +4,20 @@ import pytest
 
 from sandbox_service.drivers.docker.images import default_image_name
 from sandbox_service.settings import DEFAULT_BASE_IMAGE
+from tests.integration.projects.forge import serving_git
 from tests.integration.verification.support import FIX, assert_verdict, edit
 from tests.support import command
 from tests.support.sandboxes import Stub, create, refused
 from tests.support.services import BUSYBOX_IMAGE, TOKEN, clean_environment
-from tests.support.stack import DONE, bash, call, together
+from tests.support.stack import DONE, bash, call, together, workspace
 from workcell.agent import v1 as pb
 
 DOCKERFILE = rf"""FROM {default_image_name(DEFAULT_BASE_IMAGE)}
 WORKDIR /testbed
 RUN echo 'def add(a, b): return a - b' >calc.py && printf 'build/\n*.cfg\n' >.gitignore \
     && printf 'from calc import add\ndef test_add(): assert add(2, 3) == 5\n' >test_calc.py \
-    && echo 'pytest' >check.sh && echo a >kept.cfg && git init -q && git add -f . \
+    && echo 'pytest' >check.sh && echo a >kept.cfg && git init -qb main && git add -f . \
+    && git -c user.name=a -c user.email=a@example.com commit -qm Old \
     && mkdir build && echo old >build/out && python3 -m compileall -q ."""
 
 
@@ -92,3 +94,31 @@ async def test_a_check_may_name_a_file_that_is_yet_to_be_written_by_its_whole_pa
     turns = [bash("echo true >new.sh"), DONE]
     task = await stack.run(turns, sandbox=testbed, checks=["bash /testbed/new.sh"])
     assert_verdict(task, "verified")
+
+
+@pytest.mark.slow
+async def test_a_change_to_the_images_files_moves_to_a_new_workspace(stack, testbed):
+    first = await stack.run([FIX, bash("rm check.sh"), DONE], sandbox=testbed)
+    second = await stack.run([DONE], continue_task_id=first.id, workspace=workspace({"new": ""}))
+
+    assert second.assert_succeeded().result.patch.diff == first.result.patch.diff != b""
+
+
+@pytest.mark.slow
+async def test_only_a_repository_that_has_all_the_images_files_is_published(
+    stack, testbed, tmp_path
+):
+    with serving_git(tmp_path) as make:
+        repository = make("touch calc.py test_calc.py check.sh; printf 'build/\\n' >.gitignore")
+        fields = {"sandbox": testbed, "publish": {"branch": "fix"}}
+        turns = [bash("git rev-parse HEAD; git status -s; echo a >new"), DONE]
+        base = repository.commit("touch kept.cfg")
+        whole = await stack.run(turns, workspace=repository.workspace(), **fields)
+        repository.commit("git rm -q check.sh")
+        fields["publish"] = {"branch": "next"}
+        stale = await stack.run(turns, workspace=repository.workspace(), **fields)
+
+    assert (stale.result.error.reason, stale.result.steps) == ("PUBLISH_REFUSED", 0)
+    assert "check.sh" in stale.result.error.message
+    assert whole.assert_succeeded().result.trace[0].output.split("\n")[0] == base
+    assert repository.parents("fix") == [base]

@@ -111,6 +111,9 @@ def export(
     _write(target / "HEAD", f"ref: {branch}\n")
     packed = "".join(f"{refs[ref]} {ref}\n" for ref in sorted(refs))
     _write(target / "packed-refs", f"# pack-refs with: \n{packed}")
+    if head:  # An image's own repository may lie beneath, and its loose ref would win.
+        (target / branch).parent.mkdir(parents=True, exist_ok=True)
+        _write(target / branch, f"{head}\n")
     uncommitted = index.modified | {path for path in sent if path not in kept}
     return Exported(size + staged_size * fits, uncommitted, submodules)
 
