@@ -32,10 +32,12 @@ _FILE_SUFFIXES = (".deb", ".apk", ".rpm", ".conda", ".tar.bz2")
 # How apt, apk, dnf and rattler say that they know no such package, or no such version.
 _UNKNOWN = re.compile(
     r"Unable to locate package .*|Package .* has no installation candidate"
-    r"|\S+ \(no such package\)|Unable to find a match: .*|Cannot solve the request(?s:.*)"
+    r"|\S+ \(no such package\)|No match for argument: .*|Cannot solve the request(?s:.*)"
 )
 # With an index missing, they would say that of any package.
-_NO_INDEX = re.compile(r"Failed to fetch .*|WARNING: (?:fetching|updating and opening) .*")
+_NO_INDEX = re.compile(
+    r"Failed to (?:fetch|download metadata) .*|WARNING: (?:fetching|updating and opening) .*"
+)
 
 _SCRIPTS = resources.files("sandbox_service") / "image"
 _INSTALL_PACKAGES = (_SCRIPTS / "install_packages.sh").read_text()

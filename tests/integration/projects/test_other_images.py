@@ -87,7 +87,7 @@ async def test_workdirs_leave_a_bounded_number_of_images(stub, build_image, engi
         for number in range(MAX_WORKDIR_IMAGES + 1):
             await (await create(stub, image=image, workdir=f"/w{number}")).delete()
         derived = engine.api.images("workcell/derived", filters={"label": label})
-        assert len(derived) <= MAX_WORKDIR_IMAGES + 1
+        assert 0 < len(derived) <= MAX_WORKDIR_IMAGES + 1
         assert await box.output("pwd") == "/in-use\n"
     async with await create(stub, image=image, workdir="/w0") as box:
         assert await box.output("pwd") == "/w0\n"
