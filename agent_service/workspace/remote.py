@@ -13,6 +13,7 @@ from agent_service.workspace.commands import with_second_try
 from agent_service.workspace.provision import DEFAULT_COMMAND_LIMIT
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._client.sandbox_client import Completed
+from workcell._common.network_advice import network_causes, unlisted_hosts
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -114,8 +115,12 @@ def git_error(journal: Journal, ran: Completed) -> str:
 
 def push_failure(journal: Journal, source: pb.GitSource, ran: Completed) -> TaskFailedError:
     said = git_error(journal, ran)
-    if not _DENIED.search(said):
-        return TaskFailedError("PUBLISH_FAILED", f"Can't push to {source.url}.\n{said}")
+    causes = network_causes(ran.exit, said)  # to git, the gate's refusal looks like the server's
+    if hosts := ", ".join(unlisted_hosts(ran.exit)):
+        causes.append(f"It redirects to {hosts}. Use the repository's present URL.")
+    if causes or not _DENIED.search(said):
+        summary = " ".join([f"Can't push to {source.url}.", *causes])
+        return TaskFailedError("PUBLISH_FAILED", f"{summary}\n{said}")
     cause = "has expired, or may not push" if source.credential else "is missing"
     return TaskFailedError(
         "PUBLISH_DENIED",

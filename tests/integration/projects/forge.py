@@ -42,7 +42,8 @@ class Repository:
         self.hold, self.arrived, self.released = "", threading.Event(), threading.Event()
         """`hold` stops the next push "before" or "after" it is stored, until `released` is set. It
         can also stop the next request to "list" refs, to "fetch" or for "lfs"."""
-        self.drops_reply = False
+        self.drops_reply = self.redirects_pushes = False
+        self.hosts = set()
         self.clone.mkdir()
         self.sh(
             f"""git init -q --bare -b main {options} {self.bare}; git init -q -b main {options}
@@ -100,6 +101,11 @@ class Handler(BaseHTTPRequestHandler):
         body = self.body()
         pair = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
         token = pair.decode().partition(":")[2]
+        repository.hosts.add(host := self.headers["Host"].partition(":")[0])
+        if repository.redirects_pushes and "git-receive-pack" in self.path and host != "localhost":
+            self.send_response(301)
+            self.send_header("Location", f"http://localhost:{self.server.server_port}{self.path}")
+            return self.end_headers()
         if "/storage/" in path:
             return self.store(repository, path.rpartition("/")[2], body)
         if token not in (READER, *repository.writers):

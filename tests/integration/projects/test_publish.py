@@ -239,6 +239,15 @@ async def test_a_base_whose_message_is_kept_from_the_model_is_still_the_parent(s
 
 
 @slow
+async def test_the_credential_follows_no_redirect_to_another_host(stack, forge):
+    repository = forge()
+    repository.redirects_pushes = True
+
+    assert_failed(await stack.run(FIX, **to(repository)), "PUBLISH_FAILED", "present URL")
+    assert repository.hosts == {"127.0.0.1"}
+
+
+@slow
 async def test_a_servers_refusal_is_quoted(stack, forge):
     repository = forge()
     hook = repository.bare / "hooks/pre-receive"
