@@ -1,15 +1,17 @@
 """Gives each fresh sandbox the setup and the toolchains that its files call for."""
 
+import posixpath
 import shlex
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
+from urllib.parse import unquote
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import Detection, EventMetadata
-from agent_service.workspace.detection.project import SetupChoice
+from agent_service.workspace.detection.project import Demands, SetupChoice
 from agent_service.workspace.detection.survey import choose_for, describe, programs_in
 from agent_service.workspace.patches import read_patch
 from agent_service.workspace.provision import Provisioner, Untouched
@@ -117,16 +119,36 @@ class Chooser:
         patch = partial(read_patch, self._journal, self._state.files)
         patched = await fresh.sandbox.apply_patch(fresh.base, patch, snapshot_only=True)
         programs = self._state.detection.programs
-        choice = await choose_for(fresh.sandbox, patched, programs, self._request.sandbox)
-        # Ignoring a manifest that the patch broke would hide that from the verdict.
-        if broken := [path for path in choice.broken if path not in original.broken]:
-            problem = shlex.quote(f"Not valid: {', '.join(broken)}")
-            choice = replace(original, installers=[], steps=[f"echo {problem} >&2; exit 1"])
-        if (described := describe(choice)) != describe(original):
-            described.patched = True
+        demands = Demands(builds=True, current_locks=self._locks_at_stake(original))
+        choice = await choose_for(fresh.sandbox, patched, programs, self._request.sandbox, demands)
+        if damage := _damage(original, choice):
+            failure = f"echo {shlex.quote(damage)} >&2; exit 1"
+            choice = replace(original, installers=[], steps=[failure])
+        if describe(choice) != describe(original):
+            choice.is_patched = True
             metadata = EventMetadata(key=f"{fresh.purpose}-detected")
-            await self._journal.append(pb.Event(setup_detected=described), metadata)
+            await self._journal.append(pb.Event(setup_detected=describe(choice)), metadata)
         return choice
+
+    def _locks_at_stake(self, original: SetupChoice) -> set[str]:
+        """Those that the patch could outdate. One that the first setup rewrote was so already."""
+        changed = {posixpath.basename(unquote(path)) for path in self._state.files}
+        rewritten = self._state.setup_record.written if self._state.setup_record else []
+        return {
+            lock
+            for manifest, lock in original.locks.items()
+            if lock and lock not in rewritten and changed & {manifest, lock}
+        }
+
+
+def _damage(original: SetupChoice, patched: SetupChoice) -> str:
+    """What the patch broke that the new choice would work around, and so hide from the verdict."""
+    if broken := [path for path in patched.broken if path not in original.broken]:
+        return f"Not valid: {', '.join(broken)}"
+    for manifest, lock in patched.locks.items():
+        if not lock and (lost := original.locks.get(manifest)):
+            return f"{lost} is gone. Put it back: run_setup with update_lock_files updates it."
+    return ""
 
 
 def _briefing(choice: SetupChoice) -> str:

@@ -4,6 +4,7 @@ import posixpath
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from urllib.parse import unquote
 
 from google.protobuf.duration_pb2 import Duration
@@ -79,16 +80,35 @@ async def configured_urls(
     return _URL.findall(f"{commands}\n{output.decode(errors='replace')}")
 
 
-async def lock_commands(sandbox: SandboxHandle, snapshot: str, files: Files) -> list[str]:
+@dataclass(frozen=True)
+class LockUpdate:
+    folder: str
+    commands: tuple[str, ...]
+    """One for each lock file there. A project may still have that of its former manager."""
+
+    def command_for(self, setup: Sequence[str]) -> str:
+        """That of the manager which the setup names last, as an earlier one may only install it."""
+        words = re.findall(r"\b\w+\b(?! run\b)", "\n".join(setup))
+        last_use = {word: place for place, word in enumerate(words)}
+        command = max(self.commands, key=lambda each: last_use.get(each.split()[0], -1))
+        return f"cd {shlex.quote(f'./{self.folder}')} && {command}"
+
+
+async def lock_updates(sandbox: SandboxHandle, snapshot: str, files: Files) -> list[LockUpdate]:
     """For the manifests that the agent has changed."""
-    changed, commands = sorted(map(unquote, files)), []
+    changed, updates = sorted(map(unquote, files)), []
     manifests = [path for path in changed if posixpath.basename(path) in _LOCKS]
     for manifest in manifests[:MAX_LOCKED_MANIFESTS]:
         *folders, name = manifest.split("/")
         # A monorepo's lock file is above its packages.
         above = ["/".join(folders[:depth]) or "." for depth in range(len(folders), -1, -1)]
-        for folder, lock in ((folder, lock) for folder in above for lock in _LOCKS[name]):
-            if (await sandbox.read_snapshot(snapshot, f"{folder}/{lock}")).kind:
-                commands.append(f"cd {shlex.quote(f'./{folder}')} && {_LOCKS[name][lock]}")
+        for folder in above:
+            commands = [
+                command
+                for lock, command in _LOCKS[name].items()
+                if (await sandbox.read_snapshot(snapshot, f"{folder}/{lock}")).kind
+            ]
+            if commands:
+                updates.append(LockUpdate(folder, tuple(commands)))
                 break
-    return list(dict.fromkeys(commands))
+    return list(dict.fromkeys(updates))

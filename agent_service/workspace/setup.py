@@ -86,6 +86,7 @@ class Setup:
         record = self._state.setup_record
         return (
             record is not None
+            and not fresh.setup.is_patched
             and record.reads is not None
             and all(kind is Kind.EDITED for kind in changes.kinds.values())
             and not {".git", *changes.kinds}.intersection(record.reads)

@@ -14,7 +14,7 @@ from agent_service.proto_values import duration
 from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.changes import undo
 from agent_service.workspace.choosing import Chooser, Chosen, PatchedSetupError
-from agent_service.workspace.package_managers import lock_commands
+from agent_service.workspace.package_managers import LockUpdate, lock_updates
 from agent_service.workspace.patches import names, read_patch, store_diff, too_large
 from agent_service.workspace.provision import Provisioner, Untouched
 from agent_service.workspace.sandbox_client import SandboxHandle
@@ -154,7 +154,7 @@ class Workspace:
             raise PatchedSetupError(
                 "Some of your changes are too large to keep. Move them to /tmp first."
             )
-        locks = await self._lock_commands() if update_locks else []
+        locks = await self._lock_updates() if update_locks else []
 
         async def move(fresh: Chosen) -> None:
             prepared, old = await self._patch_and_set_up(fresh, locks), self.current()
@@ -165,22 +165,23 @@ class Workspace:
         async with self._building:
             await self.chooser.with_chosen(purpose, move, for_patch=True)
 
-    async def _lock_commands(self) -> list[str]:
+    async def _lock_updates(self) -> list[LockUpdate]:
         try:
             return await self.use(
-                lambda sandbox: lock_commands(sandbox, self._attached.snapshot, self.state.files)
+                lambda sandbox: lock_updates(sandbox, self._attached.snapshot, self.state.files)
             )
         except SandboxLostError:
             raise PatchedSetupError("The sandbox was lost during this call. Try again.") from None
 
-    async def _patch_and_set_up(self, fresh: Chosen, locks: Sequence[str] = ()) -> Prepared:
+    async def _patch_and_set_up(self, fresh: Chosen, locks: Sequence[LockUpdate] = ()) -> Prepared:
         sandbox, setup = fresh.sandbox, self.setup
         try:
             await setup.refuse_copied_secrets()
             hosts = await setup.download_hosts(fresh)
             snapshot = await self._restore(fresh)
             if locks:  # What these write is the agent's own change, which the next save finds.
-                commands = [*fresh.setup.installers, *locks]
+                updates = [lock.command_for(fresh.setup.steps) for lock in locks]
+                commands = [*fresh.setup.installers, *updates]
                 await setup.run_contained(fresh, hosts, EventMetadata(), commands)
                 await sandbox.snapshot(operation_id="locked")
             await setup.run_contained(fresh, hosts, EventMetadata())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from agent_service.workspace.detection import java, native, node, python
-from agent_service.workspace.detection.project import Project, SetupChoice
+from agent_service.workspace.detection.project import Demands, Project, SetupChoice
 from agent_service.workspace.tree import Tree
 
 MAX_COMMAND_BYTES = 16 * 1024
@@ -13,8 +13,10 @@ _UNFIT = (
 )
 
 
-def choose(tree: Tree, programs: Mapping[str, str], may_add_toolchains: bool) -> SetupChoice:
-    project = Project(tree, programs, may_add_toolchains)
+def choose(
+    tree: Tree, programs: Mapping[str, str], may_add_toolchains: bool, demands: Demands
+) -> SetupChoice:
+    project = Project(tree, programs, may_add_toolchains, demands)
     choice = project.choice
     for detect in (native.detect_go, native.detect_cargo, java.detect, python.detect, node.detect):
         detect(project)

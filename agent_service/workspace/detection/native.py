@@ -34,7 +34,8 @@ def detect_cargo(project: Project) -> None:
     own = parse(project.programs.get("cargo", ""))
     toolchain = f"rust={dotted(pin)}" if pin else f"rust>={dotted(least)}" if least else "rust"
     if project.provide("cargo", toolchain, suits=own[: len(pin)] == pin and own >= least):
-        project.run("cargo fetch")
+        lock = project.lock("Cargo.toml", "Cargo.lock")
+        project.run("cargo fetch" + " --locked" * project.must_be_current(lock))
 
 
 def detect_cmake(project: Project) -> None:
@@ -44,8 +45,7 @@ def detect_cmake(project: Project) -> None:
     suits = parse(project.programs.get("cmake", "")) >= least
     if project.provide("cmake", f"cmake>={dotted(least)}" if least else "cmake", suits=suits):
         folder = "cmake-build" if project.first("build") else "build"
-        # ExternalProject downloads while it builds. Code that doesn't compile may be the goal.
-        project.run(
-            f"cmake -S . -B {folder}",
-            f'cmake --build {folder} --parallel "$(nproc)" || echo "The build failed."',
-        )
+        # ExternalProject downloads while it builds.
+        build = f'cmake --build {folder} --parallel "$(nproc)"'
+        excuse = "" if project.demands.builds else ' || echo "The build failed."'
+        project.run(f"cmake -S . -B {folder}", build + excuse)

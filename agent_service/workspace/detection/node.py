@@ -42,7 +42,7 @@ def detect(project: Project) -> None:
         _yarn(project, version)
     else:
         project.choice.installers += [f"{_INSTALL} npm@{version}"] if version else []
-        is_locked = project.first("package-lock.json", "npm-shrinkwrap.json")
+        is_locked = project.lock("package.json", "package-lock.json", "npm-shrinkwrap.json")
         project.run(f"npm {'ci' if is_locked else 'install --no-package-lock'} --no-audit")
     project.put_on_path("node_modules/.bin")
 
@@ -92,12 +92,12 @@ def _pnpm(project: Project, manifest: dict[str, Any], version: str) -> None:
         project.choice.installers.append(f"{_INSTALL} pnpm@{version or major}")
     # The home is another volume, so pnpm would put its store in the workspace, where linters look.
     project.choice.installers.append("pnpm config set store-dir ~/.cache/pnpm-store")
-    is_locked = project.first("pnpm-lock.yaml")
+    is_locked = project.lock("package.json", "pnpm-lock.yaml")
     project.run(f"pnpm install {'--frozen-lockfile' if is_locked else '--no-frozen-lockfile'}")
 
 
 def _yarn(project: Project, version: str) -> None:
-    is_locked = project.first("yarn.lock")
+    is_locked = project.lock("package.json", "yarn.lock")
     berry_lock = project.find("yarn.lock", r"^__metadata:\n +version: (\d+)")
     is_berry = berry_lock or (not is_locked and project.first(".yarnrc.yml"))
     if parse(version) < (2,) if version else not is_berry:

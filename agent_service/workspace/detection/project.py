@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -30,18 +30,33 @@ class SetupChoice:
     broken: list[str] = field(default_factory=list)
     """Manifests that can't be parsed."""
     notes: list[str] = field(default_factory=list)
+    locks: dict[str, str] = field(default_factory=dict)
+    """By manifest: the lock file that the setup follows, or nothing if it has none."""
+    is_patched: bool = False
+    """Whether it is for a patch, and differs from the choice for the untouched files."""
 
     @property
     def commands(self) -> list[str]:
         return [*self.installers, *self.steps]
 
 
+@dataclass(frozen=True)
+class Demands:
+    """What the untouched files are excused from, since mending it may be the goal."""
+
+    builds: bool = False
+    current_locks: Container[str] = ()
+
+
 class Project:
-    def __init__(self, tree: Tree, programs: Mapping[str, str], may_add_toolchains: bool) -> None:
+    def __init__(
+        self, tree: Tree, programs: Mapping[str, str], may_add_toolchains: bool, demands: Demands
+    ) -> None:
         self.tree = tree
         self.programs = programs
         """What the image has, with the version where it is known."""
         self.may_add_toolchains = may_add_toolchains
+        self.demands = demands
         self.choice = SetupChoice()
 
     def first(self, *paths: str) -> str:
@@ -86,6 +101,14 @@ class Project:
         if not has_it:
             self.choice.notes.append(f"The image has no {program}, so that part is left out.")
         return has_it
+
+    def lock(self, manifest: str, *names: str) -> str:
+        """The manifest's lock file: the first of these that exists."""
+        self.choice.locks[manifest] = self.first(*names)
+        return self.choice.locks[manifest]
+
+    def must_be_current(self, lock: str) -> bool:
+        return lock in self.demands.current_locks
 
     def run(self, *commands: str) -> None:
         self.choice.steps += commands

@@ -42,6 +42,8 @@ _ADD_PYTEST = "test -x .venv/bin/pytest || pip --python .venv install pytest"
 def detect(project: Project) -> None:
     manifest = project.toml("pyproject.toml")
     manager = _manager(project, manifest)
+    if manifest:
+        project.lock("pyproject.toml", *_LOCKS)
     command = {"uv": _uv, "poetry": _poetry, "pdm": _pdm, "pip": _pip}[manager](project, manifest)
     if not (command or manifest.get("project") or project.first(".python-version")):
         return
@@ -95,6 +97,8 @@ def _provide_python(project: Project, manifest: Manifest, manager: str) -> bool:
 
 def _uv(project: Project, manifest: Manifest) -> str:
     words = ["uv", "sync"]
+    if project.must_be_current("uv.lock"):
+        words.append("--locked")
     if "workspace" in lookup(manifest, "tool.uv", dict):
         words.append("--all-packages")
     if extra := _for_tests(lookup(manifest, "project.optional-dependencies", dict)):
@@ -129,7 +133,8 @@ def _pdm(project: Project, manifest: Manifest) -> str:
     """With a lock file it installs the groups that are locked, and would refuse any other."""
     extra = _for_tests(lookup(manifest, "project.optional-dependencies", dict))
     group = f" --group {extra}" if extra and not project.first("pdm.lock") else ""
-    return f"python3 -m venv .venv && pdm install{group}"
+    check = " --check" * project.must_be_current("pdm.lock")
+    return f"python3 -m venv .venv && pdm install{check}{group}"
 
 
 def _pip(project: Project, manifest: Manifest) -> str:

@@ -5,7 +5,7 @@ import re
 from google.protobuf.duration_pb2 import Duration
 
 from agent_service.workspace.detection.choice import choose
-from agent_service.workspace.detection.project import SetupChoice
+from agent_service.workspace.detection.project import Demands, SetupChoice
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.tree import compute
 from workcell.agent import v1 as pb
@@ -14,6 +14,7 @@ from workcell.sandbox import v1 as sandbox_pb
 TIMEOUT = Duration(seconds=60)
 MAX_OUTPUT_BYTES = 16 * 1024
 
+_NO_DEMANDS = Demands()
 # Outside the workspace, where a version manager's shim would heed the project's files.
 _LIST_PROGRAMS = """cd /
 for name in npm pnpm yarn pip pytest uv poetry pdm mvn gradle; do
@@ -40,14 +41,23 @@ async def programs_in(sandbox: SandboxHandle) -> dict[str, str]:
 
 
 async def choose_for(
-    sandbox: SandboxHandle, snapshot: str, programs: dict[str, str], spec: sandbox_pb.SandboxSpec
+    sandbox: SandboxHandle,
+    snapshot: str,
+    programs: dict[str, str],
+    spec: sandbox_pb.SandboxSpec,
+    demands: Demands = _NO_DEMANDS,
 ) -> SetupChoice:
     may_add = not (spec.image or spec.toolchains)
-    choice, _ = await compute(sandbox, snapshot, lambda tree: choose(tree, programs, may_add))
+    choice, _ = await compute(
+        sandbox, snapshot, lambda tree: choose(tree, programs, may_add, demands)
+    )
     return choice
 
 
 def describe(choice: SetupChoice) -> pb.DetectedSetup:
     return pb.DetectedSetup(
-        commands=choice.commands, toolchains=choice.toolchains, notes=choice.notes
+        commands=choice.commands,
+        toolchains=choice.toolchains,
+        notes=choice.notes,
+        patched=choice.is_patched,
     )

@@ -21,6 +21,7 @@ TOOL = {
     "tool/greet.js": "#!/usr/bin/env node\nconsole.log('hello from the project')\n",
 }
 OFFLINE = {"NPM_CONFIG_OFFLINE": "true"}
+NPM_LOCK = '{"name": "app", "lockfileVersion": 3, "packages": {"": {"name": "app"}}}'
 NODE_FIX = edit("calc.js", "a - b", "a + b")
 
 
@@ -86,6 +87,29 @@ async def test_a_cmake_project_is_built_with_the_patch(stack):
     task = await attempt(stack, files, "ctest --test-dir build", fix, detect_setup=True)
 
     assert assert_verdict(task, "verified").patch.changed_files == ["a.c"]
+
+
+@pytest.mark.slow
+async def test_a_patch_that_does_not_build_is_not_verified(stack):
+    """The first build stops before it reads the file that the patch edits."""
+    files = {
+        "CMakeLists.txt": "cmake_minimum_required(VERSION 3.10)\nproject(a C)\n"
+        "add_executable(a a.c b.c)\n",
+        "a.c": "does not compile\n",
+        "b.c": "int b = 1;\n",
+    }
+    task = await attempt(stack, files, "true", edit("b.c", "1", "2"), detect_setup=True)
+
+    assert "does not compile" in assert_verdict(task, "CHECKS_FAILED").error.message
+
+
+@pytest.mark.slow
+async def test_a_patch_that_deletes_the_lock_file_is_not_verified(stack):
+    files = {"package.json": package(), "package-lock.json": NPM_LOCK}
+    turn = bash("rm package-lock.json")
+    task = await attempt(stack, files, "true", turn, detect_setup=True, env=OFFLINE)
+
+    assert "package-lock.json is gone" in assert_verdict(task, "CHECKS_FAILED").error.message
 
 
 async def test_a_continuation_keeps_the_choice(stack):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.integration.verification.support import package
-from tests.support.stack import DONE, bash, workspace
+from tests.integration.verification.support import assert_verdict, edit, package
+from tests.support.stack import DONE, bash, call, workspace
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +58,44 @@ async def test_the_project_runs_with_no_network_after_its_setup(online, manager)
     result = task.assert_succeeded().result
     assert result.trace[0].output.endswith("42"), result.trace[0].output
     assert not result.patch.changed_files
+
+
+UV_LOCK = """version = 1
+requires-python = ">=3.11"
+
+[[package]]
+name = "app"
+version = "1"
+source = { virtual = "." }
+"""
+LOCKED = {
+    "uv": (
+        {"pyproject.toml": PROJECT, "uv.lock": UV_LOCK},
+        edit("pyproject.toml", "[project]", '[project]\ndependencies = ["six"]'),
+        "uv.lock",
+    ),
+    "pnpm, beside npm's lock file": (
+        {
+            "package.json": package(packageManager="pnpm@10.28.0"),
+            "package-lock.json": "{}",
+            "pnpm-lock.yaml": "lockfileVersion: '9.0'\nimporters:\n  .: {}\n",
+        },
+        edit("package.json", "{", '{"dependencies": {"ms": "2.1.3"},'),
+        "pnpm-lock.yaml",
+    ),
+}
+
+
+@pytest.mark.parametrize("manager", LOCKED)
+async def test_a_new_dependency_is_verified_only_once_it_is_locked(online, manager):
+    files, change, lock = LOCKED[manager]
+    task = await online.run(
+        [change, DONE, call("run_setup", update_lock_files=True), DONE],
+        workspace=workspace(files),
+        detect_setup=True,
+        setup_allowed_hosts=["*"],
+        checks=["true"],
+        max_check_rounds=2,
+    )
+
+    assert lock in assert_verdict(task, "verified").patch.changed_files

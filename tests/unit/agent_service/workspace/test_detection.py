@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
 from agent_service.workspace.detection.choice import choose
+from agent_service.workspace.detection.project import Demands
 from agent_service.workspace.detection.versions import dotted, satisfies
 from agent_service.workspace.tree import Tree
 from workcell.sandbox import v1 as sandbox_pb
@@ -31,10 +32,12 @@ def package(**fields):
     return {"package.json": json.dumps({"name": "app"} | fields, indent=2)}
 
 
-def choice_for(files, programs=DEFAULT_IMAGE, may_add_toolchains=True):
+def choice_for(files, programs=DEFAULT_IMAGE, may_add_toolchains=True, **demands):
     """Like `compute`, it fetches only the files that are asked for."""
     tree = Tree("\0".join(files).encode())
-    while (choice := choose(tree, programs, may_add_toolchains)) and tree.wanted:
+    while (
+        choice := choose(tree, programs, may_add_toolchains, Demands(**demands))
+    ) and tree.wanted:
         path = tree.wanted.pop()
         tree.entries[path] = sandbox_pb.ReadSnapshotResponse(
             kind=sandbox_pb.SNAPSHOT_ENTRY_KIND_FILE, data=files[path].encode()
@@ -162,6 +165,21 @@ def test_the_setup_that_manifests_imply(files, starts):
 def test_a_toolchain_is_asked_for_only_where_the_images_will_not_do(files, expected):
     assert [t for t in choice_for(files).toolchains if t != "pytest"] == expected
     assert not choice_for(files, may_add_toolchains=False).toolchains
+
+
+@pytest.mark.parametrize(
+    ("manifest", "lock", "strict"),
+    [
+        ("pyproject.toml", "uv.lock", "uv sync --locked"),
+        ("pyproject.toml", "pdm.lock", "pdm install --check"),
+        ("Cargo.toml", "Cargo.lock", "cargo fetch --locked"),
+    ],
+)
+def test_a_lock_file_that_must_be_current_is_not_rewritten(manifest, lock, strict):
+    files = {manifest: APPLICATION, lock: ""}
+
+    assert strict in choice_for(files, current_locks={lock}).steps[0]
+    assert strict not in choice_for(files).steps[0]
 
 
 def test_what_the_callers_image_cannot_run_is_left_out_with_a_note():
