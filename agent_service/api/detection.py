@@ -20,7 +20,7 @@ from workcell.sandbox import v1 as sandbox_pb
 
 # No lease names the sandbox, so after a crash it has to end by itself.
 SANDBOX_TTL = Duration(seconds=60)
-WAIT_FOR_ROOM_SECONDS = 10
+WAIT_FOR_ROOM_SECONDS = 30
 
 
 class DetectionApi:
