@@ -12,6 +12,8 @@ Manifest = dict[str, Any]
 
 # In the order of preference.
 _PYTHON_LINES = [(3, minor) for minor in (12, 13, 14, 11, 10, 9, 8, 7, 15)]
+# A project commits the second where it leaves the first to each developer.
+_VERSION_FILES = (".python-version", ".python-version-default")
 _TEST_GROUPS = ("test", "tests", "testing", "dev")
 _REQUIREMENTS = [
     *("requirements.txt", "requirements-dev.txt", "requirements_dev.txt", "dev-requirements.txt"),
@@ -45,7 +47,7 @@ def detect(project: Project) -> None:
     if manifest:
         project.lock("pyproject.toml", *_LOCKS)
     command = {"uv": _uv, "poetry": _poetry, "pdm": _pdm, "pip": _pip}[manager](project, manifest)
-    if not (command or manifest.get("project") or project.first(".python-version")):
+    if not (command or manifest.get("project") or project.first(*_VERSION_FILES)):
         return
     if not _provide_python(project, manifest, manager) or not command:
         return
@@ -86,7 +88,8 @@ def _provide_python(project: Project, manifest: Manifest, manager: str) -> bool:
         or project.find("setup.cfg", r"^python_requires *= *(.+)")
         or project.find("setup.py", r"""python_requires *= *['"]([^'"\n]+)""")
     )
-    pinned = project.find(".python-version", r"^[ \t]*([^#\s]+)") or project.pinned("python")
+    version_file = project.first(*_VERSION_FILES)
+    pinned = project.find(version_file, r"^[ \t]*([^#\s]+)") or project.pinned("python")
     # uv insists on the very version, and would download it.
     pin = parse(pinned)[: 3 if manager == "uv" else 2] if re.match(r"3\.\d", pinned) else ()
     lines = (line for line in _PYTHON_LINES if satisfies(newest_of(line), wanted, pad=True))

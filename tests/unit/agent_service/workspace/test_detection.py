@@ -131,6 +131,8 @@ TOOLCHAINS = [
     ({".python-version": "3.11.9\n"}, []),
     ({".python-version": "pypy3.10\n"}, []),
     ({".python-version": "3.12.4\n"}, ["python=3.12"]),
+    ({".python-version-default": "3.14\n"}, ["python=3.14"]),
+    ({".python-version-default": "3.14\n", ".python-version": "3.13\n"}, ["python=3.13"]),
     (
         {".python-version": "3.12.4\n", "pyproject.toml": APPLICATION, "uv.lock": ""},
         ["python=3.12.4"],
