@@ -6,6 +6,8 @@ from typing import Any
 from agent_service.workspace.detection.project import Project, lookup
 from agent_service.workspace.detection.versions import Version, newest_of, parse, satisfies
 
+MAX_WORKFLOWS = 32
+
 # In the order of preference: long-term releases first.
 _NODE_LINES = (24, 22, 20, 26, 18, 16, 14, 12, 25, 23, 21, 19)
 _LTS_NAMES = {"erbium": 12, "fermium": 14, "gallium": 16, "hydrogen": 18, "iron": 20}
@@ -24,6 +26,10 @@ _PNPM_FOR_LOCK = {"5.3": (6,), "5.4": (7,), "6.0": (8,), "6.1": (8,)}
 _RECENT_PNPM = (10, 9, 11, 12)
 _BERRY_FOR_LOCK = {"4": "2", "5": "3", "6": "3"}
 _INSTALL = "npm install --global --prefix ~/.local --no-audit --no-fund"
+_WORKFLOW = re.compile(r"\.github/workflows/[^/]+\.ya?ml")
+# With options only, so it installs the project and not some tool.
+_NPM_INSTALL = re.compile(r"\bnpm (?:ci|install|i)((?: +--[\w=-]+)*) *(?:$|&&|;)")
+_PEER_OPTIONS = ("--legacy-peer-deps", "--force")
 # Yarn 2 and later ignore the usual variables.
 _BERRY_PROXY = (
     'yarn config set --home httpProxy "$HTTP_PROXY" && '
@@ -43,7 +49,8 @@ def detect(project: Project) -> None:
     else:
         project.choice.installers += [f"{_INSTALL} npm@{version}"] if version else []
         is_locked = project.lock("package.json", "package-lock.json", "npm-shrinkwrap.json")
-        project.run(f"npm {'ci' if is_locked else 'install --no-package-lock'} --no-audit")
+        install = "ci" if is_locked else "install --no-package-lock"
+        project.run(f"npm {install}{_peer_option(project)} --no-audit")
     project.put_on_path("node_modules/.bin")
 
 
@@ -81,6 +88,21 @@ def _manager(project: Project, manifest: dict[str, Any]) -> tuple[str, str]:
         exact = lookup(manifest, "devEngines.packageManager.version", str)
         return named, declared[2] if (declared := _DECLARED.fullmatch(f"{named}@{exact}")) else ""
     return _MANAGERS_FILES.get(project.first(*_MANAGERS_FILES), "npm"), ""
+
+
+def _peer_option(project: Project) -> str:
+    """npm refuses conflicting peer dependencies, which many projects overlook only in their CI."""
+    workflows = sorted(filter(_WORKFLOW.fullmatch, project.tree.paths))[:MAX_WORKFLOWS]
+    installs = [
+        options.split()
+        for path in workflows
+        for line in project.text(path).splitlines()
+        for options in _NPM_INSTALL.findall(line.partition("#")[0])
+    ]
+    for option in _PEER_OPTIONS:
+        if installs and all(option in options for options in installs):
+            return f" {option}"
+    return ""
 
 
 def _pnpm(project: Project, manifest: dict[str, Any], version: str) -> None:

@@ -184,6 +184,23 @@ def test_a_lock_file_that_must_be_current_is_not_rewritten(manifest, lock, stric
     assert strict not in choice_for(files).steps[0]
 
 
+@pytest.mark.parametrize(
+    ("steps", "option"),
+    [
+        (["npm install --legacy-peer-deps"], " --legacy-peer-deps"),
+        (["npm i -g npm", "npm ci --no-fund --force && npm test"], " --force"),
+        (["npm ci", "npm ci --force"], ""),
+        (["npm install --force typescript", "pnpm install --force"], ""),
+        (["true # npm ci --force"], ""),
+    ],
+)
+def test_npm_overlooks_peer_conflicts_only_if_the_projects_ci_always_does(steps, option):
+    workflow = "".join(f"- run: {step}\n" for step in steps)
+    choice = choice_for(package() | {".github/workflows/ci.yml": workflow})
+
+    assert choice.steps[0] == f"npm install --no-package-lock{option} --no-audit"
+
+
 def test_what_the_callers_image_cannot_run_is_left_out_with_a_note():
     choice = choice_for(package() | {"go.mod": ""}, {"go": "1.24"}, may_add_toolchains=False)
 
