@@ -74,9 +74,11 @@ class SecretIndex:
         )
         # Nearly any letter could start a fragment, and holding each back would delay all output.
         start = len(text) - MIN_HELD_FRAGMENT_CHARS
-        longest = range(max(start - MAX_HELD_FRAGMENT_CHARS, 0), start + 1)
-        at = bisect_left(longest, True, key=lambda at: self._could_be_fragment(text[at:]))
-        return min(cut, longest[at]) if at < len(longest) else cut
+        if start < 0 or not self._could_be_fragment(text[start:]):
+            return cut  # as nearly always, after one pass over the secrets and not ten
+        starts = range(max(start - MAX_HELD_FRAGMENT_CHARS, 0), start)
+        at = bisect_left(starts, True, key=lambda at: self._could_be_fragment(text[at:]))
+        return min(cut, starts.start + at)
 
     def _could_be_fragment(self, text: str) -> bool:
         return " " not in text and text in self._fragment_sources
