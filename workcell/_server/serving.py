@@ -1,6 +1,7 @@
 """Serves a `Gateway` over gRPC, with health, reflection and TLS."""
 
 import asyncio
+import ctypes
 import gc
 import resource
 import sys
@@ -33,6 +34,9 @@ OPEN_FILES = 65_536
 THREAD_SWITCH_SECONDS = 0.0001
 # At the default of 700, the collector takes a tenth of the time of a service with many streams.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
+KEPT_FREE_BYTES = 4 * MAX_REQUEST_BYTES
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 _SERVER_OPTIONS = [
     # By default gRPC shares a port that is in use, and two services then split the calls.
@@ -118,6 +122,7 @@ async def serving(
     """Serves for the length of the block, and gives the address with its real port."""
     service = gateway.service
     _allow_many_connections()
+    _reuse_large_buffers()
     sys.setswitchinterval(THREAD_SWITCH_SECONDS)
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     gc.freeze()  # or each full collection stops all calls while it walks the imported modules
@@ -149,3 +154,13 @@ def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS refuses more than its own ceiling
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
+
+
+def _reuse_large_buffers() -> None:
+    """gRPC copies each request twice on the event loop, and fresh pages make that far slower.
+
+    By default glibc gives so much freed memory back to the system after each large request.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, MAX_REQUEST_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
