@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Collection
 from contextlib import suppress
+from itertools import islice
 
 _REASONING_TAGS = {
     "<think>": "</think>",
@@ -22,8 +23,12 @@ _CALL_MARKUP = re.compile(
     r"|<function=[\w.-]{1,64}>|<(?:\w{1,20}:)?invoke name=|\bto=functions\.\w"
     r"|<[|\uff5c](?:tool[_\u2581]call|DSML|python_tag)|\[TOOL_(?:CALLS|REQUEST)\]\s{0,20}[\w\[{]"
 )
-_JSON_START = re.compile(r"^[ \t]{0,8}(?=[\[{])", re.MULTILINE)
-MAX_JSON_STARTS = 8
+_NAME = re.compile(r"[\w-]+")
+_INPUT_KEYS = {"arguments", "parameters", "args", "input"}
+_JSON_START = re.compile(
+    r'\{\s{0,40}"(?:name|tool|function|type|id|arguments|parameters|args|input)"'
+)
+MAX_JSON_STARTS = 16
 
 
 class InlineReasoning:
@@ -83,29 +88,29 @@ class InlineReasoning:
         self._pending = self._pending[length:]
 
 
-def is_written_call(text: str, tool_names: Container[str]) -> bool:
+def is_written_call(text: str, tool_names: Collection[str]) -> bool:
     """Whether a reply tries to call a tool, as opposed to showing or discussing such a call."""
-    parts = _FENCE.split(text)
-    ends_with_code = len(parts) > 1 and len(parts) % 2 and not parts[-1].strip()
-    last = parts[-2] if ends_with_code else parts[-1]
-    is_only_code = ends_with_code and len(parts) == 3 and not parts[0].strip()
-    if _CALL_MARKUP.search(last if is_only_code else _outside_code(text)):
+    prose, parts = _outside_code(text), _FENCE.split(text)
+    if _CALL_MARKUP.search(prose) or _has_json_call(text, prose, tool_names):
         return True
-    starts = _JSON_START.finditer(last)
-    for _, start in zip(range(MAX_JSON_STARTS), starts, strict=False):
+    if len(parts) == 1 or len(parts) % 2 == 0 or parts[-1].strip():
+        return False
+    last_code = parts[-2]
+    if not _CALL_MARKUP.search(last_code):
+        return _has_json_call(last_code, last_code, tool_names)
+    is_only_code = len(parts) == 3 and not parts[0].strip()
+    return is_only_code or not set(_NAME.findall(last_code)).isdisjoint(tool_names)
+
+
+def _has_json_call(text: str, searched: str, tool_names: Collection[str]) -> bool:
+    """`searched` is the text with spaces where no call may start."""
+    for start in islice(_JSON_START.finditer(searched), MAX_JSON_STARTS):
         with suppress(ValueError, RecursionError):
-            return _is_call(json.loads(last[start.end() :], strict=False), tool_names)
-    return False
-
-
-def _is_call(value: object, tool_names: Container[str]) -> bool:
-    match value:
-        case [first, *_] | {"tool_calls": [first, *_]} | {"function": dict() as first}:
-            return _is_call(first, tool_names)
-        case {"name": str(name)} | {"tool": str(name)} | {"function": str(name)}:
-            assert isinstance(value, dict)
-            has_input = not value.keys().isdisjoint(("arguments", "parameters", "args", "input"))
-            return has_input and name in tool_names
+            value, _ = json.JSONDecoder(strict=False).raw_decode(text, start.start())
+            match value:
+                case {"name": str(name)} | {"tool": str(name)} | {"function": str(name)}:
+                    if name in tool_names and not _INPUT_KEYS.isdisjoint(value):
+                        return True
     return False
 
 
