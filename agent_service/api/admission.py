@@ -142,7 +142,7 @@ class Admission:
             tenant=tenant,
             request=request,
             request_hash=digest,
-            sealed=await offload(holds_secret, request.SerializeToString(), masker),
+            sealed=bool(secrets_of(request)) or await offload(holds_secret, request, masker),
             labels=masker.json(dict(request.labels)),
             started=await offload(stored, event, metadata),
             artifact_ids=used - {""},

@@ -124,7 +124,7 @@ class TasksApi:
                 "CALL_NOT_FOUND", "No `input_needed` event of this task has that call_id."
             )
         require(kind in kinds, "Approvals take approve or deny; client tools take output or error.")
-        mask(request, masker)
+        await mask(request, masker)
         message = InboxMessage(answer_key(request.call_id, kind), request.SerializeToString())
         await self._check_unused(request.task_id, request.request_id, message.key)
         if not await self._post(request.task_id, message):

@@ -91,7 +91,7 @@ class Journal:
             if event.HasField("model_turn"):  # numbered here, as sub-agents' turns end in any order
                 event.model_turn.step = self.state.spending.steps + 1
             metadata.elapsed = time.monotonic() - self._clock_zero
-            mask(event, self.masker)
+            await mask(event, self.masker)
             if event.ByteSize() > MAX_REPLY_BYTES:
                 whole = await asyncio.to_thread(MessageToJson, event, indent=None)
                 artifact_id = await self.store_artifact(whole.encode())

@@ -11,6 +11,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 from agent_service.model.protocol import AssistantMessage, ToolCall, ToolMessage, UserMessage
 from agent_service.text import head_and_tail, valid_text
 from workcell._server.masking import MASK, Masker
+from workcell._server.offloading import INLINE_CHARS, offload
 from workcell.agent import v1 as pb
 
 M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
@@ -41,14 +42,20 @@ def rewrite_strings(message: Message, rewrite: Callable[[str], str]) -> None:
             value[:] = [rewrite(item) for item in value]
 
 
-def holds_secret(data: bytes, masker: Masker) -> bool:
-    """Only as it is written, which is quick enough for a whole request."""
-    return any(secret.encode(errors="replace") in data for secret in masker.secrets)
+def holds_secret(message: Message, masker: Masker) -> bool:
+    """One search of its binary form is quicker than one for each string."""
+    return bool(masker.spans(message.SerializeToString().decode(errors="replace")))
 
 
-def mask(message: Message, masker: Masker) -> None:
-    if holds_secret(message.SerializeToString(), masker):
-        rewrite_strings(message, masker.text)
+async def mask(message: Message, masker: Masker) -> None:
+    def rewrite() -> None:
+        if holds_secret(message, masker):
+            rewrite_strings(message, masker.text)
+
+    if message.ByteSize() <= INLINE_CHARS:
+        rewrite()
+    else:
+        await offload(rewrite)
 
 
 def masked(message: M, masker: Masker, prose_tools: Container[str] = ()) -> M:

@@ -11,6 +11,7 @@ from tests.support.stack import DONE, MODEL_KEY, apply_patch, bash, call, worksp
 from tests.support.workspace import host_git
 from tests.unit.workcell._server.test_masking import BODY, PEM
 from workcell._server.masking import MASK, Masker
+from workcell.agent import v1 as pb
 
 TOKEN = "Zk3j9QpL2mXv7Rt5Yw8Nb1Hc"
 CONFIG = f"TOKEN = '{TOKEN}'\nDEBUG = 0\n"
@@ -34,6 +35,25 @@ async def test_no_line_of_a_key_and_no_trimmed_token_is_shown(stack):
     events = b"".join(event.SerializeToString() for event in task.events)
     everything = events + json.dumps(task.requests).encode() + database_bytes(stack)
     assert [line for line in [TOKEN, *BODY] if line[:16].encode() in everything] == []
+
+
+async def test_no_form_of_a_key_in_a_callers_answer_or_check_is_stored(stack):
+    answers = [{"error": BODY[1]}, {"error": repr(PEM)}, {"output": PEM.replace("\n", "\r\n")}]
+    request = pb.RunTaskRequest(
+        goal=stack.script([*(call("ask", n=n) for n in range(len(answers))), DONE]),
+        secrets=[PEM],
+        client_tools=[pb.ClientTool(name="ask")],
+        checks=[f"true {BODY[2]}"],
+    )
+    task = stack.submit(request)
+    for answer in answers:
+        await task.answer(await task.until("input_needed"), **answer)
+    (await task.finish()).assert_succeeded()
+
+    assert task.of("input_answered")[0].message == MASK
+    everything = b"".join(event.SerializeToString() for event in task.events)
+    everything += database_bytes(stack)
+    assert [line for line in BODY if line[:16].encode() in everything] == []
 
 
 async def test_an_upload_is_stored_encrypted(stack):
