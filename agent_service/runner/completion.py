@@ -39,6 +39,7 @@ PUSH_WIND_DOWN_SECONDS = 60.0
 DEFAULT_CHECK_ROUNDS = 3
 MAX_ANSWER_ROUNDS = 3
 CHANGED_TEST_ROUNDS = 2
+MAX_EXCLUDED_PATHS = 100
 _PUSH_REFUSALS = ("PUBLISH_DENIED", "PUBLISH_REFUSED", "BRANCH_MOVED")
 _KINDS_WITH_USAGE = ("model_turn", "model_retry", "compacted", "tool_result")
 
@@ -176,7 +177,8 @@ async def _close_open_calls(run: Run) -> None:
 async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
     state, spending = run.state, run.state.spending
     patch = await patches.publish(run.journal, patches.deliverable(run.request, state.files))
-    patch.excluded_paths.extend(run.workspace.excluded_paths)
+    withheld = patches.names(patches.withheld(run.request, state.files), MAX_EXCLUDED_PATHS)
+    patch.excluded_paths.extend([*withheld, *run.workspace.excluded_paths][:MAX_EXCLUDED_PATHS])
     trial = state.trials.get(state.trial) or Trial()
     return pb.Result(
         status=status,

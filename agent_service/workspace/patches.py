@@ -3,7 +3,7 @@
 So the patch needs no sandbox, and a step stores only the files that it changed.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable
 from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
 
@@ -22,6 +22,8 @@ MAX_INLINE_BYTES = 128 * 1024
 SEARCH_BATCH_BYTES = 4 * 1024 * 1024
 MAX_LISTED_FILES = 1000
 MAX_LISTED_CHARS = 100_000
+
+_SectionsAndSizes = tuple[dict[str, Section | None], Counter[str]]
 
 
 def names(files: Iterable[str], limit: int) -> list[str]:
@@ -60,8 +62,25 @@ async def store_diff(
     request: sandbox_pb.DiffRequest,
     only: Container[str] = (),
 ) -> dict[str, Section | None]:
-    async def consume(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> dict[str, Section | None]:
+    """A file's size is known only after it has used up the room, so others may need a second go."""
+    sections, sizes = await _store_what_fits(journal, sandbox, request, only)
+    unstored = {path for path, section in sections.items() if section and not section.artifact_id}
+    room = MAX_STEP_BYTES - sum(size for path, size in sizes.items() if path not in unstored)
+    fitting = set()
+    for path in sorted(unstored, key=lambda path: (sizes[path], path)):
+        if (room := room - sizes[path]) >= 0:
+            fitting.add(path)
+    if fitting:
+        sections |= (await _store_what_fits(journal, sandbox, request, fitting))[0]
+    return sections
+
+
+async def _store_what_fits(
+    journal: Journal, sandbox: SandboxHandle, request: sandbox_pb.DiffRequest, only: Container[str]
+) -> _SectionsAndSizes:
+    async def consume(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> _SectionsAndSizes:
         spans: dict[str, Section] = {}
+        sizes: Counter[str] = Counter()
         unstored: set[str] = set()
 
         async def pieces() -> AsyncGenerator[bytes, None]:
@@ -70,6 +89,7 @@ async def store_diff(
                 path = quote_from_bytes(reply.path)
                 if only and path not in only:
                     continue
+                sizes[path] += len(reply.data)
                 span = spans.setdefault(path, Section("", size, size, adds_file(reply.data)))
                 if path in unstored or size + len(reply.data) > MAX_STEP_BYTES:
                     unstored.add(path)
@@ -84,7 +104,7 @@ async def store_diff(
             if path in unstored
             else (span._replace(artifact_id=artifact_id) if span.end > span.start else None)
             for path, span in spans.items()
-        }
+        }, sizes
 
     return await sandbox.diff(request, consume)
 

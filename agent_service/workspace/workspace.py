@@ -288,7 +288,8 @@ class Workspace:
         )
         sections = await store_diff(self.journal, sandbox, diff)
         crowded_out = too_large(state.files) - sections.keys()
-        if crowded_out and too_large(state.files) & sections.keys():  # they may fit now
+        made_room = None in sections.values() or too_large(state.files) & sections.keys()
+        if crowded_out and made_room:
             diff.ClearField("changed_since_snapshot_id")
             sections |= await store_diff(self.journal, sandbox, diff, only=crowded_out)
         attached = attached.model_copy(update={"snapshot": snapshot.snapshot_id})

@@ -90,14 +90,19 @@ async def test_sections_from_different_steps_join_into_one_patch(stack, tmp_path
 async def test_a_file_too_large_for_the_patch_costs_no_other_change(stack):
     turns = [
         bash("yes $(seq -s. 999) | head -c 129M >big; seq 50000 >small"),
-        DONE,
-        bash("rm big"),
-        DONE,
+        call("give_up", reason="It is too hard."),
     ]
-    task = await stack.run(turns)
+    patch = (await stack.run(turns)).result.patch
 
-    assert "did not fit: big, small." in task.told
-    assert task.assert_succeeded().result.patch.changed_files == ["small"]
+    assert (patch.changed_files, patch.excluded_paths) == (["small"], ["big"])
+
+
+async def test_a_file_that_had_no_room_in_the_patch_is_kept_once_it_has(stack):
+    fill = "yes $(seq -s. 999) | head -c"
+    task = await stack.run([bash(f"{fill} 124M >a; {fill} 5M >b"), DONE, bash("rm a"), DONE])
+
+    assert "did not fit: b." in task.told
+    assert task.assert_succeeded().result.patch.changed_files == ["b"]
 
 
 async def test_no_reply_passes_a_mebibyte_and_nothing_is_lost(stack, tmp_path):

@@ -343,7 +343,9 @@ class Patch(_message.Message):
 
     @_builtins.property
     def excluded_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """New files and folders left out because they are ignored, caches, or the setup's; the first 100."""
+        """New files and folders left out because they are ignored, caches, or the setup's; the first 100.
+        If the task did not succeed, changed files that are protected or too large come before them.
+        """
 
     def __init__(
         self,
