@@ -136,7 +136,7 @@ async def test_an_edit_to_a_protected_path_is_refused_at_once(stack):
         call("write_file", path="/workspace/docs/../pyproject.toml", content=""),
         bash("rm pyproject.toml; mkdir docs; touch docs/new free; ln -s pyproject.toml link"),
         call("write_file", path="link", content=""),
-        bash("ls docs/new; grep -c version pyproject.toml"),
+        bash("ls docs/new 2>&1; grep -c version pyproject.toml"),
         FIX,
         DONE,
     ]
