@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-chaos test-cluster test-compose test-eval test-go test-install test-live test-lowest test-projects test-protocols test-reach test-real-model test-recipes test-runners test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-chaos test-cli test-cluster test-compose test-eval test-go test-install test-live test-lowest test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -35,9 +35,12 @@ demo: install
 readme: images
 	$(WITH_DOCKER) $(BIN)/python scripts/record_readme.py
 
-# All of tests/ that is not marked slow or live.
+# All of tests/ that is not marked slow or live, but for two folders that start many services.
 test: images
-	$(PYTEST) $(PARALLEL)
+	$(PYTEST) $(PARALLEL) --ignore tests/integration/cli --ignore tests/integration/tenants
+
+test-cli test-tenants: test-%: images
+	$(PYTEST) $(PARALLEL) tests/integration/$*
 
 test-unit: install
 	$(BIN)/pytest $(PARALLEL) tests/unit
