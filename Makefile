@@ -39,8 +39,11 @@ readme: images
 test: images
 	$(PYTEST) $(PARALLEL) --ignore tests/integration/cli --ignore tests/integration/tenants
 
-test-cli test-tenants: test-%: images
-	$(PYTEST) $(PARALLEL) tests/integration/$*
+test-cli: images
+	$(PYTEST) $(PARALLEL) tests/integration/cli
+
+test-tenants: images
+	$(PYTEST) $(PARALLEL) tests/integration/tenants
 
 test-unit: install
 	$(BIN)/pytest $(PARALLEL) tests/unit
