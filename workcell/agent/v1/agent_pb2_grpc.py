@@ -141,6 +141,11 @@ class AgentServiceStub:
                 request_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryResponse.FromString,
                 _registered_method=True)
+        self.CreateScopedToken = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/CreateScopedToken',
+                request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -291,6 +296,14 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateScopedToken(self, request, context):
+        """Makes a short-lived token for one task or one sandbox, such as for a browser. It reaches nothing
+        else, and ends with the caller's own token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -393,6 +406,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.DeleteMemoryEntry,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryResponse.SerializeToString,
+            ),
+            'CreateScopedToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateScopedToken,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -939,6 +957,33 @@ class AgentService:
             '/workcell.agent.v1.AgentService/DeleteMemoryEntry',
             workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_records__pb2.DeleteMemoryEntryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateScopedToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/CreateScopedToken',
+            workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

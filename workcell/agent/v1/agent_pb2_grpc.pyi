@@ -82,6 +82,10 @@ class AgentServiceStub:
     """Lists a memory space's entries, faded ones included, oldest first."""
     DeleteMemoryEntry: _grpc.UnaryUnaryMultiCallable[_records_pb2.DeleteMemoryEntryRequest, _records_pb2.DeleteMemoryEntryResponse]
     """Deletes one entry of a memory space."""
+    CreateScopedToken: _grpc.UnaryUnaryMultiCallable[_agent_pb2.CreateScopedTokenRequest, _agent_pb2.CreateScopedTokenResponse]
+    """Makes a short-lived token for one task or one sandbox, such as for a browser. It reaches nothing
+    else, and ends with the caller's own token.
+    """
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -134,6 +138,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Lists a memory space's entries, faded ones included, oldest first."""
     DeleteMemoryEntry: _aio.UnaryUnaryMultiCallable[_records_pb2.DeleteMemoryEntryRequest, _records_pb2.DeleteMemoryEntryResponse]  # type: ignore[assignment]
     """Deletes one entry of a memory space."""
+    CreateScopedToken: _aio.UnaryUnaryMultiCallable[_agent_pb2.CreateScopedTokenRequest, _agent_pb2.CreateScopedTokenResponse]  # type: ignore[assignment]
+    """Makes a short-lived token for one task or one sandbox, such as for a browser. It reaches nothing
+    else, and ends with the caller's own token.
+    """
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs coding tasks: a model works towards a goal with tools that run in a sandbox.
@@ -303,5 +311,15 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_records_pb2.DeleteMemoryEntryResponse, _abc.Awaitable[_records_pb2.DeleteMemoryEntryResponse]]:
         """Deletes one entry of a memory space."""
+
+    @_abc_1.abstractmethod
+    def CreateScopedToken(
+        self,
+        request: _agent_pb2.CreateScopedTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.CreateScopedTokenResponse, _abc.Awaitable[_agent_pb2.CreateScopedTokenResponse]]:
+        """Makes a short-lived token for one task or one sandbox, such as for a browser. It reaches nothing
+        else, and ends with the caller's own token.
+        """
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
