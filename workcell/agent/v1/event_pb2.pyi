@@ -24,6 +24,38 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _SetupCacheOutcome:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SetupCacheOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SetupCacheOutcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SETUP_CACHE_OUTCOME_UNSPECIFIED: _SetupCacheOutcome.ValueType  # 0
+    """Never sent."""
+    SETUP_CACHE_OUTCOME_HIT: _SetupCacheOutcome.ValueType  # 1
+    """The sandbox has an earlier setup's result, so the setup does not run."""
+    SETUP_CACHE_OUTCOME_MISS: _SetupCacheOutcome.ValueType  # 2
+    """The setup runs."""
+    SETUP_CACHE_OUTCOME_STORED: _SetupCacheOutcome.ValueType  # 3
+    """The result of the setup that has just run is in the cache."""
+    SETUP_CACHE_OUTCOME_NOT_STORED: _SetupCacheOutcome.ValueType  # 4
+    """It is not."""
+
+class SetupCacheOutcome(_SetupCacheOutcome, metaclass=_SetupCacheOutcomeEnumTypeWrapper):
+    """What became of a use of the setup cache."""
+
+SETUP_CACHE_OUTCOME_UNSPECIFIED: SetupCacheOutcome.ValueType  # 0
+"""Never sent."""
+SETUP_CACHE_OUTCOME_HIT: SetupCacheOutcome.ValueType  # 1
+"""The sandbox has an earlier setup's result, so the setup does not run."""
+SETUP_CACHE_OUTCOME_MISS: SetupCacheOutcome.ValueType  # 2
+"""The setup runs."""
+SETUP_CACHE_OUTCOME_STORED: SetupCacheOutcome.ValueType  # 3
+"""The result of the setup that has just run is in the cache."""
+SETUP_CACHE_OUTCOME_NOT_STORED: SetupCacheOutcome.ValueType  # 4
+"""It is not."""
+Global___SetupCacheOutcome: _TypeAlias = SetupCacheOutcome  # noqa: Y015
+
 class _InputKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -139,6 +171,7 @@ class Event(_message.Message):
     REBASED_FIELD_NUMBER: _builtins.int
     SETUP_DETECTED_FIELD_NUMBER: _builtins.int
     SERVICE_FIELD_NUMBER: _builtins.int
+    SETUP_CACHE_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     sequence: _builtins.int
@@ -249,6 +282,10 @@ class Event(_message.Message):
     def service(self) -> _result_pb2.CommandRun:
         """A service became ready, or did not. A failure has the end of its output."""
 
+    @_builtins.property
+    def setup_cache(self) -> Global___SetupCache:
+        """A sandbox started from the setup cache, or did not; or a setup's result was kept, or was not."""
+
     def __init__(
         self,
         *,
@@ -281,12 +318,13 @@ class Event(_message.Message):
         rebased: Global___Rebased | None = ...,
         setup_detected: Global___DetectedSetup | None = ...,
         service: _result_pb2.CommandRun | None = ...,
+        setup_cache: Global___SetupCache | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "service", b"service", "setup", b"setup", "setup_detected", b"setup_detected", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "service", b"service", "setup", b"setup", "setup_detected", b"setup_detected", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned", "context_added", "push", "rebased", "setup_detected", "service"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned", "context_added", "push", "rebased", "setup_detected", "service", "setup_cache"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -367,6 +405,40 @@ class DetectedSetup(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DetectedSetup: _TypeAlias = DetectedSetup  # noqa: Y015
+
+@_typing.final
+class SetupCache(_message.Message):
+    """One use of the tenant's cache of prepared environments."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    DOWNLOADS_REUSED_FIELD_NUMBER: _builtins.int
+    outcome: Global___SetupCacheOutcome.ValueType
+    """What happened."""
+    reason: _builtins.str
+    """Why it missed or was not stored, as a stable name such as FILES_CHANGED."""
+    message: _builtins.str
+    """The same, for people."""
+    downloads_reused: _builtins.bool
+    """On a miss: whether the setup starts with the package managers' earlier downloads."""
+    def __init__(
+        self,
+        *,
+        outcome: Global___SetupCacheOutcome.ValueType = ...,
+        reason: _builtins.str = ...,
+        message: _builtins.str = ...,
+        downloads_reused: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["downloads_reused", b"downloads_reused", "message", b"message", "outcome", b"outcome", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetupCache: _TypeAlias = SetupCache  # noqa: Y015
 
 @_typing.final
 class TextDelta(_message.Message):

@@ -185,6 +185,7 @@ class RunTaskRequest(_message.Message):
     DETECT_SETUP_FIELD_NUMBER: _builtins.int
     SERVICES_FIELD_NUMBER: _builtins.int
     PUBLISH_FIELD_NUMBER: _builtins.int
+    NO_SETUP_CACHE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat returns the first task, from its first event; with other content it is ALREADY_EXISTS."""
     goal: _builtins.str
@@ -219,6 +220,8 @@ class RunTaskRequest(_message.Message):
     downloads, so it needs setup_allowed_hosts. Unless `sandbox` names an image or toolchains, the
     sandboxes also get the toolchains that the project asks for.
     """
+    no_setup_cache: _builtins.bool
+    """Runs the setup in every sandbox, and neither reads nor fills the tenant's setup cache."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tools to offer, by name. None means the default set. An MCP server's are SERVER__TOOL, where
@@ -369,10 +372,11 @@ class RunTaskRequest(_message.Message):
         detect_setup: _builtins.bool = ...,
         services: _abc.Iterable[Global___Service] | None = ...,
         publish: Global___Publish | None = ...,
+        no_setup_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "publish", b"publish", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "detect_setup", b"detect_setup", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "publish", b"publish", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "services", b"services", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "detect_setup", b"detect_setup", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "no_setup_cache", b"no_setup_cache", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "publish", b"publish", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "services", b"services", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_sequence: _TypeAlias = _typing.Literal["at_sequence"]  # noqa: Y015
     _WhichOneofArgType__at_sequence: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence"]  # noqa: Y015
