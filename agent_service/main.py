@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from agent_service.api.admission import Admission
 from agent_service.api.commands import CommandsApi
 from agent_service.api.detection import DetectionApi
+from agent_service.api.models import ModelsApi
 from agent_service.api.scoped_tokens import ScopedTokensApi
 from agent_service.api.storage import StorageApi
 from agent_service.api.tasks import TasksApi
@@ -120,6 +121,7 @@ async def _serve(
             [
                 TasksApi(services, admission, dispatcher),
                 StorageApi(store, settings.max_upload_bytes),
+                ModelsApi(),
                 CommandsApi(sandboxes),
                 ScopedTokensApi(),
                 DetectionApi(store.artifacts, sandboxes, janitor),

@@ -2,6 +2,7 @@
 # ruff: noqa
 from .agent_pb2 import *  # type: ignore
 from .event_pb2 import *  # type: ignore
+from .model_pb2 import *  # type: ignore
 from .records_pb2 import *  # type: ignore
 from .request_pb2 import *  # type: ignore
 from .result_pb2 import *  # type: ignore

@@ -25,6 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from workcell.agent.v1 import event_pb2 as workcell_dot_agent_dot_v1_dot_event__pb2
+from workcell.agent.v1 import model_pb2 as workcell_dot_agent_dot_v1_dot_model__pb2
 from workcell.agent.v1 import records_pb2 as workcell_dot_agent_dot_v1_dot_records__pb2
 from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_request__pb2
 from workcell.agent.v1 import result_pb2 as workcell_dot_agent_dot_v1_dot_result__pb2
@@ -33,7 +34,7 @@ from workcell.sandbox.v1 import exec_pb2 as workcell_dot_sandbox_dot_v1_dot_exec
 from workcell.sandbox.v1 import spec_pb2 as workcell_dot_sandbox_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dworkcell/agent/v1/agent.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dworkcell/agent/v1/event.proto\x1a\x1fworkcell/agent/v1/records.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\x1a workcell/agent/v1/schedule.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\xac\x03\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x06status\x18\x02 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12)\n\x06result\x18\x03 \x01(\x0b\x32\x19.workcell.agent.v1.Result\x12\x36\n\x0epending_inputs\x18\x04 \x03(\x0b\x32\x1e.workcell.agent.v1.InputNeeded\x12\x0c\n\x04goal\x18\x05 \x01(\t\x12\x33\n\x06labels\x18\x06 \x03(\x0b\x32#.workcell.agent.v1.Task.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rlast_sequence\x18\x08 \x01(\x04\x12\x1b\n\x13\x63lipped_artifact_id\x18\t \x01(\t\x12/\n\x0bstatus_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\x0fRunTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\";\n\x10WatchTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x04\"<\n\x11WatchTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\"!\n\x0eGetTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"8\n\x0fGetTaskResponse\x12%\n\x04task\x18\x01 \x01(\x0b\x32\x17.workcell.agent.v1.Task\"\xba\x02\n\x10ListTasksRequest\x12-\n\x06status\x18\x01 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12?\n\x06labels\x18\x02 \x03(\x0b\x32/.workcell.agent.v1.ListTasksRequest.LabelsEntry\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x33\n\x0fmin_status_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1c\n\x14order_by_status_time\x18\x06 \x01(\x08\x12\r\n\x05\x63ount\x18\x07 \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\x11ListTasksResponse\x12&\n\x05tasks\x18\x01 \x03(\x0b\x32\x17.workcell.agent.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x17\n\ntotal_size\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\r\n\x0b_total_size\"$\n\x11\x43\x61ncelTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x43\x61ncelTaskResponse\"$\n\x11\x44\x65leteTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteTaskResponse\"G\n\x12SendMessageRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"\x15\n\x13SendMessageResponse\"\x9d\x01\n\x15\x41nswerToolCallRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x11\n\x07\x61pprove\x18\x03 \x01(\x08H\x00\x12\x0e\n\x04\x64\x65ny\x18\x04 \x01(\tH\x00\x12\x10\n\x06output\x18\x05 \x01(\tH\x00\x12\x0f\n\x05\x65rror\x18\x06 \x01(\tH\x00\x12\x12\n\nrequest_id\x18\x07 \x01(\tB\x08\n\x06\x61nswer\"\x18\n\x16\x41nswerToolCallResponse\"\x9a\x02\n\x11RunCommandRequest\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12>\n\x05\x66iles\x18\x03 \x03(\x0b\x32/.workcell.agent.v1.RunCommandRequest.FilesEntry\x12\r\n\x05stdin\x18\x04 \x01(\x0c\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_output_bytes\x18\x06 \x01(\x04\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"F\n\x12RunCommandResponse\x12\x30\n\x05piece\x18\x01 \x01(\x0b\x32!.workcell.sandbox.v1.ExecResponse\"\\\n\x12\x44\x65tectSetupRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\"F\n\x13\x44\x65tectSetupResponse\x12/\n\x05setup\x18\x01 \x01(\x0b\x32 .workcell.agent.v1.DetectedSetup\"%\n\x15UploadArtifactRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"-\n\x16UploadArtifactResponse\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"*\n\x13ReadArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"$\n\x14ReadArtifactResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\",\n\x15\x44\x65leteArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteArtifactResponse\"\x13\n\x11\x43learCacheRequest\"%\n\x12\x43learCacheResponse\x12\x0f\n\x07removed\x18\x01 \x01(\x04\"\x87\x01\n\x18\x43reateScopedTokenRequest\x12\x11\n\x07task_id\x18\x01 \x01(\tH\x00\x12\x14\n\nsandbox_id\x18\x02 \x01(\tH\x00\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x07\n\x05scope\"[\n\x19\x43reateScopedTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\x84\x10\n\x0c\x41gentService\x12R\n\x07RunTask\x12!.workcell.agent.v1.RunTaskRequest\x1a\".workcell.agent.v1.RunTaskResponse0\x01\x12X\n\tWatchTask\x12#.workcell.agent.v1.WatchTaskRequest\x1a$.workcell.agent.v1.WatchTaskResponse0\x01\x12P\n\x07GetTask\x12!.workcell.agent.v1.GetTaskRequest\x1a\".workcell.agent.v1.GetTaskResponse\x12V\n\tListTasks\x12#.workcell.agent.v1.ListTasksRequest\x1a$.workcell.agent.v1.ListTasksResponse\x12Y\n\nCancelTask\x12$.workcell.agent.v1.CancelTaskRequest\x1a%.workcell.agent.v1.CancelTaskResponse\x12Y\n\nDeleteTask\x12$.workcell.agent.v1.DeleteTaskRequest\x1a%.workcell.agent.v1.DeleteTaskResponse\x12\\\n\x0bSendMessage\x12%.workcell.agent.v1.SendMessageRequest\x1a&.workcell.agent.v1.SendMessageResponse\x12\x65\n\x0e\x41nswerToolCall\x12(.workcell.agent.v1.AnswerToolCallRequest\x1a).workcell.agent.v1.AnswerToolCallResponse\x12[\n\nRunCommand\x12$.workcell.agent.v1.RunCommandRequest\x1a%.workcell.agent.v1.RunCommandResponse0\x01\x12\\\n\x0b\x44\x65tectSetup\x12%.workcell.agent.v1.DetectSetupRequest\x1a&.workcell.agent.v1.DetectSetupResponse\x12g\n\x0eUploadArtifact\x12(.workcell.agent.v1.UploadArtifactRequest\x1a).workcell.agent.v1.UploadArtifactResponse(\x01\x12\x61\n\x0cReadArtifact\x12&.workcell.agent.v1.ReadArtifactRequest\x1a\'.workcell.agent.v1.ReadArtifactResponse0\x01\x12\x65\n\x0e\x44\x65leteArtifact\x12(.workcell.agent.v1.DeleteArtifactRequest\x1a).workcell.agent.v1.DeleteArtifactResponse\x12Y\n\nClearCache\x12$.workcell.agent.v1.ClearCacheRequest\x1a%.workcell.agent.v1.ClearCacheResponse\x12\x65\n\x0e\x43reateSchedule\x12(.workcell.agent.v1.CreateScheduleRequest\x1a).workcell.agent.v1.CreateScheduleResponse\x12\x62\n\rListSchedules\x12\'.workcell.agent.v1.ListSchedulesRequest\x1a(.workcell.agent.v1.ListSchedulesResponse\x12\x65\n\x0e\x44\x65leteSchedule\x12(.workcell.agent.v1.DeleteScheduleRequest\x1a).workcell.agent.v1.DeleteScheduleResponse\x12V\n\tListNotes\x12#.workcell.agent.v1.ListNotesRequest\x1a$.workcell.agent.v1.ListNotesResponse\x12n\n\x11ListMemoryEntries\x12+.workcell.agent.v1.ListMemoryEntriesRequest\x1a,.workcell.agent.v1.ListMemoryEntriesResponse\x12n\n\x11\x44\x65leteMemoryEntry\x12+.workcell.agent.v1.DeleteMemoryEntryRequest\x1a,.workcell.agent.v1.DeleteMemoryEntryResponse\x12n\n\x11\x43reateScopedToken\x12+.workcell.agent.v1.CreateScopedTokenRequest\x1a,.workcell.agent.v1.CreateScopedTokenResponseBD\n\x15\x64\x65v.workcell.agent.v1B\nAgentProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dworkcell/agent/v1/agent.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dworkcell/agent/v1/event.proto\x1a\x1dworkcell/agent/v1/model.proto\x1a\x1fworkcell/agent/v1/records.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\x1a workcell/agent/v1/schedule.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\xac\x03\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x06status\x18\x02 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12)\n\x06result\x18\x03 \x01(\x0b\x32\x19.workcell.agent.v1.Result\x12\x36\n\x0epending_inputs\x18\x04 \x03(\x0b\x32\x1e.workcell.agent.v1.InputNeeded\x12\x0c\n\x04goal\x18\x05 \x01(\t\x12\x33\n\x06labels\x18\x06 \x03(\x0b\x32#.workcell.agent.v1.Task.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rlast_sequence\x18\x08 \x01(\x04\x12\x1b\n\x13\x63lipped_artifact_id\x18\t \x01(\t\x12/\n\x0bstatus_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\x0fRunTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\";\n\x10WatchTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x04\"<\n\x11WatchTaskResponse\x12\'\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x18.workcell.agent.v1.Event\"!\n\x0eGetTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"8\n\x0fGetTaskResponse\x12%\n\x04task\x18\x01 \x01(\x0b\x32\x17.workcell.agent.v1.Task\"\xba\x02\n\x10ListTasksRequest\x12-\n\x06status\x18\x01 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12?\n\x06labels\x18\x02 \x03(\x0b\x32/.workcell.agent.v1.ListTasksRequest.LabelsEntry\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x33\n\x0fmin_status_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1c\n\x14order_by_status_time\x18\x06 \x01(\x08\x12\r\n\x05\x63ount\x18\x07 \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\x11ListTasksResponse\x12&\n\x05tasks\x18\x01 \x03(\x0b\x32\x17.workcell.agent.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x17\n\ntotal_size\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\r\n\x0b_total_size\"$\n\x11\x43\x61ncelTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x43\x61ncelTaskResponse\"$\n\x11\x44\x65leteTaskRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteTaskResponse\"G\n\x12SendMessageRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"\x15\n\x13SendMessageResponse\"\x9d\x01\n\x15\x41nswerToolCallRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x11\n\x07\x61pprove\x18\x03 \x01(\x08H\x00\x12\x0e\n\x04\x64\x65ny\x18\x04 \x01(\tH\x00\x12\x10\n\x06output\x18\x05 \x01(\tH\x00\x12\x0f\n\x05\x65rror\x18\x06 \x01(\tH\x00\x12\x12\n\nrequest_id\x18\x07 \x01(\tB\x08\n\x06\x61nswer\"\x18\n\x16\x41nswerToolCallResponse\"\x9a\x02\n\x11RunCommandRequest\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12>\n\x05\x66iles\x18\x03 \x03(\x0b\x32/.workcell.agent.v1.RunCommandRequest.FilesEntry\x12\r\n\x05stdin\x18\x04 \x01(\x0c\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_output_bytes\x18\x06 \x01(\x04\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"F\n\x12RunCommandResponse\x12\x30\n\x05piece\x18\x01 \x01(\x0b\x32!.workcell.sandbox.v1.ExecResponse\"\\\n\x12\x44\x65tectSetupRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\x12\x31\n\x07sandbox\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\"F\n\x13\x44\x65tectSetupResponse\x12/\n\x05setup\x18\x01 \x01(\x0b\x32 .workcell.agent.v1.DetectedSetup\"%\n\x15UploadArtifactRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"-\n\x16UploadArtifactResponse\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"*\n\x13ReadArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"$\n\x14ReadArtifactResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\",\n\x15\x44\x65leteArtifactRequest\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteArtifactResponse\"\x13\n\x11\x43learCacheRequest\"%\n\x12\x43learCacheResponse\x12\x0f\n\x07removed\x18\x01 \x01(\x04\"\x87\x01\n\x18\x43reateScopedTokenRequest\x12\x11\n\x07task_id\x18\x01 \x01(\tH\x00\x12\x14\n\nsandbox_id\x18\x02 \x01(\tH\x00\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x07\n\x05scope\"[\n\x19\x43reateScopedTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xb7\x11\n\x0c\x41gentService\x12R\n\x07RunTask\x12!.workcell.agent.v1.RunTaskRequest\x1a\".workcell.agent.v1.RunTaskResponse0\x01\x12X\n\tWatchTask\x12#.workcell.agent.v1.WatchTaskRequest\x1a$.workcell.agent.v1.WatchTaskResponse0\x01\x12P\n\x07GetTask\x12!.workcell.agent.v1.GetTaskRequest\x1a\".workcell.agent.v1.GetTaskResponse\x12V\n\tListTasks\x12#.workcell.agent.v1.ListTasksRequest\x1a$.workcell.agent.v1.ListTasksResponse\x12Y\n\nCancelTask\x12$.workcell.agent.v1.CancelTaskRequest\x1a%.workcell.agent.v1.CancelTaskResponse\x12Y\n\nDeleteTask\x12$.workcell.agent.v1.DeleteTaskRequest\x1a%.workcell.agent.v1.DeleteTaskResponse\x12\\\n\x0bSendMessage\x12%.workcell.agent.v1.SendMessageRequest\x1a&.workcell.agent.v1.SendMessageResponse\x12\x65\n\x0e\x41nswerToolCall\x12(.workcell.agent.v1.AnswerToolCallRequest\x1a).workcell.agent.v1.AnswerToolCallResponse\x12[\n\nRunCommand\x12$.workcell.agent.v1.RunCommandRequest\x1a%.workcell.agent.v1.RunCommandResponse0\x01\x12\\\n\x0b\x44\x65tectSetup\x12%.workcell.agent.v1.DetectSetupRequest\x1a&.workcell.agent.v1.DetectSetupResponse\x12g\n\x0eUploadArtifact\x12(.workcell.agent.v1.UploadArtifactRequest\x1a).workcell.agent.v1.UploadArtifactResponse(\x01\x12\x61\n\x0cReadArtifact\x12&.workcell.agent.v1.ReadArtifactRequest\x1a\'.workcell.agent.v1.ReadArtifactResponse0\x01\x12\x65\n\x0e\x44\x65leteArtifact\x12(.workcell.agent.v1.DeleteArtifactRequest\x1a).workcell.agent.v1.DeleteArtifactResponse\x12Y\n\nClearCache\x12$.workcell.agent.v1.ClearCacheRequest\x1a%.workcell.agent.v1.ClearCacheResponse\x12Y\n\nListModels\x12$.workcell.agent.v1.ListModelsRequest\x1a%.workcell.agent.v1.ListModelsResponse\x12V\n\tSetModels\x12#.workcell.agent.v1.SetModelsRequest\x1a$.workcell.agent.v1.SetModelsResponse\x12\x65\n\x0e\x43reateSchedule\x12(.workcell.agent.v1.CreateScheduleRequest\x1a).workcell.agent.v1.CreateScheduleResponse\x12\x62\n\rListSchedules\x12\'.workcell.agent.v1.ListSchedulesRequest\x1a(.workcell.agent.v1.ListSchedulesResponse\x12\x65\n\x0e\x44\x65leteSchedule\x12(.workcell.agent.v1.DeleteScheduleRequest\x1a).workcell.agent.v1.DeleteScheduleResponse\x12V\n\tListNotes\x12#.workcell.agent.v1.ListNotesRequest\x1a$.workcell.agent.v1.ListNotesResponse\x12n\n\x11ListMemoryEntries\x12+.workcell.agent.v1.ListMemoryEntriesRequest\x1a,.workcell.agent.v1.ListMemoryEntriesResponse\x12n\n\x11\x44\x65leteMemoryEntry\x12+.workcell.agent.v1.DeleteMemoryEntryRequest\x1a,.workcell.agent.v1.DeleteMemoryEntryResponse\x12n\n\x11\x43reateScopedToken\x12+.workcell.agent.v1.CreateScopedTokenRequest\x1a,.workcell.agent.v1.CreateScopedTokenResponseBD\n\x15\x64\x65v.workcell.agent.v1B\nAgentProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,72 +48,72 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_RUNCOMMANDREQUEST_FILESENTRY']._loaded_options = None
   _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_options = b'8\001'
-  _globals['_TASK']._serialized_start=345
-  _globals['_TASK']._serialized_end=773
-  _globals['_TASK_LABELSENTRY']._serialized_start=728
-  _globals['_TASK_LABELSENTRY']._serialized_end=773
-  _globals['_RUNTASKRESPONSE']._serialized_start=775
-  _globals['_RUNTASKRESPONSE']._serialized_end=833
-  _globals['_WATCHTASKREQUEST']._serialized_start=835
-  _globals['_WATCHTASKREQUEST']._serialized_end=894
-  _globals['_WATCHTASKRESPONSE']._serialized_start=896
-  _globals['_WATCHTASKRESPONSE']._serialized_end=956
-  _globals['_GETTASKREQUEST']._serialized_start=958
-  _globals['_GETTASKREQUEST']._serialized_end=991
-  _globals['_GETTASKRESPONSE']._serialized_start=993
-  _globals['_GETTASKRESPONSE']._serialized_end=1049
-  _globals['_LISTTASKSREQUEST']._serialized_start=1052
-  _globals['_LISTTASKSREQUEST']._serialized_end=1366
-  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_start=728
-  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_end=773
-  _globals['_LISTTASKSRESPONSE']._serialized_start=1368
-  _globals['_LISTTASKSRESPONSE']._serialized_end=1492
-  _globals['_CANCELTASKREQUEST']._serialized_start=1494
-  _globals['_CANCELTASKREQUEST']._serialized_end=1530
-  _globals['_CANCELTASKRESPONSE']._serialized_start=1532
-  _globals['_CANCELTASKRESPONSE']._serialized_end=1552
-  _globals['_DELETETASKREQUEST']._serialized_start=1554
-  _globals['_DELETETASKREQUEST']._serialized_end=1590
-  _globals['_DELETETASKRESPONSE']._serialized_start=1592
-  _globals['_DELETETASKRESPONSE']._serialized_end=1612
-  _globals['_SENDMESSAGEREQUEST']._serialized_start=1614
-  _globals['_SENDMESSAGEREQUEST']._serialized_end=1685
-  _globals['_SENDMESSAGERESPONSE']._serialized_start=1687
-  _globals['_SENDMESSAGERESPONSE']._serialized_end=1708
-  _globals['_ANSWERTOOLCALLREQUEST']._serialized_start=1711
-  _globals['_ANSWERTOOLCALLREQUEST']._serialized_end=1868
-  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_start=1870
-  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_end=1894
-  _globals['_RUNCOMMANDREQUEST']._serialized_start=1897
-  _globals['_RUNCOMMANDREQUEST']._serialized_end=2179
-  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_start=2135
-  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_end=2179
-  _globals['_RUNCOMMANDRESPONSE']._serialized_start=2181
-  _globals['_RUNCOMMANDRESPONSE']._serialized_end=2251
-  _globals['_DETECTSETUPREQUEST']._serialized_start=2253
-  _globals['_DETECTSETUPREQUEST']._serialized_end=2345
-  _globals['_DETECTSETUPRESPONSE']._serialized_start=2347
-  _globals['_DETECTSETUPRESPONSE']._serialized_end=2417
-  _globals['_UPLOADARTIFACTREQUEST']._serialized_start=2419
-  _globals['_UPLOADARTIFACTREQUEST']._serialized_end=2456
-  _globals['_UPLOADARTIFACTRESPONSE']._serialized_start=2458
-  _globals['_UPLOADARTIFACTRESPONSE']._serialized_end=2503
-  _globals['_READARTIFACTREQUEST']._serialized_start=2505
-  _globals['_READARTIFACTREQUEST']._serialized_end=2547
-  _globals['_READARTIFACTRESPONSE']._serialized_start=2549
-  _globals['_READARTIFACTRESPONSE']._serialized_end=2585
-  _globals['_DELETEARTIFACTREQUEST']._serialized_start=2587
-  _globals['_DELETEARTIFACTREQUEST']._serialized_end=2631
-  _globals['_DELETEARTIFACTRESPONSE']._serialized_start=2633
-  _globals['_DELETEARTIFACTRESPONSE']._serialized_end=2657
-  _globals['_CLEARCACHEREQUEST']._serialized_start=2659
-  _globals['_CLEARCACHEREQUEST']._serialized_end=2678
-  _globals['_CLEARCACHERESPONSE']._serialized_start=2680
-  _globals['_CLEARCACHERESPONSE']._serialized_end=2717
-  _globals['_CREATESCOPEDTOKENREQUEST']._serialized_start=2720
-  _globals['_CREATESCOPEDTOKENREQUEST']._serialized_end=2855
-  _globals['_CREATESCOPEDTOKENRESPONSE']._serialized_start=2857
-  _globals['_CREATESCOPEDTOKENRESPONSE']._serialized_end=2948
-  _globals['_AGENTSERVICE']._serialized_start=2951
-  _globals['_AGENTSERVICE']._serialized_end=5003
+  _globals['_TASK']._serialized_start=376
+  _globals['_TASK']._serialized_end=804
+  _globals['_TASK_LABELSENTRY']._serialized_start=759
+  _globals['_TASK_LABELSENTRY']._serialized_end=804
+  _globals['_RUNTASKRESPONSE']._serialized_start=806
+  _globals['_RUNTASKRESPONSE']._serialized_end=864
+  _globals['_WATCHTASKREQUEST']._serialized_start=866
+  _globals['_WATCHTASKREQUEST']._serialized_end=925
+  _globals['_WATCHTASKRESPONSE']._serialized_start=927
+  _globals['_WATCHTASKRESPONSE']._serialized_end=987
+  _globals['_GETTASKREQUEST']._serialized_start=989
+  _globals['_GETTASKREQUEST']._serialized_end=1022
+  _globals['_GETTASKRESPONSE']._serialized_start=1024
+  _globals['_GETTASKRESPONSE']._serialized_end=1080
+  _globals['_LISTTASKSREQUEST']._serialized_start=1083
+  _globals['_LISTTASKSREQUEST']._serialized_end=1397
+  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_start=759
+  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_end=804
+  _globals['_LISTTASKSRESPONSE']._serialized_start=1399
+  _globals['_LISTTASKSRESPONSE']._serialized_end=1523
+  _globals['_CANCELTASKREQUEST']._serialized_start=1525
+  _globals['_CANCELTASKREQUEST']._serialized_end=1561
+  _globals['_CANCELTASKRESPONSE']._serialized_start=1563
+  _globals['_CANCELTASKRESPONSE']._serialized_end=1583
+  _globals['_DELETETASKREQUEST']._serialized_start=1585
+  _globals['_DELETETASKREQUEST']._serialized_end=1621
+  _globals['_DELETETASKRESPONSE']._serialized_start=1623
+  _globals['_DELETETASKRESPONSE']._serialized_end=1643
+  _globals['_SENDMESSAGEREQUEST']._serialized_start=1645
+  _globals['_SENDMESSAGEREQUEST']._serialized_end=1716
+  _globals['_SENDMESSAGERESPONSE']._serialized_start=1718
+  _globals['_SENDMESSAGERESPONSE']._serialized_end=1739
+  _globals['_ANSWERTOOLCALLREQUEST']._serialized_start=1742
+  _globals['_ANSWERTOOLCALLREQUEST']._serialized_end=1899
+  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_start=1901
+  _globals['_ANSWERTOOLCALLRESPONSE']._serialized_end=1925
+  _globals['_RUNCOMMANDREQUEST']._serialized_start=1928
+  _globals['_RUNCOMMANDREQUEST']._serialized_end=2210
+  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_start=2166
+  _globals['_RUNCOMMANDREQUEST_FILESENTRY']._serialized_end=2210
+  _globals['_RUNCOMMANDRESPONSE']._serialized_start=2212
+  _globals['_RUNCOMMANDRESPONSE']._serialized_end=2282
+  _globals['_DETECTSETUPREQUEST']._serialized_start=2284
+  _globals['_DETECTSETUPREQUEST']._serialized_end=2376
+  _globals['_DETECTSETUPRESPONSE']._serialized_start=2378
+  _globals['_DETECTSETUPRESPONSE']._serialized_end=2448
+  _globals['_UPLOADARTIFACTREQUEST']._serialized_start=2450
+  _globals['_UPLOADARTIFACTREQUEST']._serialized_end=2487
+  _globals['_UPLOADARTIFACTRESPONSE']._serialized_start=2489
+  _globals['_UPLOADARTIFACTRESPONSE']._serialized_end=2534
+  _globals['_READARTIFACTREQUEST']._serialized_start=2536
+  _globals['_READARTIFACTREQUEST']._serialized_end=2578
+  _globals['_READARTIFACTRESPONSE']._serialized_start=2580
+  _globals['_READARTIFACTRESPONSE']._serialized_end=2616
+  _globals['_DELETEARTIFACTREQUEST']._serialized_start=2618
+  _globals['_DELETEARTIFACTREQUEST']._serialized_end=2662
+  _globals['_DELETEARTIFACTRESPONSE']._serialized_start=2664
+  _globals['_DELETEARTIFACTRESPONSE']._serialized_end=2688
+  _globals['_CLEARCACHEREQUEST']._serialized_start=2690
+  _globals['_CLEARCACHEREQUEST']._serialized_end=2709
+  _globals['_CLEARCACHERESPONSE']._serialized_start=2711
+  _globals['_CLEARCACHERESPONSE']._serialized_end=2748
+  _globals['_CREATESCOPEDTOKENREQUEST']._serialized_start=2751
+  _globals['_CREATESCOPEDTOKENREQUEST']._serialized_end=2886
+  _globals['_CREATESCOPEDTOKENRESPONSE']._serialized_start=2888
+  _globals['_CREATESCOPEDTOKENRESPONSE']._serialized_end=2979
+  _globals['_AGENTSERVICE']._serialized_start=2982
+  _globals['_AGENTSERVICE']._serialized_end=5213
 # @@protoc_insertion_point(module_scope)

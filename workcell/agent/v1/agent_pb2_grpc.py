@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from workcell.agent.v1 import agent_pb2 as workcell_dot_agent_dot_v1_dot_agent__pb2
+from workcell.agent.v1 import model_pb2 as workcell_dot_agent_dot_v1_dot_model__pb2
 from workcell.agent.v1 import records_pb2 as workcell_dot_agent_dot_v1_dot_records__pb2
 from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_request__pb2
 from workcell.agent.v1 import schedule_pb2 as workcell_dot_agent_dot_v1_dot_schedule__pb2
@@ -110,6 +111,16 @@ class AgentServiceStub:
                 '/workcell.agent.v1.AgentService/ClearCache',
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/ListModels',
+                request_serializer=workcell_dot_agent_dot_v1_dot_model__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_model__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.SetModels = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/SetModels',
+                request_serializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsResponse.FromString,
                 _registered_method=True)
         self.CreateSchedule = channel.unary_unary(
                 '/workcell.agent.v1.AgentService/CreateSchedule',
@@ -253,6 +264,21 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """Lists the models that a task can name, with their prices, context windows and circuit breakers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetModels(self, request, context):
+        """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
+        is stored, so it lasts through a restart and reaches every replica.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateSchedule(self, request, context):
         """Starts a task at set times. The three calls for schedules need a cluster, and are
         FAILED_PRECONDITION on one machine.
@@ -376,6 +402,16 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ClearCache,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_model__pb2.ListModelsRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_model__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'SetModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetModels,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsResponse.SerializeToString,
             ),
             'CreateSchedule': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateSchedule,
@@ -795,6 +831,60 @@ class AgentService:
             '/workcell.agent.v1.AgentService/ClearCache',
             workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.ClearCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/ListModels',
+            workcell_dot_agent_dot_v1_dot_model__pb2.ListModelsRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_model__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/SetModels',
+            workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from workcell.agent.v1 import agent_pb2 as _agent_pb2
+from workcell.agent.v1 import model_pb2 as _model_pb2
 from workcell.agent.v1 import records_pb2 as _records_pb2
 from workcell.agent.v1 import request_pb2 as _request_pb2
 from workcell.agent.v1 import schedule_pb2 as _schedule_pb2
@@ -68,6 +69,12 @@ class AgentServiceStub:
     """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
     ClearCache: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]
     """Forgets the caller's cached model replies."""
+    ListModels: _grpc.UnaryUnaryMultiCallable[_model_pb2.ListModelsRequest, _model_pb2.ListModelsResponse]
+    """Lists the models that a task can name, with their prices, context windows and circuit breakers."""
+    SetModels: _grpc.UnaryUnaryMultiCallable[_model_pb2.SetModelsRequest, _model_pb2.SetModelsResponse]
+    """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
+    is stored, so it lasts through a restart and reaches every replica.
+    """
     CreateSchedule: _grpc.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]
     """Starts a task at set times. The three calls for schedules need a cluster, and are
     FAILED_PRECONDITION on one machine.
@@ -124,6 +131,12 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Deletes an upload that no task uses. One that tasks use is deleted with the last of them."""
     ClearCache: _aio.UnaryUnaryMultiCallable[_agent_pb2.ClearCacheRequest, _agent_pb2.ClearCacheResponse]  # type: ignore[assignment]
     """Forgets the caller's cached model replies."""
+    ListModels: _aio.UnaryUnaryMultiCallable[_model_pb2.ListModelsRequest, _model_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """Lists the models that a task can name, with their prices, context windows and circuit breakers."""
+    SetModels: _aio.UnaryUnaryMultiCallable[_model_pb2.SetModelsRequest, _model_pb2.SetModelsResponse]  # type: ignore[assignment]
+    """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
+    is stored, so it lasts through a restart and reaches every replica.
+    """
     CreateSchedule: _aio.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]  # type: ignore[assignment]
     """Starts a task at set times. The three calls for schedules need a cluster, and are
     FAILED_PRECONDITION on one machine.
@@ -261,6 +274,24 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.ClearCacheResponse, _abc.Awaitable[_agent_pb2.ClearCacheResponse]]:
         """Forgets the caller's cached model replies."""
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _model_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_model_pb2.ListModelsResponse, _abc.Awaitable[_model_pb2.ListModelsResponse]]:
+        """Lists the models that a task can name, with their prices, context windows and circuit breakers."""
+
+    @_abc_1.abstractmethod
+    def SetModels(
+        self,
+        request: _model_pb2.SetModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_model_pb2.SetModelsResponse, _abc.Awaitable[_model_pb2.SetModelsResponse]]:
+        """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
+        is stored, so it lasts through a restart and reaches every replica.
+        """
 
     @_abc_1.abstractmethod
     def CreateSchedule(
