@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 
+from sandbox_service.api.code import CodeApi
 from sandbox_service.api.commands import run_request
 from sandbox_service.api.fetch import FetchApi
 from sandbox_service.api.files import FileApi
+from sandbox_service.api.previews import PreviewApi
 from sandbox_service.api.sandboxes import SandboxApi
 from sandbox_service.drivers.base import Driver
 from sandbox_service.drivers.docker.driver import DockerDriver
@@ -63,7 +65,13 @@ async def _serve(
     try:
         gateway = Gateway(
             sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
-            [SandboxApi(sandboxes, settings), FileApi(sandboxes), FetchApi(gate)],
+            [
+                SandboxApi(sandboxes, settings),
+                CodeApi(),
+                FileApi(sandboxes),
+                FetchApi(gate),
+                PreviewApi(),
+            ],
             token,
             settings,
         )

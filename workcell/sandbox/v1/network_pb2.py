@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!workcell/sandbox/v1/network.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\"D\n\x12\x46orwardPortRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"#\n\x13\x46orwardPortResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"q\n\x0c\x46\x65tchRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x15\n\rallowed_hosts\x18\x02 \x03(\t\x12\x11\n\tmax_bytes\x18\x03 \x01(\r\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"c\n\rFetchResponse\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x14\n\x0c\x63ontent_type\x18\x03 \x01(\t\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x42L\n\x17\x64\x65v.workcell.sandbox.v1B\x0cNetworkProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!workcell/sandbox/v1/network.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"D\n\x12\x46orwardPortRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"#\n\x13\x46orwardPortResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"`\n\x14\x43reatePreviewRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"U\n\x15\x43reatePreviewResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"q\n\x0c\x46\x65tchRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x15\n\rallowed_hosts\x18\x02 \x03(\t\x12\x11\n\tmax_bytes\x18\x03 \x01(\r\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"c\n\rFetchResponse\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x14\n\x0c\x63ontent_type\x18\x03 \x01(\t\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x42L\n\x17\x64\x65v.workcell.sandbox.v1B\x0cNetworkProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +34,16 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'workcell.sandbox.v1.network
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\027dev.workcell.sandbox.v1B\014NetworkProtoP\001Z!workcell/gen/sandbox/v1;sandboxv1'
-  _globals['_FORWARDPORTREQUEST']._serialized_start=90
-  _globals['_FORWARDPORTREQUEST']._serialized_end=158
-  _globals['_FORWARDPORTRESPONSE']._serialized_start=160
-  _globals['_FORWARDPORTRESPONSE']._serialized_end=195
-  _globals['_FETCHREQUEST']._serialized_start=197
-  _globals['_FETCHREQUEST']._serialized_end=310
-  _globals['_FETCHRESPONSE']._serialized_start=312
-  _globals['_FETCHRESPONSE']._serialized_end=411
+  _globals['_FORWARDPORTREQUEST']._serialized_start=123
+  _globals['_FORWARDPORTREQUEST']._serialized_end=191
+  _globals['_FORWARDPORTRESPONSE']._serialized_start=193
+  _globals['_FORWARDPORTRESPONSE']._serialized_end=228
+  _globals['_CREATEPREVIEWREQUEST']._serialized_start=230
+  _globals['_CREATEPREVIEWREQUEST']._serialized_end=326
+  _globals['_CREATEPREVIEWRESPONSE']._serialized_start=328
+  _globals['_CREATEPREVIEWRESPONSE']._serialized_end=413
+  _globals['_FETCHREQUEST']._serialized_start=415
+  _globals['_FETCHREQUEST']._serialized_end=528
+  _globals['_FETCHRESPONSE']._serialized_start=530
+  _globals['_FETCHRESPONSE']._serialized_end=629
 # @@protoc_insertion_point(module_scope)

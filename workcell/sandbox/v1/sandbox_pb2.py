@@ -24,6 +24,7 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from workcell.sandbox.v1 import code_pb2 as workcell_dot_sandbox_dot_v1_dot_code__pb2
 from workcell.sandbox.v1 import exec_pb2 as workcell_dot_sandbox_dot_v1_dot_exec__pb2
 from workcell.sandbox.v1 import files_pb2 as workcell_dot_sandbox_dot_v1_dot_files__pb2
 from workcell.sandbox.v1 import network_pb2 as workcell_dot_sandbox_dot_v1_dot_network__pb2
@@ -31,7 +32,7 @@ from workcell.sandbox.v1 import snapshots_pb2 as workcell_dot_sandbox_dot_v1_dot
 from workcell.sandbox.v1 import spec_pb2 as workcell_dot_sandbox_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!workcell/sandbox/v1/sandbox.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\x1a\x1fworkcell/sandbox/v1/files.proto\x1a!workcell/sandbox/v1/network.proto\x1a#workcell/sandbox/v1/snapshots.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\x8a\x01\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\x04spec\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"Z\n\x14\x43reateSandboxRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12.\n\x04spec\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\"F\n\x15\x43reateSandboxResponse\x12-\n\x07sandbox\x18\x01 \x01(\x0b\x32\x1c.workcell.sandbox.v1.Sandbox\"e\n\x11GetSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12-\n\nkeep_alive\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"C\n\x12GetSandboxResponse\x12-\n\x07sandbox\x18\x01 \x01(\x0b\x32\x1c.workcell.sandbox.v1.Sandbox\"=\n\x14ListSandboxesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x15ListSandboxesResponse\x12/\n\tsandboxes\x18\x01 \x03(\x0b\x32\x1c.workcell.sandbox.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"9\n\x14\x44\x65leteSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"\x17\n\x15\x44\x65leteSandboxResponse2\xe6\x11\n\x0eSandboxService\x12\x66\n\rCreateSandbox\x12).workcell.sandbox.v1.CreateSandboxRequest\x1a*.workcell.sandbox.v1.CreateSandboxResponse\x12]\n\nGetSandbox\x12&.workcell.sandbox.v1.GetSandboxRequest\x1a\'.workcell.sandbox.v1.GetSandboxResponse\x12\x66\n\rListSandboxes\x12).workcell.sandbox.v1.ListSandboxesRequest\x1a*.workcell.sandbox.v1.ListSandboxesResponse\x12\x66\n\rDeleteSandbox\x12).workcell.sandbox.v1.DeleteSandboxRequest\x1a*.workcell.sandbox.v1.DeleteSandboxResponse\x12M\n\x04\x45xec\x12 .workcell.sandbox.v1.ExecRequest\x1a!.workcell.sandbox.v1.ExecResponse0\x01\x12]\n\nWriteStdin\x12&.workcell.sandbox.v1.WriteStdinRequest\x1a\'.workcell.sandbox.v1.WriteStdinResponse\x12Q\n\x06Signal\x12\".workcell.sandbox.v1.SignalRequest\x1a#.workcell.sandbox.v1.SignalResponse\x12i\n\x0eResizeTerminal\x12*.workcell.sandbox.v1.ResizeTerminalRequest\x1a+.workcell.sandbox.v1.ResizeTerminalResponse\x12\\\n\tWriteFile\x12%.workcell.sandbox.v1.WriteFileRequest\x1a&.workcell.sandbox.v1.WriteFileResponse(\x01\x12Y\n\x08ReadFile\x12$.workcell.sandbox.v1.ReadFileRequest\x1a%.workcell.sandbox.v1.ReadFileResponse0\x01\x12W\n\x08\x45\x64itFile\x12$.workcell.sandbox.v1.EditFileRequest\x1a%.workcell.sandbox.v1.EditFileResponse\x12h\n\rUploadArchive\x12).workcell.sandbox.v1.UploadArchiveRequest\x1a*.workcell.sandbox.v1.UploadArchiveResponse(\x01\x12n\n\x0f\x44ownloadArchive\x12+.workcell.sandbox.v1.DownloadArchiveRequest\x1a,.workcell.sandbox.v1.DownloadArchiveResponse0\x01\x12\x66\n\rListDirectory\x12).workcell.sandbox.v1.ListDirectoryRequest\x1a*.workcell.sandbox.v1.ListDirectoryResponse\x12K\n\x04Glob\x12 .workcell.sandbox.v1.GlobRequest\x1a!.workcell.sandbox.v1.GlobResponse\x12K\n\x04Grep\x12 .workcell.sandbox.v1.GrepRequest\x1a!.workcell.sandbox.v1.GrepResponse\x12W\n\x08Snapshot\x12$.workcell.sandbox.v1.SnapshotRequest\x1a%.workcell.sandbox.v1.SnapshotResponse\x12M\n\x04\x44iff\x12 .workcell.sandbox.v1.DiffRequest\x1a!.workcell.sandbox.v1.DiffResponse0\x01\x12_\n\nApplyPatch\x12&.workcell.sandbox.v1.ApplyPatchRequest\x1a\'.workcell.sandbox.v1.ApplyPatchResponse(\x01\x12\x63\n\x0cReadSnapshot\x12(.workcell.sandbox.v1.ReadSnapshotRequest\x1a).workcell.sandbox.v1.ReadSnapshotResponse\x12]\n\nTrackFiles\x12&.workcell.sandbox.v1.TrackFilesRequest\x1a\'.workcell.sandbox.v1.TrackFilesResponse\x12`\n\x0bListFileUse\x12\'.workcell.sandbox.v1.ListFileUseRequest\x1a(.workcell.sandbox.v1.ListFileUseResponse\x12\x64\n\x0b\x46orwardPort\x12\'.workcell.sandbox.v1.ForwardPortRequest\x1a(.workcell.sandbox.v1.ForwardPortResponse(\x01\x30\x01\x12N\n\x05\x46\x65tch\x12!.workcell.sandbox.v1.FetchRequest\x1a\".workcell.sandbox.v1.FetchResponseBL\n\x17\x64\x65v.workcell.sandbox.v1B\x0cSandboxProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!workcell/sandbox/v1/sandbox.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1eworkcell/sandbox/v1/code.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\x1a\x1fworkcell/sandbox/v1/files.proto\x1a!workcell/sandbox/v1/network.proto\x1a#workcell/sandbox/v1/snapshots.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\x8a\x01\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\x04spec\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"Z\n\x14\x43reateSandboxRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12.\n\x04spec\x18\x02 \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\"F\n\x15\x43reateSandboxResponse\x12-\n\x07sandbox\x18\x01 \x01(\x0b\x32\x1c.workcell.sandbox.v1.Sandbox\"e\n\x11GetSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12-\n\nkeep_alive\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"C\n\x12GetSandboxResponse\x12-\n\x07sandbox\x18\x01 \x01(\x0b\x32\x1c.workcell.sandbox.v1.Sandbox\"=\n\x14ListSandboxesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x15ListSandboxesResponse\x12/\n\tsandboxes\x18\x01 \x03(\x0b\x32\x1c.workcell.sandbox.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"9\n\x14\x44\x65leteSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"\x17\n\x15\x44\x65leteSandboxResponse2\xa6\x13\n\x0eSandboxService\x12\x66\n\rCreateSandbox\x12).workcell.sandbox.v1.CreateSandboxRequest\x1a*.workcell.sandbox.v1.CreateSandboxResponse\x12]\n\nGetSandbox\x12&.workcell.sandbox.v1.GetSandboxRequest\x1a\'.workcell.sandbox.v1.GetSandboxResponse\x12\x66\n\rListSandboxes\x12).workcell.sandbox.v1.ListSandboxesRequest\x1a*.workcell.sandbox.v1.ListSandboxesResponse\x12\x66\n\rDeleteSandbox\x12).workcell.sandbox.v1.DeleteSandboxRequest\x1a*.workcell.sandbox.v1.DeleteSandboxResponse\x12M\n\x04\x45xec\x12 .workcell.sandbox.v1.ExecRequest\x1a!.workcell.sandbox.v1.ExecResponse0\x01\x12]\n\nWriteStdin\x12&.workcell.sandbox.v1.WriteStdinRequest\x1a\'.workcell.sandbox.v1.WriteStdinResponse\x12Q\n\x06Signal\x12\".workcell.sandbox.v1.SignalRequest\x1a#.workcell.sandbox.v1.SignalResponse\x12i\n\x0eResizeTerminal\x12*.workcell.sandbox.v1.ResizeTerminalRequest\x1a+.workcell.sandbox.v1.ResizeTerminalResponse\x12V\n\x07RunCode\x12#.workcell.sandbox.v1.RunCodeRequest\x1a$.workcell.sandbox.v1.RunCodeResponse0\x01\x12\\\n\tWriteFile\x12%.workcell.sandbox.v1.WriteFileRequest\x1a&.workcell.sandbox.v1.WriteFileResponse(\x01\x12Y\n\x08ReadFile\x12$.workcell.sandbox.v1.ReadFileRequest\x1a%.workcell.sandbox.v1.ReadFileResponse0\x01\x12W\n\x08\x45\x64itFile\x12$.workcell.sandbox.v1.EditFileRequest\x1a%.workcell.sandbox.v1.EditFileResponse\x12h\n\rUploadArchive\x12).workcell.sandbox.v1.UploadArchiveRequest\x1a*.workcell.sandbox.v1.UploadArchiveResponse(\x01\x12n\n\x0f\x44ownloadArchive\x12+.workcell.sandbox.v1.DownloadArchiveRequest\x1a,.workcell.sandbox.v1.DownloadArchiveResponse0\x01\x12\x66\n\rListDirectory\x12).workcell.sandbox.v1.ListDirectoryRequest\x1a*.workcell.sandbox.v1.ListDirectoryResponse\x12K\n\x04Glob\x12 .workcell.sandbox.v1.GlobRequest\x1a!.workcell.sandbox.v1.GlobResponse\x12K\n\x04Grep\x12 .workcell.sandbox.v1.GrepRequest\x1a!.workcell.sandbox.v1.GrepResponse\x12W\n\x08Snapshot\x12$.workcell.sandbox.v1.SnapshotRequest\x1a%.workcell.sandbox.v1.SnapshotResponse\x12M\n\x04\x44iff\x12 .workcell.sandbox.v1.DiffRequest\x1a!.workcell.sandbox.v1.DiffResponse0\x01\x12_\n\nApplyPatch\x12&.workcell.sandbox.v1.ApplyPatchRequest\x1a\'.workcell.sandbox.v1.ApplyPatchResponse(\x01\x12\x63\n\x0cReadSnapshot\x12(.workcell.sandbox.v1.ReadSnapshotRequest\x1a).workcell.sandbox.v1.ReadSnapshotResponse\x12]\n\nTrackFiles\x12&.workcell.sandbox.v1.TrackFilesRequest\x1a\'.workcell.sandbox.v1.TrackFilesResponse\x12`\n\x0bListFileUse\x12\'.workcell.sandbox.v1.ListFileUseRequest\x1a(.workcell.sandbox.v1.ListFileUseResponse\x12\x64\n\x0b\x46orwardPort\x12\'.workcell.sandbox.v1.ForwardPortRequest\x1a(.workcell.sandbox.v1.ForwardPortResponse(\x01\x30\x01\x12\x66\n\rCreatePreview\x12).workcell.sandbox.v1.CreatePreviewRequest\x1a*.workcell.sandbox.v1.CreatePreviewResponse\x12N\n\x05\x46\x65tch\x12!.workcell.sandbox.v1.FetchRequest\x1a\".workcell.sandbox.v1.FetchResponseBL\n\x17\x64\x65v.workcell.sandbox.v1B\x0cSandboxProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,24 +40,24 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'workcell.sandbox.v1.sandbox
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\027dev.workcell.sandbox.v1B\014SandboxProtoP\001Z!workcell/gen/sandbox/v1;sandboxv1'
-  _globals['_SANDBOX']._serialized_start=293
-  _globals['_SANDBOX']._serialized_end=431
-  _globals['_CREATESANDBOXREQUEST']._serialized_start=433
-  _globals['_CREATESANDBOXREQUEST']._serialized_end=523
-  _globals['_CREATESANDBOXRESPONSE']._serialized_start=525
-  _globals['_CREATESANDBOXRESPONSE']._serialized_end=595
-  _globals['_GETSANDBOXREQUEST']._serialized_start=597
-  _globals['_GETSANDBOXREQUEST']._serialized_end=698
-  _globals['_GETSANDBOXRESPONSE']._serialized_start=700
-  _globals['_GETSANDBOXRESPONSE']._serialized_end=767
-  _globals['_LISTSANDBOXESREQUEST']._serialized_start=769
-  _globals['_LISTSANDBOXESREQUEST']._serialized_end=830
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=832
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=929
-  _globals['_DELETESANDBOXREQUEST']._serialized_start=931
-  _globals['_DELETESANDBOXREQUEST']._serialized_end=988
-  _globals['_DELETESANDBOXRESPONSE']._serialized_start=990
-  _globals['_DELETESANDBOXRESPONSE']._serialized_end=1013
-  _globals['_SANDBOXSERVICE']._serialized_start=1016
-  _globals['_SANDBOXSERVICE']._serialized_end=3294
+  _globals['_SANDBOX']._serialized_start=325
+  _globals['_SANDBOX']._serialized_end=463
+  _globals['_CREATESANDBOXREQUEST']._serialized_start=465
+  _globals['_CREATESANDBOXREQUEST']._serialized_end=555
+  _globals['_CREATESANDBOXRESPONSE']._serialized_start=557
+  _globals['_CREATESANDBOXRESPONSE']._serialized_end=627
+  _globals['_GETSANDBOXREQUEST']._serialized_start=629
+  _globals['_GETSANDBOXREQUEST']._serialized_end=730
+  _globals['_GETSANDBOXRESPONSE']._serialized_start=732
+  _globals['_GETSANDBOXRESPONSE']._serialized_end=799
+  _globals['_LISTSANDBOXESREQUEST']._serialized_start=801
+  _globals['_LISTSANDBOXESREQUEST']._serialized_end=862
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=864
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=961
+  _globals['_DELETESANDBOXREQUEST']._serialized_start=963
+  _globals['_DELETESANDBOXREQUEST']._serialized_end=1020
+  _globals['_DELETESANDBOXRESPONSE']._serialized_start=1022
+  _globals['_DELETESANDBOXRESPONSE']._serialized_end=1045
+  _globals['_SANDBOXSERVICE']._serialized_start=1048
+  _globals['_SANDBOXSERVICE']._serialized_end=3518
 # @@protoc_insertion_point(module_scope)

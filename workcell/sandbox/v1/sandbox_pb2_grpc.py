@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from workcell.sandbox.v1 import code_pb2 as workcell_dot_sandbox_dot_v1_dot_code__pb2
 from workcell.sandbox.v1 import exec_pb2 as workcell_dot_sandbox_dot_v1_dot_exec__pb2
 from workcell.sandbox.v1 import files_pb2 as workcell_dot_sandbox_dot_v1_dot_files__pb2
 from workcell.sandbox.v1 import network_pb2 as workcell_dot_sandbox_dot_v1_dot_network__pb2
@@ -83,6 +84,11 @@ class SandboxServiceStub:
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_exec__pb2.ResizeTerminalRequest.SerializeToString,
                 response_deserializer=workcell_dot_sandbox_dot_v1_dot_exec__pb2.ResizeTerminalResponse.FromString,
                 _registered_method=True)
+        self.RunCode = channel.unary_stream(
+                '/workcell.sandbox.v1.SandboxService/RunCode',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeResponse.FromString,
+                _registered_method=True)
         self.WriteFile = channel.stream_unary(
                 '/workcell.sandbox.v1.SandboxService/WriteFile',
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_files__pb2.WriteFileRequest.SerializeToString,
@@ -158,6 +164,11 @@ class SandboxServiceStub:
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.ForwardPortRequest.SerializeToString,
                 response_deserializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.ForwardPortResponse.FromString,
                 _registered_method=True)
+        self.CreatePreview = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/CreatePreview',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.CreatePreviewRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.CreatePreviewResponse.FromString,
+                _registered_method=True)
         self.Fetch = channel.unary_unary(
                 '/workcell.sandbox.v1.SandboxService/Fetch',
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.FetchRequest.SerializeToString,
@@ -224,6 +235,13 @@ class SandboxServiceServicer:
 
     def ResizeTerminal(self, request, context):
         """Changes the size of a command's terminal.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RunCode(self, request, context):
+        """Runs a cell on a Jupyter kernel that keeps its variables between calls, and streams its results.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -334,6 +352,13 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreatePreview(self, request, context):
+        """Gives an expiring URL at which a browser reaches an HTTP server on the sandbox's loopback.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Fetch(self, request, context):
         """Gets a URL through the egress gate, with no sandbox.
         """
@@ -383,6 +408,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.ResizeTerminal,
                     request_deserializer=workcell_dot_sandbox_dot_v1_dot_exec__pb2.ResizeTerminalRequest.FromString,
                     response_serializer=workcell_dot_sandbox_dot_v1_dot_exec__pb2.ResizeTerminalResponse.SerializeToString,
+            ),
+            'RunCode': grpc.unary_stream_rpc_method_handler(
+                    servicer.RunCode,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeResponse.SerializeToString,
             ),
             'WriteFile': grpc.stream_unary_rpc_method_handler(
                     servicer.WriteFile,
@@ -458,6 +488,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.ForwardPort,
                     request_deserializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.ForwardPortRequest.FromString,
                     response_serializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.ForwardPortResponse.SerializeToString,
+            ),
+            'CreatePreview': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreatePreview,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.CreatePreviewRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_network__pb2.CreatePreviewResponse.SerializeToString,
             ),
             'Fetch': grpc.unary_unary_rpc_method_handler(
                     servicer.Fetch,
@@ -686,6 +721,33 @@ class SandboxService:
             '/workcell.sandbox.v1.SandboxService/ResizeTerminal',
             workcell_dot_sandbox_dot_v1_dot_exec__pb2.ResizeTerminalRequest.SerializeToString,
             workcell_dot_sandbox_dot_v1_dot_exec__pb2.ResizeTerminalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunCode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/RunCode',
+            workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -1091,6 +1153,33 @@ class SandboxService:
             '/workcell.sandbox.v1.SandboxService/ForwardPort',
             workcell_dot_sandbox_dot_v1_dot_network__pb2.ForwardPortRequest.SerializeToString,
             workcell_dot_sandbox_dot_v1_dot_network__pb2.ForwardPortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreatePreview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/CreatePreview',
+            workcell_dot_sandbox_dot_v1_dot_network__pb2.CreatePreviewRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_network__pb2.CreatePreviewResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from workcell.sandbox.v1 import code_pb2 as _code_pb2
 from workcell.sandbox.v1 import exec_pb2 as _exec_pb2
 from workcell.sandbox.v1 import files_pb2 as _files_pb2
 from workcell.sandbox.v1 import network_pb2 as _network_pb2
@@ -58,6 +59,8 @@ class SandboxServiceStub:
     """Signals everything that a command started."""
     ResizeTerminal: _grpc.UnaryUnaryMultiCallable[_exec_pb2.ResizeTerminalRequest, _exec_pb2.ResizeTerminalResponse]
     """Changes the size of a command's terminal."""
+    RunCode: _grpc.UnaryStreamMultiCallable[_code_pb2.RunCodeRequest, _code_pb2.RunCodeResponse]
+    """Runs a cell on a Jupyter kernel that keeps its variables between calls, and streams its results."""
     WriteFile: _grpc.StreamUnaryMultiCallable[_files_pb2.WriteFileRequest, _files_pb2.WriteFileResponse]
     """Replaces or creates a file, whole or not at all."""
     ReadFile: _grpc.UnaryStreamMultiCallable[_files_pb2.ReadFileRequest, _files_pb2.ReadFileResponse]
@@ -88,6 +91,8 @@ class SandboxServiceStub:
     """Ends the tracking, and says what it found. A repeat gives the same answer."""
     ForwardPort: _grpc.StreamStreamMultiCallable[_network_pb2.ForwardPortRequest, _network_pb2.ForwardPortResponse]
     """Carries one TCP connection to a server on the sandbox's loopback."""
+    CreatePreview: _grpc.UnaryUnaryMultiCallable[_network_pb2.CreatePreviewRequest, _network_pb2.CreatePreviewResponse]
+    """Gives an expiring URL at which a browser reaches an HTTP server on the sandbox's loopback."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_network_pb2.FetchRequest, _network_pb2.FetchResponse]
     """Gets a URL through the egress gate, with no sandbox."""
 
@@ -117,6 +122,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Signals everything that a command started."""
     ResizeTerminal: _aio.UnaryUnaryMultiCallable[_exec_pb2.ResizeTerminalRequest, _exec_pb2.ResizeTerminalResponse]  # type: ignore[assignment]
     """Changes the size of a command's terminal."""
+    RunCode: _aio.UnaryStreamMultiCallable[_code_pb2.RunCodeRequest, _code_pb2.RunCodeResponse]  # type: ignore[assignment]
+    """Runs a cell on a Jupyter kernel that keeps its variables between calls, and streams its results."""
     WriteFile: _aio.StreamUnaryMultiCallable[_files_pb2.WriteFileRequest, _files_pb2.WriteFileResponse]  # type: ignore[assignment]
     """Replaces or creates a file, whole or not at all."""
     ReadFile: _aio.UnaryStreamMultiCallable[_files_pb2.ReadFileRequest, _files_pb2.ReadFileResponse]  # type: ignore[assignment]
@@ -147,6 +154,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Ends the tracking, and says what it found. A repeat gives the same answer."""
     ForwardPort: _aio.StreamStreamMultiCallable[_network_pb2.ForwardPortRequest, _network_pb2.ForwardPortResponse]  # type: ignore[assignment]
     """Carries one TCP connection to a server on the sandbox's loopback."""
+    CreatePreview: _aio.UnaryUnaryMultiCallable[_network_pb2.CreatePreviewRequest, _network_pb2.CreatePreviewResponse]  # type: ignore[assignment]
+    """Gives an expiring URL at which a browser reaches an HTTP server on the sandbox's loopback."""
     Fetch: _aio.UnaryUnaryMultiCallable[_network_pb2.FetchRequest, _network_pb2.FetchResponse]  # type: ignore[assignment]
     """Gets a URL through the egress gate, with no sandbox."""
 
@@ -221,6 +230,14 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_exec_pb2.ResizeTerminalResponse, _abc.Awaitable[_exec_pb2.ResizeTerminalResponse]]:
         """Changes the size of a command's terminal."""
+
+    @_abc_1.abstractmethod
+    def RunCode(
+        self,
+        request: _code_pb2.RunCodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_code_pb2.RunCodeResponse], _abc.AsyncIterator[_code_pb2.RunCodeResponse]]:
+        """Runs a cell on a Jupyter kernel that keeps its variables between calls, and streams its results."""
 
     @_abc_1.abstractmethod
     def WriteFile(
@@ -341,6 +358,14 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_network_pb2.ForwardPortResponse], _abc.AsyncIterator[_network_pb2.ForwardPortResponse]]:
         """Carries one TCP connection to a server on the sandbox's loopback."""
+
+    @_abc_1.abstractmethod
+    def CreatePreview(
+        self,
+        request: _network_pb2.CreatePreviewRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_network_pb2.CreatePreviewResponse, _abc.Awaitable[_network_pb2.CreatePreviewResponse]]:
+        """Gives an expiring URL at which a browser reaches an HTTP server on the sandbox's loopback."""
 
     @_abc_1.abstractmethod
     def Fetch(
