@@ -147,6 +147,7 @@ class Event(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     CLIPPED_ARTIFACT_ID_FIELD_NUMBER: _builtins.int
     PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
     TEXT_DELTA_FIELD_NUMBER: _builtins.int
     TOOL_OUTPUT_FIELD_NUMBER: _builtins.int
@@ -163,6 +164,9 @@ class Event(_message.Message):
     SETUP_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
     ATTEMPT_STARTED_FIELD_NUMBER: _builtins.int
+    BRANCH_STARTED_FIELD_NUMBER: _builtins.int
+    BRANCH_ENDED_FIELD_NUMBER: _builtins.int
+    BRANCH_CHOSEN_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     CLONED_FIELD_NUMBER: _builtins.int
@@ -182,6 +186,8 @@ class Event(_message.Message):
     """
     parent_call_id: _builtins.str
     """Set on a sub-agent's events: the id of the `task` call that started it."""
+    branch: _builtins.int
+    """Set on a branch's events: its number, from 1, which is unique in the task."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it happened."""
@@ -251,6 +257,18 @@ class Event(_message.Message):
         """The last attempt failed, and a new one starts from the task's first messages and files."""
 
     @_builtins.property
+    def branch_started(self) -> Global___BranchStarted:
+        """A branch starts on its plan, with the task's messages and files so far."""
+
+    @_builtins.property
+    def branch_ended(self) -> Global___BranchEnded:
+        """A branch was verified, failed or was stopped. It has no later events."""
+
+    @_builtins.property
+    def branch_chosen(self) -> Global___BranchChosen:
+        """Every branch has ended, and the task goes on with one's messages and files."""
+
+    @_builtins.property
     def finished(self) -> Global___Finished:
         """The task ended. Exactly one, and last."""
 
@@ -294,6 +312,7 @@ class Event(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         clipped_artifact_id: _builtins.str = ...,
         parent_call_id: _builtins.str = ...,
+        branch: _builtins.int = ...,
         started: Global___Started | None = ...,
         text_delta: Global___TextDelta | None = ...,
         tool_output: Global___ToolOutput | None = ...,
@@ -310,6 +329,9 @@ class Event(_message.Message):
         setup: _result_pb2.CommandRun | None = ...,
         check: Global___Check | None = ...,
         attempt_started: Global___AttemptStarted | None = ...,
+        branch_started: Global___BranchStarted | None = ...,
+        branch_ended: Global___BranchEnded | None = ...,
+        branch_chosen: Global___BranchChosen | None = ...,
         finished: Global___Finished | None = ...,
         plan: Global___Plan | None = ...,
         cloned: Global___Cloned | None = ...,
@@ -320,11 +342,11 @@ class Event(_message.Message):
         service: _result_pb2.CommandRun | None = ...,
         setup_cache: Global___SetupCache | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "branch_chosen", b"branch_chosen", "branch_ended", b"branch_ended", "branch_started", b"branch_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "branch", b"branch", "branch_chosen", b"branch_chosen", "branch_ended", b"branch_ended", "branch_started", b"branch_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "finished", "plan", "cloned", "context_added", "push", "rebased", "setup_detected", "service", "setup_cache"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "branch_started", "branch_ended", "branch_chosen", "finished", "plan", "cloned", "context_added", "push", "rebased", "setup_detected", "service", "setup_cache"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -704,6 +726,7 @@ class InputNeeded(_message.Message):
     PREVIEW_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     REQUIRED_RESULTS_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call."""
     kind: Global___InputKind.ValueType
@@ -712,6 +735,8 @@ class InputNeeded(_message.Message):
     """The tool."""
     preview: _builtins.str
     """For people: the command, or the diff that the call would make."""
+    branch: _builtins.int
+    """The branch that asks, if any. The others go on meanwhile, and its end withdraws the question."""
     @_builtins.property
     def input(self) -> _struct_pb2.Struct:
         """Its arguments."""
@@ -734,10 +759,11 @@ class InputNeeded(_message.Message):
         preview: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         required_results: _abc.Mapping[_builtins.str, Global___RequiredResult] | None = ...,
+        branch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "input", b"input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "expire_time", b"expire_time", "input", b"input", "kind", b"kind", "name", b"name", "preview", b"preview", "required_results", b"required_results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "call_id", b"call_id", "expire_time", b"expire_time", "input", b"input", "kind", b"kind", "name", b"name", "preview", b"preview", "required_results", b"required_results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -864,10 +890,13 @@ class Compacted(_message.Message):
     SUMMARY_FIELD_NUMBER: _builtins.int
     MESSAGES_REPLACED_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     summary: _builtins.str
     """What stands for the older turns."""
     messages_replaced: _builtins.int
     """How many messages it replaced."""
+    model: _builtins.str
+    """The model that wrote it."""
     @_builtins.property
     def usage(self) -> _result_pb2.Usage:
         """What writing it cost."""
@@ -878,10 +907,11 @@ class Compacted(_message.Message):
         summary: _builtins.str = ...,
         messages_replaced: _builtins.int = ...,
         usage: _result_pb2.Usage | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages_replaced", b"messages_replaced", "summary", b"summary", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages_replaced", b"messages_replaced", "model", b"model", "summary", b"summary", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -983,8 +1013,11 @@ class AttemptStarted(_message.Message):
 
     ATTEMPT_FIELD_NUMBER: _builtins.int
     PREVIOUS_ERROR_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Its number, from 2."""
+    model: _builtins.str
+    """The model that it asks first."""
     @_builtins.property
     def previous_error(self) -> _result_pb2.TaskError:
         """Why the last one failed."""
@@ -994,14 +1027,87 @@ class AttemptStarted(_message.Message):
         *,
         attempt: _builtins.int = ...,
         previous_error: _result_pb2.TaskError | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["previous_error", b"previous_error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "previous_error", b"previous_error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "model", b"model", "previous_error", b"previous_error"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttemptStarted: _TypeAlias = AttemptStarted  # noqa: Y015
+
+@_typing.final
+class BranchStarted(_message.Message):
+    """A new branch. Event.branch has its number."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    plan: _builtins.str
+    """What it is to try."""
+    def __init__(
+        self,
+        *,
+        plan: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BranchStarted: _TypeAlias = BranchStarted  # noqa: Y015
+
+@_typing.final
+class BranchEnded(_message.Message):
+    """The end of a branch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERIFIED_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    verified: _builtins.bool
+    """Whether it changed files, and its patch passed every check."""
+    @_builtins.property
+    def error(self) -> _result_pb2.TaskError:
+        """Why it failed or was stopped. Unset if it was verified, or changed nothing and passed the checks."""
+
+    def __init__(
+        self,
+        *,
+        verified: _builtins.bool = ...,
+        error: _result_pb2.TaskError | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "verified", b"verified"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BranchEnded: _TypeAlias = BranchEnded  # noqa: Y015
+
+@_typing.final
+class BranchChosen(_message.Message):
+    """The end of a task's branches."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BRANCH_FIELD_NUMBER: _builtins.int
+    branch: _builtins.int
+    """The first that was verified, or else the one that came closest."""
+    def __init__(
+        self,
+        *,
+        branch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BranchChosen: _TypeAlias = BranchChosen  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):

@@ -27,7 +27,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from workcell.sandbox.v1 import spec_pb2 as workcell_dot_sandbox_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fworkcell/agent/v1/request.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\xf3\x0b\n\x0eRunTaskRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04goal\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x18\n\x10no_default_tools\x18\x05 \x01(\x08\x12.\n\x05model\x18\x06 \x01(\x0b\x32\x1f.workcell.agent.v1.ModelOptions\x12)\n\x06\x62udget\x18\x07 \x01(\x0b\x32\x19.workcell.agent.v1.Budget\x12/\n\tworkspace\x18\x08 \x01(\x0b\x32\x1c.workcell.agent.v1.Workspace\x12\x31\n\x07sandbox\x18\t \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12\r\n\x05setup\x18\n \x03(\t\x12\x1b\n\x13setup_allowed_hosts\x18\x0b \x03(\t\x12J\n\rsetup_secrets\x18\x0c \x03(\x0b\x32\x33.workcell.agent.v1.RunTaskRequest.SetupSecretsEntry\x12\x0e\n\x06\x63hecks\x18\r \x03(\t\x12\x17\n\x0fprotected_paths\x18\x0e \x03(\t\x12\"\n\x1ano_default_protected_paths\x18\x0f \x01(\x08\x12\x10\n\x08\x61ttempts\x18\x10 \x01(\r\x12:\n\x0fpermission_mode\x18\x11 \x01(\x0e\x32!.workcell.agent.v1.PermissionMode\x12\x33\n\x0c\x63lient_tools\x18\x12 \x03(\x0b\x32\x1d.workcell.agent.v1.ClientTool\x12.\n\routput_schema\x18\x13 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x18\n\x10\x63ontinue_task_id\x18\x14 \x01(\t\x12\x18\n\x0b\x61t_sequence\x18\x15 \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08template\x18\x16 \x01(\t\x12\x43\n\tvariables\x18\x17 \x03(\x0b\x32\x30.workcell.agent.v1.RunTaskRequest.VariablesEntry\x12=\n\x06labels\x18\x18 \x03(\x0b\x32-.workcell.agent.v1.RunTaskRequest.LabelsEntry\x12\x30\n\rsetup_timeout\x18\x19 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x30\n\rcheck_timeout\x18\x1a \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_check_rounds\x18\x1b \x01(\r\x12\x0f\n\x07secrets\x18\x1c \x03(\t\x12;\n\x10permission_rules\x18\x1d \x03(\x0b\x32!.workcell.agent.v1.PermissionRule\x12\x0e\n\x06images\x18\x1e \x03(\x0c\x12\x0e\n\x06memory\x18\x1f \x01(\t\x12\x1b\n\x13\x66\x65tch_allowed_hosts\x18  \x03(\t\x12\x16\n\x0e\x65\x64itable_paths\x18! \x03(\t\x12\x34\n\x0b\x63redentials\x18\" \x03(\x0b\x32\x1f.workcell.sandbox.v1.Credential\x12\x14\n\x0c\x64\x65tect_setup\x18# \x01(\x08\x12,\n\x08services\x18$ \x03(\x0b\x32\x1a.workcell.agent.v1.Service\x12+\n\x07publish\x18% \x01(\x0b\x32\x1a.workcell.agent.v1.Publish\x12\x16\n\x0eno_setup_cache\x18& \x01(\x08\x1a\x33\n\x11SetupSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_at_sequence\"[\n\x07Service\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\t\x12\x30\n\rready_timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x90\x01\n\x0cModelOptions\x12\x0f\n\x07primary\x18\x01 \x01(\t\x12\x15\n\x08\x66\x61llback\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\r\n\x05\x63\x61\x63he\x18\x05 \x01(\x08\x42\x0b\n\t_fallbackB\x0e\n\x0c_temperature\"\x8c\x01\n\x06\x42udget\x12\x11\n\tmax_steps\x18\x01 \x01(\r\x12\x19\n\x0cmax_cost_usd\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x03 \x01(\x04\x12/\n\x0cmax_duration\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x0f\n\r_max_cost_usd\"\xb1\x01\n\tWorkspace\x12\x36\n\x05\x66iles\x18\x01 \x03(\x0b\x32\'.workcell.agent.v1.Workspace.FilesEntry\x12\x13\n\x0b\x61rtifact_id\x18\x02 \x01(\t\x12)\n\x03git\x18\x03 \x01(\x0b\x32\x1c.workcell.agent.v1.GitSource\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"u\n\tGitSource\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x12\n\ncredential\x18\x03 \x01(\t\x12\x15\n\rno_submodules\x18\x04 \x01(\x08\x12\x0e\n\x06no_lfs\x18\x05 \x01(\x08\x12\x13\n\x0bmax_commits\x18\x06 \x01(\r\":\n\x07Publish\x12\x0e\n\x06\x62ranch\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06\x61uthor\x18\x03 \x01(\t\"r\n\x0ePermissionRule\x12\x33\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32#.workcell.agent.v1.PermissionAction\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x04 \x01(\t\"\x83\x01\n\nClientTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12-\n\x0cinput_schema\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x10\n\x08requires\x18\x04 \x03(\t\x12\x11\n\tread_only\x18\x05 \x01(\x08*\x9d\x01\n\x0ePermissionMode\x12\x1f\n\x1bPERMISSION_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14PERMISSION_MODE_AUTO\x10\x01\x12\x17\n\x13PERMISSION_MODE_ASK\x10\x02\x12\x1d\n\x19PERMISSION_MODE_READ_ONLY\x10\x03\x12\x18\n\x14PERMISSION_MODE_PLAN\x10\x04*\x89\x01\n\x10PermissionAction\x12!\n\x1dPERMISSION_ACTION_UNSPECIFIED\x10\x00\x12\x1b\n\x17PERMISSION_ACTION_ALLOW\x10\x01\x12\x19\n\x15PERMISSION_ACTION_ASK\x10\x02\x12\x1a\n\x16PERMISSION_ACTION_DENY\x10\x03\x42\x46\n\x15\x64\x65v.workcell.agent.v1B\x0cRequestProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fworkcell/agent/v1/request.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1eworkcell/sandbox/v1/spec.proto\"\x85\x0c\n\x0eRunTaskRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04goal\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x18\n\x10no_default_tools\x18\x05 \x01(\x08\x12.\n\x05model\x18\x06 \x01(\x0b\x32\x1f.workcell.agent.v1.ModelOptions\x12)\n\x06\x62udget\x18\x07 \x01(\x0b\x32\x19.workcell.agent.v1.Budget\x12/\n\tworkspace\x18\x08 \x01(\x0b\x32\x1c.workcell.agent.v1.Workspace\x12\x31\n\x07sandbox\x18\t \x01(\x0b\x32 .workcell.sandbox.v1.SandboxSpec\x12\r\n\x05setup\x18\n \x03(\t\x12\x1b\n\x13setup_allowed_hosts\x18\x0b \x03(\t\x12J\n\rsetup_secrets\x18\x0c \x03(\x0b\x32\x33.workcell.agent.v1.RunTaskRequest.SetupSecretsEntry\x12\x0e\n\x06\x63hecks\x18\r \x03(\t\x12\x17\n\x0fprotected_paths\x18\x0e \x03(\t\x12\"\n\x1ano_default_protected_paths\x18\x0f \x01(\x08\x12\x10\n\x08\x61ttempts\x18\x10 \x01(\r\x12:\n\x0fpermission_mode\x18\x11 \x01(\x0e\x32!.workcell.agent.v1.PermissionMode\x12\x33\n\x0c\x63lient_tools\x18\x12 \x03(\x0b\x32\x1d.workcell.agent.v1.ClientTool\x12.\n\routput_schema\x18\x13 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x18\n\x10\x63ontinue_task_id\x18\x14 \x01(\t\x12\x18\n\x0b\x61t_sequence\x18\x15 \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08template\x18\x16 \x01(\t\x12\x43\n\tvariables\x18\x17 \x03(\x0b\x32\x30.workcell.agent.v1.RunTaskRequest.VariablesEntry\x12=\n\x06labels\x18\x18 \x03(\x0b\x32-.workcell.agent.v1.RunTaskRequest.LabelsEntry\x12\x30\n\rsetup_timeout\x18\x19 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x30\n\rcheck_timeout\x18\x1a \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10max_check_rounds\x18\x1b \x01(\r\x12\x0f\n\x07secrets\x18\x1c \x03(\t\x12;\n\x10permission_rules\x18\x1d \x03(\x0b\x32!.workcell.agent.v1.PermissionRule\x12\x0e\n\x06images\x18\x1e \x03(\x0c\x12\x0e\n\x06memory\x18\x1f \x01(\t\x12\x1b\n\x13\x66\x65tch_allowed_hosts\x18  \x03(\t\x12\x16\n\x0e\x65\x64itable_paths\x18! \x03(\t\x12\x34\n\x0b\x63redentials\x18\" \x03(\x0b\x32\x1f.workcell.sandbox.v1.Credential\x12\x14\n\x0c\x64\x65tect_setup\x18# \x01(\x08\x12,\n\x08services\x18$ \x03(\x0b\x32\x1a.workcell.agent.v1.Service\x12+\n\x07publish\x18% \x01(\x0b\x32\x1a.workcell.agent.v1.Publish\x12\x16\n\x0eno_setup_cache\x18& \x01(\x08\x12\x10\n\x08\x62ranches\x18\' \x01(\r\x1a\x33\n\x11SetupSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_at_sequence\"[\n\x07Service\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\t\x12\x30\n\rready_timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa4\x01\n\x0cModelOptions\x12\x0f\n\x07primary\x18\x01 \x01(\t\x12\x15\n\x08\x66\x61llback\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\r\n\x05\x63\x61\x63he\x18\x05 \x01(\x08\x12\x12\n\nescalation\x18\x06 \x03(\tB\x0b\n\t_fallbackB\x0e\n\x0c_temperature\"\x8c\x01\n\x06\x42udget\x12\x11\n\tmax_steps\x18\x01 \x01(\r\x12\x19\n\x0cmax_cost_usd\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x03 \x01(\x04\x12/\n\x0cmax_duration\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x0f\n\r_max_cost_usd\"\xb1\x01\n\tWorkspace\x12\x36\n\x05\x66iles\x18\x01 \x03(\x0b\x32\'.workcell.agent.v1.Workspace.FilesEntry\x12\x13\n\x0b\x61rtifact_id\x18\x02 \x01(\t\x12)\n\x03git\x18\x03 \x01(\x0b\x32\x1c.workcell.agent.v1.GitSource\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"u\n\tGitSource\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x12\n\ncredential\x18\x03 \x01(\t\x12\x15\n\rno_submodules\x18\x04 \x01(\x08\x12\x0e\n\x06no_lfs\x18\x05 \x01(\x08\x12\x13\n\x0bmax_commits\x18\x06 \x01(\r\":\n\x07Publish\x12\x0e\n\x06\x62ranch\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06\x61uthor\x18\x03 \x01(\t\"r\n\x0ePermissionRule\x12\x33\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32#.workcell.agent.v1.PermissionAction\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x04 \x01(\t\"\x83\x01\n\nClientTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12-\n\x0cinput_schema\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x10\n\x08requires\x18\x04 \x03(\t\x12\x11\n\tread_only\x18\x05 \x01(\x08*\x9d\x01\n\x0ePermissionMode\x12\x1f\n\x1bPERMISSION_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14PERMISSION_MODE_AUTO\x10\x01\x12\x17\n\x13PERMISSION_MODE_ASK\x10\x02\x12\x1d\n\x19PERMISSION_MODE_READ_ONLY\x10\x03\x12\x18\n\x14PERMISSION_MODE_PLAN\x10\x04*\x89\x01\n\x10PermissionAction\x12!\n\x1dPERMISSION_ACTION_UNSPECIFIED\x10\x00\x12\x1b\n\x17PERMISSION_ACTION_ALLOW\x10\x01\x12\x19\n\x15PERMISSION_ACTION_ASK\x10\x02\x12\x1a\n\x16PERMISSION_ACTION_DENY\x10\x03\x42\x46\n\x15\x64\x65v.workcell.agent.v1B\x0cRequestProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,34 +43,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNTASKREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_WORKSPACE_FILESENTRY']._loaded_options = None
   _globals['_WORKSPACE_FILESENTRY']._serialized_options = b'8\001'
-  _globals['_PERMISSIONMODE']._serialized_start=2667
-  _globals['_PERMISSIONMODE']._serialized_end=2824
-  _globals['_PERMISSIONACTION']._serialized_start=2827
-  _globals['_PERMISSIONACTION']._serialized_end=2964
+  _globals['_PERMISSIONMODE']._serialized_start=2705
+  _globals['_PERMISSIONMODE']._serialized_end=2862
+  _globals['_PERMISSIONACTION']._serialized_start=2865
+  _globals['_PERMISSIONACTION']._serialized_end=3002
   _globals['_RUNTASKREQUEST']._serialized_start=149
-  _globals['_RUNTASKREQUEST']._serialized_end=1672
-  _globals['_RUNTASKREQUEST_SETUPSECRETSENTRY']._serialized_start=1508
-  _globals['_RUNTASKREQUEST_SETUPSECRETSENTRY']._serialized_end=1559
-  _globals['_RUNTASKREQUEST_VARIABLESENTRY']._serialized_start=1561
-  _globals['_RUNTASKREQUEST_VARIABLESENTRY']._serialized_end=1609
-  _globals['_RUNTASKREQUEST_LABELSENTRY']._serialized_start=1611
-  _globals['_RUNTASKREQUEST_LABELSENTRY']._serialized_end=1656
-  _globals['_SERVICE']._serialized_start=1674
-  _globals['_SERVICE']._serialized_end=1765
-  _globals['_MODELOPTIONS']._serialized_start=1768
-  _globals['_MODELOPTIONS']._serialized_end=1912
-  _globals['_BUDGET']._serialized_start=1915
-  _globals['_BUDGET']._serialized_end=2055
-  _globals['_WORKSPACE']._serialized_start=2058
-  _globals['_WORKSPACE']._serialized_end=2235
-  _globals['_WORKSPACE_FILESENTRY']._serialized_start=2191
-  _globals['_WORKSPACE_FILESENTRY']._serialized_end=2235
-  _globals['_GITSOURCE']._serialized_start=2237
-  _globals['_GITSOURCE']._serialized_end=2354
-  _globals['_PUBLISH']._serialized_start=2356
-  _globals['_PUBLISH']._serialized_end=2414
-  _globals['_PERMISSIONRULE']._serialized_start=2416
-  _globals['_PERMISSIONRULE']._serialized_end=2530
-  _globals['_CLIENTTOOL']._serialized_start=2533
-  _globals['_CLIENTTOOL']._serialized_end=2664
+  _globals['_RUNTASKREQUEST']._serialized_end=1690
+  _globals['_RUNTASKREQUEST_SETUPSECRETSENTRY']._serialized_start=1526
+  _globals['_RUNTASKREQUEST_SETUPSECRETSENTRY']._serialized_end=1577
+  _globals['_RUNTASKREQUEST_VARIABLESENTRY']._serialized_start=1579
+  _globals['_RUNTASKREQUEST_VARIABLESENTRY']._serialized_end=1627
+  _globals['_RUNTASKREQUEST_LABELSENTRY']._serialized_start=1629
+  _globals['_RUNTASKREQUEST_LABELSENTRY']._serialized_end=1674
+  _globals['_SERVICE']._serialized_start=1692
+  _globals['_SERVICE']._serialized_end=1783
+  _globals['_MODELOPTIONS']._serialized_start=1786
+  _globals['_MODELOPTIONS']._serialized_end=1950
+  _globals['_BUDGET']._serialized_start=1953
+  _globals['_BUDGET']._serialized_end=2093
+  _globals['_WORKSPACE']._serialized_start=2096
+  _globals['_WORKSPACE']._serialized_end=2273
+  _globals['_WORKSPACE_FILESENTRY']._serialized_start=2229
+  _globals['_WORKSPACE_FILESENTRY']._serialized_end=2273
+  _globals['_GITSOURCE']._serialized_start=2275
+  _globals['_GITSOURCE']._serialized_end=2392
+  _globals['_PUBLISH']._serialized_start=2394
+  _globals['_PUBLISH']._serialized_end=2452
+  _globals['_PERMISSIONRULE']._serialized_start=2454
+  _globals['_PERMISSIONRULE']._serialized_end=2568
+  _globals['_CLIENTTOOL']._serialized_start=2571
+  _globals['_CLIENTTOOL']._serialized_end=2702
 # @@protoc_insertion_point(module_scope)

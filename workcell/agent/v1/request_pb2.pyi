@@ -186,6 +186,7 @@ class RunTaskRequest(_message.Message):
     SERVICES_FIELD_NUMBER: _builtins.int
     PUBLISH_FIELD_NUMBER: _builtins.int
     NO_SETUP_CACHE_FIELD_NUMBER: _builtins.int
+    BRANCHES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat returns the first task, from its first event; with other content it is ALREADY_EXISTS."""
     goal: _builtins.str
@@ -197,7 +198,9 @@ class RunTaskRequest(_message.Message):
     no_default_protected_paths: _builtins.bool
     """Makes all tests and check files editable, as if editable_paths named them."""
     attempts: _builtins.int
-    """Independent tries, one after another under one budget, until one is verified; 1 if unset."""
+    """Independent tries, one after another under one budget, until one is verified; 1 if unset.
+    With model.escalation, each model has this many.
+    """
     permission_mode: Global___PermissionMode.ValueType
     """What the agent may do unasked."""
     continue_task_id: _builtins.str
@@ -206,7 +209,9 @@ class RunTaskRequest(_message.Message):
     one, and the changes that it lacks are merged. A git credential alone only replaces the old one.
     """
     at_sequence: _builtins.int
-    """Rewinds the continued task to just after this event; its end if unset."""
+    """Rewinds the continued task to just after this event; its end if unset. An event of a branch gives
+    that branch's messages and files.
+    """
     template: _builtins.str
     """The system prompt's template, by name; `default` if unset."""
     max_check_rounds: _builtins.int
@@ -222,6 +227,10 @@ class RunTaskRequest(_message.Message):
     """
     no_setup_cache: _builtins.bool
     """Runs the setup in every sandbox, and neither reads nor fills the tenant's setup cache."""
+    branches: _builtins.int
+    """From 2 to 8: the model proposes this many plans, and each is tried in a fork of the sandbox, at the
+    same time and under one budget. The first verified patch wins, and stops the rest. It needs checks.
+    """
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tools to offer, by name. None means the default set. An MCP server's are SERVER__TOOL, where
@@ -373,10 +382,11 @@ class RunTaskRequest(_message.Message):
         services: _abc.Iterable[Global___Service] | None = ...,
         publish: Global___Publish | None = ...,
         no_setup_cache: _builtins.bool = ...,
+        branches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "budget", b"budget", "check_timeout", b"check_timeout", "model", b"model", "output_schema", b"output_schema", "publish", b"publish", "sandbox", b"sandbox", "setup_timeout", b"setup_timeout", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "detect_setup", b"detect_setup", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "no_setup_cache", b"no_setup_cache", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "publish", b"publish", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "services", b"services", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence", "at_sequence", b"at_sequence", "attempts", b"attempts", "branches", b"branches", "budget", b"budget", "check_timeout", b"check_timeout", "checks", b"checks", "client_tools", b"client_tools", "context", b"context", "continue_task_id", b"continue_task_id", "credentials", b"credentials", "detect_setup", b"detect_setup", "editable_paths", b"editable_paths", "fetch_allowed_hosts", b"fetch_allowed_hosts", "goal", b"goal", "images", b"images", "labels", b"labels", "max_check_rounds", b"max_check_rounds", "memory", b"memory", "model", b"model", "no_default_protected_paths", b"no_default_protected_paths", "no_default_tools", b"no_default_tools", "no_setup_cache", b"no_setup_cache", "output_schema", b"output_schema", "permission_mode", b"permission_mode", "permission_rules", b"permission_rules", "protected_paths", b"protected_paths", "publish", b"publish", "request_id", b"request_id", "sandbox", b"sandbox", "secrets", b"secrets", "services", b"services", "setup", b"setup", "setup_allowed_hosts", b"setup_allowed_hosts", "setup_secrets", b"setup_secrets", "setup_timeout", b"setup_timeout", "template", b"template", "tools", b"tools", "variables", b"variables", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_sequence: _TypeAlias = _typing.Literal["at_sequence"]  # noqa: Y015
     _WhichOneofArgType__at_sequence: _TypeAlias = _typing.Literal["_at_sequence", b"_at_sequence"]  # noqa: Y015
@@ -427,6 +437,7 @@ class ModelOptions(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    ESCALATION_FIELD_NUMBER: _builtins.int
     primary: _builtins.str
     """The model to ask first; the service's primary if unset."""
     fallback: _builtins.str
@@ -437,6 +448,12 @@ class ModelOptions(_message.Message):
     """The cap on one reply."""
     cache: _builtins.bool
     """Lets a stored reply to the very same request, from the same tenant, stand in for a model call."""
+    @_builtins.property
+    def escalation(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In place of `primary`: models to try in turn, cheapest first. The next one starts over, with an
+        account of what went wrong, when one fails its checks, gets stuck or gives up.
+        """
+
     def __init__(
         self,
         *,
@@ -445,10 +462,11 @@ class ModelOptions(_message.Message):
         temperature: _builtins.float | None = ...,
         max_tokens: _builtins.int = ...,
         cache: _builtins.bool = ...,
+        escalation: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "_temperature", b"_temperature", "fallback", b"fallback", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "_temperature", b"_temperature", "cache", b"cache", "fallback", b"fallback", "max_tokens", b"max_tokens", "primary", b"primary", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "_temperature", b"_temperature", "cache", b"cache", "escalation", b"escalation", "fallback", b"fallback", "max_tokens", b"max_tokens", "primary", b"primary", "temperature", b"temperature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fallback: _TypeAlias = _typing.Literal["fallback"]  # noqa: Y015
     _WhichOneofArgType__fallback: _TypeAlias = _typing.Literal["_fallback", b"_fallback"]  # noqa: Y015
@@ -472,7 +490,7 @@ class Budget(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_DURATION_FIELD_NUMBER: _builtins.int
     max_steps: _builtins.int
-    """Model turns; 100 if unset."""
+    """Model turns. If unset, 100, times the number of branches and of models in model.escalation."""
     max_cost_usd: _builtins.float
     """5 USD if unset. If set, the price of the models must be known."""
     max_tokens: _builtins.int

@@ -27,7 +27,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from workcell.sandbox.v1 import exec_pb2 as workcell_dot_sandbox_dot_v1_dot_exec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/agent/v1/result.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\"\x9a\x05\n\x06Result\x12-\n\x06status\x18\x01 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12+\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x1c.workcell.agent.v1.TaskError\x12\x0e\n\x06output\x18\x03 \x01(\t\x12\x31\n\x11structured_output\x18\x04 \x01(\x0b\x32\x16.google.protobuf.Value\x12,\n\x05trace\x18\x05 \x03(\x0b\x32\x1d.workcell.agent.v1.TraceEntry\x12\'\n\x05usage\x18\x06 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\x12\'\n\x05patch\x18\x07 \x01(\x0b\x32\x18.workcell.agent.v1.Patch\x12.\n\x06\x63hecks\x18\x08 \x03(\x0b\x32\x1e.workcell.agent.v1.CheckResult\x12\x10\n\x08verified\x18\t \x01(\x08\x12,\n\nturn_patch\x18\n \x01(\x0b\x32\x18.workcell.agent.v1.Patch\x12\r\n\x05steps\x18\x0b \x01(\r\x12\x41\n\rusage_by_tool\x18\x0c \x03(\x0b\x32*.workcell.agent.v1.Result.UsageByToolEntry\x12\x15\n\rchanged_tests\x18\r \x03(\t\x12\x19\n\x11unverified_reason\x18\x0e \x01(\t\x12/\n\tpublished\x18\x0f \x01(\x0b\x32\x1c.workcell.agent.v1.Published\x1aL\n\x10UsageByToolEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.workcell.agent.v1.Usage:\x02\x38\x01\"+\n\tPublished\x12\x0e\n\x06\x62ranch\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\",\n\tTaskError\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x80\x01\n\nTraceEntry\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12&\n\x05input\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0e\n\x06output\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x06 \x01(\t\"t\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x04\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x04\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x15\n\x08\x63ost_usd\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_cost_usd\"\x90\x01\n\x05Patch\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\x04\x64iff\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rchanged_files\x18\x04 \x03(\t\x12\x13\n\x0b\x62\x61se_commit\x18\x05 \x01(\t\x12\x16\n\x0e\x65xcluded_paths\x18\x06 \x03(\tB\x07\n\x05_diff\"\xc8\x02\n\x0b\x43heckResult\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12-\n\x06\x62\x65\x66ore\x18\x03 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\x12,\n\x05\x61\x66ter\x18\x04 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\x12-\n\x05tests\x18\x05 \x01(\x0b\x32\x1e.workcell.agent.v1.TestChanges\x12:\n\x13with_original_tests\x18\x06 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\x12\x36\n\x0eoriginal_tests\x18\x07 \x01(\x0b\x32\x1e.workcell.agent.v1.TestChanges\x12\x18\n\x10\x63hanged_programs\x18\x08 \x03(\t\"{\n\x0bTestChanges\x12\r\n\x05\x66ixed\x18\x01 \x03(\t\x12\x0e\n\x06\x62roken\x18\x02 \x03(\t\x12\x15\n\rstill_failing\x18\x03 \x03(\t\x12\x0f\n\x07missing\x18\x04 \x03(\t\x12\x14\n\x0cpassed_count\x18\x05 \x01(\r\x12\x0f\n\x07problem\x18\x06 \x01(\t\"\xae\x01\n\nCommandRun\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12/\n\x06reason\x18\x04 \x01(\x0e\x32\x1f.workcell.sandbox.v1.ExitReason\x12\x0e\n\x06output\x18\x05 \x01(\t\x12+\n\x08\x64uration\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration*\xc1\x01\n\nTaskStatus\x12\x1b\n\x17TASK_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12TASK_STATUS_QUEUED\x10\x01\x12\x17\n\x13TASK_STATUS_RUNNING\x10\x02\x12\x17\n\x13TASK_STATUS_WAITING\x10\x03\x12\x19\n\x15TASK_STATUS_SUCCEEDED\x10\x04\x12\x16\n\x12TASK_STATUS_FAILED\x10\x05\x12\x19\n\x15TASK_STATUS_CANCELLED\x10\x06\x42\x45\n\x15\x64\x65v.workcell.agent.v1B\x0bResultProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/agent/v1/result.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1eworkcell/sandbox/v1/exec.proto\"\xe1\x06\n\x06Result\x12-\n\x06status\x18\x01 \x01(\x0e\x32\x1d.workcell.agent.v1.TaskStatus\x12+\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x1c.workcell.agent.v1.TaskError\x12\x0e\n\x06output\x18\x03 \x01(\t\x12\x31\n\x11structured_output\x18\x04 \x01(\x0b\x32\x16.google.protobuf.Value\x12,\n\x05trace\x18\x05 \x03(\x0b\x32\x1d.workcell.agent.v1.TraceEntry\x12\'\n\x05usage\x18\x06 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\x12\'\n\x05patch\x18\x07 \x01(\x0b\x32\x18.workcell.agent.v1.Patch\x12.\n\x06\x63hecks\x18\x08 \x03(\x0b\x32\x1e.workcell.agent.v1.CheckResult\x12\x10\n\x08verified\x18\t \x01(\x08\x12,\n\nturn_patch\x18\n \x01(\x0b\x32\x18.workcell.agent.v1.Patch\x12\r\n\x05steps\x18\x0b \x01(\r\x12\x41\n\rusage_by_tool\x18\x0c \x03(\x0b\x32*.workcell.agent.v1.Result.UsageByToolEntry\x12\x15\n\rchanged_tests\x18\r \x03(\t\x12\x19\n\x11unverified_reason\x18\x0e \x01(\t\x12/\n\tpublished\x18\x0f \x01(\x0b\x32\x1c.workcell.agent.v1.Published\x12\x43\n\x0eusage_by_model\x18\x10 \x03(\x0b\x32+.workcell.agent.v1.Result.UsageByModelEntry\x12\x31\n\x08\x62ranches\x18\x11 \x03(\x0b\x32\x1f.workcell.agent.v1.BranchResult\x1aL\n\x10UsageByToolEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.workcell.agent.v1.Usage:\x02\x38\x01\x1aM\n\x11UsageByModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.workcell.agent.v1.Usage:\x02\x38\x01\"\xca\x01\n\x0c\x42ranchResult\x12\x0e\n\x06\x62ranch\x18\x01 \x01(\r\x12\x0c\n\x04plan\x18\x02 \x01(\t\x12\x10\n\x08verified\x18\x03 \x01(\x08\x12+\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x1c.workcell.agent.v1.TaskError\x12\x0e\n\x06\x63hosen\x18\x05 \x01(\x08\x12\'\n\x05usage\x18\x06 \x01(\x0b\x32\x18.workcell.agent.v1.Usage\x12\r\n\x05steps\x18\x07 \x01(\r\x12\x15\n\rlast_sequence\x18\x08 \x01(\x04\"+\n\tPublished\x12\x0e\n\x06\x62ranch\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\",\n\tTaskError\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x90\x01\n\nTraceEntry\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12&\n\x05input\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0e\n\x06output\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x06 \x01(\t\x12\x0e\n\x06\x62ranch\x18\x07 \x01(\r\"t\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x04\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x04\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x15\n\x08\x63ost_usd\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_cost_usd\"\x90\x01\n\x05Patch\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\x04\x64iff\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rchanged_files\x18\x04 \x03(\t\x12\x13\n\x0b\x62\x61se_commit\x18\x05 \x01(\t\x12\x16\n\x0e\x65xcluded_paths\x18\x06 \x03(\tB\x07\n\x05_diff\"\xc8\x02\n\x0b\x43heckResult\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12-\n\x06\x62\x65\x66ore\x18\x03 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\x12,\n\x05\x61\x66ter\x18\x04 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\x12-\n\x05tests\x18\x05 \x01(\x0b\x32\x1e.workcell.agent.v1.TestChanges\x12:\n\x13with_original_tests\x18\x06 \x01(\x0b\x32\x1d.workcell.agent.v1.CommandRun\x12\x36\n\x0eoriginal_tests\x18\x07 \x01(\x0b\x32\x1e.workcell.agent.v1.TestChanges\x12\x18\n\x10\x63hanged_programs\x18\x08 \x03(\t\"{\n\x0bTestChanges\x12\r\n\x05\x66ixed\x18\x01 \x03(\t\x12\x0e\n\x06\x62roken\x18\x02 \x03(\t\x12\x15\n\rstill_failing\x18\x03 \x03(\t\x12\x0f\n\x07missing\x18\x04 \x03(\t\x12\x14\n\x0cpassed_count\x18\x05 \x01(\r\x12\x0f\n\x07problem\x18\x06 \x01(\t\"\xae\x01\n\nCommandRun\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12/\n\x06reason\x18\x04 \x01(\x0e\x32\x1f.workcell.sandbox.v1.ExitReason\x12\x0e\n\x06output\x18\x05 \x01(\t\x12+\n\x08\x64uration\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration*\xc1\x01\n\nTaskStatus\x12\x1b\n\x17TASK_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12TASK_STATUS_QUEUED\x10\x01\x12\x17\n\x13TASK_STATUS_RUNNING\x10\x02\x12\x17\n\x13TASK_STATUS_WAITING\x10\x03\x12\x19\n\x15TASK_STATUS_SUCCEEDED\x10\x04\x12\x16\n\x12TASK_STATUS_FAILED\x10\x05\x12\x19\n\x15TASK_STATUS_CANCELLED\x10\x06\x42\x45\n\x15\x64\x65v.workcell.agent.v1B\x0bResultProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,26 +37,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\025dev.workcell.agent.v1B\013ResultProtoP\001Z\035workcell/gen/agent/v1;agentv1'
   _globals['_RESULT_USAGEBYTOOLENTRY']._loaded_options = None
   _globals['_RESULT_USAGEBYTOOLENTRY']._serialized_options = b'8\001'
-  _globals['_TASKSTATUS']._serialized_start=1937
-  _globals['_TASKSTATUS']._serialized_end=2130
+  _globals['_RESULT_USAGEBYMODELENTRY']._loaded_options = None
+  _globals['_RESULT_USAGEBYMODELENTRY']._serialized_options = b'8\001'
+  _globals['_TASKSTATUS']._serialized_start=2357
+  _globals['_TASKSTATUS']._serialized_end=2550
   _globals['_RESULT']._serialized_start=148
-  _globals['_RESULT']._serialized_end=814
-  _globals['_RESULT_USAGEBYTOOLENTRY']._serialized_start=738
-  _globals['_RESULT_USAGEBYTOOLENTRY']._serialized_end=814
-  _globals['_PUBLISHED']._serialized_start=816
-  _globals['_PUBLISHED']._serialized_end=859
-  _globals['_TASKERROR']._serialized_start=861
-  _globals['_TASKERROR']._serialized_end=905
-  _globals['_TRACEENTRY']._serialized_start=908
-  _globals['_TRACEENTRY']._serialized_end=1036
-  _globals['_USAGE']._serialized_start=1038
-  _globals['_USAGE']._serialized_end=1154
-  _globals['_PATCH']._serialized_start=1157
-  _globals['_PATCH']._serialized_end=1301
-  _globals['_CHECKRESULT']._serialized_start=1304
-  _globals['_CHECKRESULT']._serialized_end=1632
-  _globals['_TESTCHANGES']._serialized_start=1634
-  _globals['_TESTCHANGES']._serialized_end=1757
-  _globals['_COMMANDRUN']._serialized_start=1760
-  _globals['_COMMANDRUN']._serialized_end=1934
+  _globals['_RESULT']._serialized_end=1013
+  _globals['_RESULT_USAGEBYTOOLENTRY']._serialized_start=858
+  _globals['_RESULT_USAGEBYTOOLENTRY']._serialized_end=934
+  _globals['_RESULT_USAGEBYMODELENTRY']._serialized_start=936
+  _globals['_RESULT_USAGEBYMODELENTRY']._serialized_end=1013
+  _globals['_BRANCHRESULT']._serialized_start=1016
+  _globals['_BRANCHRESULT']._serialized_end=1218
+  _globals['_PUBLISHED']._serialized_start=1220
+  _globals['_PUBLISHED']._serialized_end=1263
+  _globals['_TASKERROR']._serialized_start=1265
+  _globals['_TASKERROR']._serialized_end=1309
+  _globals['_TRACEENTRY']._serialized_start=1312
+  _globals['_TRACEENTRY']._serialized_end=1456
+  _globals['_USAGE']._serialized_start=1458
+  _globals['_USAGE']._serialized_end=1574
+  _globals['_PATCH']._serialized_start=1577
+  _globals['_PATCH']._serialized_end=1721
+  _globals['_CHECKRESULT']._serialized_start=1724
+  _globals['_CHECKRESULT']._serialized_end=2052
+  _globals['_TESTCHANGES']._serialized_start=2054
+  _globals['_TESTCHANGES']._serialized_end=2177
+  _globals['_COMMANDRUN']._serialized_start=2180
+  _globals['_COMMANDRUN']._serialized_end=2354
 # @@protoc_insertion_point(module_scope)

@@ -89,6 +89,27 @@ class Result(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UsageByModelEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Usage: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Usage | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATUS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
@@ -104,6 +125,8 @@ class Result(_message.Message):
     CHANGED_TESTS_FIELD_NUMBER: _builtins.int
     UNVERIFIED_REASON_FIELD_NUMBER: _builtins.int
     PUBLISHED_FIELD_NUMBER: _builtins.int
+    USAGE_BY_MODEL_FIELD_NUMBER: _builtins.int
+    BRANCHES_FIELD_NUMBER: _builtins.int
     status: Global___TaskStatus.ValueType
     """Succeeded, failed or cancelled."""
     output: _builtins.str
@@ -158,6 +181,14 @@ class Result(_message.Message):
     def published(self) -> Global___Published:
         """The last commit that this task pushed, even if the task then failed or was cancelled."""
 
+    @_builtins.property
+    def usage_by_model(self) -> _containers.MessageMap[_builtins.str, Global___Usage]:
+        """Usage by model, failed calls and summaries included. A tool's own cost is in none of them."""
+
+    @_builtins.property
+    def branches(self) -> _containers.RepeatedCompositeFieldContainer[Global___BranchResult]:
+        """Every branch that the task started, in order."""
+
     def __init__(
         self,
         *,
@@ -176,14 +207,70 @@ class Result(_message.Message):
         changed_tests: _abc.Iterable[_builtins.str] | None = ...,
         unverified_reason: _builtins.str = ...,
         published: Global___Published | None = ...,
+        usage_by_model: _abc.Mapping[_builtins.str, Global___Usage] | None = ...,
+        branches: _abc.Iterable[Global___BranchResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "patch", b"patch", "published", b"published", "structured_output", b"structured_output", "turn_patch", b"turn_patch", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_tests", b"changed_tests", "checks", b"checks", "error", b"error", "output", b"output", "patch", b"patch", "published", b"published", "status", b"status", "steps", b"steps", "structured_output", b"structured_output", "trace", b"trace", "turn_patch", b"turn_patch", "unverified_reason", b"unverified_reason", "usage", b"usage", "usage_by_tool", b"usage_by_tool", "verified", b"verified"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branches", b"branches", "changed_tests", b"changed_tests", "checks", b"checks", "error", b"error", "output", b"output", "patch", b"patch", "published", b"published", "status", b"status", "steps", b"steps", "structured_output", b"structured_output", "trace", b"trace", "turn_patch", b"turn_patch", "unverified_reason", b"unverified_reason", "usage", b"usage", "usage_by_model", b"usage_by_model", "usage_by_tool", b"usage_by_tool", "verified", b"verified"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class BranchResult(_message.Message):
+    """How one branch went."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BRANCH_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    VERIFIED_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    CHOSEN_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    LAST_SEQUENCE_FIELD_NUMBER: _builtins.int
+    branch: _builtins.int
+    """Its number, as in Event.branch."""
+    plan: _builtins.str
+    """What it was to try."""
+    verified: _builtins.bool
+    """Whether it changed files, and its patch passed every check."""
+    chosen: _builtins.bool
+    """Whether its attempt went on with its messages and files."""
+    steps: _builtins.int
+    """Its model turns."""
+    last_sequence: _builtins.int
+    """Its last event. Continue the task with this as at_sequence to go on from its messages and files."""
+    @_builtins.property
+    def error(self) -> Global___TaskError:
+        """Why it failed or was stopped, if so."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """What it spent."""
+
+    def __init__(
+        self,
+        *,
+        branch: _builtins.int = ...,
+        plan: _builtins.str = ...,
+        verified: _builtins.bool = ...,
+        error: Global___TaskError | None = ...,
+        chosen: _builtins.bool = ...,
+        usage: Global___Usage | None = ...,
+        steps: _builtins.int = ...,
+        last_sequence: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "chosen", b"chosen", "error", b"error", "last_sequence", b"last_sequence", "plan", b"plan", "steps", b"steps", "usage", b"usage", "verified", b"verified"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BranchResult: _TypeAlias = BranchResult  # noqa: Y015
 
 @_typing.final
 class Published(_message.Message):
@@ -249,6 +336,7 @@ class TraceEntry(_message.Message):
     OUTPUT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The model turn that made the call, from 1."""
     tool: _builtins.str
@@ -259,6 +347,8 @@ class TraceEntry(_message.Message):
     """Why it could not do its job, if so."""
     call_id: _builtins.str
     """As in the call's events."""
+    branch: _builtins.int
+    """The branch that made the call, if any."""
     @_builtins.property
     def input(self) -> _struct_pb2.Struct:
         """Its arguments."""
@@ -272,10 +362,11 @@ class TraceEntry(_message.Message):
         output: _builtins.str = ...,
         error: _builtins.str = ...,
         call_id: _builtins.str = ...,
+        branch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "error", b"error", "input", b"input", "output", b"output", "step", b"step", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "call_id", b"call_id", "error", b"error", "input", b"input", "output", b"output", "step", b"step", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
