@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 
+from sandbox_service.api.checkpoints import CheckpointApi
 from sandbox_service.api.code import CodeApi
 from sandbox_service.api.commands import run_request
 from sandbox_service.api.fetch import FetchApi
@@ -67,6 +68,7 @@ async def _serve(
             sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
             [
                 SandboxApi(sandboxes, settings),
+                CheckpointApi(),
                 CodeApi(),
                 FileApi(sandboxes),
                 FetchApi(gate),

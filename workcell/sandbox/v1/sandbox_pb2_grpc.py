@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from workcell.sandbox.v1 import checkpoints_pb2 as workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2
 from workcell.sandbox.v1 import code_pb2 as workcell_dot_sandbox_dot_v1_dot_code__pb2
 from workcell.sandbox.v1 import exec_pb2 as workcell_dot_sandbox_dot_v1_dot_exec__pb2
 from workcell.sandbox.v1 import files_pb2 as workcell_dot_sandbox_dot_v1_dot_files__pb2
@@ -63,6 +64,36 @@ class SandboxServiceStub:
                 '/workcell.sandbox.v1.SandboxService/DeleteSandbox',
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.DeleteSandboxRequest.SerializeToString,
                 response_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.DeleteSandboxResponse.FromString,
+                _registered_method=True)
+        self.PauseSandbox = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/PauseSandbox',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.PauseSandboxRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.PauseSandboxResponse.FromString,
+                _registered_method=True)
+        self.ResumeSandbox = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/ResumeSandbox',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxResponse.FromString,
+                _registered_method=True)
+        self.CreateCheckpoint = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/CreateCheckpoint',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.CreateCheckpointRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.CreateCheckpointResponse.FromString,
+                _registered_method=True)
+        self.GetCheckpoint = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/GetCheckpoint',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.GetCheckpointRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.GetCheckpointResponse.FromString,
+                _registered_method=True)
+        self.ListCheckpoints = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/ListCheckpoints',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.ListCheckpointsRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.ListCheckpointsResponse.FromString,
+                _registered_method=True)
+        self.DeleteCheckpoint = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/DeleteCheckpoint',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.DeleteCheckpointRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.DeleteCheckpointResponse.FromString,
                 _registered_method=True)
         self.Exec = channel.unary_stream(
                 '/workcell.sandbox.v1.SandboxService/Exec',
@@ -192,14 +223,14 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetSandbox(self, request, context):
-        """Describes a sandbox. Like every call that names one, it restarts the idle timer.
+        """Describes a sandbox. Like every call that names one, it restarts the idle timer, unless `peek` is set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListSandboxes(self, request, context):
-        """Lists the caller's sandboxes.
+        """Lists the caller's sandboxes, running and paused. It restarts no idle timer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,6 +238,49 @@ class SandboxServiceServicer:
 
     def DeleteSandbox(self, request, context):
         """Ends a sandbox, its processes and its files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseSandbox(self, request, context):
+        """Ends a sandbox's processes and keeps its files. A paused sandbox can be described, listed,
+        checkpointed, resumed and deleted. Any other call is FAILED_PRECONDITION with the reason SANDBOX_PAUSED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeSandbox(self, request, context):
+        """Starts a paused sandbox again, with the same id, spec and files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateCheckpoint(self, request, context):
+        """Saves a sandbox's files, whole or not at all. Any number of sandboxes can start from them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCheckpoint(self, request, context):
+        """Describes a checkpoint. It doesn't put off its expiry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCheckpoints(self, request, context):
+        """Lists the caller's checkpoints.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteCheckpoint(self, request, context):
+        """Deletes a checkpoint. The sandboxes that started from it keep their files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -388,6 +462,36 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.DeleteSandbox,
                     request_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.DeleteSandboxRequest.FromString,
                     response_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.DeleteSandboxResponse.SerializeToString,
+            ),
+            'PauseSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseSandbox,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.PauseSandboxRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.PauseSandboxResponse.SerializeToString,
+            ),
+            'ResumeSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeSandbox,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxResponse.SerializeToString,
+            ),
+            'CreateCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateCheckpoint,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.CreateCheckpointRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.CreateCheckpointResponse.SerializeToString,
+            ),
+            'GetCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCheckpoint,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.GetCheckpointRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.GetCheckpointResponse.SerializeToString,
+            ),
+            'ListCheckpoints': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCheckpoints,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.ListCheckpointsRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.ListCheckpointsResponse.SerializeToString,
+            ),
+            'DeleteCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteCheckpoint,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.DeleteCheckpointRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.DeleteCheckpointResponse.SerializeToString,
             ),
             'Exec': grpc.unary_stream_rpc_method_handler(
                     servicer.Exec,
@@ -613,6 +717,168 @@ class SandboxService:
             '/workcell.sandbox.v1.SandboxService/DeleteSandbox',
             workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.DeleteSandboxRequest.SerializeToString,
             workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.DeleteSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/PauseSandbox',
+            workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.PauseSandboxRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.PauseSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/ResumeSandbox',
+            workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/CreateCheckpoint',
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.CreateCheckpointRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.CreateCheckpointResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/GetCheckpoint',
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.GetCheckpointRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.GetCheckpointResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCheckpoints(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/ListCheckpoints',
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.ListCheckpointsRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.ListCheckpointsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/DeleteCheckpoint',
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.DeleteCheckpointRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_checkpoints__pb2.DeleteCheckpointResponse.FromString,
             options,
             channel_credentials,
             insecure,

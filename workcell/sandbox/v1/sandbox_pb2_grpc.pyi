@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from workcell.sandbox.v1 import checkpoints_pb2 as _checkpoints_pb2
 from workcell.sandbox.v1 import code_pb2 as _code_pb2
 from workcell.sandbox.v1 import exec_pb2 as _exec_pb2
 from workcell.sandbox.v1 import files_pb2 as _files_pb2
@@ -46,11 +47,25 @@ class SandboxServiceStub:
     CreateSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.CreateSandboxRequest, _sandbox_pb2.CreateSandboxResponse]
     """Starts a sandbox, or takes one from a warm pool."""
     GetSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxRequest, _sandbox_pb2.GetSandboxResponse]
-    """Describes a sandbox. Like every call that names one, it restarts the idle timer."""
+    """Describes a sandbox. Like every call that names one, it restarts the idle timer, unless `peek` is set."""
     ListSandboxes: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]
-    """Lists the caller's sandboxes."""
+    """Lists the caller's sandboxes, running and paused. It restarts no idle timer."""
     DeleteSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _sandbox_pb2.DeleteSandboxResponse]
     """Ends a sandbox, its processes and its files."""
+    PauseSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.PauseSandboxResponse]
+    """Ends a sandbox's processes and keeps its files. A paused sandbox can be described, listed,
+    checkpointed, resumed and deleted. Any other call is FAILED_PRECONDITION with the reason SANDBOX_PAUSED.
+    """
+    ResumeSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.ResumeSandboxResponse]
+    """Starts a paused sandbox again, with the same id, spec and files."""
+    CreateCheckpoint: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.CreateCheckpointRequest, _checkpoints_pb2.CreateCheckpointResponse]
+    """Saves a sandbox's files, whole or not at all. Any number of sandboxes can start from them."""
+    GetCheckpoint: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.GetCheckpointRequest, _checkpoints_pb2.GetCheckpointResponse]
+    """Describes a checkpoint. It doesn't put off its expiry."""
+    ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.ListCheckpointsRequest, _checkpoints_pb2.ListCheckpointsResponse]
+    """Lists the caller's checkpoints."""
+    DeleteCheckpoint: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.DeleteCheckpointRequest, _checkpoints_pb2.DeleteCheckpointResponse]
+    """Deletes a checkpoint. The sandboxes that started from it keep their files."""
     Exec: _grpc.UnaryStreamMultiCallable[_exec_pb2.ExecRequest, _exec_pb2.ExecResponse]
     """Runs a command and streams its output, then its exit."""
     WriteStdin: _grpc.UnaryUnaryMultiCallable[_exec_pb2.WriteStdinRequest, _exec_pb2.WriteStdinResponse]
@@ -109,11 +124,25 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     CreateSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.CreateSandboxRequest, _sandbox_pb2.CreateSandboxResponse]  # type: ignore[assignment]
     """Starts a sandbox, or takes one from a warm pool."""
     GetSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxRequest, _sandbox_pb2.GetSandboxResponse]  # type: ignore[assignment]
-    """Describes a sandbox. Like every call that names one, it restarts the idle timer."""
+    """Describes a sandbox. Like every call that names one, it restarts the idle timer, unless `peek` is set."""
     ListSandboxes: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]  # type: ignore[assignment]
-    """Lists the caller's sandboxes."""
+    """Lists the caller's sandboxes, running and paused. It restarts no idle timer."""
     DeleteSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _sandbox_pb2.DeleteSandboxResponse]  # type: ignore[assignment]
     """Ends a sandbox, its processes and its files."""
+    PauseSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.PauseSandboxResponse]  # type: ignore[assignment]
+    """Ends a sandbox's processes and keeps its files. A paused sandbox can be described, listed,
+    checkpointed, resumed and deleted. Any other call is FAILED_PRECONDITION with the reason SANDBOX_PAUSED.
+    """
+    ResumeSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.ResumeSandboxResponse]  # type: ignore[assignment]
+    """Starts a paused sandbox again, with the same id, spec and files."""
+    CreateCheckpoint: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.CreateCheckpointRequest, _checkpoints_pb2.CreateCheckpointResponse]  # type: ignore[assignment]
+    """Saves a sandbox's files, whole or not at all. Any number of sandboxes can start from them."""
+    GetCheckpoint: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.GetCheckpointRequest, _checkpoints_pb2.GetCheckpointResponse]  # type: ignore[assignment]
+    """Describes a checkpoint. It doesn't put off its expiry."""
+    ListCheckpoints: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.ListCheckpointsRequest, _checkpoints_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
+    """Lists the caller's checkpoints."""
+    DeleteCheckpoint: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.DeleteCheckpointRequest, _checkpoints_pb2.DeleteCheckpointResponse]  # type: ignore[assignment]
+    """Deletes a checkpoint. The sandboxes that started from it keep their files."""
     Exec: _aio.UnaryStreamMultiCallable[_exec_pb2.ExecRequest, _exec_pb2.ExecResponse]  # type: ignore[assignment]
     """Runs a command and streams its output, then its exit."""
     WriteStdin: _aio.UnaryUnaryMultiCallable[_exec_pb2.WriteStdinRequest, _exec_pb2.WriteStdinResponse]  # type: ignore[assignment]
@@ -181,7 +210,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.GetSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.GetSandboxResponse, _abc.Awaitable[_sandbox_pb2.GetSandboxResponse]]:
-        """Describes a sandbox. Like every call that names one, it restarts the idle timer."""
+        """Describes a sandbox. Like every call that names one, it restarts the idle timer, unless `peek` is set."""
 
     @_abc_1.abstractmethod
     def ListSandboxes(
@@ -189,7 +218,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.ListSandboxesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.ListSandboxesResponse, _abc.Awaitable[_sandbox_pb2.ListSandboxesResponse]]:
-        """Lists the caller's sandboxes."""
+        """Lists the caller's sandboxes, running and paused. It restarts no idle timer."""
 
     @_abc_1.abstractmethod
     def DeleteSandbox(
@@ -198,6 +227,56 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.DeleteSandboxResponse, _abc.Awaitable[_sandbox_pb2.DeleteSandboxResponse]]:
         """Ends a sandbox, its processes and its files."""
+
+    @_abc_1.abstractmethod
+    def PauseSandbox(
+        self,
+        request: _sandbox_pb2.PauseSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.PauseSandboxResponse, _abc.Awaitable[_sandbox_pb2.PauseSandboxResponse]]:
+        """Ends a sandbox's processes and keeps its files. A paused sandbox can be described, listed,
+        checkpointed, resumed and deleted. Any other call is FAILED_PRECONDITION with the reason SANDBOX_PAUSED.
+        """
+
+    @_abc_1.abstractmethod
+    def ResumeSandbox(
+        self,
+        request: _sandbox_pb2.ResumeSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.ResumeSandboxResponse, _abc.Awaitable[_sandbox_pb2.ResumeSandboxResponse]]:
+        """Starts a paused sandbox again, with the same id, spec and files."""
+
+    @_abc_1.abstractmethod
+    def CreateCheckpoint(
+        self,
+        request: _checkpoints_pb2.CreateCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.CreateCheckpointResponse, _abc.Awaitable[_checkpoints_pb2.CreateCheckpointResponse]]:
+        """Saves a sandbox's files, whole or not at all. Any number of sandboxes can start from them."""
+
+    @_abc_1.abstractmethod
+    def GetCheckpoint(
+        self,
+        request: _checkpoints_pb2.GetCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.GetCheckpointResponse, _abc.Awaitable[_checkpoints_pb2.GetCheckpointResponse]]:
+        """Describes a checkpoint. It doesn't put off its expiry."""
+
+    @_abc_1.abstractmethod
+    def ListCheckpoints(
+        self,
+        request: _checkpoints_pb2.ListCheckpointsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.ListCheckpointsResponse, _abc.Awaitable[_checkpoints_pb2.ListCheckpointsResponse]]:
+        """Lists the caller's checkpoints."""
+
+    @_abc_1.abstractmethod
+    def DeleteCheckpoint(
+        self,
+        request: _checkpoints_pb2.DeleteCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_checkpoints_pb2.DeleteCheckpointResponse, _abc.Awaitable[_checkpoints_pb2.DeleteCheckpointResponse]]:
+        """Deletes a checkpoint. The sandboxes that started from it keep their files."""
 
     @_abc_1.abstractmethod
     def Exec(

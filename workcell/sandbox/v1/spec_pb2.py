@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/sandbox/v1/spec.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\"\x85\x03\n\x0bSandboxSpec\x12\r\n\x05image\x18\x01 \x01(\t\x12\x36\n\x03\x65nv\x18\x02 \x03(\x0b\x32).workcell.sandbox.v1.SandboxSpec.EnvEntry\x12+\n\x06limits\x18\x03 \x01(\x0b\x32\x1b.workcell.sandbox.v1.Limits\x12\x15\n\rallowed_hosts\x18\x04 \x03(\t\x12&\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0brun_as_root\x18\x06 \x01(\x08\x12\x15\n\rwritable_root\x18\x07 \x01(\x08\x12\x34\n\x0b\x63redentials\x18\x08 \x03(\x0b\x32\x1f.workcell.sandbox.v1.Credential\x12\x0f\n\x07workdir\x18\t \x01(\t\x12\x10\n\x08packages\x18\n \x03(\t\x12\x12\n\ntoolchains\x18\x0b \x03(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"9\n\nCredential\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0e\n\x06header\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\t\"u\n\x06Limits\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x04\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x01\x12\x11\n\tprocesses\x18\x03 \x01(\r\x12\x12\n\ndisk_bytes\x18\x04 \x01(\x04\x12 \n\x18network_bytes_per_second\x18\x05 \x01(\x04\x42I\n\x17\x64\x65v.workcell.sandbox.v1B\tSpecProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/sandbox/v1/spec.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\"\xa2\x04\n\x0bSandboxSpec\x12\r\n\x05image\x18\x01 \x01(\t\x12\x36\n\x03\x65nv\x18\x02 \x03(\x0b\x32).workcell.sandbox.v1.SandboxSpec.EnvEntry\x12+\n\x06limits\x18\x03 \x01(\x0b\x32\x1b.workcell.sandbox.v1.Limits\x12\x15\n\rallowed_hosts\x18\x04 \x03(\t\x12&\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0brun_as_root\x18\x06 \x01(\x08\x12\x15\n\rwritable_root\x18\x07 \x01(\x08\x12\x34\n\x0b\x63redentials\x18\x08 \x03(\x0b\x32\x1f.workcell.sandbox.v1.Credential\x12\x0f\n\x07workdir\x18\t \x01(\t\x12\x10\n\x08packages\x18\n \x03(\t\x12\x12\n\ntoolchains\x18\x0b \x03(\t\x12\x15\n\rcheckpoint_id\x18\x0c \x01(\t\x12<\n\x06labels\x18\r \x03(\x0b\x32,.workcell.sandbox.v1.SandboxSpec.LabelsEntry\x12\x17\n\x0fpause_on_expiry\x18\x0e \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"9\n\nCredential\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0e\n\x06header\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\t\"u\n\x06Limits\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x04\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x01\x12\x11\n\tprocesses\x18\x03 \x01(\r\x12\x12\n\ndisk_bytes\x18\x04 \x01(\x04\x12 \n\x18network_bytes_per_second\x18\x05 \x01(\x04\x42I\n\x17\x64\x65v.workcell.sandbox.v1B\tSpecProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\027dev.workcell.sandbox.v1B\tSpecProtoP\001Z!workcell/gen/sandbox/v1;sandboxv1'
   _globals['_SANDBOXSPEC_ENVENTRY']._loaded_options = None
   _globals['_SANDBOXSPEC_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_SANDBOXSPEC_LABELSENTRY']._loaded_options = None
+  _globals['_SANDBOXSPEC_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_SANDBOXSPEC']._serialized_start=88
-  _globals['_SANDBOXSPEC']._serialized_end=477
-  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_start=435
-  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_end=477
-  _globals['_CREDENTIAL']._serialized_start=479
-  _globals['_CREDENTIAL']._serialized_end=536
-  _globals['_LIMITS']._serialized_start=538
-  _globals['_LIMITS']._serialized_end=655
+  _globals['_SANDBOXSPEC']._serialized_end=634
+  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_start=545
+  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_end=587
+  _globals['_SANDBOXSPEC_LABELSENTRY']._serialized_start=589
+  _globals['_SANDBOXSPEC_LABELSENTRY']._serialized_end=634
+  _globals['_CREDENTIAL']._serialized_start=636
+  _globals['_CREDENTIAL']._serialized_end=693
+  _globals['_LIMITS']._serialized_start=695
+  _globals['_LIMITS']._serialized_end=812
 # @@protoc_insertion_point(module_scope)

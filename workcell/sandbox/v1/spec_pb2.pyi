@@ -45,6 +45,26 @@ class SandboxSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGE_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
@@ -56,6 +76,9 @@ class SandboxSpec(_message.Message):
     WORKDIR_FIELD_NUMBER: _builtins.int
     PACKAGES_FIELD_NUMBER: _builtins.int
     TOOLCHAINS_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_ID_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    PAUSE_ON_EXPIRY_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """Any image with `sh` that the operator allows; the service's default image if unset."""
     run_as_root: _builtins.bool
@@ -66,6 +89,14 @@ class SandboxSpec(_message.Message):
     """Makes the root file system writable. Only where the operator allows it."""
     workdir: _builtins.str
     """The workspace's absolute path; /workspace if unset. It starts with what the image has there."""
+    checkpoint_id: _builtins.str
+    """Starts with this checkpoint's files, as an independent copy: a fork. The fork inherits `image`,
+    `packages`, `toolchains`, `workdir`, `run_as_root` and `writable_root`; to give another value is
+    INVALID_ARGUMENT with the reason CHECKPOINT_MISMATCH. It inherits each limit that is unset. It
+    inherits nothing else, so no `env`, `allowed_hosts`, `credentials` or `labels`.
+    """
+    pause_on_expiry: _builtins.bool
+    """When `ttl` has passed, pauses the sandbox instead of deleting it."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Added to the image's environment for every command."""
@@ -98,6 +129,12 @@ class SandboxSpec(_message.Message):
         are installed once into a cached image, and come before the image's own programs on the PATH.
         """
 
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """To find the sandbox by: at most 64. A key has 1 to 63 letters, digits and `._/-`, and a value
+        has up to 256 printable characters.
+        """
+
     def __init__(
         self,
         *,
@@ -112,10 +149,13 @@ class SandboxSpec(_message.Message):
         workdir: _builtins.str = ...,
         packages: _abc.Iterable[_builtins.str] | None = ...,
         toolchains: _abc.Iterable[_builtins.str] | None = ...,
+        checkpoint_id: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        pause_on_expiry: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "credentials", b"credentials", "env", b"env", "image", b"image", "limits", b"limits", "packages", b"packages", "run_as_root", b"run_as_root", "toolchains", b"toolchains", "ttl", b"ttl", "workdir", b"workdir", "writable_root", b"writable_root"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "checkpoint_id", b"checkpoint_id", "credentials", b"credentials", "env", b"env", "image", b"image", "labels", b"labels", "limits", b"limits", "packages", b"packages", "pause_on_expiry", b"pause_on_expiry", "run_as_root", b"run_as_root", "toolchains", b"toolchains", "ttl", b"ttl", "workdir", b"workdir", "writable_root", b"writable_root"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
