@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
@@ -13,6 +13,7 @@ from agent_service.store.leases import SandboxRef
 from agent_service.workspace.sandbox_connection import SandboxService
 from workcell._client.sandbox_client import Completed
 from workcell._common.retries import Consumer, Reply, Request, Source, T
+from workcell.errors import NotFoundError
 from workcell.sandbox import v1 as pb
 
 
@@ -31,6 +32,24 @@ class SandboxHandle:
 
     async def delete(self) -> None:
         await self._call(self._stub.DeleteSandbox, pb.DeleteSandboxRequest())
+
+    async def image_id(self) -> str:
+        return (await self._call(self._stub.GetSandbox, pb.GetSandboxRequest())).sandbox.image_id
+
+    async def checkpoint(self, request: pb.CreateCheckpointRequest) -> pb.Checkpoint:
+        return (await self._call(self._stub.CreateCheckpoint, request)).checkpoint
+
+    async def list_checkpoints(self, labels: Mapping[str, str]) -> list[pb.Checkpoint]:
+        """The tenant's, at this sandbox's service, newest first."""
+        request = pb.ListCheckpointsRequest(labels=labels)
+        pages = self._service.pages(self._stub.ListCheckpoints, request)
+        return [each async for page in pages for each in page.checkpoints]
+
+    async def delete_checkpoint(self, checkpoint_id: str) -> None:
+        """One that has gone already is no error."""
+        request = pb.DeleteCheckpointRequest(checkpoint_id=checkpoint_id)
+        with suppress(NotFoundError):
+            await self._call(self._stub.DeleteCheckpoint, request)
 
     async def exec(
         self, request: pb.ExecRequest, on_output: Callable[[bytes, bool], Awaitable[None]]
@@ -62,6 +81,13 @@ class SandboxHandle:
         self, request: pb.ReadFileRequest, consume: Consumer[pb.ReadFileResponse, T]
     ) -> T:
         return await self._service.read(self._stub.ReadFile, self._addressed(request), consume)
+
+    async def file_pieces(self, request: pb.ReadFileRequest) -> AsyncGenerator[bytes]:
+        """For an upload to another sandbox. Unlike `read_file`, it is not retried."""
+        replies = self._service.replies(self._stub.ReadFile, self._addressed(request))
+        async with aclosing(replies):
+            async for reply in replies:
+                yield reply.data
 
     async def write_file(
         self, request: pb.WriteFileRequest, content: Source

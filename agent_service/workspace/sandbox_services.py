@@ -20,6 +20,7 @@ PENDING = "request/"
 _REFUSALS = (
     errors.FailedPreconditionError,
     errors.InvalidArgumentError,
+    errors.NotFoundError,
     errors.PermissionDeniedError,
     errors.ResourceExhaustedError,
 )
