@@ -103,6 +103,8 @@ class WriteStdin(TypedDict):
     op: Literal["write_stdin"]
     id: str
     close: bool
+    operation_id: NotRequired[str]
+    offset: NotRequired[int]
 
 
 class Resize(TypedDict):

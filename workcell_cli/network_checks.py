@@ -12,8 +12,8 @@ from cryptography import x509
 from sandbox_service.egress.dialing import DialError, NoServerError, ProxyRefusalError, Route, dial
 from sandbox_service.egress.gate import client_context, read_authorities
 from sandbox_service.egress.settings import EgressSettings
+from workcell._client.commands import Completed
 from workcell._client.launcher import private_services
-from workcell._client.sandbox_client import Completed
 from workcell._common.network_advice import network_causes
 from workcell._server.hosts import canonical_host
 from workcell.errors import ConfigurationError

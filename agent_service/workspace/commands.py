@@ -11,7 +11,7 @@ from agent_service.journal.metadata import CommandSummary
 from agent_service.text import head_and_tail, valid_text
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.terminal import render
-from workcell._client.sandbox_client import Completed
+from workcell._client.commands import Completed
 from workcell._common.network_advice import network_causes
 from workcell._server.masking import Masker, StreamMasker
 from workcell._server.offloading import INLINE_CHARS, offload, offload_if_long

@@ -12,7 +12,7 @@ from agent_service.workspace.cloning import install_program
 from agent_service.workspace.commands import with_second_try
 from agent_service.workspace.provision import DEFAULT_COMMAND_LIMIT
 from agent_service.workspace.sandbox_client import SandboxHandle
-from workcell._client.sandbox_client import Completed
+from workcell._client.commands import Completed
 from workcell._common.network_advice import network_causes, unlisted_hosts
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb

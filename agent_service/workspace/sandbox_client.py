@@ -11,7 +11,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from agent_service.store.leases import SandboxRef
 from agent_service.workspace.sandbox_connection import SandboxService
-from workcell._client.sandbox_client import Completed
+from workcell._client.commands import Completed
 from workcell._common.retries import Consumer, Reply, Request, Source, T
 from workcell.errors import NotFoundError
 from workcell.sandbox import v1 as pb

@@ -88,6 +88,10 @@ class SandboxApi:
     ) -> pb.WriteStdinResponse:
         sandbox = await self._registry.get(request.sandbox_id, caller)
         call = messages.WriteStdin(op="write_stdin", id=request.exec_id, close=request.close)
+        if request.operation_id:
+            commands.check_id("operation_id", request.operation_id)
+            sandbox.require_version(3, "WriteStdin's operation_id")
+            call["operation_id"], call["offset"] = request.operation_id, request.offset
         with sandbox.call(call) as stream, stream.feeding(commands.once(request.data)):
             await stream.finish(dict)
         return pb.WriteStdinResponse()

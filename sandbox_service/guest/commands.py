@@ -42,6 +42,7 @@ _MAX_KEPT_MEMORY_BYTES = 4 << 20
 # The least that one output counts for, which bounds their number and their descriptors.
 _MIN_DISK_CHARGE_BYTES, _MIN_MEMORY_CHARGE_BYTES = 2 << 20, 4096
 _MAX_REMEMBERED_EXITS = 20_000
+_MAX_REMEMBERED_WRITES = 256
 _END_OF_TERMINAL_INPUT = b"\x04"
 _TERMINAL_ENV = {"TERM": "xterm-256color"}
 
@@ -66,6 +67,7 @@ class Command:
         self._kills_descendants: bool = request["kill_descendants"]
         self._readers: dict[Stream, int] = {}  # Each one's offset.
         self._pipes: dict[int, int] = {}
+        self._written: dict[str, int] = {}  # The bytes of input that each operation has given.
         self._is_paused = self._are_readers_stalled = False
         self._hits_before = monitor.begin()
         self._started = self._ended = time.monotonic()
@@ -109,6 +111,16 @@ class Command:
     def detach(self, stream: Stream) -> None:
         self._readers.pop(stream, None)
         self._pace()
+
+    def unwritten(self, operation_id: str, offset: int, data: bytes) -> bytes:
+        """Cuts from `data` what an earlier try of the operation gave. The rest counts as given."""
+        if not operation_id:
+            return data
+        written = self._written.pop(operation_id, 0)
+        self._written[operation_id] = max(written, offset + len(data))
+        if len(self._written) > _MAX_REMEMBERED_WRITES:
+            del self._written[next(iter(self._written))]
+        return data[max(0, written - offset) :]
 
     def close_stdin(self) -> None:
         if stdin := self.stdin:
@@ -345,13 +357,18 @@ class Commands:
             if stdin.broken:
                 stream.end(closed.result)
 
+        offset = request.get("offset", 0)
+        unwritten = partial(command.unwritten, request.get("operation_id", ""))
+
         def write(chunk: bytes) -> None:
+            nonlocal offset
             if chunk:
-                stdin.write(chunk, partial(written, chunk))
+                stdin.write(unwritten(offset, chunk), partial(written, chunk))
+                offset += len(chunk)
                 return
             is_terminal = command.has_terminal
             ending = _END_OF_TERMINAL_INPUT if request["close"] and is_terminal else b""
-            stdin.write(ending, partial(stream.end, {}))
+            stdin.write(unwritten(offset, ending), partial(stream.end, {}))
             if request["close"] and not is_terminal:
                 command.close_stdin()
 

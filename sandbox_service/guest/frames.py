@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VERSION = 2  # The guest's, which it reports to a service that adopts it.
+VERSION = 3  # The guest's, which it reports to a service that adopts it.
 
 HELLO = 1  # A new attachment. The guest drops every stream and echoes the payload, unframed.
 OPEN = 2

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from google.protobuf import json_format
 
 from workcell import errors
 from workcell._client.client_tools import Function, FunctionTool
-from workcell._client.connection import RECONNECT_SECONDS, Connection, build, join_data
+from workcell._client.connection import RECONNECT_SECONDS, Connection, build, join_data, new_id
 from workcell._client.folder import pack
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell._common.retries import source_of
@@ -80,7 +79,7 @@ class Client(Connection):
         request.client_tools.extend(function.declaration for function in functions)
         if folder:
             await self._upload_workspace(folder, request)
-        request.request_id = request.request_id or str(uuid.uuid4())
+        request.request_id = request.request_id or new_id()
         async with aclosing(self._follow(request, functions)) as events:
             async for event in events:
                 yield event
@@ -110,9 +109,10 @@ class Client(Connection):
         self,
         status: pb.TaskStatus.ValueType = pb.TASK_STATUS_UNSPECIFIED,
         labels: Mapping[str, str] | None = None,
+        **fields: Any,
     ) -> AsyncIterator[pb.Task]:
         """Newest first, through all pages."""
-        request = pb.ListTasksRequest(status=status, labels=labels)
+        request = build(pb.ListTasksRequest, status=status, labels=labels, **fields)
         async for page in self.pages(self.stub.ListTasks, request):
             for task in page.tasks:
                 yield task
@@ -124,7 +124,7 @@ class Client(Connection):
         await self.call(self.stub.DeleteTask, pb.DeleteTaskRequest(task_id=task_id))
 
     async def send_message(self, task_id: str, text: str, *, request_id: str = "") -> None:
-        request_id = request_id or str(uuid.uuid4())
+        request_id = request_id or new_id()
         request = pb.SendMessageRequest(task_id=task_id, request_id=request_id, text=text)
         await self.call(self.stub.SendMessage, request)
 
@@ -152,6 +152,39 @@ class Client(Connection):
     async def clear_cache(self) -> int:
         return (await self.call(self.stub.ClearCache, pb.ClearCacheRequest())).removed
 
+    async def models(self, query: str = "") -> list[pb.Model]:
+        """The primary, the fallback and then the others, if their names contain `query`."""
+        pages = self.pages(self.stub.ListModels, pb.ListModelsRequest(query=query))
+        return [model async for page in pages for model in page.models]
+
+    async def default_models(self) -> pb.DefaultModels:
+        return (await self.call(self.stub.ListModels, pb.ListModelsRequest(page_size=1))).defaults
+
+    async def set_models(self, **fields: Any) -> pb.DefaultModels:
+        """Give `primary`, `fallback` or both, or `use_settings=True`. Only the operator may."""
+        return (await self.call(self.stub.SetModels, build(pb.SetModelsRequest, **fields))).defaults
+
+    async def create_schedule(
+        self, task: pb.RunTaskRequest | dict[str, Any], *, request_id: str = "", **timing: Any
+    ) -> pb.Schedule:
+        """`timing` is `cron`, with an optional `time_zone`, or `interval`."""
+        request = build(
+            pb.CreateScheduleRequest, request_id=request_id or new_id(), timing=timing, task=task
+        )
+        return (await self.call(self.stub.CreateSchedule, request)).schedule
+
+    async def schedules(self) -> list[pb.Schedule]:
+        pages = self.pages(self.stub.ListSchedules, pb.ListSchedulesRequest())
+        return [schedule async for page in pages for schedule in page.schedules]
+
+    async def delete_schedule(self, schedule_id: str) -> None:
+        await self.call(self.stub.DeleteSchedule, pb.DeleteScheduleRequest(schedule_id=schedule_id))
+
+    async def create_scoped_token(self, **fields: Any) -> pb.CreateScopedTokenResponse:
+        """Give `task_id` or `sandbox_id`, and optionally `read_only` and `ttl`."""
+        request = build(pb.CreateScopedTokenRequest, **fields)
+        return await self.call(self.stub.CreateScopedToken, request)
+
     async def notes(self, proposal_id: str) -> list[str]:
         pages = self.pages(self.stub.ListNotes, pb.ListNotesRequest(proposal_id=proposal_id))
         return [note async for page in pages for note in page.notes]
@@ -167,7 +200,7 @@ class Client(Connection):
     async def run_command(self, command: str, **fields: Any) -> AsyncGenerator[ExecResponse]:
         """Yields a script's output, then its exit. It is never repeated, so an outage ends it."""
         request = build(pb.RunCommandRequest, command=command, **fields)
-        await self.connect()
+        await self.check_service()
         async with aclosing(self.replies(self.stub.RunCommand, request)) as replies:
             async for reply in replies:
                 yield reply.piece

@@ -2,11 +2,14 @@
 
 import asyncio
 import math
+import uuid
 from collections.abc import AsyncIterator
+from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import grpc
+from google.protobuf.duration_pb2 import Duration
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from workcell._common.channels import open_channel
@@ -29,15 +32,32 @@ RETRY_PAUSE_SECONDS = 0.1
 RATE_LIMITED = "TENANT_REQUESTS_PER_SECOND"
 
 
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
 def build(kind: type[Request], **fields: Any) -> Request:
-    for name, value in fields.items():
-        field = kind.DESCRIPTOR.fields_by_name.get(name)
-        if isinstance(value, str) and field and field.is_repeated:  # protobuf would split it
-            raise InvalidArgumentError("BAD_REQUEST", f"{name} takes a list, not a string.")
+    """A message from keywords, where a dict is a nested message and a duration may be seconds."""
     try:
-        return kind(**fields)
-    except (TypeError, ValueError, AttributeError) as error:
+        return kind(**_converted(kind.DESCRIPTOR, fields))
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InvalidArgumentError("BAD_REQUEST", f"Not a valid {kind.__name__}: {error}") from None
+
+
+def _converted(descriptor: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    converted = dict(fields)
+    for name, value in fields.items():
+        if not (field := descriptor.fields_by_name.get(name)):
+            continue
+        inner = field.message_type
+        if field.is_repeated:
+            if isinstance(value, str):  # protobuf would split it
+                raise InvalidArgumentError("BAD_REQUEST", f"{name} takes a list, not a string.")
+        elif inner is Duration.DESCRIPTOR and isinstance(value, int | float):
+            converted[name] = timedelta(seconds=value)
+        elif inner and inner.file.package.startswith("workcell.") and isinstance(value, dict):
+            converted[name] = _converted(inner, value)
+    return converted
 
 
 class Connection(RetryingConnection):
@@ -75,7 +95,7 @@ class Connection(RetryingConnection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def connect(self) -> None:
+    async def check_service(self) -> None:
         """Every call does this first; it costs nothing once the service has answered."""
         outage = Outage(partial(self.back_off, timeout=FIRST_CONTACT_SECONDS))
         while not self._has_answered:
@@ -94,7 +114,7 @@ class Connection(RetryingConnection):
                 await outage.wait(UnavailableError("UNAVAILABLE", str(error.details())))
 
     async def before_attempt(self) -> None:
-        await self.connect()
+        await self.check_service()
 
     async def back_off(
         self, error: WorkcellError, failing_seconds: float, timeout: float = math.inf

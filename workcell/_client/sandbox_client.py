@@ -1,115 +1,93 @@
-"""The sandbox service's client, for commands and files. `stub` and `metadata` reach the rest."""
+"""The sandbox service's client: it makes and finds sandboxes and checkpoints."""
 
-import asyncio
-import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
-from workcell._client.connection import RECONNECT_SECONDS, Connection, build, join_data
-from workcell._client.folder import pack
-from workcell._common.channels import DEFAULT_SANDBOX_ADDRESS
-from workcell._common.retries import source_of
-from workcell.errors import NotFoundError, UnavailableError
+from workcell._client import commands
+from workcell._client.commands import Command, Completed
+from workcell._client.connection import build, new_id
+from workcell._client.content import Content, Input, in_memory
+from workcell._client.sandbox import Sandbox
+from workcell._client.sandbox_connection import SandboxConnection
 from workcell.sandbox import v1 as pb
-from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
-from workcell.settings import Settings
-
-# A string is a shell script, and a sequence is a program with its arguments.
-Command = str | Sequence[str]
 
 
-@dataclass(frozen=True)
-class Completed:
-    stdout: bytes
-    stderr: bytes
-    exit: pb.Exit
+class SandboxClient(SandboxConnection):
+    """The token is WORKCELL_SANDBOX_TOKEN, or else the one that `Client` would use.
 
+    Calls and streams outlast an outage of up to `reconnect_seconds`.
+    """
 
-class SandboxClient(Connection):
-    service = "workcell.sandbox.v1.SandboxService"
-
-    def __init__(
+    async def run(
         self,
-        address: str = DEFAULT_SANDBOX_ADDRESS,
+        command: Command,
         *,
-        token: str | None = None,
-        plaintext: bool = False,
-        reconnect_seconds: float = RECONNECT_SECONDS,
-    ) -> None:
-        settings = Settings.load()
-        token = token or settings.sandbox_service_token()
-        super().__init__(address, token, settings, plaintext, reconnect_seconds)
-        self.stub = SandboxServiceStub(self.channel)
-
-    async def run(self, command: Command, **fields: Any) -> Completed:
+        stdin: Input = b"",
+        files: Mapping[str, Content] | None = None,
+        **fields: Any,
+    ) -> Completed:
         """Runs a command in a throwaway sandbox. `fields` are those of ExecRequest."""
-        await self.connect()
-        return await _collect(self.replies(self.stub.Exec, _exec_request(command, **fields)))
+        files = files or {}
+        parts = [in_memory(content) for content in (stdin, *files.values())]
+        if None not in parts and sum(len(p or b"") for p in parts) <= commands.MAX_INLINE_BYTES:
+            seeds = dict(zip(files, parts[1:], strict=True))
+            request = commands.exec_request(command, stdin=parts[0], files=seeds, **fields)
+            await self.check_service()
+            return await commands.collect(self.replies(self.stub.Exec, request))
+        async with self.sandbox(fields.pop("spec", None)) as sandbox:
+            for path, content in files.items():
+                await sandbox.write_file(path, content)
+            return await sandbox.run(command, stdin=stdin, **fields)
+
+    async def create(
+        self,
+        spec: pb.SandboxSpec | dict[str, Any] | None = None,
+        /,
+        *,
+        request_id: str = "",
+        **fields: Any,
+    ) -> Sandbox:
+        """A sandbox that stays until it is deleted or expires. `fields` are as in SandboxSpec."""
+        request = build(pb.CreateSandboxRequest, request_id=request_id or new_id(), spec=spec)
+        request.spec.MergeFrom(build(pb.SandboxSpec, **fields))
+        return Sandbox(self, (await self.call(self.stub.CreateSandbox, request)).sandbox.id)
 
     @asynccontextmanager
-    async def sandbox(self, **spec: Any) -> AsyncIterator["Sandbox"]:
-        """A sandbox for the length of the block. `spec` has the fields of SandboxSpec."""
-        request = build(pb.CreateSandboxRequest, request_id=_new_id(), spec=spec)
-        sandbox_id = (await self.call(self.stub.CreateSandbox, request)).sandbox.id
+    async def sandbox(
+        self, spec: pb.SandboxSpec | dict[str, Any] | None = None, /, **fields: Any
+    ) -> AsyncIterator[Sandbox]:
+        """As `create`, but the sandbox is deleted at the end of the block."""
+        sandbox = await self.create(spec, **fields)
         try:
-            yield Sandbox(self, sandbox_id)
+            yield sandbox
         finally:
-            with suppress(NotFoundError):
-                deletion = pb.DeleteSandboxRequest(sandbox_id=sandbox_id)
-                await self.call(self.stub.DeleteSandbox, deletion)
+            await sandbox.delete()
 
+    async def connect(self, sandbox_id: str) -> Sandbox:
+        """A sandbox that exists, running or paused. It stays as it is."""
+        sandbox = Sandbox(self, sandbox_id)
+        await sandbox.describe(peek=True)
+        return sandbox
 
-@dataclass(frozen=True)
-class Sandbox:
-    client: SandboxClient
-    id: str
+    async def sandboxes(self, **fields: Any) -> list[pb.Sandbox]:
+        """All of the caller's, or those with the given `labels` or `state`."""
+        pages = self.pages(self.stub.ListSandboxes, build(pb.ListSandboxesRequest, **fields))
+        return [sandbox async for page in pages for sandbox in page.sandboxes]
 
-    async def run(self, command: Command, **fields: Any) -> Completed:
-        return await _collect(self.stream(command, **fields))
+    async def checkpoints(self, **fields: Any) -> list[pb.Checkpoint]:
+        """All of the caller's, or those with the given `labels`; newest first."""
+        pages = self.pages(self.stub.ListCheckpoints, build(pb.ListCheckpointsRequest, **fields))
+        return [checkpoint async for page in pages for checkpoint in page.checkpoints]
 
-    def stream(self, command: Command, **fields: Any) -> AsyncGenerator[pb.ExecResponse]:
-        """Yields output, then the exit. The command runs once, even if the service restarts."""
-        request = _exec_request(command, **{"sandbox_id": self.id, "exec_id": _new_id()} | fields)
-        return self.client.exec(self.client.stub.Exec, request)
+    async def get_checkpoint(self, checkpoint_id: str) -> pb.Checkpoint:
+        request = build(pb.GetCheckpointRequest, checkpoint_id=checkpoint_id)
+        return (await self.call(self.stub.GetCheckpoint, request)).checkpoint
 
-    async def start(self, command: Command, exec_id: str, **fields: Any) -> None:
-        """Leaves the command running; `stream("", exec_id=exec_id)` attaches to it."""
-        async for _ in self.stream(command, exec_id=exec_id, background=True, **fields):
-            pass
+    async def delete_checkpoint(self, checkpoint_id: str) -> None:
+        request = build(pb.DeleteCheckpointRequest, checkpoint_id=checkpoint_id)
+        await self.call(self.stub.DeleteCheckpoint, request)
 
-    async def read_file(self, path: str) -> bytes:
-        request = pb.ReadFileRequest(sandbox_id=self.id, path=path)
-        return await self.client.read(self.client.stub.ReadFile, request, join_data)
-
-    async def write_file(self, path: str, content: bytes) -> None:
-        first = pb.WriteFileRequest(sandbox_id=self.id, path=path, operation_id=_new_id())
-        await self.client.send(self.client.stub.WriteFile, first, source_of(content))
-
-    async def upload(self, folder: Path | str) -> None:
-        """Copies what git would track or add there into the workspace."""
-        first = pb.UploadArchiveRequest(sandbox_id=self.id, operation_id=_new_id())
-        with await asyncio.to_thread(pack, Path(folder), with_history=False) as packed:
-            await self.client.send(self.client.stub.UploadArchive, first, source_of(packed.archive))
-
-
-def _new_id() -> str:
-    return uuid.uuid4().hex
-
-
-def _exec_request(command: Command, **fields: Any) -> pb.ExecRequest:
-    fields["command" if isinstance(command, str) else "argv"] = command
-    return build(pb.ExecRequest, **fields)
-
-
-async def _collect(replies: AsyncIterator[pb.ExecResponse]) -> Completed:
-    received = [reply async for reply in replies]
-    if not received or not received[-1].HasField("exit"):
-        raise UnavailableError("NO_EXIT", "The call ended before the command did.")
-    return Completed(
-        b"".join(reply.stdout for reply in received),
-        b"".join(reply.stderr for reply in received),
-        received[-1].exit,
-    )
+    async def fetch(self, url: str, **fields: Any) -> pb.FetchResponse:
+        """A GET through the egress gate, which needs `allowed_hosts`."""
+        return await self.call(self.stub.Fetch, build(pb.FetchRequest, url=url, **fields))

@@ -12,16 +12,15 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TextIO
-
-import grpc
+from typing import Any, TextIO
 
 from workcell._client.client import Client
+from workcell._client.commands import Process
 from workcell._client.launcher import private_services
-from workcell._client.sandbox_client import Sandbox, SandboxClient
+from workcell._client.sandbox_client import SandboxClient
 from workcell._common.channels import CHUNK_BYTES
 from workcell._common.network_advice import MAX_SEARCHED_CHARS, network_causes, unlisted_hosts
-from workcell.errors import ConfigurationError, FailedPreconditionError
+from workcell.errors import ConfigurationError, FailedPreconditionError, WorkcellError
 from workcell.sandbox import v1 as pb
 from workcell_cli.arguments import Parser, positive, sandbox_spec
 from workcell_cli.display import reason_name
@@ -71,7 +70,7 @@ async def _execute(options: argparse.Namespace) -> int:
 
 async def _in_sandbox(client: SandboxClient, options: argparse.Namespace) -> int:
     spec = _spec(options)
-    fields: dict[str, object] = {
+    fields: dict[str, Any] = {
         "open_stdin": _has_input(),
         "user": options.user,
         "timeout": timedelta(seconds=options.timeout),
@@ -84,9 +83,9 @@ async def _in_sandbox(client: SandboxClient, options: argparse.Namespace) -> int
             await sandbox.upload(options.folder)
         command = options.command if options.command[1:] else options.command[0]
         # Started and then attached to, so that input is never sent before the command exists.
-        await sandbox.start(command, EXEC_ID, **fields)
+        process = await sandbox.start(command, EXEC_ID, **fields)
         if _has_input():
-            stack.callback(asyncio.create_task(_forward_input(sandbox)).cancel)
+            stack.callback(asyncio.create_task(_forward_input(process)).cancel)
         # With the whole request, from which a restarted service learns the command's hosts.
         replies = sandbox.stream(command, exec_id=EXEC_ID, **fields)
         return await _show(replies, options.downloads_only)
@@ -170,14 +169,12 @@ class _Output:
             self._stream.buffer.flush()
 
 
-async def _forward_input(sandbox: Sandbox) -> None:
-    request = pb.WriteStdinRequest(sandbox_id=sandbox.id, exec_id=EXEC_ID)
+async def _forward_input(process: Process) -> None:
     # A command may end, or close its input, before it has read everything.
-    with suppress(grpc.aio.AioRpcError):
-        while not request.close:
-            request.data = await _read_input()
-            request.close = not request.data
-            await sandbox.client.stub.WriteStdin(request, metadata=sandbox.client.metadata)
+    with suppress(WorkcellError):
+        while data := await _read_input():
+            await process.write(data)
+        await process.close_stdin()
 
 
 async def _read_input() -> bytes:

@@ -45,7 +45,7 @@ async def _serve(options: argparse.Namespace) -> int:
     from agent_service.frontends.mcp.server import mcp_server
 
     async with agent_client(options.server, options.plaintext) as client:
-        await client.connect()
+        await client.check_service()
         calls = _RemoteRpcClient(client, options.folder)
         note = options.folder and f"Given no files, run_task works on a copy of {options.folder}."
         server = mcp_server(lambda _: calls, note)

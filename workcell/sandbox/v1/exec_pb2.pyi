@@ -436,6 +436,8 @@ class WriteStdinRequest(_message.Message):
     EXEC_ID_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    OPERATION_ID_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The command's sandbox."""
     exec_id: _builtins.str
@@ -444,6 +446,10 @@ class WriteStdinRequest(_message.Message):
     """The bytes to write."""
     close: _builtins.bool
     """Ends the input after these bytes."""
+    operation_id: _builtins.str
+    """If set, names one input, which may take several calls. A repeat writes no byte of it twice."""
+    offset: _builtins.int
+    """How many bytes of that input come before these."""
     def __init__(
         self,
         *,
@@ -451,10 +457,12 @@ class WriteStdinRequest(_message.Message):
         exec_id: _builtins.str = ...,
         data: _builtins.bytes = ...,
         close: _builtins.bool = ...,
+        operation_id: _builtins.str = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "data", b"data", "exec_id", b"exec_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "data", b"data", "exec_id", b"exec_id", "offset", b"offset", "operation_id", b"operation_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
