@@ -218,10 +218,10 @@ async def test_fetch_goes_through_the_gate(client):
         writer.close()
 
     async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
-        host = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        assert (await client.fetch(f"http://{host}/", allowed_hosts=[host])).body == b"hi"
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
+        assert (await client.fetch(url, allowed_hosts=["127.0.0.1"])).body == b"hi"
         with pytest.raises(errors.PermissionDeniedError):
-            await client.fetch(f"http://{host}/")
+            await client.fetch(url)
 
 
 async def test_the_blocking_client_works_where_a_loop_is_running(stack):
