@@ -9,6 +9,7 @@ from agent_service.api.admission import Admission
 from agent_service.api.commands import CommandsApi
 from agent_service.api.detection import DetectionApi
 from agent_service.api.models import ModelsApi
+from agent_service.api.sandbox_relay import SandboxRelay
 from agent_service.api.scoped_tokens import ScopedTokensApi
 from agent_service.api.storage import StorageApi
 from agent_service.api.tasks import TasksApi
@@ -32,12 +33,14 @@ from agent_service.tools.catalog import open_catalog
 from agent_service.tools.permissions.policy import read_rules
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
+from workcell._server.auth import Authenticator
 from workcell._server.gateway import Gateway
 from workcell._server.health import Health
 from workcell._server.logs import configure_logging
 from workcell._server.masking import Masker
 from workcell._server.serving import serving
 from workcell._server.startup import Addresses, Service, run_service, service_parser
+from workcell._server.tokens import TokenFile
 from workcell.agent.v1 import agent_pb2
 from workcell.errors import ConfigurationError
 
@@ -116,19 +119,24 @@ async def _serve(
 
         admission = Admission(services)
         dispatcher = backend.dispatcher(services, admission)
+        relay = SandboxRelay(sandboxes)
+        tenant_tokens = TokenFile(settings.token_list_path())
+        authenticator = Authenticator(settings.operator_token(), tenant_tokens, vault.digest)
         gateway = Gateway(
             agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
             [
                 TasksApi(services, admission, dispatcher),
-                StorageApi(store, settings.max_upload_bytes),
+                StorageApi(store, settings.max_upload_bytes, services.masker),
                 ModelsApi(),
                 CommandsApi(sandboxes),
-                ScopedTokensApi(),
+                ScopedTokensApi(authenticator, store.tasks, relay),
                 DetectionApi(store.artifacts, sandboxes, janitor),
             ],
             settings.operator_token(),
             settings,
             Health(store.database.health_problem),
+            authenticator=authenticator,
+            relay=relay,
         )
         async with (
             open_frontends(gateway, options) as url,

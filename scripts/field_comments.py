@@ -1,4 +1,4 @@
-"""Prints the protos' comments on fields as JSON, for the HTTP API's description.
+"""Prints the protos' comments on fields and RPCs as JSON, for the HTTP API's description.
 
 Generated descriptors drop comments. The input is protoc's descriptor set, with source info.
 """
@@ -6,7 +6,12 @@ Generated descriptors drop comments. The input is protoc's descriptor set, with 
 import json
 import sys
 
-from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto, FileDescriptorSet
+from google.protobuf.descriptor_pb2 import (
+    DescriptorProto,
+    FileDescriptorProto,
+    FileDescriptorSet,
+    ServiceDescriptorProto,
+)
 
 comments = {}
 for file in FileDescriptorSet.FromString(sys.stdin.buffer.read()).file:
@@ -20,6 +25,16 @@ for file in FileDescriptorSet.FromString(sys.stdin.buffer.read()).file:
             ]:
                 message = file.message_type[outer]
                 name = f"{file.package}.{message.name}.{message.field[inner].name}"
-                if words := f"{location.leading_comments} {location.trailing_comments}".split():
-                    comments[name] = " ".join(words)
+            case [
+                FileDescriptorProto.SERVICE_FIELD_NUMBER,
+                outer,
+                ServiceDescriptorProto.METHOD_FIELD_NUMBER,
+                inner,
+            ]:
+                service = file.service[outer]
+                name = f"{file.package}.{service.name}.{service.method[inner].name}"
+            case _:
+                continue
+        if words := f"{location.leading_comments} {location.trailing_comments}".split():
+            comments[name] = " ".join(words)
 print(json.dumps(comments, indent=1, sort_keys=True))

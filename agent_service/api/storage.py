@@ -3,11 +3,15 @@
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from agent_service.request_rules import check_id, require
+from agent_service.request_rules import check_id, require, secrets_of
 from agent_service.store import Store
 from agent_service.store.memories import Space
+from agent_service.workspace.patch_secrets import shows_secret
 from workcell._server.auth import Caller
+from workcell._server.masking import Masker
+from workcell._server.offloading import offload
 from workcell._server.paging import Page, bad_page_token
+from workcell._server.scopes import Scope
 from workcell.agent import v1 as pb
 from workcell.errors import NotFoundError
 
@@ -15,7 +19,8 @@ MAX_PAGE_SIZE = 500
 
 
 class StorageApi:
-    def __init__(self, store: Store, max_upload_bytes: int) -> None:
+    def __init__(self, store: Store, max_upload_bytes: int, masker: Masker) -> None:
+        self._masker = masker
         self._store = store
         self._max_upload_bytes = max_upload_bytes
 
@@ -42,8 +47,30 @@ class StorageApi:
     async def read_artifact(
         self, request: pb.ReadArtifactRequest, caller: Caller
     ) -> AsyncGenerator[pb.ReadArtifactResponse, None]:
-        async for data in self._store.artifacts.read(caller.tenant, request.artifact_id):
+        if caller.scope:
+            pieces = self._read_in_scope(caller.tenant, caller.scope, request.artifact_id)
+        else:
+            pieces = self._store.artifacts.read(caller.tenant, request.artifact_id)
+        async for data in pieces:
             yield pb.ReadArtifactResponse(data=data)
+
+    async def _read_in_scope(
+        self, tenant: str, scope: Scope, artifact_id: str
+    ) -> AsyncGenerator[bytes, None]:
+        """What the task produced, but not its upload. A patch isn't masked, so it is searched."""
+        task = await self._store.tasks.request(scope.id)
+        is_used = await self._store.artifacts.is_used_by(scope.id, artifact_id)
+        if not is_used or artifact_id == task.workspace.artifact_id:
+            raise scope.refusal("that artifact")
+        masker = await offload(self._masker.including, secrets_of(task))
+        held = b""  # until the next piece shows that no secret begins at its end
+        async for data in self._store.artifacts.read(tenant, artifact_id):
+            if await offload(shows_secret, held + data, masker):
+                raise scope.refusal("an artifact that holds a secret")
+            if held:
+                yield held
+            held = data
+        yield held
 
     async def delete_artifact(
         self, request: pb.DeleteArtifactRequest, caller: Caller

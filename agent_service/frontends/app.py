@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from agent_service.extras import has_extra, install_hint
-from agent_service.frontends.http import openapi, routes, websocket
+from agent_service.frontends.http import openapi, routes
 from agent_service.frontends.http.middleware import RequestMiddleware, error_response
 from agent_service.settings import HttpSettings
 from workcell._server.gateway import Gateway
@@ -25,7 +25,6 @@ async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[Fa
     app = FastAPI(title="Workcell", version=version("workcell"), docs_url=None, redoc_url=None)
     app.state.settings = settings
     routes.add_routes(app)
-    app.add_api_websocket_route("/tasks/{task_id}/socket", websocket.serve_socket)
 
     @app.get("/healthz", openapi_extra={"security": []})
     async def health(response: Response) -> dict[str, str]:
@@ -56,7 +55,7 @@ async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[Fa
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.http_origins,
-            allow_methods=["GET", "POST", "DELETE"],
+            allow_methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
             allow_headers=["*"],
             expose_headers=["location"],
         )

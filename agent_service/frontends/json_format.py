@@ -24,6 +24,7 @@ Json = dict[str, Any]
 
 TEXT_TWINS = {
     "files": "text_files",
+    "data": "data_text",
     "diff": "diff_text",
     "stdin": "stdin_text",
     "stdout": "stdout_text",
@@ -153,7 +154,8 @@ def _read(field: Any, value: Any) -> Any:
         try:
             base64.b64decode(value + "=" * (-len(value) % 4), b"-_", validate=True)
         except (ValueError, TypeError):
-            raise ValueError("bytes must be base64; give files' text in text_files") from None
+            twin = TEXT_TWINS.get(field.name, "text_files")  # a map's field is named `value`
+            raise ValueError(f"bytes must be base64; give text in {twin}") from None
     return value
 
 

@@ -1,4 +1,4 @@
-"""The agent service's RPCs as one caller makes them, and the sequences that front ends share."""
+"""Both services' RPCs as one caller makes them, and the sequences that front ends share."""
 
 import asyncio
 import codecs
@@ -14,10 +14,25 @@ from agent_service.frontends.json_format import TEXT_TWINS, Json, to_json
 from workcell._server.gateway import Gateway, Headers
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
+from workcell.sandbox.v1 import ExecResponse
 
 PROGRESS_CHARS = 200
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class OutputDecoder:
+    """For one command. Its output may be cut within a character, and its text never is."""
+
+    def __init__(self) -> None:
+        self._decoders = {"stdout": _Decoder("replace"), "stderr": _Decoder("replace")}
+
+    def decode(self, piece: ExecResponse) -> tuple[str, Json]:
+        """The piece's kind and fields."""
+        kind, fields = str(piece.WhichOneof("event")), to_json(piece)
+        if decoder := self._decoders.get(kind):
+            fields[TEXT_TWINS[kind]] = decoder.decode(getattr(piece, kind))
+        return kind, fields
 
 
 class RpcClient(ABC):
@@ -68,14 +83,10 @@ class RpcClient(ABC):
     async def command(
         self, request: pb.RunCommandRequest
     ) -> AsyncGenerator[tuple[str, Json], None]:
-        """Each piece's kind and fields. Output may be cut within a character; its text never is."""
-        decoders = {"stdout": _Decoder("replace"), "stderr": _Decoder("replace")}
+        decoder = OutputDecoder()
         async with aclosing(self.stream("RunCommand", request)) as replies:
             async for reply in replies:
-                kind, fields = reply.piece.WhichOneof("event"), to_json(reply.piece)
-                if kind in decoders:
-                    fields[TEXT_TWINS[kind]] = decoders[kind].decode(getattr(reply.piece, kind))
-                yield kind, fields
+                yield decoder.decode(reply.piece)
 
     async def progress(self, task: pb.Task) -> AsyncGenerator[tuple[pb.Event, str], None]:
         """A line for each further thing that the task does, until it ends or needs an answer."""

@@ -13,6 +13,7 @@ from agent_service.store.memories import Memories
 from agent_service.store.notes import Notes
 from agent_service.store.outbox import Outbox
 from agent_service.store.replies import Replies
+from agent_service.store.sidecars import Sidecars
 from agent_service.store.tasks import Tasks
 from agent_service.store.tokens import Tokens
 from agent_service.store.vault import Vault
@@ -35,6 +36,7 @@ class Store:
         self.events = Events(database, self.accounts, self.outbox, self.artifacts)
         self.inboxes = Inboxes(database, self.accounts)
         self.leases = SandboxLeases(database)
+        self.sidecars = Sidecars(database)
         self.replies = Replies(database)
         self.notes = Notes(database, self.accounts)
         self.memories = Memories(database, self.accounts)

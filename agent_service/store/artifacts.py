@@ -235,6 +235,10 @@ class Artifacts:
             start += len(piece)
             yield piece
 
+    async def is_used_by(self, task_id: str, artifact_id: str) -> bool:
+        use = artifact_uses.c.task_id == task_id, artifact_uses.c.artifact_id == artifact_id
+        return artifact_id.isprintable() and await self._database.count(artifact_uses, *use) > 0
+
     def read_whole(self, connection: Connection, tenant: str, artifact_id: str) -> bytes:
         """For a small one, within a transaction."""
         row, data = _find(connection, tenant, artifact_id), b""

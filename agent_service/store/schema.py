@@ -298,5 +298,13 @@ secret_key = sa.Table(
     "secret_key", metadata, sa.Column("fingerprint", sa.LargeBinary, primary_key=True)
 )
 
+# A cluster's sandbox services, so that any replica can find a caller's sandbox.
+sidecars = sa.Table(
+    "sidecars",
+    metadata,
+    sa.Column("address", sa.Text, primary_key=True),
+    sa.Column("seen_at", sa.Double, nullable=False),
+)
+
 # One row, by the first replica: the cluster's name, sealed with the key that all must have.
 cluster = sa.Table("cluster", metadata, sa.Column("sealed_name", sa.LargeBinary, primary_key=True))

@@ -33,6 +33,9 @@ class Placement(Protocol):
     """As a `SandboxRef` names this process's sandbox service."""
 
     def link(self, address: str) -> Link: ...
+    async def addresses(self) -> list[str]:
+        """Every sandbox service that may be running. There is always one."""
+
     async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef: ...
 
 
@@ -45,6 +48,9 @@ class LocalPlacement:
     def link(self, address: str) -> Link:
         return self._link
 
+    async def addresses(self) -> list[str]:
+        return [self.own_address]
+
     async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef:
         return await create_at(self.own_address)
 
@@ -55,6 +61,7 @@ class SandboxClients:
     ) -> None:
         self.leases = leases
         self.own_address = placement.own_address
+        self.addresses = placement.addresses
         self.timeout_seconds = settings.sandbox_patience_seconds
         self._placement = placement
         self._token = settings.sandbox_service_token()

@@ -3,13 +3,16 @@
 import asyncio
 import hmac
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
 from workcell import errors
-from workcell._server.tokens import TOKEN_PREFIX, TokenFile
+from workcell._server import scoped_tokens
+from workcell._server.scopes import Scope
+from workcell._server.tokens import TOKEN_PREFIX, TokenFile, token_hash
 from workcell._tenant_limits import TENANT_NAME
 
 T = TypeVar("T")
@@ -25,20 +28,33 @@ class Caller:
     tenant: str = OPERATOR_TENANT
     token_name: str = ""
     """Empty for the operator's token, whichever tenant that acts for."""
+    scope: Scope | None = None
+    """Set for a scoped token, whose `token_name` is that of the token that asked for it."""
 
     @property
     def is_operator(self) -> bool:
-        return self.tenant == OPERATOR_TENANT
+        return self.tenant == OPERATOR_TENANT and not self.scope
+
+    @property
+    def has_operator_token(self) -> bool:
+        return not (self.token_name or self.scope)
 
 
 class Authenticator:
-    def __init__(self, operator_token: str, tenant_tokens: TokenFile) -> None:
+    def __init__(
+        self,
+        operator_token: str,
+        tenant_tokens: TokenFile,
+        digest: scoped_tokens.Digest | None = None,
+    ) -> None:
+        """A service with no `digest` neither makes nor takes scoped tokens."""
         if not operator_token:  # every caller has that one
             raise errors.ConfigurationError(
                 "The file `token` in the data folder is empty. Delete it, and a new one is made."
             )
         self._operator_token = operator_token.encode()
         self._tenant_tokens = tenant_tokens
+        self._digest = digest
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         """The token's owner. See `effective_caller` for the tenant that the call is for."""
@@ -48,6 +64,8 @@ class Authenticator:
                 return Caller()
             if token.startswith(TOKEN_PREFIX) and (owner := await self._tenant_tokens.find(token)):
                 return Caller(owner.tenant, owner.name)
+            if token.startswith(scoped_tokens.SCOPED_PREFIX):
+                return await self._identify_scoped(token)
         raise errors.UnauthenticatedError(
             "BAD_TOKEN",
             "The token is missing, wrong or revoked. Send `authorization: Bearer TOKEN`, with one "
@@ -55,13 +73,45 @@ class Authenticator:
             "the file `token` in the service's data folder.",
         )
 
+    async def scoped_token(self, caller: Caller, scope: Scope, expires: float) -> str:
+        claims = scoped_tokens.Claims(
+            tenant=caller.tenant, parent=caller.token_name, scope=scope, expires=expires
+        )
+        if not (self._digest and (parent_hash := await self._parent_hash(claims))):
+            raise errors.UnauthenticatedError("BAD_TOKEN", "The token has just been revoked.")
+        return scoped_tokens.sign(claims, parent_hash, self._digest)
+
+    async def _identify_scoped(self, token: str) -> Caller:
+        if not self._digest:
+            raise errors.UnauthenticatedError(
+                "BAD_TOKEN", "A scoped token works only at the agent service's addresses."
+            )
+        claims = scoped_tokens.unverified_claims(token)
+        parent_hash = await self._parent_hash(claims) if claims else None
+        if not (
+            claims and parent_hash and scoped_tokens.is_genuine(token, parent_hash, self._digest)
+        ):
+            raise errors.UnauthenticatedError(
+                "BAD_TOKEN", "The scoped token is wrong, or the token that made it is revoked."
+            )
+        if claims.expires <= time.time():
+            raise errors.UnauthenticatedError(
+                "TOKEN_EXPIRED", "The scoped token has expired. Get a new one, and call again."
+            )
+        return Caller(claims.tenant, claims.parent, claims.scope)
+
+    async def _parent_hash(self, claims: scoped_tokens.Claims) -> str | None:
+        if claims.parent:
+            return await self._tenant_tokens.hash_of(claims.parent)
+        return token_hash(self._operator_token.decode())
+
 
 def effective_caller(owner: Caller, headers: Mapping[str, str]) -> Caller:
     """The operator's token may act for a tenant, as the agent service does for its callers."""
     tenant = headers.get(TENANT_HEADER, owner.tenant)
     if tenant == owner.tenant:
         return owner
-    if owner.token_name:
+    if not owner.has_operator_token:
         raise errors.PermissionDeniedError(
             "NOT_YOUR_TENANT", f"This token is for {owner.tenant} alone. Drop {TENANT_HEADER}."
         )

@@ -19,10 +19,10 @@ from contextlib import (
 )
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import structlog
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from pydantic.alias_generators import to_snake
@@ -65,6 +65,14 @@ class RawRequest:
     messages: AsyncIterator[bytes]
 
 
+class Relay(Protocol):
+    """Serves another service's RPCs by passing them on."""
+
+    service: ServiceDescriptor
+
+    def handler(self, method: MethodDescriptor) -> Any: ...
+
+
 @dataclass
 class _Call:
     method: str
@@ -83,24 +91,38 @@ class Gateway:
         operator_token: str,
         settings: Settings,
         health: Health | None = None,
+        *,
+        authenticator: auth.Authenticator | None = None,
+        relay: Relay | None = None,
     ) -> None:
-        self.service = service
+        self.services = [service, relay.service] if relay else [service]
+        self._described = {m.name: m for each in self.services for m in each.methods}
         self.health = health or Health()
         self._methods = {m.name: _handler(apis, to_snake(m.name)) for m in service.methods}
-        self._authenticator = auth.Authenticator(
+        if relay:
+            self._methods |= {m.name: relay.handler(m) for m in relay.service.methods}
+        self._authenticator = authenticator or auth.Authenticator(
             operator_token, TokenFile(settings.token_list_path())
         )
         self._throttle = Throttle(settings.limits_of)
+        # Counted apart, or a browser could use up the calls that its tenant needs to stop it.
+        self._scoped_throttle = Throttle(settings.limits_of)
         folder = settings.audit_dir or settings.data_dir / "audit"
         masker = Masker([operator_token, *settings.secret_values()])
         path = folder / f"{to_snake(service.name)}.jsonl"
         self._audit = AuditLog(path, masker, settings.disk_reserve_bytes)
 
-    async def identify(self, headers: Headers) -> auth.Caller:
-        """For a front end that needs the caller before it reads a body, or calls no RPC."""
+    async def identify(self, headers: Headers, *, scoped: bool = False) -> auth.Caller:
+        """For a front end that needs the caller before it reads a body, or calls no RPC.
+
+        It refuses a scoped token, unless `scoped` says that RPCs will check the scope.
+        """
         call = _Call("", headers)
         try:
-            return await self._identify(call)
+            caller = await self._identify(call)
+            if caller.scope and not scoped:
+                raise caller.scope.refusal("this route")
+            return caller
         except WorkcellError as error:
             self._ended(call, error.code.name, error.reason)
             raise
@@ -108,7 +130,8 @@ class Gateway:
     @asynccontextmanager
     async def receiving(self, caller: auth.Caller) -> AsyncIterator[None]:
         """Surrounds the reading and checking of a request."""
-        slot = self._throttle.receiving[caller.tenant] if caller.token_name else nullcontext()
+        throttle = self._throttle_of(caller)
+        slot = throttle.receiving[caller.tenant] if throttle else nullcontext()
         try:
             async with asyncio.timeout(RECEIVE_SECONDS), slot:
                 yield
@@ -120,16 +143,18 @@ class Gateway:
 
     def reserve_memory(self, caller: auth.Caller, size: int) -> AbstractContextManager[None]:
         """Surrounds the time for which a request is in memory."""
-        return (
-            self._throttle.reserve_memory(caller.tenant, size)
-            if caller.token_name
-            else nullcontext()
-        )
+        throttle = self._throttle_of(caller)
+        return throttle.reserve_memory(caller.tenant, size) if throttle else nullcontext()
+
+    def _throttle_of(self, caller: auth.Caller) -> Throttle | None:
+        if caller.has_operator_token:
+            return None
+        return self._scoped_throttle if caller.scope else self._throttle
 
     async def call(self, method: str, request: Any, headers: Headers) -> Any:
         """Of a streamed reply it gives the first message, which is enough to start a task."""
         async with self._admitted(method, request, headers) as (call, start):
-            is_stream = self.service.methods_by_name[method].server_streaming
+            is_stream = self._described[method].server_streaming
             reply = await call.token.step(partial(_first, start) if is_stream else start)
             call.ids |= self._audit.ids_in(reply)
             return reply
@@ -160,17 +185,23 @@ class Gateway:
             stack.enter_context(self._observed(call))
             caller = await self._identify(call)
             stack.enter_context(structlog.contextvars.bound_contextvars(tenant=caller.tenant))
-            if caller.token_name:
-                stack.enter_context(self._throttle.call(caller.tenant))
+            if throttle := self._throttle_of(caller):
+                stack.enter_context(throttle.call(caller.tenant))
                 recheck = partial(self._authenticator.identify, headers)
                 await stack.enter_async_context(call.token.checking(recheck))
+            if caller.scope:
+                caller.scope.check_method(method)
             if isinstance(request, RawRequest):
                 request = await call.token.step(partial(self._read, method, request, caller, stack))
             if isinstance(request, Message):
                 call.ids |= self._audit.ids_in(request)
+                if caller.scope:
+                    caller.scope.check_request(method, request)
             else:
                 request = self._collecting_ids(request, call)
-            if not caller.token_name and (task_id := headers.get(auth.TASK_HEADER)):
+                if caller.scope:
+                    request = caller.scope.checked(method, request)
+            if caller.has_operator_token and (task_id := headers.get(auth.TASK_HEADER)):
                 call.ids["task_id"] = self._audit.masked(task_id)
             if task_id := call.ids.get("task_id"):
                 stack.enter_context(structlog.contextvars.bound_contextvars(task_id=task_id))
@@ -179,7 +210,7 @@ class Gateway:
     async def _read(
         self, method: str, raw: RawRequest, caller: auth.Caller, call: AsyncExitStack
     ) -> Any:
-        described = self.service.methods_by_name[method]
+        described = self._described[method]
         kind = GetMessageClass(described.input_type)
         if described.client_streaming:
             return self._read_each(kind, raw, caller, call.enter_context(ExitStack()))
@@ -198,8 +229,8 @@ class Gateway:
             yield await self._parse(kind, data, caller)
 
     async def _parse(self, kind: type[Message], data: bytes, caller: auth.Caller) -> Message:
-        if caller.token_name:
-            await self._throttle.pace(caller.tenant, len(data))
+        if throttle := self._throttle_of(caller):
+            await throttle.pace(caller.tenant, len(data))
         return await parse_message(kind, data)
 
     async def _identify(self, call: _Call) -> auth.Caller:
@@ -216,7 +247,7 @@ class Gateway:
     @contextmanager
     def _observed(self, call: _Call) -> Iterator[None]:
         """It also logs a fault of ours, and keeps the details from the caller."""
-        name = f"{self.service.full_name}/{call.method}"
+        name = f"{self._described[call.method].containing_service.full_name}/{call.method}"
         attributes = {"rpc.system.name": "grpc", "rpc.method": name}
         code, reason = "CANCELLED", ""
         with span(name, attributes, "SERVER", parent=call.headers) as traced:
@@ -252,6 +283,7 @@ class Gateway:
             call.ids,
             token=caller and (caller.token_name or auth.OPERATOR_TENANT),
             tenant=caller and caller.tenant,
+            **({"scope": str(caller.scope)} if caller and caller.scope else {}),
             peer=call.headers.get(PEER),
             method=call.method,
             **outcome,

@@ -1,7 +1,7 @@
 """Whether a service can take work, for gRPC's health service and every other way of asking."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from grpc_health.v1 import health, health_pb2
@@ -34,9 +34,9 @@ class Health:
 
 
 class HealthServicer(health.aio.HealthServicer):
-    def __init__(self, service_name: str, source: Health) -> None:
+    def __init__(self, service_names: Sequence[str], source: Health) -> None:
         super().__init__()
-        self._names = ("", service_name)
+        self._names = ("", *service_names)
         self._source = source
         self._published: int | None = None
 

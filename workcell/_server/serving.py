@@ -120,22 +120,27 @@ async def serving(
     gateway: Gateway, address: str, settings: Settings, *, plaintext: bool = False
 ) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the address with its real port."""
-    service = gateway.service
+    names = [service.full_name for service in gateway.services]
     _allow_many_connections()
     _reuse_large_buffers()
     sys.setswitchinterval(THREAD_SWITCH_SECONDS)
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     gc.freeze()  # or each full collection stops all calls while it walks the imported modules
     seconds = settings.grpc_keepalive_seconds
-    handlers = {method.name: _handler(method, gateway, seconds) for method in service.methods}
+    handlers = [
+        grpc.method_handlers_generic_handler(
+            service.full_name, {m.name: _handler(m, gateway, seconds) for m in service.methods}
+        )
+        for service in gateway.services
+    ]
     server = grpc.aio.server(
-        handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)],
+        handlers=handlers,
         options=[*_SERVER_OPTIONS, *ping_options(seconds)],
     )
-    status = HealthServicer(service.full_name, gateway.health)
+    status = HealthServicer(names, gateway.health)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection(
-        [service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     port = _bind(server, address, settings, plaintext)
     await status.refresh()

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import time
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -29,6 +30,16 @@ class TokenList(BaseModel):
     expires: float | None = None
     """Set in a cluster, where a copy that nobody refreshes would miss revocations."""
 
+    @cached_property
+    def hash_by_name(self) -> dict[str, str]:
+        return {owner.name: each for each, owner in self.by_hash.items()}
+
+    def require_fresh(self) -> None:
+        if self.expires and self.expires < time.time():
+            raise UnavailableError(
+                "TOKENS_STALE", "This replica can't tell which tokens are revoked. Try again."
+            )
+
 
 class TokenFile:
     def __init__(self, path: Path) -> None:
@@ -38,12 +49,16 @@ class TokenFile:
 
     async def find(self, token: str) -> TokenOwner | None:
         tokens = await self._current()
-        owner = tokens.by_hash.get(token_hash(token))
-        if owner and tokens.expires and tokens.expires < time.time():
-            raise UnavailableError(
-                "TOKENS_STALE", "This replica can't tell which tokens are revoked. Try again."
-            )
+        if owner := tokens.by_hash.get(token_hash(token)):
+            tokens.require_fresh()
         return owner
+
+    async def hash_of(self, name: str) -> str | None:
+        """None if that token is revoked."""
+        tokens = await self._current()
+        if found := tokens.hash_by_name.get(name):
+            tokens.require_fresh()
+        return found
 
     async def _current(self) -> TokenList:
         try:

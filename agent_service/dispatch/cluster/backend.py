@@ -55,13 +55,15 @@ class ClusterBackend:
         self._name = await self.database.run(partial(_agree_on_name, store.vault))
         self._client = await temporal.connect(settings, plaintext=plaintext)
         await store.tokens.publish(settings.token_list_path())
-        self._sidecars = SidecarPlacement(self._sidecar, settings, store.tasks, plaintext=plaintext)
+        self._sidecars = SidecarPlacement(self._sidecar, settings, store, plaintext=plaintext)
         copying = asyncio.create_task(store.tokens.keep_published(settings.token_list_path()))
+        announcing = asyncio.create_task(self._sidecars.keep_announcing())
         try:
             async with ClusterHub(self.database.parameters).connected() as hub:
                 yield hub, self._sidecars
         finally:
             copying.cancel()
+            announcing.cancel()
             await self._sidecars.close()
 
     def dispatcher(self, services: Services, admitter: Admitter) -> TemporalDispatcher:

@@ -10,10 +10,11 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from agent_service.interruptions import StoreUnavailableError
 from agent_service.settings import AgentSettings
+from agent_service.store import Store
 from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxRef
-from agent_service.store.tasks import Tasks
 from agent_service.workspace.sandbox_connection import Link, SidecarSilentError
 from agent_service.workspace.sandbox_services import CreateAt
 from workcell import errors
@@ -24,6 +25,9 @@ PROBE_SECONDS = 2.0
 MAX_MISSED_PROBES = 3
 AVOID_SECONDS = 30.0
 """For this long after a silence, a sidecar is not asked for new sandboxes."""
+ANNOUNCE_SECONDS = 10.0
+GONE_SECONDS = 60.0
+"""After this long with no answer, callers are told that a sidecar's sandboxes are gone."""
 
 
 async def _answers(link: Link) -> bool:
@@ -75,11 +79,11 @@ class PeerLink(Link):
 
 class SidecarPlacement:
     def __init__(
-        self, address: str, settings: AgentSettings, tasks: Tasks, *, plaintext: bool
+        self, address: str, settings: AgentSettings, store: Store, *, plaintext: bool
     ) -> None:
         self.own_address = address
         self._settings = settings
-        self._tasks = tasks
+        self._store = store
         credentials = None if plaintext else channel_credentials(settings)
         self._open = partial(
             open_channel, settings=settings, plaintext=plaintext, credentials=credentials
@@ -97,14 +101,35 @@ class SidecarPlacement:
     def link(self, address: str) -> Link:
         return self._own if address in ("", self.own_address) else self._peer(address)
 
+    async def addresses(self) -> list[str]:
+        silences = await self._store.sidecars.silences()
+        recent = [address for address, seconds in silences.items() if seconds < GONE_SECONDS]
+        return recent or [self.own_address]
+
+    async def keep_announcing(self) -> None:
+        """A sidecar can outlive its replica, so the others vouch for one that nobody announces."""
+        while True:
+            is_announced = False
+            with suppress(StoreUnavailableError):
+                is_announced = await self._announce(self.own_address)
+                silences = await self._store.sidecars.silences()
+                quiet = [each for each in silences if silences[each] > 2 * ANNOUNCE_SECONDS]
+                await asyncio.gather(*map(self._announce, quiet))
+            await asyncio.sleep(ANNOUNCE_SECONDS if is_announced else PROBE_SECONDS / 2)
+
+    async def _announce(self, address: str) -> bool:
+        if answers := await _answers(self.link(address)):
+            await self._store.sidecars.note_answer(address)
+        return answers
+
     async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef:
         """A successor asks where its predecessor did, and so finds a setup or check under way."""
         own = self.own_address
-        if (chosen := await self._tasks.choose_sidecar(claim, own)) != own:
+        if (chosen := await self._store.tasks.choose_sidecar(claim, own)) != own:
             if time.monotonic() > self._peer(chosen).avoid_until:
                 with suppress(SidecarSilentError, errors.ResourceExhaustedError):
                     return await create_at(chosen)
-            await self._tasks.choose_sidecar(claim, own, move=True)
+            await self._store.tasks.choose_sidecar(claim, own, move=True)
         return await create_at(own)
 
     async def close(self) -> None:

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from agent_service.frontends.http.paths import is_upload
 from agent_service.frontends.json_format import error_json
 from agent_service.frontends.rpc import GatewayRpcClient
 from agent_service.settings import HttpSettings
@@ -21,7 +22,8 @@ from workcell._server.request_size import MAX_VALUES, check_json
 from workcell._server.serving import MAX_REQUEST_BYTES
 
 PUBLIC_PATHS = ("/healthz", "/openapi.json", "/.well-known/agent-card.json")
-UPLOAD_PATH = "/artifacts"
+# Routes here only make RPCs, which check the scope. Any other refuses a scoped token outright.
+SCOPED_PATHS = ("/tasks/", "/sandboxes/", "/artifacts/")
 # A browser can't set a WebSocket's headers, and a token in a URL ends up in logs.
 TOKEN_PROTOCOL = "bearer."
 BODY_STALL_SECONDS = 60
@@ -80,7 +82,7 @@ class RequestMiddleware:
         reply = _Reply(send)
         try:
             await self._admit(HTTPConnection(scope))
-            if scope["type"] == "websocket" or scope["path"] == UPLOAD_PATH:
+            if scope["type"] == "websocket" or is_upload(scope["method"], scope["path"]):
                 await self.app(scope, receive, reply.send)
             elif scope["path"] in PUBLIC_PATHS:
                 await self._serve(Request(scope, receive), [], reply)
@@ -101,8 +103,9 @@ class RequestMiddleware:
         for protocol in connection.scope.get("subprotocols", ()):
             if protocol.startswith(TOKEN_PROTOCOL):
                 headers["authorization"] = f"Bearer {protocol.removeprefix(TOKEN_PROTOCOL)}"
-        if connection.scope["path"] not in PUBLIC_PATHS:
-            connection.state.caller = await self.gateway.identify(headers)
+        if (path := connection.scope["path"]) not in PUBLIC_PATHS:
+            takes_scoped = path.startswith(SCOPED_PATHS)
+            connection.state.caller = await self.gateway.identify(headers, scoped=takes_scoped)
             connection.state.calls = GatewayRpcClient(self.gateway, headers)
 
     async def _serve_with_body(self, request: Request, reply: "_Reply") -> None:
@@ -162,7 +165,7 @@ async def _bounded_body(request: Request) -> bytes:
     too_large = errors.InvalidArgumentError(
         "BODY_TOO_LARGE",
         f"The body passes {MAX_REQUEST_BYTES:,} bytes. Send a large workspace as an archive to "
-        f"POST {UPLOAD_PATH}, and name it in workspace.artifact_id.",
+        "POST /artifacts, and name it in workspace.artifact_id.",
     )
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large

@@ -5,20 +5,25 @@ import re
 from importlib.resources import files
 from typing import Any
 
+from agent_service.frontends.http.paths import RPCS, SERVICES, is_download
+from agent_service.frontends.http.streams import EVENT_STREAM, OCTET_STREAM
 from agent_service.frontends.json_format import Json, element, text_twin
-from workcell.agent.v1 import agent_pb2
 
-SERVICE = agent_pb2.DESCRIPTOR.services_by_name["AgentService"]
 TEXT: Json = {"type": "string"}
-BYTES: Json = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+BYTES: Json = {OCTET_STREAM: {"schema": {"type": "string", "format": "binary"}}}
 
 _COMMENTS = json.loads((files("workcell.agent.v1") / "field_comments.json").read_bytes())
+_OCTAL: Json = {"type": "string", "pattern": "^0?[0-7]{1,4}$", "examples": ["755"]}
 _WELL_KNOWN: dict[str, Json] = {
     "google.protobuf.Duration": {"type": "string", "examples": ["90s"]},
     "google.protobuf.Timestamp": {"type": "string", "format": "date-time"},
     "google.protobuf.Struct": {"type": "object"},
     "google.protobuf.Value": {},
 }
+
+
+def comment(descriptor: Any) -> str:
+    return str(_COMMENTS.get(descriptor.full_name, ""))
 
 
 def reference(name: str) -> Json:
@@ -34,21 +39,25 @@ def as_json(schema: Json) -> Json:
 
 
 def operation(method: str, verb: str, path: str, replies: Json | None = None, **more: Any) -> Json:
-    """Fields that the path does not hold are in the body of a POST, and otherwise in the query."""
-    rpc = SERVICE.methods_by_name[method]
+    """Fields that the path does not hold are in a JSON body, or in the query if there is none."""
+    rpc = RPCS[method]
     in_path = re.findall(r"{(\w+)", path)
     rest = [field for field in rpc.input_type.fields if field.name not in in_path]
     parameters = [{"name": n, "in": "path", "required": True, "schema": TEXT} for n in in_path]
     described: Json = {"parameters": parameters + more.pop("parameters", [])}
-    if verb != "POST":
+    if rpc.client_streaming:
+        described["requestBody"] = {"required": True, "content": BYTES}
+        rest = [field for field in rest if field.name != "data"]
+    if rpc.client_streaming or verb in ("GET", "DELETE"):
         for field in rest:
             style = {"style": "deepObject", "explode": True} if element(field) is not field else {}
-            parameter = {"name": field.name, "in": "query", "schema": _schema(field), **style}
-            described["parameters"].append(parameter)
+            schema = _OCTAL if field.name == "mode" else _schema(field)
+            parameter = {"name": field.name, "in": "query", "description": comment(field)}
+            described["parameters"].append(parameter | {"schema": schema, **style})
     elif rest:
-        body = BYTES if rpc.client_streaming else as_json(reference(_name(rpc.input_type)))
+        body = as_json(reference(_name(rpc.input_type)))
         described["requestBody"] = {"required": True, "content": body}
-    replies = replies or as_json(reference(_name(rpc.output_type)))
+    replies = replies or _replies(rpc)
     described["responses"] = {
         str(more.pop("status", 200)): {"description": "Done.", "content": replies},
         "default": {"description": "The call was refused.", "content": as_json(reference("Error"))},
@@ -59,7 +68,7 @@ def operation(method: str, verb: str, path: str, replies: Json | None = None, **
 def complete(document: Json) -> Json:
     """Adds what the operations refer to."""
     schemas: Json = {}
-    for method in SERVICE.methods:
+    for method in RPCS.values():
         _collect(method.input_type, schemas)
         _collect(method.output_type, schemas)
     schemas["Event"]["properties"]["kind"] = TEXT
@@ -87,9 +96,16 @@ def complete(document: Json) -> Json:
     return document | {"components": components, "security": [{"token": []}]}
 
 
+def _replies(rpc: Any) -> Json:
+    if is_download(rpc):
+        return BYTES
+    schema = reference(_name(rpc.output_type))
+    return {EVENT_STREAM: {"schema": schema}} if rpc.server_streaming else as_json(schema)
+
+
 def _name(message_type: Any) -> str:
     """Both packages have a `Started`."""
-    is_ours = message_type.file.package == SERVICE.file.package
+    is_ours = message_type.file.package == SERVICES[0].file.package
     return str(message_type.name if is_ours else f"sandbox.{message_type.name}")
 
 
@@ -99,9 +115,7 @@ def _collect(message_type: Any, schemas: Json) -> None:
     properties: Json = {}
     schemas[_name(message_type)] = {"type": "object", "properties": properties}
     for field in message_type.fields:
-        properties[field.name] = _schema(field) | {
-            "description": _COMMENTS.get(field.full_name, "")
-        }
+        properties[field.name] = _schema(field) | {"description": comment(field)}
         if twin := text_twin(field):
             properties[twin] = _schema(field, TEXT)
         if inner := element(field).message_type:

@@ -1,50 +1,26 @@
-"""The HTTP API's routes."""
+"""The HTTP API's routes: one for each RPC, and a few that combine or reshape them."""
 
 import json
-import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from google.protobuf.message_factory import GetMessageClass
-from pydantic.alias_generators import to_snake
-from starlette.requests import HTTPConnection
 
 from agent_service.frontends.http import streams
-from agent_service.frontends.http.middleware import UPLOAD_PATH, body_pieces
-from agent_service.frontends.http.openapi import (
-    BYTES,
-    SERVICE,
-    TEXT,
-    as_json,
-    operation,
-    record,
-    reference,
-)
-from agent_service.frontends.json_format import Json, from_json, parse_object, to_json
+from agent_service.frontends.http.derived import Endpoint, derived_endpoint
+from agent_service.frontends.http.openapi import TEXT, as_json, operation, record, reference
+from agent_service.frontends.http.paths import RPCS, is_socket, route_of
+from agent_service.frontends.http.requests import read_request, watch_request
+from agent_service.frontends.http.tunnel import serve_tunnel
+from agent_service.frontends.http.websocket import serve_socket
+from agent_service.frontends.json_format import Json, to_json
 from agent_service.frontends.rpc import RpcClient
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
-from workcell.errors import InvalidArgumentError
-
-Endpoint = Callable[[Request], Awaitable[Response]]
 
 PATCH = "text/x-diff"
-# Routes that are one RPC and nothing more.
-PLAIN_ROUTES = [
-    ("GET", "/tasks", "ListTasks", "Lists tasks, newest first."),
-    ("GET", "/tasks/{task_id}", "GetTask", "Describes a task."),
-    ("DELETE", "/tasks/{task_id}", "DeleteTask", "Deletes a finished task with its artifacts."),
-    ("POST", "/tasks/{task_id}/cancel", "CancelTask", "Stops a task."),
-    ("POST", "/tasks/{task_id}/steer", "SendMessage", "Tells a running task's model something."),
-    ("POST", "/tasks/{task_id}/answer", "AnswerToolCall", "Answers an `input_needed` event."),
-    ("POST", "/detect-setup", "DetectSetup", "Says what setup an uploaded project would get."),
-    ("DELETE", "/artifacts/{artifact_id}", "DeleteArtifact", "Deletes an upload."),
-    ("GET", "/memory/{memory:path}", "ListMemoryEntries", "Lists a memory space's facts."),
-    ("DELETE", "/memory/{memory:path}/{entry_id}", "DeleteMemoryEntry", "Forgets a fact."),
-    ("DELETE", "/cache", "ClearCache", "Forgets the caller's cached model replies."),
-]
 
 
 def add_routes(app: FastAPI) -> None:
@@ -62,24 +38,30 @@ def add_routes(app: FastAPI) -> None:
     events = {streams.EVENT_STREAM: {"schema": reference("Event")}}
     pieces = {streams.EVENT_STREAM: {"schema": reference("sandbox.ExecResponse")}}
     resuming = [{"name": "Last-Event-ID", "in": "header", "schema": {"type": "integer"}}]
-    started = as_json(record(task_id=TEXT))
     notes = as_json(record(proposal_id=TEXT, notes={"type": "array", "items": TEXT}))
-    add("POST", "/run-task", "RunTask", run_task, replies=as_json(reference("Outcome")) | events)
+    reshaped: dict[str, tuple[Endpoint, Json]] = {
+        "RunTask": (run_task, {"replies": as_json(reference("Outcome")) | events}),
+        "WatchTask": (watch, {"replies": events, "parameters": resuming}),
+        "RunCommand": (run_command, {"replies": pieces}),
+        "ListNotes": (read_notes, {"replies": notes}),
+    }
+    for method, rpc in RPCS.items():
+        verb, path = route_of(rpc)
+        if is_socket(rpc):
+            app.router.add_websocket_route(path, partial(serve_tunnel, method), method)
+        else:
+            endpoint, described = reshaped.get(method) or (derived_endpoint(rpc), {})
+            add(verb, path, method, endpoint, **described)
+    started = as_json(record(task_id=TEXT))
     add("POST", "/tasks", "RunTask", start_task, replies=started, status=202)
-    add("GET", "/tasks/{task_id}/events", "WatchTask", watch, replies=events, parameters=resuming)
     add("GET", "/tasks/{task_id}/patch", "GetTask", read_patch, replies={PATCH: {"schema": TEXT}})
-    add("POST", UPLOAD_PATH, "UploadArtifact", upload_artifact)
-    add("GET", "/artifacts/{artifact_id}", "ReadArtifact", read_artifact, replies=BYTES)
-    add("POST", "/run-command", "RunCommand", run_command, replies=pieces)
-    add("GET", "/governance-notes/{proposal_id:path}", "ListNotes", read_notes, replies=notes)
-    for verb, path, method, description in PLAIN_ROUTES:
-        add(verb, path, method, _plain(method, description))
+    app.add_api_websocket_route("/tasks/{task_id}/socket", serve_socket)
 
 
 async def run_task(request: Request) -> Response:
     """Runs a task to its end, or streams its events. Hanging up does not stop the task."""
     calls: RpcClient = request.state.calls
-    replies = calls.stream("RunTask", await _read("RunTask", request))
+    replies = calls.stream("RunTask", await read_request("RunTask", request))
     if streams.EVENT_STREAM in request.headers.get("accept", ""):
         return streams.EventStream(replies, streams.task_event)
     first = await anext(replies)  # so that a refusal has its status
@@ -98,7 +80,7 @@ async def run_task(request: Request) -> Response:
 
 async def start_task(request: Request) -> Response:
     """Starts a task, and returns at once."""
-    task = await request.state.calls.start(await _read("RunTask", request))
+    task = await request.state.calls.start(await read_request("RunTask", request))
     return JSONResponse({"task_id": task.id}, 202, {"location": f"/tasks/{task.id}"})
 
 
@@ -112,39 +94,19 @@ async def watch(request: Request) -> Response:
 async def read_patch(request: Request) -> Response:
     """A finished task's patch, of any size, as `git apply` takes it."""
     return streams.Download(
-        request.state.calls.patch((await _read("GetTask", request)).task_id), PATCH
+        request.state.calls.patch((await read_request("GetTask", request)).task_id), PATCH
     )
-
-
-async def upload_artifact(request: Request) -> Response:
-    """Stores the body, such as a tar or zip archive to use as a workspace."""
-    if request.headers.get("content-type", "").startswith("multipart/"):
-        raise InvalidArgumentError(
-            "BAD_REQUEST", "Send the file itself, not a form: with curl, --data-binary @FILE."
-        )
-
-    async def messages() -> AsyncGenerator[pb.UploadArtifactRequest, None]:
-        async for piece in body_pieces(request):
-            yield pb.UploadArtifactRequest(data=piece)
-
-    return JSONResponse(to_json(await request.state.calls.call("UploadArtifact", messages())))
-
-
-async def read_artifact(request: Request) -> Response:
-    """An artifact's bytes."""
-    pieces = request.state.calls.artifact((await _read("ReadArtifact", request)).artifact_id)
-    return streams.Download(pieces, "application/octet-stream")
 
 
 async def run_command(request: Request) -> Response:
     """Runs one command in a throwaway sandbox, and streams its output and its exit."""
-    pieces = request.state.calls.command(await _read("RunCommand", request))
+    pieces = request.state.calls.command(await read_request("RunCommand", request))
     return streams.EventStream(pieces, lambda piece: streams.sse_message(*piece))
 
 
 async def read_notes(request: Request) -> Response:
     """All of a proposal's notes, oldest first."""
-    asked = await _read("ListNotes", request)
+    asked = await read_request("ListNotes", request)
 
     async def pages() -> AsyncGenerator[bytes, None]:
         before = f'{{"proposal_id": {json.dumps(asked.proposal_id)}, "notes": ['
@@ -156,49 +118,6 @@ async def read_notes(request: Request) -> Response:
         yield b"]}"
 
     return streams.Download(pages(), "application/json")
-
-
-def watch_request(connection: HTTPConnection) -> pb.WatchTaskRequest:
-    fields = _query(connection) | connection.path_params
-    # A client that reconnects repeats its first URL, so the header is the later word.
-    if seen := connection.headers.get("last-event-id"):
-        fields["after_sequence"] = seen
-    return from_json(pb.WatchTaskRequest, fields)
-
-
-def request_class(method: str) -> Any:
-    return GetMessageClass(SERVICE.methods_by_name[method].input_type)
-
-
-def _plain(method: str, description: str) -> Endpoint:
-    async def endpoint(request: Request) -> Response:
-        reply = await request.state.calls.call(method, await _read(method, request))
-        return JSONResponse(to_json(reply))
-
-    endpoint.__name__, endpoint.__doc__ = to_snake(method), description
-    return endpoint
-
-
-async def _read(method: str, request: Request) -> Any:
-    """The RPC's request, from the query, the body and the path."""
-    body = await request.body()
-
-    def parse() -> Any:
-        fields = _query(request) | parse_object(body) | request.path_params
-        return from_json(request_class(method), fields)
-
-    return await offload(parse, tenant=request.state.caller.tenant) if body else parse()
-
-
-def _query(connection: HTTPConnection) -> Json:
-    fields: Json = {}
-    maps: Json = {}
-    for name, value in connection.query_params.items():
-        if entry := re.fullmatch(r"(\w+)\[(.*)\]", name):
-            maps.setdefault(entry[1], {})[entry[2]] = value
-        else:
-            fields[name] = value
-    return fields | maps
 
 
 def _outcome(task_id: str, result: pb.Result) -> Json:

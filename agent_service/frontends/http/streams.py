@@ -13,6 +13,7 @@ from agent_service.frontends.json_format import error_json, to_json
 from workcell.errors import WorkcellError
 
 EVENT_STREAM = "text/event-stream"
+OCTET_STREAM = "application/octet-stream"
 # How long a stream with nothing new to say keeps its caller waiting for the headers.
 OPENING_SECONDS = 1.0
 

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 
 from fastapi import WebSocket, WebSocketDisconnect
 
-from agent_service.frontends.http.routes import request_class, watch_request
+from agent_service.frontends.http.requests import request_class, watch_request
 from agent_service.frontends.json_format import Json, error_json, from_json, parse_object, to_json
 from workcell._server.request_size import check_json
 from workcell.agent import v1 as pb
@@ -18,11 +18,15 @@ REFUSED = 1008
 MAX_FRAME_VALUES = 100
 
 
+async def accept(socket: WebSocket) -> None:
+    await socket.accept(PROTOCOL if PROTOCOL in socket.scope["subprotocols"] else None)
+
+
 async def serve_socket(socket: WebSocket) -> None:
     request = watch_request(socket)
     # A task that is not the caller's is refused with the handshake, as on any other route.
     await socket.state.calls.call("GetTask", pb.GetTaskRequest(task_id=request.task_id))
-    await socket.accept(PROTOCOL if PROTOCOL in socket.scope["subprotocols"] else None)
+    await accept(socket)
     answering = asyncio.Lock()
     halves = [
         asyncio.create_task(_send_events(socket, request, answering)),

@@ -851,7 +851,9 @@ class CreateScopedTokenRequest(_message.Message):
     task_id: _builtins.str
     """A task to watch, and unless read_only to steer, answer and cancel."""
     sandbox_id: _builtins.str
-    """A sandbox to read, and unless read_only to run commands in and write to."""
+    """A sandbox whose workspace and commands' output to read, and unless read_only to run commands
+    and code in, write to and connect to. The token can't pause, copy or delete it, or widen its network.
+    """
     read_only: _builtins.bool
     """The token can change nothing, and start no command."""
     @_builtins.property
@@ -885,7 +887,7 @@ class CreateScopedTokenResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     token: _builtins.str
-    """Use it as any other token. Over HTTP it may also be the query parameter `access_token`."""
+    """Send it as any other token, in the `authorization` header, to any of the agent service's ports."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it stops working, for open streams too."""

@@ -34,6 +34,7 @@ class AgentServiceStub:
 
     Every call carries `authorization: Bearer TOKEN`. A call that can't start is an RPC error with a
     google.rpc.ErrorInfo; a task that fails later ends with a `finished` event. No reply passes 1 MiB.
+    Its address also serves workcell.sandbox.v1.SandboxService, by passing each call on.
     """
 
     def __init__(self, channel):
@@ -164,6 +165,7 @@ class AgentServiceServicer:
 
     Every call carries `authorization: Bearer TOKEN`. A call that can't start is an RPC error with a
     google.rpc.ErrorInfo; a task that fails later ends with a `finished` event. No reply passes 1 MiB.
+    Its address also serves workcell.sandbox.v1.SandboxService, by passing each call on.
     """
 
     def RunTask(self, request, context):
@@ -461,6 +463,7 @@ class AgentService:
 
     Every call carries `authorization: Bearer TOKEN`. A call that can't start is an RPC error with a
     google.rpc.ErrorInfo; a task that fails later ends with a `finished` event. No reply passes 1 MiB.
+    Its address also serves workcell.sandbox.v1.SandboxService, by passing each call on.
     """
 
     @staticmethod

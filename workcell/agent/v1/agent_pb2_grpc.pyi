@@ -35,6 +35,7 @@ class AgentServiceStub:
 
     Every call carries `authorization: Bearer TOKEN`. A call that can't start is an RPC error with a
     google.rpc.ErrorInfo; a task that fails later ends with a `finished` event. No reply passes 1 MiB.
+    Its address also serves workcell.sandbox.v1.SandboxService, by passing each call on.
     """
 
     @_typing.overload
@@ -100,6 +101,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
 
     Every call carries `authorization: Bearer TOKEN`. A call that can't start is an RPC error with a
     google.rpc.ErrorInfo; a task that fails later ends with a `finished` event. No reply passes 1 MiB.
+    Its address also serves workcell.sandbox.v1.SandboxService, by passing each call on.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -161,6 +163,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
 
     Every call carries `authorization: Bearer TOKEN`. A call that can't start is an RPC error with a
     google.rpc.ErrorInfo; a task that fails later ends with a `finished` event. No reply passes 1 MiB.
+    Its address also serves workcell.sandbox.v1.SandboxService, by passing each call on.
     """
 
     @_abc_1.abstractmethod

@@ -1,0 +1,167 @@
+"""Finds the sandbox service that a request is for. A cluster has one beside each replica.
+
+The services themselves are asked, so no record of a sandbox's place can be lost or left over.
+"""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from agent_service.workspace.sandbox_connection import SidecarSilentError
+from agent_service.workspace.sandbox_services import SandboxClients
+from workcell._common.retries import is_outage
+from workcell._server.auth import Caller
+from workcell._server.paging import Page
+from workcell.errors import (
+    NotFoundError,
+    UnauthenticatedError,
+    UnavailableError,
+    WorkcellError,
+    from_rpc_error,
+)
+from workcell.sandbox import v1 as pb
+
+MAX_REMEMBERED = 10_000
+DEFAULT_PAGE_SIZE = 100
+WALKED_PAGE_SIZE = 1000
+
+# Each list's field, and the text by which its items are sorted, which is also its page token.
+LISTS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "ListSandboxes": ("sandboxes", lambda sandbox: sandbox.id),
+    "ListCheckpoints": (
+        "checkpoints",
+        lambda each: f"{2**63 - each.create_time.ToNanoseconds():019}{each.id}",  # newest first
+    ),
+}
+
+
+def relayed_error(failure: grpc.aio.AioRpcError) -> WorkcellError:
+    """A refused token is this service's own, and so is not the caller's fault."""
+    error = from_rpc_error(failure)
+    is_from_grpc = error.reason == failure.code().name
+    if isinstance(error, UnauthenticatedError) or (is_from_grpc and is_outage(error)):
+        return _out_of_reach()
+    return error
+
+
+def _out_of_reach() -> UnavailableError:
+    return UnavailableError(
+        "SANDBOX_UNAVAILABLE",
+        "The sandbox service is out of reach, and the call may or may not have taken effect. "
+        "Try again once that service is back.",
+    )
+
+
+class SandboxLocator:
+    def __init__(self, sandboxes: SandboxClients) -> None:
+        self._sandboxes = sandboxes
+        self._places: dict[tuple[str, str], str] = {}
+
+    async def address_for(self, tenant: str, request: Any) -> str:
+        """If no service has what the request names, any one of them can say so."""
+        if (key := (tenant, _named_id(request))) in self._places:
+            return self._places[key]
+        addresses = await self._sandboxes.addresses()
+        if len(addresses) == 1:
+            return addresses[0]
+        if not key[1]:
+            return await self._choose(tenant, request, addresses)
+        if not (address := await self._find(tenant, request, addresses)):
+            return addresses[0]
+        if len(self._places) >= MAX_REMEMBERED:
+            del self._places[next(iter(self._places))]
+        self._places[key] = address
+        return address
+
+    def forget(self, tenant: str, request: Any) -> None:
+        self._places.pop((tenant, _named_id(request)), None)
+
+    async def merged_list(self, method: str, request: Any, caller: Caller) -> Any:
+        """It fails while a service is silent, or its sandboxes would seem to have ended."""
+        field, key = LISTS[method]
+        page: Page[Any] = Page(request, DEFAULT_PAGE_SIZE, reason="BAD_PAGE_SIZE")
+        addresses = await self._sandboxes.addresses()
+        walks = (self._walk(caller.tenant, address, method, request) for address in addresses)
+        for item in sorted(
+            (item for each in await asyncio.gather(*walks) for item in each), key=key
+        ):
+            if key(item) > request.page_token and not page.add(item, key(item)):
+                break
+        return getattr(pb, f"{method}Response")(
+            **{field: page.items}, next_page_token=page.next_token
+        )
+
+    async def _find(self, tenant: str, request: Any, addresses: list[str]) -> str | None:
+        async def holder(address: str) -> str:
+            if sandbox_id := getattr(request, "sandbox_id", ""):
+                look = pb.GetSandboxRequest(sandbox_id=sandbox_id, peek=True)
+                await self._ask(tenant, address, "GetSandbox", look)
+            else:
+                get = pb.GetCheckpointRequest(checkpoint_id=_named_id(request))
+                await self._ask(tenant, address, "GetCheckpoint", get)
+            return address
+
+        searches = [asyncio.create_task(holder(address)) for address in addresses]
+        failure = None
+        try:
+            for search in asyncio.as_completed(searches):
+                try:
+                    return await search
+                except NotFoundError:
+                    pass
+                except WorkcellError as error:
+                    failure = error
+        finally:
+            for each in searches:
+                each.cancel()
+            await asyncio.gather(*searches, return_exceptions=True)
+        if failure:
+            raise failure
+        return None
+
+    async def _choose(self, tenant: str, request: Any, addresses: list[str]) -> str:
+        """Every replica ranks the services alike, so a repeated request meets its first attempt."""
+        request_id = getattr(request, "request_id", "")
+        seed = f"{tenant} {request_id or secrets.token_hex()}"
+        ranked = sorted(
+            addresses, key=lambda each: hashlib.sha256(f"{seed} {each}".encode()).digest()
+        )
+        everything = pb.ListSandboxesRequest()
+        walks = (self._walk(tenant, address, "ListSandboxes", everything) for address in ranked)
+        found = zip(ranked, await asyncio.gather(*walks, return_exceptions=True), strict=True)
+        answers = {address: each for address, each in found if isinstance(each, list)}
+        for address, sandboxes in answers.items():  # The ranking changes when a replica is added.
+            if request_id and any(sandbox.request_id == request_id for sandbox in sandboxes):
+                return address
+        return next(iter(answers), ranked[0])
+
+    async def _walk(self, tenant: str, address: str, method: str, filters: Any) -> list[Any]:
+        request, items = type(filters)(), []
+        request.CopyFrom(filters)
+        request.page_size, request.page_token = WALKED_PAGE_SIZE, ""
+        while True:
+            page = await self._ask(tenant, address, method, request)
+            items += getattr(page, LISTS[method][0])
+            if not page.next_page_token:
+                return items
+            request.page_token = page.next_page_token
+
+    async def _ask(self, tenant: str, address: str, method: str, request: Any) -> Any:
+        service = self._sandboxes.service(tenant, address)
+        try:
+            async with service.link.watched():
+                return await getattr(service.link.stub, method)(request, metadata=service.metadata)
+        except grpc.aio.AioRpcError as failure:
+            raise relayed_error(failure) from None
+        except SidecarSilentError:
+            raise _out_of_reach() from None
+
+
+def _named_id(request: Any) -> str:
+    """The sandbox or the checkpoint that ties a request to one service."""
+    holder = getattr(request, "spec", request)
+    return str(getattr(request, "sandbox_id", "") or getattr(holder, "checkpoint_id", ""))
