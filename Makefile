@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-chaos test-cli test-cluster test-compose test-eval test-go test-install test-live test-lowest test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-chaos test-cli test-cluster test-compose test-eval test-go test-install test-live test-lowest test-peers test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -88,6 +88,9 @@ test-eval: images
 # MCP's reference server needs Node, and memory's embedding model is downloaded.
 test-reach: images .tools/mcp/installed
 	$(PYTEST) -m slow tests/integration/tools/test_mcp.py tests/integration/tools/test_memory.py
+
+test-peers: images
+	$(PYTEST) $(PARALLEL) -m slow tests/integration/peers
 
 # MCP's conformance suite needs Node 22 or newer.
 .tools/protocols/installed:

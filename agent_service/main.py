@@ -99,7 +99,10 @@ async def _serve(
         janitor = Janitor(store, sandboxes, settings)
         stack.callback(asyncio.create_task(janitor.run()).cancel)
 
-        models = await stack.enter_async_context(open_models(settings, store.replies))
+        choice = await store.model_choice.at_start()
+        models = await stack.enter_async_context(open_models(settings, store.replies, choice))
+        models_api = ModelsApi(models, store.model_choice)
+        await stack.enter_async_context(models_api.following_other_replicas())
         embed = await stack.enter_async_context(open_embeddings(settings, models.endpoint))
         memory = Memory(store.memories, settings, embed)
         catalog = open_catalog(settings, models, store, memory, sandboxes)
@@ -127,7 +130,7 @@ async def _serve(
             [
                 TasksApi(services, admission, dispatcher),
                 StorageApi(store, settings.max_upload_bytes, services.masker),
-                ModelsApi(),
+                models_api,
                 CommandsApi(sandboxes),
                 ScopedTokensApi(authenticator, store.tasks, relay),
                 DetectionApi(store.artifacts, sandboxes, janitor),

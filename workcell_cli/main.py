@@ -17,6 +17,7 @@ COMMANDS = {
     "batch": (".batch:main", "Run a JSON Lines file of tasks."),
     "exec": (".execute:main", "Run one command in a throwaway sandbox."),
     "tasks": (".tasks:main", "List, show, watch, cancel, resume or delete tasks."),
+    "models": (".models:main", "List the models, or change the default ones."),
     "mcp": (".mcp:main", "Offer tasks and commands to an MCP client."),
     "serve": (".serve:main", "Run both services."),
     "agent": ("agent_service.main:main", "Run the agent service alone."),

@@ -2,12 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Hashable
 from dataclasses import dataclass
 
 from agent_service.model.failures import OUTAGES, CallError
 from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply
 from agent_service.settings.model import ModelSettings
+
+MAX_BREAKERS = 256
 
 
 class Breaker:
@@ -33,6 +35,12 @@ class Breaker:
         self._next_trial = self._clock() + self._settings.model_breaker_trial_seconds
         return True
 
+    def seconds_to_trial(self) -> float | None:
+        """None unless it is open to every session."""
+        if not self.is_open(""):
+            return None
+        return max(0, max(self._next_trial, self._paused_until) - self._clock())
+
     def pause(self, seconds: float) -> None:
         self._paused_until = self._clock() + min(seconds, self._settings.model_breaker_open_seconds)
 
@@ -47,6 +55,25 @@ class Breaker:
         self._failures += 1
         if self._failures == self._settings.model_breaker_failures:
             self._next_trial = self._clock() + self._settings.model_breaker_open_seconds
+
+
+class Breakers:
+    """One for each model at each endpoint, of those that were asked for most recently."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self._settings = settings
+        self._oldest_first: dict[tuple[Hashable, str], Breaker] = {}
+
+    def use(self, endpoint: Hashable, name: str) -> Breaker:
+        breaker = self._oldest_first.pop((endpoint, name), None) or Breaker(self._settings)
+        self._oldest_first[endpoint, name] = breaker
+        if len(self._oldest_first) > MAX_BREAKERS:
+            del self._oldest_first[next(iter(self._oldest_first))]
+        return breaker
+
+    def find(self, endpoint: Hashable, name: str) -> Breaker | None:
+        """Makes none, or a long list of models would push out the breakers in use."""
+        return self._oldest_first.get((endpoint, name))
 
 
 @dataclass(frozen=True)

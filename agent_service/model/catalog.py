@@ -20,6 +20,8 @@ FETCH_SECONDS = 20
 RETRY_SECONDS = 5
 REFRESH_SECONDS = 3600
 MAX_LISTING_BYTES = 16 * 1024 * 1024
+# Few enough for the lowest tier of any price.
+SAMPLE_TOKENS = 1000
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ModelInfo:
     max_reply: int = 0
     price: Price | None = None
     sees_images: bool = True
+    window_is_assumed: bool = False
 
     def reply_cap(self, asked: int | None, default: int) -> int:
         """A reply counts against the window, so it may take only a share of it."""
@@ -71,7 +74,28 @@ class ModelCatalog:
             prompt, completion = (usd / 1e6 for usd in self._prices[name])
             info = replace(info, price=Price(prompt, completion, prompt))
         window = self._windows.get(name) or await self.stated_window(name)
-        return replace(info, window=window or self._reported_windows.get(name, ASSUMED_WINDOW))
+        window = window or self._reported_windows.get(name, 0)
+        return replace(info, window=window or ASSUMED_WINDOW, window_is_assumed=not window)
+
+    async def names(self) -> list[str]:
+        """Those that the endpoint lists, and those that the settings describe."""
+        self._refresh()
+        if not self.listed:
+            await self._wait()
+        return [*map(str, self.listed), *self._windows, *self._prices]
+
+    async def price(self, name: str) -> Price | None:
+        if price := (await self.info(name)).price:
+            return price
+        if not (empty := await self._look_up(name, Usage())):
+            return None
+        # The bundled table has tiers and dates, which only its own calculation resolves.
+        count = SAMPLE_TOKENS
+        samples = [Usage(count), Usage(0, count), Usage(count, 0, count)]
+        found = [await self._look_up(name, sample) for sample in samples]
+        if not all(found):
+            return None
+        return Price(*(float(each.total_price - empty.total_price) / count for each in found))
 
     async def stated_window(self, name: str) -> int:
         """What the provider says, in its list or in the bundled table; 0 if it says nothing."""

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import difflib
-import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import replace
 
-from agent_service.model.breaker import Breaker, Watched
+from agent_service.model.breaker import Breakers, Watched
 from agent_service.model.cache import Cached, ReplyStore
 from agent_service.model.chat import ChatModel
 from agent_service.model.endpoint import Endpoint
@@ -19,7 +18,8 @@ from agent_service.model.protocol import Model, ModelEvent, ModelRequest, Reply,
 from agent_service.model.retrying import DroppingStaleReasoning
 from agent_service.model.timeouts import Gaps, Timeouts
 from agent_service.model.truncation import NoticingTruncation
-from agent_service.settings.model import ModelSettings
+from agent_service.settings.model import ModelChoice, ModelSettings
+from workcell._server.logs import log
 from workcell._server.masking import Masker
 from workcell.errors import ConfigurationError, InvalidArgumentError
 
@@ -28,7 +28,6 @@ FALLBACK_STALL_SECONDS = 20
 FIRST_EVENT_FACTOR = 4
 # Five minutes by default, in which a model writes a tool call as long as a reply may be.
 QUIET_FACTOR = 10
-MAX_BREAKERS = 256
 MAX_REMEMBERED_SESSIONS = 10_000
 MAX_NAME_CHARACTERS = 200
 
@@ -37,24 +36,26 @@ class Models:
     """The service's `Model`, and what the loop needs to know about the models behind it."""
 
     def __init__(self, settings: ModelSettings, reply_store: ReplyStore) -> None:
-        self.primary = settings.primary_model
+        self.choice = ModelChoice()
+        """Every call reads it anew, so a change reaches running tasks too."""
+        self.configured = (settings.primary_model, settings.fallback_model)
         self.endpoint = self._fallback_endpoint = Endpoint(settings, "model")
         if settings.fallback_base_url or settings.fallback_api_key:
             self._fallback_endpoint = Endpoint(settings, "fallback")
         self._settings, self._reply_store = settings, reply_store
         self._client = _client(settings)
         self._masker = Masker(settings.secret_values())
-        self._breaker = functools.lru_cache(MAX_BREAKERS)(lambda endpoint, name: Breaker(settings))
+        self.breakers = Breakers(settings)
         # Sessions whose latest call went to the fallback, oldest first.
         self._on_fallback: dict[str, None] = {}
 
     @property
+    def primary(self) -> str:
+        return self._defaults(self.choice)[0]
+
+    @property
     def fallback(self) -> str:
-        """The default fallback goes by OpenRouter's name, which most other servers don't know."""
-        name, endpoint = self._settings.fallback_model, self._fallback_endpoint
-        chosen = self._settings.model_fields_set & {"fallback_model", "fallback_base_url"}
-        known = endpoint.dialect == "openrouter" or name in endpoint.catalog.listed
-        return name if chosen or known or not endpoint.catalog.listed else ""
+        return self._defaults(self.choice)[1]
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         settings, (primary, fallback) = self._settings, self._candidates(request)
@@ -72,6 +73,10 @@ class Models:
 
     async def check(self, request: ModelRequest) -> None:
         await asyncio.gather(*map(_check_name, filter(None, self._candidates(request))))
+
+    async def check_choice(self, choice: ModelChoice) -> None:
+        candidates = self._candidates(ModelRequest("", []), choice)
+        await asyncio.gather(*map(_check_name, filter(None, candidates)))
 
     async def priced(self, request: ModelRequest) -> bool:
         """Whether a cost budget can be enforced, whichever model answers."""
@@ -91,23 +96,49 @@ class Models:
 
     async def can_see(self, model: str) -> bool:
         name = model or self.primary
-        return (await self._endpoint_of(name).catalog.info(name)).sees_images
+        return (await self.endpoint_of(name).catalog.info(name)).sees_images
 
     async def aclose(self) -> None:
         for endpoint in {self.endpoint, self._fallback_endpoint}:
             await endpoint.aclose()
 
-    def _endpoint_of(self, name: str) -> Endpoint:
-        is_fallback = name == self._settings.fallback_model and name != self.primary
-        return self._fallback_endpoint if is_fallback else self.endpoint
+    def default_routes(self) -> list[tuple[str, Endpoint]]:
+        """The primary and, if there is one, the fallback."""
+        candidates = filter(None, self._candidates(ModelRequest("", [])))
+        return [(candidate.name, candidate.endpoint) for candidate in candidates]
 
-    def _candidates(self, request: ModelRequest) -> tuple[Candidate, Candidate | None]:
-        name = request.model or self.primary
-        own = self._endpoint_of(name)
-        other = self.fallback if request.fallback is None else request.fallback
-        endpoint = self._fallback_endpoint
-        if other == self.primary and other != self._settings.fallback_model:
-            endpoint = self.endpoint
+    def endpoint_of(self, name: str) -> Endpoint:
+        """Where a task that names it as its primary is sent."""
+        return self._route(name, self.choice, self.endpoint)
+
+    def _defaults(self, choice: ModelChoice) -> tuple[str, str]:
+        primary = choice.primary or self._settings.primary_model
+        if choice.fallback is not None:
+            return primary, choice.fallback
+        # The default fallback goes by OpenRouter's name, which most other servers don't know.
+        name, endpoint = self._settings.fallback_model, self._fallback_endpoint
+        chosen = self._settings.model_fields_set & {"fallback_model", "fallback_base_url"}
+        known = endpoint.dialect == "openrouter" or name in endpoint.catalog.listed
+        return primary, name if chosen or known or not endpoint.catalog.listed else ""
+
+    def _route(self, name: str, choice: ModelChoice, by_role: Endpoint) -> Endpoint:
+        """A default model stays at its endpoint in either role, so that the two can be swapped."""
+        for primary, fallback in (self.configured, (choice.primary, choice.fallback)):
+            if name == primary == fallback:
+                break
+            if name in (primary, fallback):
+                return self.endpoint if name == primary else self._fallback_endpoint
+        return by_role
+
+    def _candidates(
+        self, request: ModelRequest, choice: ModelChoice | None = None
+    ) -> tuple[Candidate, Candidate | None]:
+        choice = choice or self.choice
+        primary, fallback = self._defaults(choice)
+        name = request.model or primary
+        other = fallback if request.fallback is None else request.fallback
+        own = self._route(name, choice, self.endpoint)
+        endpoint = self._route(other, choice, self._fallback_endpoint)
         if not other or (other, endpoint) == (name, own):
             return self._candidate(name, own, PRIMARY_STALL_SECONDS, is_last=True), None
         return (
@@ -118,7 +149,7 @@ class Models:
     def _candidate(
         self, name: str, endpoint: Endpoint, default_stall: float, *, is_last: bool
     ) -> Candidate:
-        settings, breaker = self._settings, self._breaker(endpoint, name)
+        settings, breaker = self._settings, self.breakers.use(endpoint, name)
         # Ollama sends nothing at all while the model writes a tool call, nor llama.cpp while it
         # reads a prompt. With no other model left to ask, it is better to wait than to give up.
         may_be_silent = is_last and endpoint.dialect == "compatible"
@@ -137,14 +168,20 @@ class Models:
 
 
 @contextlib.asynccontextmanager
-async def open_models(settings: ModelSettings, reply_store: ReplyStore) -> AsyncIterator[Models]:
+async def open_models(
+    settings: ModelSettings, reply_store: ReplyStore, choice: ModelChoice | None = None
+) -> AsyncIterator[Models]:
     async with contextlib.aclosing(Models(settings, reply_store)) as models:
+        models.choice = choice or ModelChoice()
         try:
-            await models.check(ModelRequest("", []))
+            await models.check_choice(models.choice)
         except InvalidArgumentError as error:
-            raise ConfigurationError(
-                f"{error} Check WORKCELL_PRIMARY_MODEL and WORKCELL_FALLBACK_MODEL."
-            ) from None
+            if not models.choice.set_at:
+                raise ConfigurationError(
+                    f"{error} Check WORKCELL_PRIMARY_MODEL and WORKCELL_FALLBACK_MODEL."
+                ) from None
+            # The cure is SetModels, which needs a running service.
+            log.warning("default_model_unknown", cause=f"{error} Run `workcell models set`.")
         yield models
 
 

@@ -107,6 +107,7 @@ async def _fit_and_ask(
     run: Run, conversation: Conversation, next_request: Callable[[], ModelRequest]
 ) -> None:
     request = next_request()
+    await _require_price(run, request)
     limit = await run.services.models.input_limit(request)
     if (conversation.reported_tokens() or estimate_request(request)) > limit * COMPACT_AT_SHARE:
         await _compact(run, conversation, request, limit)
@@ -121,6 +122,18 @@ async def _fit_and_ask(
             await _record_failure(run, conversation, error, next_model=error.model)
             await _compact(run, conversation, request, limit)
     return None
+
+
+async def _require_price(run: Run, request: ModelRequest) -> None:
+    """The default models were priced when the task was admitted, but may have changed since."""
+    is_uncounted = run.state.spending.total.cost_usd is None
+    has_limit = run.request.budget.HasField("max_cost_usd")
+    if is_uncounted and has_limit and not await run.services.models.priced(request):
+        raise TaskFailedError(
+            "PRICE_UNKNOWN",
+            "The price of this task's models is no longer known, so max_cost_usd can't be "
+            "enforced. Continue it with models whose price is.",
+        )
 
 
 async def _compact(run: Run, conversation: Conversation, request: ModelRequest, limit: int) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import pydantic
 
+from agent_service.settings.a2a_peers import PeerConfig, read_peers
 from agent_service.settings.mcp_servers import ServerConfig, read_servers
 from agent_service.settings.model import ApiKey, BaseUrl, ModelSettings, Seconds
 from agent_service.settings.telemetry import TelemetrySettings
@@ -44,13 +45,20 @@ class AgentSettings(ModelSettings, TelemetrySettings):
     search_model: str = ""
     mcp_servers_path: Path | None = None
     mcp_timeout_seconds: Seconds = 120
+    a2a_peers_path: Path | None = None
+    a2a_timeout_seconds: Seconds = 900
 
     @cached_property
     def mcp_servers(self) -> dict[str, ServerConfig]:
         return read_servers(self.mcp_servers_path) if self.mcp_servers_path else {}
 
+    @cached_property
+    def a2a_peers(self) -> dict[str, PeerConfig]:
+        return read_peers(self.a2a_peers_path) if self.a2a_peers_path else {}
+
     def secret_values(self) -> list[str]:
-        servers = self.mcp_servers.values()
+        servers: list[ServerConfig | PeerConfig]
+        servers = [*self.mcp_servers.values(), *self.a2a_peers.values()]
         return [*super().secret_values(), *(value for each in servers for value in each.secrets())]
 
 

@@ -1,6 +1,7 @@
 """Which models to ask, where, and with what timeouts."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -36,6 +37,19 @@ def _header_safe(key: SecretStr) -> SecretStr:
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
 ApiKey = Annotated[SecretStr, AfterValidator(_header_safe)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """What SetModels has put in place of the settings' models. None leaves the setting in force."""
+
+    primary: str | None = None
+    fallback: str | None = None
+    set_at: float = 0
+
+    def updated(self, change: "ModelChoice") -> "ModelChoice":
+        fallback = self.fallback if change.fallback is None else change.fallback
+        return ModelChoice(change.primary or self.primary, fallback)
 
 
 class ModelSettings(Settings):

@@ -10,6 +10,7 @@ from agent_service.store.events import Events
 from agent_service.store.inboxes import Inboxes
 from agent_service.store.leases import SandboxLeases
 from agent_service.store.memories import Memories
+from agent_service.store.model_choice import StoredModelChoice
 from agent_service.store.notes import Notes
 from agent_service.store.outbox import Outbox
 from agent_service.store.replies import Replies
@@ -38,5 +39,6 @@ class Store:
         self.leases = SandboxLeases(database)
         self.sidecars = Sidecars(database)
         self.replies = Replies(database)
+        self.model_choice = StoredModelChoice(database, settings)
         self.notes = Notes(database, self.accounts)
         self.memories = Memories(database, self.accounts)

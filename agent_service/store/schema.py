@@ -306,5 +306,16 @@ sidecars = sa.Table(
     sa.Column("seen_at", sa.Double, nullable=False),
 )
 
+# At most one row: what SetModels chose, and the settings' models at that time.
+model_choice = sa.Table(
+    "model_choice",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("primary_model", sa.Text),
+    sa.Column("fallback_model", sa.Text),
+    sa.Column("replaces", sa.Text, nullable=False),
+    sa.Column("set_at", sa.Double, nullable=False),
+)
+
 # One row, by the first replica: the cluster's name, sealed with the key that all must have.
 cluster = sa.Table("cluster", metadata, sa.Column("sealed_name", sa.LargeBinary, primary_key=True))

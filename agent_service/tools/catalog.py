@@ -15,21 +15,24 @@ from agent_service.model.stack import Models
 from agent_service.request_rules import TOOL_NAME, has_setup, require
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
+from agent_service.store.vault import Vault
 from agent_service.tools.builtin.arithmetic import math
 from agent_service.tools.builtin.control import exit_plan, give_up, task, todo_write
 from agent_service.tools.builtin.governance import governance_note
 from agent_service.tools.builtin.memory import recall, remember
+from agent_service.tools.builtin.models import list_models
 from agent_service.tools.builtin.reading import glob, grep, list_dir, read_file
 from agent_service.tools.builtin.shell import bash, execute, run_setup
 from agent_service.tools.builtin.web_fetch import web_fetch
 from agent_service.tools.builtin.web_search import open_web_search
 from agent_service.tools.builtin.writing import edit_file, multi_edit, write_file
 from agent_service.tools.client import client_tool
-from agent_service.tools.mcp.servers import SEPARATOR, McpServer
+from agent_service.tools.mcp.servers import McpServer
+from agent_service.tools.server import SEPARATOR, ToolServer
 from agent_service.tools.tool import Tool
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell.agent import v1 as pb
-from workcell.errors import InvalidArgumentError
+from workcell.errors import ConfigurationError, InvalidArgumentError
 
 DEFAULT_TOOLS = (
     *(bash, execute, read_file, write_file, edit_file, multi_edit),
@@ -40,7 +43,7 @@ MEMORY_TOOLS = (remember, recall)
 
 class ToolCatalog:
     def __init__(
-        self, tools: Iterable[Tool], unavailable: Mapping[str, str], servers: Iterable[McpServer]
+        self, tools: Iterable[Tool], unavailable: Mapping[str, str], servers: Iterable[ToolServer]
     ) -> None:
         """`unavailable` says, for each tool that this service is not set up for, what it lacks."""
         self._tools = {tool.name: tool for tool in tools}
@@ -48,7 +51,7 @@ class ToolCatalog:
         self._unavailable = unavailable
 
     def for_tenant(self, tenant: str) -> Self:
-        """To a tenant, an MCP server that does not list it is one that does not exist."""
+        """To a tenant, an MCP server or a peer that does not list it is one that does not exist."""
         own = copy.copy(self)
         own._servers = {name: each for name, each in self._servers.items() if each.serves(tenant)}
         return own
@@ -96,7 +99,7 @@ class ToolCatalog:
             known[declared.name] = replace(client_tool(declared), commands=commands)
         return {name: known[name] for name in names if name in known}
 
-    def _server_of(self, name: str) -> McpServer | None:
+    def _server_of(self, name: str) -> ToolServer | None:
         prefix, separator, _ = name.partition(SEPARATOR)
         return self._servers.get(prefix) if separator else None
 
@@ -119,7 +122,7 @@ def _defaults(request: pb.RunTaskRequest) -> list[Tool]:
     return [*DEFAULT_TOOLS, *(tool for tool in extra if tool.name not in taken)]
 
 
-def _find_on(server: McpServer, pattern: str) -> list[Tool]:
+def _find_on(server: ToolServer, pattern: str) -> list[Tool]:
     if server.listed is None:
         require(
             TOOL_NAME.fullmatch(pattern),
@@ -167,6 +170,7 @@ async def open_catalog(
         remember.given(store=store.memories),
         recall.given(memory=memory),
         math,
+        list_models.given(models=models),
         governance_note.given(notes=store.notes),
         web_fetch.given(sandboxes=sandboxes),
     ]
@@ -182,10 +186,29 @@ async def open_catalog(
             unavailable["web_search"] = (
                 "The service needs OpenRouter as its model endpoint, or WORKCELL_SEARXNG_URL."
             )
-        servers = [
+        servers: list[ToolServer] = [
             await stack.enter_async_context(
                 aclosing(McpServer(name, config, settings.mcp_timeout_seconds))
             )
             for name, config in settings.mcp_servers.items()
         ]
+        if settings.a2a_peers:
+            servers += await _open_peers(settings, store.vault, stack)
         yield ToolCatalog(tools, unavailable, servers)
+
+
+async def _open_peers(
+    settings: AgentSettings, vault: Vault, stack: AsyncExitStack
+) -> list[ToolServer]:
+    require_extra("a2a", "WORKCELL_A2A_PEERS_PATH")
+    from agent_service.tools.a2a.peer import open_peer
+
+    if both := settings.a2a_peers.keys() & settings.mcp_servers.keys():
+        raise ConfigurationError(
+            f"{min(both)} names both an MCP server and an A2A peer. Rename one of them."
+        )
+    seconds = settings.a2a_timeout_seconds
+    return [
+        await stack.enter_async_context(open_peer(name, config, vault, seconds))
+        for name, config in settings.a2a_peers.items()
+    ]

@@ -16,12 +16,16 @@ from pydantic import ValidationError
 from starlette.routing import Route
 
 from agent_service.frontends.json_format import Json, error_json
-from agent_service.frontends.mcp.tools import TOOLS, GetTask, ReadPatch, ServedTool
+from agent_service.frontends.mcp import tools
+from agent_service.frontends.mcp.model_tools import MODEL_TOOLS, ListModels
+from agent_service.frontends.mcp.tools import GetTask, ReadPatch, ServedTool
 from agent_service.frontends.rpc import RpcClient
 from workcell._server.serving import MAX_REQUEST_BYTES
 from workcell.errors import InvalidArgumentError, WorkcellError
 
 Context = ServerRequestContext[Any, Any]
+
+TOOLS = tools.TOOLS | MODEL_TOOLS
 
 
 def mcp_server(
@@ -82,7 +86,7 @@ def _describe(name: str, tool: type[ServedTool]) -> types.Tool:
         name=name,
         description=" ".join((inspect.getdoc(tool) or "").split()),
         input_schema=tool.model_json_schema(),
-        annotations=types.ToolAnnotations(read_only_hint=tool in (GetTask, ReadPatch)),
+        annotations=types.ToolAnnotations(read_only_hint=tool in (GetTask, ReadPatch, ListModels)),
     )
 
 

@@ -12,7 +12,6 @@ from pydantic import Field
 
 from agent_service.journal.metadata import Json
 from agent_service.model.connections import Connections
-from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import from_response
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.protocol import ModelRequest, Usage
@@ -50,9 +49,7 @@ async def open_web_search(settings: AgentSettings, models: Models) -> AsyncItera
         async with contextlib.aclosing(Connections(settings.searxng_url, "")) as connections:
             yield web_search.given(search=partial(_ask_searxng, connections))
     elif models.endpoint.dialect == "openrouter":
-        cheaper = "" if settings.fallback_base_url else models.fallback
-        model = settings.search_model or cheaper or models.primary
-        yield web_search.given(search=partial(_ask_openrouter, models.endpoint, model))
+        yield web_search.given(search=partial(_ask_openrouter, settings, models))
     else:
         yield None
 
@@ -101,12 +98,21 @@ async def _ask_searxng(connections: Connections, context: ToolContext, query: st
     return [result for result in reply["results"] if result.get("url")]
 
 
+def _search_model(settings: AgentSettings, models: Models) -> str:
+    """The cheaper of the present defaults that OpenRouter has."""
+    if not settings.fallback_base_url:
+        return settings.search_model or models.fallback or models.primary
+    is_there = models.endpoint_of(models.primary) is models.endpoint
+    return settings.search_model or (models.primary if is_there else settings.primary_model)
+
+
 async def _ask_openrouter(
-    endpoint: Endpoint, model: str, context: ToolContext, query: str
+    settings: AgentSettings, models: Models, context: ToolContext, query: str
 ) -> list[Json]:
     """Only the engine's citations count. What the model itself writes could be made up."""
+    endpoint = models.endpoint
     request = {
-        "model": model,
+        "model": _search_model(settings, models),
         "messages": [
             {"role": "system", "content": _INSTRUCTION},
             {"role": "user", "content": query},

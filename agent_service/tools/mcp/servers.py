@@ -16,6 +16,7 @@ from agent_service.model.images import MAX_IMAGE_BYTES
 from agent_service.model.protocol import Image
 from agent_service.settings.mcp_servers import ServerConfig
 from agent_service.tools.context import ToolContext
+from agent_service.tools.server import SEPARATOR
 from agent_service.tools.tool import Effect, Output, Tool, ToolError, unchecked
 from workcell._server.logs import log
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
     from agent_service.tools.mcp.connection import McpConnection
 
-SEPARATOR = "__"
 MAX_NAME_CHARS = 64
 MAX_LIST_PAGES = 20
 MAX_IMAGES = 8

@@ -177,3 +177,21 @@ async def test_a_replica_that_does_not_fit_is_refused(cluster, tmp_path, change,
     with pytest.raises(AssertionError, match=f"error: {said}"):
         await misfit.start()
     assert await misfit.process.wait() == 2
+
+
+async def test_a_change_of_the_default_models_reaches_every_replica(cluster):
+    first, second = cluster.replicas
+
+    async def both_have(primary, fallback):
+        listed = [(await each.rpc("ListModels")).defaults for each in cluster.replicas]
+        return {(each.primary, each.fallback) for each in listed} == {(primary, fallback)}
+
+    before = (await first.rpc("ListModels")).defaults
+    try:
+        await first.rpc("SetModels", primary="scripted/small")
+        await second.rpc("SetModels", fallback="")
+        await eventually(lambda: both_have("scripted/small", ""))
+        assert (await second.run([DONE])).of("model_turn")[0].model == "scripted/small"
+    finally:
+        await second.rpc("SetModels", use_settings=True)
+        await eventually(lambda: both_have(before.primary, before.fallback))

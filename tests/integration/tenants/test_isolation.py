@@ -108,7 +108,8 @@ async def walk_mcp(frontend, ids, stranger):
     async with over_http(frontend, stranger.headers) as client:
         for tool in (await client.list_tools()).tools:
             fields = tool.input_schema["properties"].keys()
-            assert OWNED & fields or tool.name == "run_command", tool.name
+            takes_no_id = tool.name in ("run_command", "list_models", "set_models")
+            assert OWNED & fields or takes_no_id, tool.name
             if OWNED & fields:
                 given = {k: v for k, v in (ids | PLAIN).items() if k in fields}
                 reply = await client.call_tool(tool.name, given)

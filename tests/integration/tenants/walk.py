@@ -20,7 +20,11 @@ RPCS_WITHOUT_IDS = {
     **dict.fromkeys("UploadArtifact ClearCache RunCommand CreateSandbox".split(), "OK"),
     "Fetch": "PERMISSION_DENIED",  # no host is allowed, so none is looked up
     "ListSchedules": "OK",
+    "ListModels": "OK",
+    "SetModels": "PERMISSION_DENIED",
 }
+# Lists that are the same for every tenant.
+SHARED_LISTS = {"ListModels"}
 PRIVATE = "the-owners-private-words"
 # Ids that the service gives out. Another tenant's is NOT_FOUND.
 OWNED = {"task_id", "continue_task_id", "artifact_id", "sandbox_id", "entry_id", "schedule_id"}
@@ -140,7 +144,9 @@ async def walk_rpcs(channel, service, ids, owner, stranger, unavailable):
             assert PRIVATE.encode() not in said, method.name
             if expected == "NOT_FOUND":
                 named.append((method, fields, said))
-            elif method.name.startswith("List") and code == "OK":
+            elif (
+                method.name.startswith("List") and code == "OK" and method.name not in SHARED_LISTS
+            ):
                 _, own = await attempt(channel, method, fields, owner.agent.metadata)
                 assert PRIVATE.encode() in own, f"The owner has nothing for {method.name} to hide."
     return named

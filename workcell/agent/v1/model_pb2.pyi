@@ -234,9 +234,9 @@ class SetModelsRequest(_message.Message):
     FALLBACK_FIELD_NUMBER: _builtins.int
     USE_SETTINGS_FIELD_NUMBER: _builtins.int
     primary: _builtins.str
-    """The new primary, at the primary's endpoint."""
+    """The new primary."""
     fallback: _builtins.str
-    """The new fallback, at the fallback's endpoint; none if empty."""
+    """The new fallback; none if empty."""
     use_settings: _builtins.bool
     """Goes back to the models in the service's settings. Give nothing else with it."""
     def __init__(
