@@ -31,6 +31,7 @@ from agent_service.store.vault import Vault
 from agent_service.telemetry.metrics import keep_counting
 from agent_service.tools.catalog import open_catalog
 from agent_service.tools.permissions.policy import read_rules
+from agent_service.workspace.cache.setup_cache import SharedCache
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell._server.auth import Authenticator
@@ -114,6 +115,7 @@ async def _serve(
             prompts=Prompts(settings.prompts_dir),
             sandboxes=sandboxes,
             janitor=janitor,
+            setup_cache=SharedCache(settings, vault.digest),
             catalog=await stack.enter_async_context(catalog),
             memory=memory,
             operator_rules=read_rules(settings.permission_rules_path),

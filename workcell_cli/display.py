@@ -204,6 +204,8 @@ class Display:
                 self._has_sandbox = is_ready
             case "setup_detected":
                 self._detected(event.setup_detected)
+            case "setup_cache":
+                self._setup_cache(event.setup_cache)
             case "setup":
                 self._command_run("Set-up", event.setup)
                 # Before the first turn, the task's error has the output, and in a call its result.
@@ -244,6 +246,15 @@ class Display:
             whose = "patched" if setup.patched else "project's"
             self.say(f"Chosen from the {whose} manifests (--setup or --no-setup overrides):", "dim")
             self._output("\n".join(lines))
+
+    def _setup_cache(self, use: pb.SetupCache) -> None:
+        if use.outcome == pb.SETUP_CACHE_OUTCOME_HIT:
+            self.say("Set-up: from the cache", "dim")
+        elif use.outcome == pb.SETUP_CACHE_OUTCOME_NOT_STORED:
+            self.say(literal(f"Set-up not cached. {use.message}"), "dim")
+        elif use.outcome == pb.SETUP_CACHE_OUTCOME_MISS and use.reason != "DISABLED":
+            reused = " Earlier downloads are reused." * use.downloads_reused
+            self.say(literal(f"Set-up runs. {use.message}{reused}"), "dim")
 
     def _check(self, check: pb.Check) -> None:
         label = "Check with the patch" if check.round else "Check before the patch"

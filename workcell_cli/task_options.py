@@ -29,6 +29,7 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
     detection = parser.add_mutually_exclusive_group().add_argument
     detection("--detect-setup", action="store_true", help="run the manifests' set-up, unasked")
     detection("--no-setup", action="store_true", help="propose no set-up from the manifests")
+    add("--no-setup-cache", action="store_true", help="run the set-up, and don't cache its result")
     parser.add_list(
         "--service", nargs=2, metavar=("CMD", "READY"), help="a server, and a test that it is up"
     )
@@ -67,6 +68,7 @@ def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
         sandbox=sandbox_spec(options),
         setup=options.setup,
         setup_allowed_hosts=["*"] if options.setup else [],
+        no_setup_cache=options.no_setup_cache,
         services=[
             {"command": command, "ready": ready, "ready_timeout": ready_timeout}
             for command, ready in options.service

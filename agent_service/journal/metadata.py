@@ -68,6 +68,16 @@ class SetupRecord(BaseModel):
     """Whether it left any running, which were killed because of its secrets."""
 
 
+class CachedSetup(BaseModel):
+    """An entry of the setup cache that serves for the task's untouched workspace."""
+
+    checkpoint_id: str
+    base: str
+    """The snapshot of that workspace."""
+    updated_content: str = ""
+    """Set if the entry has other files, which its setup did not read: the digest to arrive at."""
+
+
 class Detection(BaseModel):
     """Of the choice for the untouched workspace. Its commands may hold a secret, so each sandbox
     works them out again."""
@@ -225,6 +235,7 @@ class EventMetadata(BaseModel):
     untouched_reports: dict[str, TestReport | None] = {}
     """What a check's test runners reported on the untouched workspace, by the check's id."""
     setup_record: SetupRecord | None = None
+    cached_setup: CachedSetup | None = None
     detection: Detection | None = None
     briefing: str = ""
     """More of the task's first message, which is known only once there is a sandbox."""

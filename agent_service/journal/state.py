@@ -8,6 +8,7 @@ from google.protobuf.json_format import ParseDict
 from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.metadata import (
     FROM_CALLER,
+    CachedSetup,
     Context,
     ContextEntry,
     EventMetadata,
@@ -78,6 +79,8 @@ class State:
         self.trials = {BASELINE: Trial(Runs(before))}
         self.untouched_reports = dict(initial.untouched_reports)
         self.setup_record = initial.setup_record
+        self.cached_setup: CachedSetup | None = None
+        """A continuation looks for itself, since its image or its secrets may differ."""
         self._opening_context: Context = {}
         self.detection = initial.detection
         self._briefing = ""
@@ -162,7 +165,7 @@ class State:
                 self._change_sandbox(event, metadata)
             case "files_changed":
                 self.apply_files(event, metadata)
-            case "setup_detected" | "setup" | "service" | "check":
+            case "setup_detected" | "setup_cache" | "setup" | "service" | "check":
                 self._command_run(event, metadata)
             case "attempt_started":
                 self.attempt = event.attempt_started.attempt
@@ -207,6 +210,7 @@ class State:
 
     def _command_run(self, event: pb.Event, metadata: EventMetadata) -> None:
         self.setup_record = metadata.setup_record or self.setup_record
+        self.cached_setup = metadata.cached_setup or self.cached_setup
         self.detection = metadata.detection or self.detection
         self.untouched_reports |= metadata.untouched_reports
         if metadata.trial:

@@ -15,6 +15,7 @@ from agent_service.store import Store
 from agent_service.tools.catalog import ToolCatalog
 from agent_service.tools.permissions.policy import Policy
 from agent_service.tools.tool import Tool
+from agent_service.workspace.cache.setup_cache import SharedCache
 from agent_service.workspace.provision import Cleaner
 from agent_service.workspace.publishing import Publisher
 from agent_service.workspace.sandbox_services import SandboxClients
@@ -34,6 +35,7 @@ class Services:
     prompts: Prompts
     sandboxes: SandboxClients
     janitor: Cleaner
+    setup_cache: SharedCache
     catalog: ToolCatalog
     memory: Memory
     operator_rules: list[pb.PermissionRule]

@@ -131,7 +131,7 @@ async def _load(services: Services, claim: TaskClaim) -> Run:
     inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
     await inbox.refresh()
     provisioner = Provisioner(journal, request, services.sandboxes, services.janitor)
-    workspace = Workspace(journal, request, provisioner, store.leases)
+    workspace = Workspace(journal, request, provisioner, store.leases, services.setup_cache)
     tools = services.catalog.for_tenant(claim.tenant).named(
         request, [spec.name for spec in state.initial.tools]
     )

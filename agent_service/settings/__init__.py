@@ -25,6 +25,9 @@ class AgentSettings(ModelSettings, TelemetrySettings):
     sandbox_patience_seconds: pydantic.PositiveFloat = 600
     keep_sandbox_seconds: pydantic.NonNegativeFloat = 300
     max_kept_sandboxes: pydantic.NonNegativeInt = 8
+    setup_cache_entries: pydantic.NonNegativeInt = 20
+    setup_cache_bytes: pydantic.PositiveInt = 10 * 1024**3
+    setup_cache_seconds: pydantic.PositiveFloat = 24 * 3600
     retention_days: pydantic.PositiveFloat | None = None
     max_upload_bytes: pydantic.PositiveInt = 2 * 1024**3
     permission_rules_path: Path | None = None

@@ -8,7 +8,7 @@ from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.state import BASELINE
 from agent_service.text import QUOTED_CHARS, head_and_tail
 from agent_service.verification.checks import check_id, run_check
-from agent_service.workspace.choosing import Chosen
+from agent_service.workspace.provision import Untouched
 from agent_service.workspace.services import ServiceError, start_services
 from agent_service.workspace.workspace import Prepared, Workspace
 from workcell._server.workdir import workdir_of
@@ -77,8 +77,7 @@ async def require_untouched_run(workspace: Workspace) -> None:
     """The baseline is that run, unless it had an earlier task's changes, or kept no reports."""
     request, state = workspace.request, workspace.state
 
-    async def try_checks(fresh: Chosen) -> None:
-        await workspace.setup.run(fresh)
+    async def try_checks(fresh: Untouched, _: str) -> None:
         try:
             await start_services(workspace.journal, request, fresh, EventMetadata())
         except ServiceError as error:
@@ -96,7 +95,7 @@ async def require_untouched_run(workspace: Workspace) -> None:
         await workspace.provisioner.release(fresh.sandbox)
 
     if not all(check_id(command) in state.untouched_reports for command in request.checks):
-        await workspace.chooser.with_chosen("untouched", try_checks, offline=True)
+        await workspace.cache.with_set_up("untouched", try_checks, offline=True)
 
 
 def cannot_start(check: pb.CommandRun, workdir: str) -> bool:

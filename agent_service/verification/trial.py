@@ -9,6 +9,9 @@ from agent_service.journal.metadata import EventMetadata, Judgement
 from agent_service.verification import commit
 from agent_service.verification.checks import check_id, run_check
 from agent_service.verification.judges import Judges, Originals, find_judges
+from agent_service.workspace.cache import misses
+from agent_service.workspace.cache.forks import Fork
+from agent_service.workspace.cache.misses import CacheMissError, Miss
 from agent_service.workspace.changes import Changes, changes_between, path_name, undo
 from agent_service.workspace.choosing import Chosen, PatchedSetupError
 from agent_service.workspace.patches import PathRules, read_patch
@@ -33,23 +36,35 @@ class ProtectedChangeError(Exception):
 async def try_patch(workspace: Workspace, *, with_originals: bool) -> None:
     """The outcome is in the journal."""
     name = workspace.state.trial + ("-originals" if with_originals else "")
+    has_checks = bool(workspace.request.checks)
 
-    async def work(fresh: Chosen) -> bool:
+    async def work(source: Fork | Miss, fresh: Chosen) -> bool:
         try:
-            finished = await _Trial(workspace, fresh, with_originals).go()
+            finished = await _Trial(workspace, fresh, source, with_originals).go()
         except (ProtectedChangeError, PatchedSetupError):
             await workspace.provisioner.release(fresh.sandbox)
             raise
         await workspace.provisioner.release(fresh.sandbox)
         return finished
 
+    async def in_fork(fork: Fork) -> bool:
+        return await work(fork, await workspace.chooser.choose(fork, for_patch=True))
+
+    async def attempt(purpose: str) -> bool:
+        miss = misses.NO_ENTRY
+        try:
+            if has_checks:
+                return await workspace.cache.with_cached(purpose, in_fork)
+        except CacheMissError as error:
+            miss = error.miss
+        return await workspace.chooser.with_chosen(
+            purpose, partial(work, miss), offline=True, for_patch=has_checks
+        )
+
     # A setup that turns out to read the patch has left its secrets in that sandbox.
     for _ in range(2):
         record = workspace.state.setup_record
-        purpose = name if not record or record.reads is not None else f"{name}-contained"
-        if await workspace.chooser.with_chosen(
-            purpose, work, offline=True, for_patch=bool(workspace.request.checks)
-        ):
+        if await attempt(name if not record or record.reads is not None else f"{name}-contained"):
             return
 
 
@@ -57,6 +72,8 @@ async def try_patch(workspace: Workspace, *, with_originals: bool) -> None:
 class _Trial:
     workspace: Workspace
     fresh: Chosen
+    source: Fork | Miss
+    """The cached setup that the sandbox has, or why it has none."""
     with_originals: bool
 
     @property
@@ -69,15 +86,21 @@ class _Trial:
         changes = await self._changes()
         if not request.checks:
             return True
+        is_contained = not setup.is_independent_of(self.fresh, changes)
+        if isinstance(self.source, Fork):
+            await self.workspace.cache.accept(self.source, self.fresh, changes)
+        else:
+            await self.workspace.cache.note_miss(self.fresh, self.source, is_contained=is_contained)
         reports = [state.untouched_reports[check_id(command)] for command in request.checks]
         judges = await find_judges(self.sandbox, self.fresh.base, request, reports)
         originals = await judges.originals(changes)
         changed_tests = originals.paths
 
-        is_contained = not setup.is_independent_of(self.fresh, changes)
         if is_contained:
             changed_tests |= await self._set_up_contained(changes, judges, originals)
-        elif await setup.run_with_placeholders(self.fresh, changes):
+        elif isinstance(self.source, Fork) or await setup.run_with_placeholders(
+            self.fresh, changes
+        ):
             await self._apply(changes, originals)
             await self._commit(changes)
         else:

@@ -14,6 +14,7 @@ from agent_service.verification.baseline import require_untouched_run
 from agent_service.verification.protection import describe_revert, listed
 from agent_service.verification.trial import ProtectedChangeError, try_patch
 from agent_service.workspace import services, setup
+from agent_service.workspace.cache import misses
 from agent_service.workspace.choosing import Chosen, PatchedSetupError
 from agent_service.workspace.patches import PathRules
 from agent_service.workspace.workspace import Workspace
@@ -130,6 +131,7 @@ async def _require_that_containment_suffices(workspace: Workspace) -> None:
     control = workspace.state.trials[BASELINE].patched
 
     async def try_contained(fresh: Chosen) -> None:
+        await workspace.cache.note_miss(fresh, misses.CONTROL)
         hosts = await workspace.setup.download_hosts(fresh)
         with suppress(PatchedSetupError):
             await workspace.setup.run_contained(fresh, hosts, EventMetadata(trial=BASELINE))

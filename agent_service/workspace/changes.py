@@ -9,6 +9,8 @@ from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._common.retries import source_of
 from workcell.sandbox import v1 as sandbox_pb
 
+_EMPTY_BLOB = b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
+
 
 class Kind(Enum):
     EDITED = auto()
@@ -24,6 +26,8 @@ class Changes:
     kinds: dict[str, Kind]
     """By `path_name`."""
     raw_paths: list[bytes]
+    has_empty_side: bool = False
+    """Whether a file is empty before or after, which a command can tell without reading it."""
 
 
 def path_name(path: bytes) -> str:
@@ -33,12 +37,14 @@ def path_name(path: bytes) -> str:
 async def changes_between(sandbox: SandboxHandle, base: str, to: str) -> Changes:
     async def consume(replies: AsyncIterator[sandbox_pb.DiffResponse]) -> Changes:
         kinds: dict[bytes, Kind] = {}
+        has_empty_side = False
         async for reply in replies:
             if reply.path not in kinds:
-                kinds[reply.path] = _kind(reply.data.partition(b"\n")[2])
-        return Changes(
-            base, to, {path_name(path): kind for path, kind in kinds.items()}, list(kinds)
-        )
+                header = reply.data.partition(b"\n")[2]
+                kinds[reply.path] = _kind(header)
+                has_empty_side |= _EMPTY_BLOB in header.partition(b"\n")[0]
+        named = {path_name(path): kind for path, kind in kinds.items()}
+        return Changes(base, to, named, list(kinds), has_empty_side)
 
     if base == to:
         return Changes(base, to, {}, [])

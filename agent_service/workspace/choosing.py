@@ -60,7 +60,7 @@ class Chooser:
 
         async def attempt(toolchains: list[str]) -> T:
             async def choose_and_work(fresh: Untouched) -> T:
-                chosen = await self._choose(fresh, for_patch)
+                chosen = await self.choose(fresh, for_patch=for_patch)
                 if chosen.setup.toolchains != toolchains:
                     await self._provisioner.release(fresh.sandbox)
                     raise _OtherToolchainsError(chosen.setup.toolchains)
@@ -90,7 +90,7 @@ class Chooser:
             f"--toolchain).\n{error.message}",
         )
 
-    async def _choose(self, fresh: Untouched, for_patch: bool) -> Chosen:
+    async def choose(self, fresh: Untouched, *, for_patch: bool) -> Chosen:
         setup = SetupChoice()
         if self._request.detect_setup:
             setup = await self._for_untouched(fresh)

@@ -1,4 +1,4 @@
-"""Makes fresh sandboxes: empty, or with the untouched workspace.
+"""Makes fresh sandboxes: empty, with the untouched workspace, or from a checkpoint.
 
 Every call here has a fixed id, so after a crash the same steps attach to what is already done.
 """
@@ -142,7 +142,22 @@ class Provisioner:
 
         return await self.with_empty(purpose + variant, spec, upload_and_work)
 
-    async def _create(self, purpose: str, spec: sandbox_pb.SandboxSpec) -> SandboxHandle:
+    async def fork(
+        self, purpose: str, checkpoint_id: str, *, offline: bool, may_wait: bool = True
+    ) -> SandboxHandle:
+        """A sandbox with the task's spec and the checkpoint's files, at the task's service."""
+        spec = sandbox_pb.SandboxSpec()
+        spec.CopyFrom(self._request.sandbox)
+        spec.checkpoint_id = checkpoint_id
+        for inherited in ("image", "toolchains"):  # the checkpoint's may say more
+            spec.ClearField(inherited)
+        if offline:
+            spec.ClearField("allowed_hosts")
+        return await self._create(f"{purpose}-from-{checkpoint_id}", spec, may_wait=may_wait)
+
+    async def _create(
+        self, purpose: str, spec: sandbox_pb.SandboxSpec, *, may_wait: bool = True
+    ) -> SandboxHandle:
         claim = self._journal.claim
         request = sandbox_pb.CreateSandboxRequest(
             request_id=f"{claim.task_id}{claim.generation}-{purpose}", spec=spec
@@ -154,4 +169,5 @@ class Provisioner:
             self._creating = asyncio.create_task(creating)
             return await asyncio.shield(self._creating)
 
-        return self.sandbox(await with_room(create, self._janitor, self._sandboxes.timeout_seconds))
+        seconds = self._sandboxes.timeout_seconds if may_wait else 0
+        return self.sandbox(await with_room(create, self._janitor, seconds))

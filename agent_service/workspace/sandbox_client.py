@@ -33,8 +33,8 @@ class SandboxHandle:
     async def delete(self) -> None:
         await self._call(self._stub.DeleteSandbox, pb.DeleteSandboxRequest())
 
-    async def image_id(self) -> str:
-        return (await self._call(self._stub.GetSandbox, pb.GetSandboxRequest())).sandbox.image_id
+    async def describe(self) -> pb.Sandbox:
+        return (await self._call(self._stub.GetSandbox, pb.GetSandboxRequest())).sandbox
 
     async def checkpoint(self, request: pb.CreateCheckpointRequest) -> pb.Checkpoint:
         return (await self._call(self._stub.CreateCheckpoint, request)).checkpoint
@@ -119,8 +119,10 @@ class SandboxHandle:
         operation_id: str = "",
         paths: Sequence[str] = (),
         new_files: pb.NewFiles.ValueType = pb.NEW_FILES_UNSPECIFIED,
+        forget_earlier: bool = False,
     ) -> pb.SnapshotResponse:
         request = pb.SnapshotRequest(operation_id=operation_id, paths=paths, new_files=new_files)
+        request.forget_earlier = forget_earlier
         return await self._call(self._stub.Snapshot, request)
 
     async def diff(self, request: pb.DiffRequest, consume: Consumer[pb.DiffResponse, T]) -> T:

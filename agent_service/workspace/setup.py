@@ -1,6 +1,7 @@
 """Runs the caller's setup: as it was given on untouched files, and contained on the agent's."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from agent_service.interruptions import TaskFailedError
@@ -34,6 +35,14 @@ def describe_failure(run: pb.CommandRun) -> str:
     return f"With your changes, the set-up command `{run.command}` failed:\n{run.output}"
 
 
+@dataclass(frozen=True)
+class SetupOutcome:
+    snapshot: str
+    """The one after the setup, which has none of its changes."""
+    record: SetupRecord | None = None
+    """If the run was tracked."""
+
+
 class Setup:
     def __init__(self, journal: Journal, request: pb.RunTaskRequest) -> None:
         self._journal = journal
@@ -55,29 +64,28 @@ class Setup:
     def loses_by_containment(self) -> bool:
         return bool(self.command_count and (self._request.setup_secrets or self._hosts))
 
-    async def run(self, fresh: Chosen) -> str:
-        """Gives the snapshot after it, which has none of its changes."""
-        if not fresh.setup.commands:
-            return fresh.base
+    async def run(self, fresh: Chosen, *, track: bool = False) -> SetupOutcome:
+        """The task's first run is always tracked, and its record is the one in the journal."""
         is_first = not self._state.setup_record
-        if is_first:
+        if track := track or is_first:
             await fresh.sandbox.track_files()
         last, ran, hosts = await self._run_as_given(fresh)
         if not ran.passed:
             await self._report(fresh, last, ran, EventMetadata())
             raise self._failure(fresh.setup.commands[last], ran)
-        use = await fresh.sandbox.file_use() if is_first else None
+        use = await fresh.sandbox.file_use() if track else None
         after = await fresh.sandbox.snapshot(
             new_files=sandbox_pb.NEW_FILES_EXCLUDE_CHANGES, operation_id="prepared"
         )
         record = _record(use, after.excluded_paths, hosts, fresh.setup.read) if use else None
-        metadata = EventMetadata(setup_record=record)
+        metadata = EventMetadata(setup_record=record if is_first else None)
         if record and ran.exit.killed_descendants:
             record.killed_processes = True
             # Later, the first message is no longer the last.
-            metadata.briefing = "" if self._state.spending.steps else KILLED_PROCESSES
+            if is_first and not self._state.spending.steps:
+                metadata.briefing = KILLED_PROCESSES
         await self._report(fresh, last, ran, metadata)
-        return after.snapshot_id
+        return SetupOutcome(after.snapshot_id, record)
 
     def is_independent_of(self, fresh: Chosen, changes: Changes) -> bool:
         """Whether the first setup read nothing that differs. It may have looked for any name."""

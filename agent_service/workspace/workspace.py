@@ -12,6 +12,8 @@ from agent_service.journal.journal import Journal
 from agent_service.journal.metadata import AttachedSandbox, EventMetadata, Files
 from agent_service.proto_values import duration
 from agent_service.store.leases import SandboxLeases, SandboxRef
+from agent_service.workspace.cache import misses
+from agent_service.workspace.cache.setup_cache import SetupCache, SharedCache
 from agent_service.workspace.changes import undo
 from agent_service.workspace.choosing import Chooser, Chosen, PatchedSetupError
 from agent_service.workspace.package_managers import LockUpdate, lock_updates
@@ -49,6 +51,7 @@ class Workspace:
         request: pb.RunTaskRequest,
         provisioner: Provisioner,
         leases: SandboxLeases,
+        shared_cache: SharedCache,
     ) -> None:
         self.journal = journal
         self.state = journal.state
@@ -56,6 +59,9 @@ class Workspace:
         self.provisioner = provisioner
         self.chooser = Chooser(journal, request, provisioner)
         self.setup = Setup(journal, request)
+        self.cache = SetupCache(
+            shared_cache, journal, request, provisioner, self.chooser, self.setup
+        )
         self.excluded_paths: list[str] = []
         self._leases = leases
         self._building = asyncio.Lock()
@@ -131,8 +137,7 @@ class Workspace:
         async def patch_first(fresh: Chosen) -> None:
             await work(await self._patch_and_set_up(fresh))
 
-        async def set_up_first(fresh: Chosen) -> None:
-            snapshot = await self.setup.run(fresh)
+        async def patch_after(fresh: Untouched, snapshot: str) -> None:
             snapshot = await self._restore(fresh) if self.state.files else snapshot
             try:
                 await self._start_services(fresh)
@@ -141,11 +146,12 @@ class Workspace:
                     raise error.as_task_failure() from None
             await work(Prepared(fresh.sandbox, fresh.base, snapshot))
 
-        build = partial(self.chooser.with_chosen, offline=offline)
         if self.state.patched_setup:
             with suppress(PatchedSetupError):  # the agent needs a sandbox in which to fix that
-                return await build(f"{purpose}-contained", patch_first, for_patch=True)
-        return await build(purpose, set_up_first)
+                return await self.chooser.with_chosen(
+                    f"{purpose}-contained", patch_first, offline=offline, for_patch=True
+                )
+        return await self.cache.with_set_up(purpose, patch_after, offline=offline)
 
     async def set_up_again(self, purpose: str, key: str, *, update_locks: bool) -> None:
         """Moves to a new sandbox, since the old one may hold what the setup's secrets fetched."""
@@ -177,6 +183,7 @@ class Workspace:
         sandbox, setup = fresh.sandbox, self.setup
         try:
             await setup.refuse_copied_secrets()
+            await self.cache.note_miss(fresh, misses.PATCHED)
             hosts = await setup.download_hosts(fresh)
             snapshot = await self._restore(fresh)
             if locks:  # What these write is the agent's own change, which the next save finds.

@@ -157,6 +157,8 @@ class FileApi:
                 sandbox.require_version(1, "this RPC")
             case pb.WriteFileRequest(keep_format=True):
                 sandbox.require_version(1, "keep_format")
+            case pb.SnapshotRequest(forget_earlier=True):
+                sandbox.require_version(3, "forget_earlier")
             case pb.SnapshotRequest(new_files=pb.NEW_FILES_EXCLUDE_CHANGES):
                 sandbox.require_version(1, "NEW_FILES_EXCLUDE_CHANGES")
         return sandbox

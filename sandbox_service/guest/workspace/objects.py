@@ -48,6 +48,13 @@ class ObjectWriter:
             with suppress(FileNotFoundError):
                 os.unlink(path)
 
+    def keep_only(self, object_ids: set[bytes]) -> None:
+        wanted = {object_id.hex() for object_id in object_ids}
+        for folder, _, names in os.walk(self._folder):
+            for name in names:
+                if os.path.basename(folder) + name not in wanted:
+                    os.unlink(f"{folder}/{name}")
+
     def _new_path(self, object_id: bytes) -> str | None:
         path = f"{self._folder}/{object_id[:1].hex()}/{object_id[1:].hex()}"
         return None if os.access(path, os.F_OK) else path

@@ -77,10 +77,12 @@ class History:
 
 
 def snapshot(request: "pb.SnapshotRequest", context: Context) -> Json:
-    return record(context, request.new_files, request.paths)
+    return record(context, request.new_files, request.paths, request.forget_earlier)
 
 
-def record(context: Context, new_files: int = 0, paths: Iterable[str] = ()) -> Json:
+def record(
+    context: Context, new_files: int = 0, paths: Iterable[str] = (), forget_earlier: bool = False
+) -> Json:
     with lock(History.LOCK):
         history = History()
         before = (history.root, len(history.excluded), dict(history.edits))
@@ -99,16 +101,21 @@ def record(context: Context, new_files: int = 0, paths: Iterable[str] = ()) -> J
                 path: recorded_version(objects, history.edits, path, _version(root, path))
                 for path in history.edits
             }
-            tree_id = _with_files(objects, root, recorded)[1]
+            tree = _with_files(objects, root, recorded)
         except BaseException:
             objects.discard()
             raise
         history.root = root
         if (root, len(history.excluded), history.edits) != before:
             history.save()
+        if forget_earlier:
+            edited = (
+                each for old, new, last in history.edits.values() for each in (old, new, *last)
+            )
+            objects.keep_only({*_ids(root), *_ids(tree), *(each[1] for each in edited if each)})
     left_out = sorted(walk.left_out)[:MAX_EXCLUDED_PATHS]
     return {
-        "snapshot_id": tree_id.hex(),
+        "snapshot_id": tree[1].hex(),
         "excluded_paths": [clipped(shown(path), MAX_EXCLUDED_PATH_BYTES) for path in left_out],
     }
 
@@ -121,6 +128,12 @@ def _version(record: Record | None, path: bytes = b"") -> Version:
 
 def _children(record: Record | None) -> dict[bytes, Record]:
     return record[2][0] if record and record[0] == FOLDER else {}
+
+
+def _ids(record: Record) -> Iterator[bytes]:
+    yield record[1]
+    for each in _children(record).values():
+        yield from _ids(each)
 
 
 def _exclude_edits(edits: Edits, path: bytes, old: Record | None, new: Record | None) -> None:

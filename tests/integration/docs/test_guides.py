@@ -41,6 +41,7 @@ PRINTS = {
     "tasks": "Step 1: bash\nStep 3: edit_file\n['bill.py']",
     "verification": GUIDES["verification"][1][1],
     "projects": GUIDES["projects"][1][1],
+    "setup-cache": GUIDES["setup-cache"][1][1],
     "permissions": "Approving: echo hello >hello.txt\n['hello.txt']",
     "secrets": GUIDES["secrets"][1][1],
     "memory": "Recalled: True\nWe deploy with make ship.",

@@ -274,8 +274,8 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetModels(self, request, context):
-        """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
-        is stored, so it lasts through a restart and reaches every replica.
+        """Changes the primary and the fallback of every task that names none, from its next model call.
+        Only the operator may. The change is stored, so it outlasts a restart and reaches every replica.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

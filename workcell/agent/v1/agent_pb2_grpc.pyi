@@ -73,8 +73,8 @@ class AgentServiceStub:
     ListModels: _grpc.UnaryUnaryMultiCallable[_model_pb2.ListModelsRequest, _model_pb2.ListModelsResponse]
     """Lists the models that a task can name, with their prices, context windows and circuit breakers."""
     SetModels: _grpc.UnaryUnaryMultiCallable[_model_pb2.SetModelsRequest, _model_pb2.SetModelsResponse]
-    """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
-    is stored, so it lasts through a restart and reaches every replica.
+    """Changes the primary and the fallback of every task that names none, from its next model call.
+    Only the operator may. The change is stored, so it outlasts a restart and reaches every replica.
     """
     CreateSchedule: _grpc.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]
     """Starts a task at set times. The three calls for schedules need a cluster, and are
@@ -136,8 +136,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     ListModels: _aio.UnaryUnaryMultiCallable[_model_pb2.ListModelsRequest, _model_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Lists the models that a task can name, with their prices, context windows and circuit breakers."""
     SetModels: _aio.UnaryUnaryMultiCallable[_model_pb2.SetModelsRequest, _model_pb2.SetModelsResponse]  # type: ignore[assignment]
-    """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
-    is stored, so it lasts through a restart and reaches every replica.
+    """Changes the primary and the fallback of every task that names none, from its next model call.
+    Only the operator may. The change is stored, so it outlasts a restart and reaches every replica.
     """
     CreateSchedule: _aio.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]  # type: ignore[assignment]
     """Starts a task at set times. The three calls for schedules need a cluster, and are
@@ -292,8 +292,8 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _model_pb2.SetModelsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_model_pb2.SetModelsResponse, _abc.Awaitable[_model_pb2.SetModelsResponse]]:
-        """Changes the primary and the fallback for all tenants' new tasks. Only the operator may. The change
-        is stored, so it lasts through a restart and reaches every replica.
+        """Changes the primary and the fallback of every task that names none, from its next model call.
+        Only the operator may. The change is stored, so it outlasts a restart and reaches every replica.
         """
 
     @_abc_1.abstractmethod

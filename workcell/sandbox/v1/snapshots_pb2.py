@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#workcell/sandbox/v1/snapshots.proto\x12\x13workcell.sandbox.v1\"\x8b\x01\n\x0fSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x30\n\tnew_files\x18\x02 \x01(\x0e\x32\x1d.workcell.sandbox.v1.NewFiles\x12\r\n\x05paths\x18\x03 \x03(\t\x12\x14\n\x0coperation_id\x18\x04 \x01(\t\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\"?\n\x10SnapshotResponse\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x16\n\x0e\x65xcluded_paths\x18\x02 \x03(\t\"v\n\x0b\x44iffRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x66rom_snapshot_id\x18\x02 \x01(\t\x12\x16\n\x0eto_snapshot_id\x18\x03 \x01(\t\x12!\n\x19\x63hanged_since_snapshot_id\x18\x04 \x01(\t\"*\n\x0c\x44iffResponse\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x8b\x01\n\x11\x41pplyPatchRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x62\x61se_snapshot_id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x15\n\rsnapshot_only\x18\x04 \x01(\x08\x12\x14\n\x0coperation_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\x04\")\n\x12\x41pplyPatchResponse\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"L\n\x13ReadSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"n\n\x14ReadSnapshotResponse\x12\x34\n\x04kind\x18\x01 \x01(\x0e\x32&.workcell.sandbox.v1.SnapshotEntryKind\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\"\x87\x01\n\x11TrackFilesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x62\x61se_snapshot_id\x18\x02 \x01(\t\x12\x1f\n\x17placeholder_snapshot_id\x18\x03 \x01(\t\x12\x14\n\x0coperation_id\x18\x04 \x01(\t\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\"\x14\n\x12TrackFilesResponse\"(\n\x12ListFileUseRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"o\n\x13ListFileUseResponse\x12\x12\n\nread_paths\x18\x01 \x03(\x0c\x12\x16\n\x0ereads_complete\x18\x02 \x01(\x08\x12\x15\n\rchanged_paths\x18\x03 \x03(\x0c\x12\x15\n\rcreated_paths\x18\x04 \x03(\x0c*[\n\x08NewFiles\x12\x19\n\x15NEW_FILES_UNSPECIFIED\x10\x00\x12\x15\n\x11NEW_FILES_EXCLUDE\x10\x01\x12\x1d\n\x19NEW_FILES_EXCLUDE_CHANGES\x10\x02*\x97\x01\n\x11SnapshotEntryKind\x12#\n\x1fSNAPSHOT_ENTRY_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18SNAPSHOT_ENTRY_KIND_FILE\x10\x01\x12\x1f\n\x1bSNAPSHOT_ENTRY_KIND_SYMLINK\x10\x02\x12\x1e\n\x1aSNAPSHOT_ENTRY_KIND_FOLDER\x10\x03\x42N\n\x17\x64\x65v.workcell.sandbox.v1B\x0eSnapshotsProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#workcell/sandbox/v1/snapshots.proto\x12\x13workcell.sandbox.v1\"\xa3\x01\n\x0fSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x30\n\tnew_files\x18\x02 \x01(\x0e\x32\x1d.workcell.sandbox.v1.NewFiles\x12\r\n\x05paths\x18\x03 \x03(\t\x12\x14\n\x0coperation_id\x18\x04 \x01(\t\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\x12\x16\n\x0e\x66orget_earlier\x18\x06 \x01(\x08\"?\n\x10SnapshotResponse\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x16\n\x0e\x65xcluded_paths\x18\x02 \x03(\t\"v\n\x0b\x44iffRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x66rom_snapshot_id\x18\x02 \x01(\t\x12\x16\n\x0eto_snapshot_id\x18\x03 \x01(\t\x12!\n\x19\x63hanged_since_snapshot_id\x18\x04 \x01(\t\"*\n\x0c\x44iffResponse\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x8b\x01\n\x11\x41pplyPatchRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x62\x61se_snapshot_id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x15\n\rsnapshot_only\x18\x04 \x01(\x08\x12\x14\n\x0coperation_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\x04\")\n\x12\x41pplyPatchResponse\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"L\n\x13ReadSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"n\n\x14ReadSnapshotResponse\x12\x34\n\x04kind\x18\x01 \x01(\x0e\x32&.workcell.sandbox.v1.SnapshotEntryKind\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\"\x87\x01\n\x11TrackFilesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x18\n\x10\x62\x61se_snapshot_id\x18\x02 \x01(\t\x12\x1f\n\x17placeholder_snapshot_id\x18\x03 \x01(\t\x12\x14\n\x0coperation_id\x18\x04 \x01(\t\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\"\x14\n\x12TrackFilesResponse\"(\n\x12ListFileUseRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"o\n\x13ListFileUseResponse\x12\x12\n\nread_paths\x18\x01 \x03(\x0c\x12\x16\n\x0ereads_complete\x18\x02 \x01(\x08\x12\x15\n\rchanged_paths\x18\x03 \x03(\x0c\x12\x15\n\rcreated_paths\x18\x04 \x03(\x0c*[\n\x08NewFiles\x12\x19\n\x15NEW_FILES_UNSPECIFIED\x10\x00\x12\x15\n\x11NEW_FILES_EXCLUDE\x10\x01\x12\x1d\n\x19NEW_FILES_EXCLUDE_CHANGES\x10\x02*\x97\x01\n\x11SnapshotEntryKind\x12#\n\x1fSNAPSHOT_ENTRY_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18SNAPSHOT_ENTRY_KIND_FILE\x10\x01\x12\x1f\n\x1bSNAPSHOT_ENTRY_KIND_SYMLINK\x10\x02\x12\x1e\n\x1aSNAPSHOT_ENTRY_KIND_FOLDER\x10\x03\x42N\n\x17\x64\x65v.workcell.sandbox.v1B\x0eSnapshotsProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,32 +32,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'workcell.sandbox.v1.snapsho
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\027dev.workcell.sandbox.v1B\016SnapshotsProtoP\001Z!workcell/gen/sandbox/v1;sandboxv1'
-  _globals['_NEWFILES']._serialized_start=1121
-  _globals['_NEWFILES']._serialized_end=1212
-  _globals['_SNAPSHOTENTRYKIND']._serialized_start=1215
-  _globals['_SNAPSHOTENTRYKIND']._serialized_end=1366
+  _globals['_NEWFILES']._serialized_start=1145
+  _globals['_NEWFILES']._serialized_end=1236
+  _globals['_SNAPSHOTENTRYKIND']._serialized_start=1239
+  _globals['_SNAPSHOTENTRYKIND']._serialized_end=1390
   _globals['_SNAPSHOTREQUEST']._serialized_start=61
-  _globals['_SNAPSHOTREQUEST']._serialized_end=200
-  _globals['_SNAPSHOTRESPONSE']._serialized_start=202
-  _globals['_SNAPSHOTRESPONSE']._serialized_end=265
-  _globals['_DIFFREQUEST']._serialized_start=267
-  _globals['_DIFFREQUEST']._serialized_end=385
-  _globals['_DIFFRESPONSE']._serialized_start=387
-  _globals['_DIFFRESPONSE']._serialized_end=429
-  _globals['_APPLYPATCHREQUEST']._serialized_start=432
-  _globals['_APPLYPATCHREQUEST']._serialized_end=571
-  _globals['_APPLYPATCHRESPONSE']._serialized_start=573
-  _globals['_APPLYPATCHRESPONSE']._serialized_end=614
-  _globals['_READSNAPSHOTREQUEST']._serialized_start=616
-  _globals['_READSNAPSHOTREQUEST']._serialized_end=692
-  _globals['_READSNAPSHOTRESPONSE']._serialized_start=694
-  _globals['_READSNAPSHOTRESPONSE']._serialized_end=804
-  _globals['_TRACKFILESREQUEST']._serialized_start=807
-  _globals['_TRACKFILESREQUEST']._serialized_end=942
-  _globals['_TRACKFILESRESPONSE']._serialized_start=944
-  _globals['_TRACKFILESRESPONSE']._serialized_end=964
-  _globals['_LISTFILEUSEREQUEST']._serialized_start=966
-  _globals['_LISTFILEUSEREQUEST']._serialized_end=1006
-  _globals['_LISTFILEUSERESPONSE']._serialized_start=1008
-  _globals['_LISTFILEUSERESPONSE']._serialized_end=1119
+  _globals['_SNAPSHOTREQUEST']._serialized_end=224
+  _globals['_SNAPSHOTRESPONSE']._serialized_start=226
+  _globals['_SNAPSHOTRESPONSE']._serialized_end=289
+  _globals['_DIFFREQUEST']._serialized_start=291
+  _globals['_DIFFREQUEST']._serialized_end=409
+  _globals['_DIFFRESPONSE']._serialized_start=411
+  _globals['_DIFFRESPONSE']._serialized_end=453
+  _globals['_APPLYPATCHREQUEST']._serialized_start=456
+  _globals['_APPLYPATCHREQUEST']._serialized_end=595
+  _globals['_APPLYPATCHRESPONSE']._serialized_start=597
+  _globals['_APPLYPATCHRESPONSE']._serialized_end=638
+  _globals['_READSNAPSHOTREQUEST']._serialized_start=640
+  _globals['_READSNAPSHOTREQUEST']._serialized_end=716
+  _globals['_READSNAPSHOTRESPONSE']._serialized_start=718
+  _globals['_READSNAPSHOTRESPONSE']._serialized_end=828
+  _globals['_TRACKFILESREQUEST']._serialized_start=831
+  _globals['_TRACKFILESREQUEST']._serialized_end=966
+  _globals['_TRACKFILESRESPONSE']._serialized_start=968
+  _globals['_TRACKFILESRESPONSE']._serialized_end=988
+  _globals['_LISTFILEUSEREQUEST']._serialized_start=990
+  _globals['_LISTFILEUSEREQUEST']._serialized_end=1030
+  _globals['_LISTFILEUSERESPONSE']._serialized_start=1032
+  _globals['_LISTFILEUSERESPONSE']._serialized_end=1143
 # @@protoc_insertion_point(module_scope)

@@ -90,6 +90,7 @@ class SnapshotRequest(_message.Message):
     PATHS_FIELD_NUMBER: _builtins.int
     OPERATION_ID_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    FORGET_EARLIER_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     new_files: Global___NewFiles.ValueType
@@ -98,6 +99,8 @@ class SnapshotRequest(_message.Message):
     """If set, a repeat returns the first result and changes nothing."""
     epoch: _builtins.int
     """See ExecRequest.epoch."""
+    forget_earlier: _builtins.bool
+    """Deletes all other snapshots, and so the earlier contents of files, which a command could read there."""
     @_builtins.property
     def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If given, looks only at these files, which is quicker: the caller knows that nothing else changed."""
@@ -110,10 +113,11 @@ class SnapshotRequest(_message.Message):
         paths: _abc.Iterable[_builtins.str] | None = ...,
         operation_id: _builtins.str = ...,
         epoch: _builtins.int = ...,
+        forget_earlier: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "new_files", b"new_files", "operation_id", b"operation_id", "paths", b"paths", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "forget_earlier", b"forget_earlier", "new_files", b"new_files", "operation_id", b"operation_id", "paths", b"paths", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

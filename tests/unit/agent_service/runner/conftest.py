@@ -13,6 +13,7 @@ from agent_service.settings import AgentSettings
 from agent_service.store.inboxes import InboxMessage
 from agent_service.tools.builtin.control import exit_plan, give_up
 from agent_service.tools.catalog import DEFAULT_TOOLS, ToolCatalog
+from agent_service.workspace.cache.setup_cache import SharedCache
 from tests.unit.agent_service.runner.fakes import FakeJanitor, FakeModels, FakeSandboxes
 from workcell._server.masking import Masker
 from workcell.agent import v1 as pb
@@ -64,6 +65,7 @@ def runner(store, tmp_path):
             prompts=Prompts(None),
             sandboxes=FakeSandboxes(store.leases),
             janitor=FakeJanitor(),
+            setup_cache=SharedCache(settings, store.vault.digest),
             catalog=ToolCatalog([*DEFAULT_TOOLS, give_up, exit_plan], {}, []),
             memory=None,
             operator_rules=[],
