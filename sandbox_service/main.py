@@ -19,6 +19,8 @@ from sandbox_service.egress.upstream import UpstreamProxies
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.metrics import serve_metrics
+from sandbox_service.previews.server import PreviewServer
+from sandbox_service.previews.site import Site, configured_site
 from sandbox_service.settings import SandboxSettings
 from workcell._common.channels import DEFAULT_SANDBOX_ADDRESS
 from workcell._server.gateway import Gateway
@@ -45,8 +47,10 @@ def _prepare(options: argparse.Namespace, stack: ExitStack) -> Service:
     )
     if settings.sandbox_metrics_address:
         serve_metrics(settings.sandbox_metrics_address, plaintext=options.plaintext)
+    site = configured_site(settings)
     instance = stack.enter_context(closing(Instance(settings, ephemeral=options.ephemeral)))
-    return _serve(options, settings, token, DockerDriver(instance, settings), instance, proxies)
+    driver = DockerDriver(instance, settings)
+    return _serve(options, settings, token, driver, instance, proxies, site)
 
 
 @asynccontextmanager
@@ -57,11 +61,13 @@ async def _serve(
     driver: Driver,
     instance: Instance,
     proxies: UpstreamProxies,
+    site: Site | None,
 ) -> AsyncIterator[Addresses]:
     of_host = driver.host_networks if settings.egress_ask_engine else None
     gate = Gate(settings, instance.key_for("the certificate authority"), of_host, proxies)
     run_command = partial(run_request, settings=settings)
     sandboxes = SandboxRegistry(driver, instance, gate, settings, run_command)
+    previews = PreviewServer(sandboxes, instance, site)
     await sandboxes.start()
     try:
         gateway = Gateway(
@@ -69,17 +75,18 @@ async def _serve(
             [
                 SandboxApi(sandboxes, settings),
                 CheckpointApi(),
-                CodeApi(),
+                CodeApi(sandboxes, instance, settings),
                 FileApi(sandboxes),
                 FetchApi(gate),
-                PreviewApi(),
+                PreviewApi(sandboxes, previews, settings),
             ],
             token,
             settings,
         )
-        async with serving(
-            gateway, options.listen, settings, plaintext=options.plaintext
-        ) as address:
+        async with (
+            previews.serving(settings, plaintext=options.plaintext),
+            serving(gateway, options.listen, settings, plaintext=options.plaintext) as address,
+        ):
             yield {"listening": address}
             sandboxes.interrupt()
     finally:

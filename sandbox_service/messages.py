@@ -116,6 +116,7 @@ class Resize(TypedDict):
 class Connect(TypedDict):
     op: Literal["connect"]
     port: int
+    epoch: NotRequired[int]
 
 
 class Perform(TypedDict):

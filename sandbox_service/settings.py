@@ -39,6 +39,11 @@ class SandboxSettings(EgressSettings):
     host_reserve_bytes: NonNegativeInt = 2 * GIB
     total_memory_bytes: PositiveInt | None = None
 
+    preview_address: str | None = None
+    preview_url: str | None = None
+    preview_shared_site: bool = False
+    max_preview_seconds: float = Field(DAY_SECONDS, gt=0, le=365 * DAY_SECONDS)
+
     max_sandboxes: PositiveInt = 128
     sandbox_wait_seconds: float = Field(5, ge=0)
     # None is two sandboxes a pool, or none for an ephemeral instance.

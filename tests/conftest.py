@@ -58,6 +58,14 @@ async def frontend(stack, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+async def browser():
+    from tests.support.browser import chromium
+
+    async with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 async def postgres():
     from tests.support.servers import PostgresServer
 

@@ -1,10 +1,170 @@
-"""The RPC that runs code on a Jupyter kernel."""
+"""The RPC that runs code on a Jupyter kernel, through the kernel server in the sandbox."""
 
+import asyncio
+import hashlib
+import json
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from importlib import resources
+from typing import Any
+
+from sandbox_service import messages, metrics
+from sandbox_service.api import commands
+from sandbox_service.guest import layout
+from sandbox_service.image import kernel_server
+from sandbox_service.instance import Instance
+from sandbox_service.lifecycle import specs
+from sandbox_service.lifecycle.registry import Lease, SandboxRegistry
+from sandbox_service.settings import MIB, SandboxSettings
+from sandbox_service.transport.cell_events import NoServerError, read_events
 from workcell._server.auth import Caller
-from workcell.errors import FailedPreconditionError
+from workcell._server.workdir import workdir_of
+from workcell.errors import FailedPreconditionError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
+
+MAX_CODE_BYTES = MIB
+MAX_OUTPUT_BYTES = 16 * MIB
+# An error, and the notes on what was dropped, come on top of a cell's output.
+OUTPUT_SLACK_BYTES = MIB
+# Past a cell's timeout, the server gets this long for a kernel's start and its end.
+ANSWER_SLACK_SECONDS = kernel_server.START_SECONDS + 2 * kernel_server.INTERRUPT_GRACE_SECONDS
+MAX_START_OUTPUT_BYTES = 8192
+QUOTED_CHARS = 400
+
+_PORT = layout.KERNEL_SERVER_PORT
+_NAME = re.compile(r"[A-Za-z0-9_.-]{0,64}")
+_LANGUAGE = re.compile(r"[A-Za-z0-9_.+#-]{0,64}")
+_NAMES_OF_PYTHON = ("", "py", "python", "python3")
+_SERVER = (resources.files("sandbox_service") / "image" / "kernel_server.py").read_bytes()
+# The default image has an ipykernel for its own Python, which would be the wrong one for another.
+_START_SERVER = f"""
+python=$(command -v python3 || command -v python) || exit {kernel_server.EXIT_NO_KERNEL}
+[ "$python" = /usr/bin/python3 ] && [ -x /opt/jupyter/bin/python ] && python=/opt/jupyter/bin/python
+exec "$python" - "$@"
+"""
 
 
 class CodeApi:
-    def run_code(self, request: pb.RunCodeRequest, caller: Caller) -> None:
-        raise FailedPreconditionError("NOT_ALLOWED", "This service can't run code yet.")
+    def __init__(
+        self, registry: SandboxRegistry, instance: Instance, settings: SandboxSettings
+    ) -> None:
+        self._registry = registry
+        self._instance = instance
+        self._settings = settings
+
+    async def run_code(
+        self, request: pb.RunCodeRequest, caller: Caller
+    ) -> AsyncIterator[pb.RunCodeResponse]:
+        cell = _cell(request, self._settings)
+        lease = await self._registry.find(request.sandbox_id, caller)
+        # Any user in the sandbox can reach the server's port, and so can a preview of it.
+        cell["key"] = self._instance.sign(f"kernels of {lease.sandbox.id}")
+        for is_first_try in (True, False):
+            try:
+                async with aclosing(_run(lease, cell, request.epoch)) as events:
+                    async for event in events:
+                        yield event
+                return
+            except NoServerError:
+                if not is_first_try:
+                    raise _not_started(f"it stopped, or another program has port {_PORT}") from None
+            await self._start_server(lease, cell["key"], request.epoch)
+
+    async def _start_server(self, lease: Lease, key: str, epoch: int) -> None:
+        arguments = [str(_PORT), layout.KERNELS, workdir_of(lease.claim.spec)]
+        settings = self._settings
+        request = pb.ExecRequest(
+            sandbox_id=lease.sandbox.id,
+            argv=["sh", "-c", _START_SERVER, "sh", *arguments],
+            cwd="/",  # or it would import the workspace's own `json.py`
+            env={kernel_server.KEY_VARIABLE: key},
+            stdin=_SERVER,
+            epoch=epoch,
+            max_output_bytes=min(MAX_START_OUTPUT_BYTES, settings.max_output_bytes),
+        )
+        async with aclosing(commands.run_request(lease, request, settings)) as stream:
+            replies = [reply async for reply in stream]
+        ending = replies[-1].exit
+        if ending.code == kernel_server.EXIT_NO_KERNEL:
+            raise FailedPreconditionError(
+                "NO_KERNEL",
+                "This sandbox's Python has no ipykernel, or it has no Python. Use the default "
+                "image, add `ipykernel` to the spec's toolchains, or `pip install ipykernel`.",
+            )
+        if ending.code:
+            said = b"".join(reply.stderr for reply in replies).decode(errors="replace").split()
+            reason = pb.ExitReason.Name(ending.reason)
+            raise _not_started(f"{' '.join(said)[-QUOTED_CHARS:]} ({reason})".strip())
+
+
+async def _run(
+    lease: Lease, cell: dict[str, Any], epoch: int
+) -> AsyncGenerator[pb.RunCodeResponse, None]:
+    connect = messages.Connect(op="connect", port=_PORT, epoch=epoch)
+    line = json.dumps(cell, ensure_ascii=False).encode() + b"\n"
+    most, quiet = MAX_OUTPUT_BYTES + OUTPUT_SLACK_BYTES, cell["timeout"] + ANSWER_SLACK_SECONDS
+    with lease.sandbox.call(connect) as stream, stream.feeding(_without_end(line)):
+        async with aclosing(read_events(stream, most, quiet)) as events:
+            async for event in events:
+                if event.error.reason == pb.CODE_ERROR_REASON_TIMEOUT:
+                    metrics.note_limit_hit(lease.sandbox.id, "TIMEOUT")
+                yield event
+
+
+async def _without_end(data: bytes) -> AsyncIterator[bytes]:
+    """The server takes the end of its input for the caller's hanging up."""
+    yield data
+    await asyncio.Event().wait()
+
+
+def _cell(request: pb.RunCodeRequest, settings: SandboxSettings) -> dict[str, Any]:
+    """The request as the kernel server takes it."""
+    _check(request)
+    language = request.language.lower()
+    what = {
+        "code": request.code.removeprefix("\ufeff"),
+        "language": "python" if language in _NAMES_OF_PYTHON else language,
+        "context": request.context or "default",
+        "restart": request.restart,
+    }
+    timeout, default = specs.seconds(request.timeout), commands.DEFAULT_TIMEOUT_SECONDS
+    cap = "max_output_bytes"
+    return what | {
+        # With the sandbox's id, so that a fork starts with no run_id in use.
+        "id": request.run_id and _digest([request.sandbox_id, request.run_id]),
+        "fingerprint": request.run_id and _digest(what),
+        "offset": request.offset,
+        "timeout": specs.bounded("timeout", timeout, default, settings, "max_timeout_seconds"),
+        cap: int(specs.bounded(cap, request.max_output_bytes, MAX_OUTPUT_BYTES, settings, cap)),
+    }
+
+
+def _check(request: pb.RunCodeRequest) -> None:
+    if len(request.code.encode()) > MAX_CODE_BYTES:
+        raise InvalidArgumentError(
+            "TOO_LARGE", f"code is over {MAX_CODE_BYTES:,} bytes. Put the data in a file."
+        )
+    for is_wrong, message in (
+        (not _NAME.fullmatch(request.context), "context takes up to 64 letters, digits and `._-`."),
+        (not _LANGUAGE.fullmatch(request.language), "language is a name, such as python."),
+        (request.offset and not request.run_id, "offset needs a run_id."),
+        (
+            request.max_output_bytes > MAX_OUTPUT_BYTES,
+            f"max_output_bytes is at most {MAX_OUTPUT_BYTES:,}. Write more to a file.",
+        ),
+    ):
+        if is_wrong:
+            raise InvalidArgumentError("BAD_CELL", message)
+    commands.check_id("run_id", request.run_id)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+
+
+def _not_started(cause: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        "KERNEL_FAILED",
+        f"The sandbox's kernel server did not start: {cause}. Check its Python and its limits.",
+    )

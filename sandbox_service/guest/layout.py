@@ -9,6 +9,7 @@ HOME = "/home/sandbox"
 STATE = "/.workcell/state"
 # Made as the sandbox starts, if its image has files in the workspace.
 IMAGE_MARK = f"{STATE}/from-image"
+KERNELS = f"{STATE}/kernels"
 # Each is a volume on the engine's disk, as the workspace is: a tmpfs would count as memory.
 WRITABLE = (HOME, "/tmp", STATE)
 TOOLCHAINS = "/opt/workcell/toolchains"
@@ -20,6 +21,7 @@ TOOLBOX = f"{TOOLBOX_MOUNT}/ready"
 
 # Above the range from which Linux picks ports, and no well-known program's default.
 PROXY_PORT = 61928
+KERNEL_SERVER_PORT = 61929
 
 
 def tool(name: str) -> list[str]:

@@ -21,6 +21,11 @@ ARG CONDA_CHANNEL=conda-forge
 COPY install_toolchains.py /tmp/
 RUN SSL_CERT_FILE=/tmp/authorities.pem \
     python3 /tmp/install_toolchains.py "$CONDA_CHANNEL" /opt/node nodejs=24
+# RunCode's kernel sees the system's and the user's packages. It has an environment of its own, so
+# that a project can't come to depend on one of its libraries without declaring it.
+RUN python3 -m venv --system-site-packages --without-pip /opt/jupyter \
+    && /opt/jupyter/bin/python -m pip install --quiet --no-cache-dir --cert /tmp/authorities.pem \
+        --only-binary :all: ipykernel==7.4.0
 
 FROM system
 COPY --from=downloads /opt/ /opt/

@@ -118,13 +118,14 @@ class SandboxRegistry:
         claim = SandboxClaim(caller.tenant, "", await self._complete(asked, caller))
         return await self._lease(claim, is_listed=False)
 
-    async def find(self, sandbox_id: str, caller: Caller) -> Lease:
+    async def find(self, sandbox_id: str, caller: Caller | None) -> Lease:
+        """With no caller it finds any tenant's, for one who has shown a signed name of it."""
         if adoption := self._adoptions.get(sandbox_id):
             await asyncio.wait([adoption], timeout=ADOPTION_WAIT_SECONDS)
         if self._is_stopping or sandbox_id in self._adoptions:
             raise interrupted()
         lease = self._leases.get(sandbox_id)
-        if not lease or lease.claim.tenant != caller.tenant:
+        if not lease or (caller and lease.claim.tenant != caller.tenant):
             raise not_found(sandbox_id)
         return lease
 

@@ -38,7 +38,7 @@ _SERVER_ONLY = tuple(
     f"WORKCELL_{name}"
     for name in (
         *("TOKEN", "SANDBOX_TOKEN", "SECRET_KEY", "DATABASE_URL", "TEMPORAL_"),
-        *("TLS_", "SANDBOX_TLS_", "SANDBOX_METRICS_", "AUDIT_"),
+        *("TLS_", "SANDBOX_TLS_", "SANDBOX_METRICS_", "AUDIT_", "PREVIEW_"),
     )
 )
 

@@ -1,0 +1,1 @@
+"""Previews: a browser's way to an HTTP server in a sandbox."""
