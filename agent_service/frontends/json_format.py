@@ -16,6 +16,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 from pydantic.alias_generators import to_snake
 
 from agent_service.proto_values import from_struct
+from workcell._common.fields import is_repeated
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
 
@@ -103,7 +104,7 @@ def from_json(kind: type[M], fields: Any) -> M:
 def _each(field: Any, value: Any, convert: Any) -> Any:
     if (inner := element(field)) is not field:
         return {key: convert(inner, item) for key, item in value.items()}
-    return [convert(field, item) for item in value] if field.is_repeated else convert(field, value)
+    return [convert(field, item) for item in value] if is_repeated(field) else convert(field, value)
 
 
 def _written(camel: bool, field: Any, value: Any) -> Any:
@@ -126,7 +127,7 @@ def _standard(message_type: Any, given: Json) -> Json:
             raise ValueError(f"{name!r} is none of {', '.join([*known, *twins])}")
         if value is None:
             continue
-        shape = dict if element(field) is not field else list if field.is_repeated else object
+        shape = dict if element(field) is not field else list if is_repeated(field) else object
         if not isinstance(value, shape):
             raise ValueError(f"{name} must be {'an object' if shape is dict else 'a list'}")
         value = _each(field, value, _encoded if name in twins else _read)

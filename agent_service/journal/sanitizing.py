@@ -10,6 +10,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 
 from agent_service.model.protocol import AssistantMessage, ToolCall, ToolMessage, UserMessage
 from agent_service.text import head_and_tail, valid_text
+from workcell._common.fields import is_repeated
 from workcell._server.masking import MASK, Masker
 from workcell._server.offloading import INLINE_CHARS, offload
 from workcell.agent import v1 as pb
@@ -36,7 +37,7 @@ def rewrite_strings(message: Message, rewrite: Callable[[str], str]) -> None:
                 else:
                     rewrite_strings(value[key], rewrite)
         elif field.message_type:
-            for item in value if field.is_repeated else [value]:
+            for item in value if is_repeated(field) else [value]:
                 rewrite_strings(item, rewrite)
         elif field.type == field.TYPE_STRING:
             value[:] = [rewrite(item) for item in value]

@@ -14,6 +14,7 @@ from sandbox_service.api.commands import once
 from sandbox_service.guest import frames
 from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.lifecycle.sandbox import LiveSandbox
+from workcell._common.fields import is_repeated
 from workcell._server.auth import Caller
 from workcell._server.paging import check_page_size
 from workcell.errors import InvalidArgumentError, WorkcellError
@@ -182,8 +183,8 @@ def _guest_request(request: Message, has_source: bool) -> messages.Perform:
             continue
         is_unset = field.has_presence and not request.HasField(field.name)
         value: Any = None if is_unset else getattr(request, field.name)
-        fields[field.name] = list(value) if field.is_repeated else value
-        for text in value if field.is_repeated else [value]:
+        fields[field.name] = list(value) if is_repeated(field) else value
+        for text in value if is_repeated(field) else [value]:
             if isinstance(text, str) and ("\0" in text or len(text.encode()) > MAX_TEXT_BYTES):
                 raise InvalidArgumentError(
                     "BAD_FIELD", f"{field.name} takes up to {MAX_TEXT_BYTES} bytes, and no NUL."

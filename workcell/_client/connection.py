@@ -13,6 +13,7 @@ from google.protobuf.duration_pb2 import Duration
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from workcell._common.channels import open_channel
+from workcell._common.fields import is_repeated
 from workcell._common.retries import Metadata, Outage, Request, RetryingConnection, is_outage
 from workcell._common.tracing import trace_headers
 from workcell.errors import (
@@ -50,7 +51,7 @@ def _converted(descriptor: Any, fields: dict[str, Any]) -> dict[str, Any]:
         if not (field := descriptor.fields_by_name.get(name)):
             continue
         inner = field.message_type
-        if field.is_repeated:
+        if is_repeated(field):
             if isinstance(value, str):  # protobuf would split it
                 raise InvalidArgumentError("BAD_REQUEST", f"{name} takes a list, not a string.")
         elif inner is Duration.DESCRIPTOR and isinstance(value, int | float):

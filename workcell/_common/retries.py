@@ -1,5 +1,8 @@
 """gRPC calls that outlast a restart of the service, for the clients and for the agent service."""
 
+# Older releases of grpcio can't subscript their callables' classes.
+from __future__ import annotations
+
 import asyncio
 import time
 from abc import ABC, abstractmethod

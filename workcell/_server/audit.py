@@ -19,6 +19,7 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from workcell._common.fields import is_repeated
 from workcell._server.logs import log
 from workcell._server.masking import Masker, mask_well_known_keys
 from workcell.errors import ConfigurationError
@@ -132,4 +133,4 @@ def _id_fields(kind: Any) -> list[tuple[str, "attrgetter[str]"]]:
 
 
 def _single(kind: Any) -> list[FieldDescriptor]:
-    return [field for field in kind.fields if not field.is_repeated]
+    return [field for field in kind.fields if not is_repeated(field)]

@@ -8,6 +8,7 @@ from typing import Any
 from agent_service.frontends.http.paths import RPCS, SERVICES, is_download
 from agent_service.frontends.http.streams import EVENT_STREAM, OCTET_STREAM
 from agent_service.frontends.json_format import Json, element, text_twin
+from workcell._common.fields import is_repeated
 
 TEXT: Json = {"type": "string"}
 BYTES: Json = {OCTET_STREAM: {"schema": {"type": "string", "format": "binary"}}}
@@ -126,7 +127,7 @@ def _schema(field: Any, each: Json | None = None) -> Json:
     each = each or _single(element(field))
     if element(field) is not field:
         return {"type": "object", "additionalProperties": each}
-    return {"type": "array", "items": each} if field.is_repeated else each
+    return {"type": "array", "items": each} if is_repeated(field) else each
 
 
 def _single(field: Any) -> Json:

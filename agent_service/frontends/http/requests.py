@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection, Request
 from agent_service.frontends.http.middleware import body_pieces
 from agent_service.frontends.http.paths import RPCS
 from agent_service.frontends.json_format import Json, element, from_json, parse_object
+from workcell._common.fields import is_repeated
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
@@ -72,7 +73,7 @@ def _query(method: str, connection: HTTPConnection) -> Json:
         field = known.fields_by_name.get(name) or known.fields_by_camelcase_name.get(name)
         if entry := re.fullmatch(r"(\w+)\[(.*)\]", name):
             maps.setdefault(entry[1], {})[entry[2]] = text
-        elif field and field.is_repeated and element(field) is field:
+        elif field and is_repeated(field) and element(field) is field:
             fields.setdefault(name, []).append(text)
         elif field and field.type == field.TYPE_BOOL:
             fields[name] = _BOOLEANS.get(text, text)
