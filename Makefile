@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-chaos test-cli test-cluster test-compose test-eval test-go test-install test-live test-lowest test-peers test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-compose test-eval test-go test-install test-live test-lowest test-peers test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -138,6 +138,9 @@ test-recipes: images
 test-projects: images
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/projects
 
+test-branches: images
+	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/branches
+
 test-verdicts: images
 	$(PYTEST) $(PARALLEL) -m slow tests/integration/verification
 
@@ -173,7 +176,7 @@ bench: install .tools/peers .tools/mini-swe-agent
 	$(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
 
 eval: install
-	@$(WITH_DOCKER) $(BIN)/python -m evals $(TASKS)
+	@$(WITH_DOCKER) $(BIN)/python -m evals $(TASKS) $(addprefix --strategy ,$(STRATEGIES))
 
 .tools/eslint/installed:
 	command -v npm >/dev/null || scripts/debian-packages nodejs npm

@@ -41,6 +41,11 @@ def has_setup(request: pb.RunTaskRequest) -> bool:
     return bool(request.setup or request.detect_setup)
 
 
+def models_of(request: pb.RunTaskRequest) -> list[str]:
+    """Those to try in turn. An empty name stands for the service's primary."""
+    return list(request.model.escalation) or [request.model.primary]
+
+
 def secrets_of(request: pb.RunTaskRequest) -> list[str]:
     secrets = [*request.secrets, *request.setup_secrets.values()]
     if credential := request.workspace.git.credential:

@@ -25,6 +25,12 @@ def bullets(commands: Iterable[str]) -> str:
     return "\n".join(f"- `{command}`" for command in commands)
 
 
+def fenced(text: str) -> str:
+    """As a block of Markdown that the text itself can't close."""
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
 def without_instruction_tags(text: str) -> str:
     """For what a user message quotes: there, the model takes that tag for the project's word."""
     return re.sub(rf"<(?=\s*+/?\s*+{INSTRUCTIONS_TAG})", "&lt;", text, flags=re.IGNORECASE)

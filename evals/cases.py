@@ -13,7 +13,7 @@ CHECK_SECONDS = 60
 
 _PATCH_FILE = ".outcome.patch"
 _PASSED = b"the check ran to its end\n"
-_SCRIPT = """
+_HELPERS = """\
 import subprocess
 from pathlib import Path
 
@@ -25,7 +25,8 @@ def raises(kind, function, *arguments):
         function(*arguments)
     except kind:
         return True
-
+"""
+_SCRIPT = """{helpers}
 last_line = {last_line!r}
 {check}
 print({passed!r}, end="")
@@ -33,7 +34,7 @@ print({passed!r}, end="")
 
 
 class Case(BaseModel):
-    """The agent is given the goal and the files, and nothing else."""
+    """The agent is given the goal and the files, and in a comparison the visible check."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -42,15 +43,23 @@ class Case(BaseModel):
     goal: str
     files: dict[str, bytes]
     check: str
+    visible_check: str = ""
+    """A weaker one, so that passing it does not amount to passing `check`."""
     patch: bytes = b""
     answer: str = ""
+
+    @property
+    def visible_command(self) -> str:
+        return f"python3 - <<'END'\n{_HELPERS}\n{self.visible_check}END"
 
     async def fault_in(self, sandboxes: SandboxClient, patch: bytes, answer: str) -> str:
         """Empty if the check passes, in a fresh sandbox with the patch applied."""
         if self.kind == "question" and patch:
             return "it changed files"
         last_line = answer.strip().rpartition("\n")[2].strip(" `*.")
-        script = _SCRIPT.format(last_line=last_line, check=self.check, passed=_PASSED.decode())
+        script = _SCRIPT.format(
+            helpers=_HELPERS, last_line=last_line, check=self.check, passed=_PASSED.decode()
+        )
         applying = f"git apply {_PATCH_FILE} && " if patch else ""
         ran = await sandboxes.run(
             f"{applying}rm {_PATCH_FILE} && python3 -",

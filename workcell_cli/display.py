@@ -7,8 +7,10 @@ same lines. On a terminal, the live deltas pass through a small area below those
 import json
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -34,6 +36,7 @@ _MARKS = {
     pb.PLAN_STEP_STATE_DONE: "x",
     pb.PLAN_STEP_STATE_DROPPED: "-",
 }
+_BRANCH_STYLES = ("blue", "magenta", "green", "yellow")
 _READING_TOOLS = ("read_file", "list_dir", "glob", "grep")
 _DIFF_STYLES = {"diff ": "bold", "+++ ": "bold", "--- ": "bold", "+": "green", "-": "red"}
 _DIFF_STYLES |= {"@@": "cyan", "index ": "dim"}
@@ -74,14 +77,24 @@ class _Console(Console):
         raise BrokenPipeError  # where rich would exit
 
 
+@dataclass
+class _Progress:
+    """Of a task, or of one of its branches."""
+
+    deltas: str = ""
+    has_sandbox: bool = False
+    has_answered: bool = False
+
+
 class Display:
     def __init__(self, *, as_json: bool = False) -> None:
         self._as_json = as_json
         self._console = _Console(highlight=False, soft_wrap=True)
         self._spinner = Spinner("dots", style="cyan")
-        self._deltas = ""
+        self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
+        self._branch = 0  # of the event that is being shown
         self._answer = ""
-        self._is_continued = self._has_sandbox = self._has_answered = False
+        self._is_continued = False
         self._live = Live(
             console=self._console,
             get_renderable=self._live_area,
@@ -111,18 +124,24 @@ class Display:
             self._live.start()
 
     def show(self, event: pb.Event) -> None:
+        progress = self._progress[event.branch]
         if self._as_json:
             print(to_json(event), flush=True)
         elif not event.sequence:
             delta = event.text_delta.text + event.tool_output.text
-            earlier = "" if event.text_delta.first else self._deltas
-            self._deltas = (earlier + delta)[-LIVE_CHARACTERS:]
+            earlier = "" if event.text_delta.first else progress.deltas
+            progress.deltas = (earlier + delta)[-LIVE_CHARACTERS:]
         else:
-            self._deltas = ""
-            self._show_stored(event)
+            progress.deltas, self._branch = "", event.branch
+            self._show_stored(event, progress)
+            self._branch = 0
 
     def say(self, text: str, style: str = "") -> None:
-        self._console.print(Text(readable(text), style=style))
+        lines = [readable(text)]
+        if self._branch:  # Branches' lines are mixed, so each says whose it is.
+            lines = lines[0].strip("\n").split("\n")
+        for line in lines:
+            self._console.print(Text.assemble(_label(self._branch), (line, style)))
 
     def diff(self, diff: str, max_lines: int | None = DIFF_LINES) -> None:
         lines = literal(diff.replace("\r\n", "\n")).removesuffix("\n").split("\n")
@@ -160,19 +179,22 @@ class Display:
             facts.insert(0, f"{count(len(patch.changed_files), 'file')} changed")
         succeeded = result.status == pb.TASK_STATUS_SUCCEEDED
         self.say(f"\n{verdict}: {', '.join(facts)}", "bold green" if succeeded else "bold red")
+        if len(result.usage_by_model) > 1:
+            for model, usage in sorted(result.usage_by_model.items()):
+                self.say(f"    {model}: {describe_usage(usage)}", "dim")
         if result.unverified_reason:
             self.say(result.unverified_reason, "yellow")
         if result.status == pb.TASK_STATUS_FAILED:
             self.say(f"{result.error.reason}: {result.error.message}", "red")
 
-    def _show_stored(self, event: pb.Event) -> None:
+    def _show_stored(self, event: pb.Event, progress: _Progress) -> None:
         match event.WhichOneof("kind"):
             case "started":
                 self._is_continued = bool(event.started.continue_task_id)
-                self._has_sandbox = self._has_answered = False
+                self._progress.clear()
                 self.say(f"Task {event.task_id} on {event.started.model}", "dim")
             case "model_turn":
-                self._answer, self._has_answered = event.model_turn.text, True
+                self._answer, progress.has_answered = event.model_turn.text, True
                 if self._answer.strip():
                     self.say(f"\n{self._answer.strip()}")
             case "model_retry":
@@ -180,7 +202,7 @@ class Display:
                 then = f"; trying {retry.next_model}" if retry.next_model else ""
                 self.say(_clip(f"{retry.model} failed ({retry.reason}){then}"), "yellow")
             case "tool_call":
-                call, self._has_answered = event.tool_call, False
+                call, progress.has_answered = event.tool_call, False
                 summary = _describe_call(call.name, MessageToDict(call.input))
                 step = f"{'sub-agent ' if event.parent_call_id else ''}{call.step}"
                 self.say(literal(_abridge(f"[{step}] {summary}")), "bold cyan")
@@ -199,9 +221,11 @@ class Display:
                 self.say(f"Summarised {count(event.compacted.messages_replaced, 'message')}", "dim")
             case "sandbox_changed":
                 is_ready = event.sandbox_changed.state == pb.SANDBOX_STATE_READY
-                if self._has_sandbox and not is_ready:
+                if event.sandbox_changed.state == pb.SANDBOX_STATE_RELEASED:
+                    self.say("Gave up its sandbox, to make room for a fresh one", "dim")
+                elif progress.has_sandbox and not is_ready:
                     self.say("The sandbox was lost, and will be rebuilt", "yellow")
-                self._has_sandbox = is_ready
+                progress.has_sandbox = is_ready
             case "setup_detected":
                 self._detected(event.setup_detected)
             case "setup_cache":
@@ -209,11 +233,11 @@ class Display:
             case "setup":
                 self._command_run("Set-up", event.setup)
                 # Before the first turn, the task's error has the output, and in a call its result.
-                if self._has_answered and not event.setup.passed:
+                if progress.has_answered and not event.setup.passed:
                     self._output(event.setup.output)
             case "service":
                 self._command_run("Service", event.service)
-                if self._has_answered and not event.service.passed:
+                if progress.has_answered and not event.service.passed:
                     self._output(event.service.output)
             case "check":
                 self._check(event.check)
@@ -225,19 +249,36 @@ class Display:
                 self.say(f"Pushed {event.push.commit} to {event.push.branch}", "green")
             case "attempt_started":
                 attempt = event.attempt_started
-                self.say(
-                    f"Attempt {attempt.attempt}, after {attempt.previous_error.reason}", "bold"
-                )
+                model = f" on {attempt.model}" if attempt.model else ""
+                reason = attempt.previous_error.reason
+                self.say(f"Attempt {attempt.attempt}{model}, after {reason}", "bold")
+            case "branch_started":
+                progress.has_sandbox = True
+                self.say(_abridge(f"Plan: {event.branch_started.plan}"), "bold")
+            case "branch_ended":
+                self._branch_ended(event.branch_ended)
+            case "branch_chosen":
+                self._answer = ""  # the result shows the chosen one's again
+                self.say(f"Going on with branch {event.branch_chosen.branch}", "bold")
             case "finished":
                 result = event.finished.result
                 self.result(result, result.turn_patch if self._is_continued else result.patch)
+
+    def _branch_ended(self, ended: pb.BranchEnded) -> None:
+        if ended.verified:
+            self.say("Verified", "bold green")
+        elif ended.HasField("error"):
+            cause = ended.error.message.partition("\n")[0]
+            self.say(_clip(f"{ended.error.reason}: {cause}"), "yellow")
+        else:
+            self.say("Changed nothing", "yellow")
 
     def _tool_result(self, result: pb.ToolResult) -> None:
         if result.error:
             self._output(result.error, "red")
         elif result.name in _READING_TOOLS:
             self._output(count(len(result.output.splitlines()), "line"))
-        elif result.name != "todo_write":  # its `plan` event says it better
+        elif result.name not in ("todo_write", "propose_plans"):  # later events say it better
             self._output(result.output)
 
     def _detected(self, setup: pb.DetectedSetup) -> None:
@@ -280,9 +321,19 @@ class Display:
             self.say("    " + _abridge(text).replace("\n", "\n    "), style)
 
     def _live_area(self) -> Group:
-        lines = readable(self._deltas).splitlines()[-LIVE_LINES:]
-        width = self._console.width - 1
-        return Group(*(Text(line[-width:], style="dim") for line in lines), self._spinner)
+        # A copy, since another thread draws this.
+        live = {n: each.deltas for n, each in sorted(self._progress.copy().items()) if each.deltas}
+        shown = []
+        for branch, deltas in live.items():
+            width = self._console.width - 1 - len(_label(branch))
+            for line in readable(deltas).splitlines()[-max(LIVE_LINES // len(live), 1) :]:
+                shown.append(Text.assemble(_label(branch), (line[-width:], "dim")))
+        return Group(*shown, self._spinner)
+
+
+def _label(branch: int) -> Text:
+    style = _BRANCH_STYLES[(branch - 1) % len(_BRANCH_STYLES)]
+    return Text(f"branch {branch} | " if branch else "", style)
 
 
 def _describe_tests(tests: pb.TestChanges) -> str:
@@ -303,6 +354,8 @@ def _describe_call(name: str, arguments: dict[str, Any]) -> str:
         return f"$ {arguments.get('command', '')}"
     if name == "execute" and isinstance(arguments.get("argv"), list):
         return f"$ {shlex.join(map(str, arguments['argv']))}"
+    if name == "propose_plans":
+        return name
     subjects = [str(arguments[key]) for key in ("pattern", "path") if key in arguments]
     return f"{name} {' '.join(subjects) or json.dumps(arguments, ensure_ascii=False)}"
 

@@ -59,6 +59,8 @@ class Follower:
         needed = event.input_needed
         if needed.kind != pb.INPUT_KIND_APPROVAL or self._stop.requested.is_set():
             return
+        if needed.branch and not await self._is_pending(event.task_id, needed):
+            return
         answer: Answer = {"deny": "Nobody is there to approve this."}
         if needed.name in self._always_allowed:
             answer = {"approve": True}
@@ -72,6 +74,11 @@ class Follower:
         with suppress(AlreadyExistsError, FailedPreconditionError):  # settled meanwhile
             await self._client.answer(event.task_id, needed.call_id, **answer)
 
+    async def _is_pending(self, task_id: str, needed: pb.InputNeeded) -> bool:
+        """While a person read an earlier question, another branch may have won."""
+        pending = (await self._client.get(task_id)).pending_inputs
+        return any(each.call_id == needed.call_id for each in pending)
+
     async def _ask(self, needed: pb.InputNeeded, display: Display) -> Answer:
         from prompt_toolkit import PromptSession  # slow to import, and most runs never ask
         from prompt_toolkit.input.typeahead import clear_typeahead
@@ -81,7 +88,8 @@ class Follower:
         # What was typed before the question was shown is no answer to it.
         clear_typeahead(session.input)
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        question = literal(f"Allow? y(es), n(o), a(lways {needed.name}), or say why not: ")
+        whom = f" branch {needed.branch}" if needed.branch else ""
+        question = literal(f"Allow{whom}? y(es), n(o), a(lways {needed.name}), or say why not: ")
         while not (reply := (await session.prompt_async(question, handle_sigint=False)).strip()):
             pass
         if reply.lower() in ("a", "always"):

@@ -39,12 +39,21 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
     add("--no-protect", action="store_true", help="make all tests editable")
     parser.add_sandbox()
     add("--mode", choices=MODES, default=default_mode, help="what runs unasked (%(default)s)")
-    add("--model", default="", help="the model to ask first")
+    models = parser.add_mutually_exclusive_group().add_argument
+    models("--model", default="", help="the model to ask first")
+    models(
+        "--escalation",
+        action="extend",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        metavar="MODEL,MODEL",
+        help="models to try in turn, cheapest first",
+    )
     parser.add_list("--tool", metavar="NAME", help="offer these tools instead of the default set")
     add("--context", default="", metavar="TEXT", help="background for the model")
     add("--memory", default="", metavar="NAME", help="a memory space, on the --server")
     add("--attempts", type=positive, metavar="N", help="tries, until one is verified (1)")
-    add("--max-steps", type=positive, metavar="N", help="model turns (100)")
+    add("--branches", type=positive, metavar="N", help="plans to try at the same time (1)")
+    add("--max-steps", type=positive, metavar="N", help="model turns (100 a branch and model)")
     add("--max-cost", type=float, metavar="USD", help="what the task may spend (5)")
     parser.add_pairs("--label", help="for finding the task on a server")
     parser.add_server(PRIVATE_UNLESS_NAMED)
@@ -63,7 +72,7 @@ def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
         context=options.context,
         memory=options.memory,
         tools=options.tool,
-        model={"primary": options.model},
+        model={"primary": options.model, "escalation": options.escalation},
         budget={"max_steps": options.max_steps, "max_cost_usd": options.max_cost},
         sandbox=sandbox_spec(options),
         setup=options.setup,
@@ -80,6 +89,7 @@ def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
         no_default_protected_paths=options.no_protect,
         permission_mode=MODES[options.mode],
         attempts=options.attempts,
+        branches=options.branches,
         labels=dict(options.label),
     )
 

@@ -17,7 +17,7 @@ from agent_service.model.image_headers import image_type
 from agent_service.model.protocol import Image, ToolSpec, UserMessage, without_reasoning
 from agent_service.model.stored import decode, encode
 from agent_service.proto_values import from_struct
-from agent_service.request_rules import check_id, has_setup, require, secrets_of
+from agent_service.request_rules import check_id, has_setup, models_of, require, secrets_of
 from agent_service.runner import facts
 from agent_service.runner.model_turn import model_request
 from agent_service.runner.run import Services
@@ -40,6 +40,10 @@ _MODE_NOTES = {
         "submit the plan with exit_plan."
     ),
 }
+_BRANCHES_NOTE = (
+    "Plan first. Study the workspace, then call propose_plans with {count} plans that differ in "
+    "their approach or in the cause that they assume. Until then you can only read."
+)
 _BY_FILE = "files:"
 
 
@@ -105,7 +109,8 @@ class Admission:
         initial.trace = trace_headers()
         await validate(request)
         files, request = request.workspace.files, await offload(_without_files, request)
-        await self._check_models(request)
+        for model in models_of(request):
+            await self._check_model(request, model)
         masker = await offload(self._services.masker.including, secrets_of(request))
         await self._open_conversation(tenant, request, initial, masker)
 
@@ -127,7 +132,7 @@ class Admission:
         started = pb.Started(
             goal=await offload(masker.text, request.goal),
             tools=[spec.name for spec in initial.tools],
-            model=request.model.primary or self._services.models.primary,
+            model=models_of(request)[0] or self._services.models.primary,
             continue_task_id=parent_id,
         )
         event = pb.Event(task_id=task_id, sequence=1, started=started)
@@ -151,8 +156,8 @@ class Admission:
             draft_ids=[request.workspace.artifact_id] if asked.workspace.files else [],
         )
 
-    async def _check_models(self, request: pb.RunTaskRequest) -> None:
-        models, probe = self._services.models, model_request(request)
+    async def _check_model(self, request: pb.RunTaskRequest, model: str) -> None:
+        models, probe = self._services.models, model_request(request, model=model)
         await models.check(probe)
         require(
             not request.budget.HasField("max_cost_usd") or await models.priced(probe),
@@ -160,7 +165,7 @@ class Admission:
             "budget.max_tokens instead.",
             "PRICE_UNKNOWN",
         )
-        primary = request.model.primary or models.primary
+        primary = model or models.primary
         require(
             not request.images or await models.can_see(primary),
             f"The model {primary} can't see images. Choose one that can.",
@@ -248,7 +253,9 @@ def _briefing(request: pb.RunTaskRequest, initial: InitialState, recalled: str) 
                 else "."
             )
         )
-    if not (initial.plan_approved and request.permission_mode == pb.PERMISSION_MODE_PLAN):
+    if request.branches > 1:
+        parts.append(_BRANCHES_NOTE.format(count=request.branches))
+    elif not (initial.plan_approved and request.permission_mode == pb.PERMISSION_MODE_PLAN):
         parts.append(_MODE_NOTES.get(request.permission_mode, ""))
     if request.HasField("output_schema"):
         parts.append(

@@ -22,6 +22,7 @@ _NEVER_INHERITED = (
 )
 _MERGED_BY_FIELD = ("model", "budget", "publish")
 _ENVIRONMENT = ("sandbox", "setup", "detect_setup", "services")
+_ENDINGS = ("finished", "branch_ended")
 SAVE_WAITS_SECONDS = (0.1, 0.4, 1, 2)
 MAX_INCLUDED_COMMITS = 200
 
@@ -49,6 +50,9 @@ def inherit(parent: pb.RunTaskRequest, child: pb.RunTaskRequest) -> pb.RunTaskRe
         _leave_base(merged, child.workspace)
     if merged.HasField("publish"):
         merged.publish.ClearField("message")  # like the goal, it is about one task
+    if child.model.primary or child.model.escalation:  # either takes the place of both
+        merged.model.ClearField("primary")
+        merged.model.ClearField("escalation")
     merged.MergeFrom(child)
     if child.HasField("publish") and not child.publish.ByteSize():
         merged.ClearField("publish")
@@ -149,20 +153,29 @@ async def initial_state_after(
 
 
 async def _state_at(store: Store, task_id: str, last: int) -> State:
-    """Its `unsaved` names the calls whose changes may be missing."""
-    state, lost = State(InitialState()), False
+    """Its `unsaved` names the calls whose changes may be missing.
+
+    If that event is a branch's, so is the state.
+    """
+    whole = state = State(InitialState())
+    branch, lost = 0, False
     async for event, metadata in replay(store.events, task_id):
         if metadata.origin:
-            state = State(metadata.origin)
-        if event.sequence <= last or event.WhichOneof("kind") in ("cloned", "rebased"):
-            state.apply(event, metadata)
-        elif event.HasField("attempt_started"):
+            whole = State(metadata.origin)
+        kind = event.WhichOneof("kind")
+        if event.sequence <= last or kind in ("cloned", "rebased"):
+            whole.apply(event, metadata)
+            branch = event.branch
+            state = whole.forks[branch] if branch else whole
+        elif kind in ("attempt_started", "branch_chosen"):
             break
+        elif event.branch != branch:
+            continue
         elif event.HasField("files_changed") and metadata.through <= last:
             # A step's changes are stored a moment after its result, during the model's turn.
             state.apply_files(event, metadata)
         elif event.HasField("sandbox_changed"):
             lost = True
-        elif not lost and (metadata.changed_paths is not None or event.HasField("finished")):
+        elif not lost and (metadata.changed_paths is not None or kind in _ENDINGS):
             state.unsaved = {}  # a save came before this, and found no change
     return state

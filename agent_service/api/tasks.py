@@ -129,7 +129,8 @@ class TasksApi:
         await self._check_unused(request.task_id, request.request_id, message.key)
         if not await self._post(request.task_id, message):
             raise AlreadyExistsError(
-                "ALREADY_ANSWERED", "This call has another answer already, or its wait expired."
+                "ALREADY_ANSWERED",
+                "This call has another answer already, or its wait expired, or its branch ended.",
             )
         return pb.AnswerToolCallResponse()
 

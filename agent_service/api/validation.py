@@ -37,6 +37,8 @@ MAX_PATH_BYTES = 4096
 MAX_PATH_DEPTH = 200
 MAX_IMAGES = 20
 MAX_TRIES = 100
+MAX_BRANCHES = 8
+MAX_MODELS = 8
 MAX_DURATION_SECONDS = 30 * 24 * 3600
 _LISTS = """tools client_tools protected_paths editable_paths permission_rules secrets setup_secrets
     credentials variables fetch_allowed_hosts setup_allowed_hosts sandbox.allowed_hosts
@@ -91,6 +93,7 @@ def _check_fields(request: pb.RunTaskRequest) -> None:
         check_size(name, getattr(request, name))
         PathPatterns(getattr(request, name), workdir_of(request.sandbox))
     _check_numbers(request)
+    _check_strategy(request)
     _check_commands(request)
     _check_workspace(request.workspace)
     if request.HasField("publish"):
@@ -123,7 +126,7 @@ def _check_sizes(request: pb.RunTaskRequest) -> None:
         "setup_allowed_hosts": request.setup_allowed_hosts,
         "credentials": (text for each in credentials for text in (each.host, each.header)),
         "template": [request.template],
-        "model": [request.model.primary, request.model.fallback],
+        "model": [request.model.primary, request.model.fallback, *request.model.escalation],
         "workspace": [request.workspace.artifact_id, git.url, git.ref],
     }
     for name, texts in names.items():
@@ -153,7 +156,25 @@ def _check_numbers(request: pb.RunTaskRequest) -> None:
         require(0 <= seconds <= MAX_DURATION_SECONDS, f"{name} must be from 0 to 30 days.")
     for name in ("attempts", "max_check_rounds"):
         require(getattr(request, name) <= MAX_TRIES, f"{name} may be {MAX_TRIES} at most.")
+
+
+def _check_strategy(request: pb.RunTaskRequest) -> None:
     require(request.attempts <= 1 or request.checks, "attempts needs checks to judge them by.")
+    require(request.branches <= MAX_BRANCHES, f"branches may be {MAX_BRANCHES} at most.")
+    if request.branches > 1:
+        require(request.checks, "branches needs checks to judge them by.")
+        require(
+            request.permission_mode != pb.PERMISSION_MODE_READ_ONLY,
+            "In READ_ONLY mode no branch could change anything. Set branches to 1.",
+        )
+    models = request.model.escalation
+    at_most("model.escalation", models, MAX_MODELS)
+    require(all(name.strip() for name in models), "A name in model.escalation is empty.")
+    require(
+        not (models and request.model.primary),
+        "Give model.primary or model.escalation, and not both. The first model of the escalation "
+        "is the one that is asked first.",
+    )
 
 
 def _check_commands(request: pb.RunTaskRequest) -> None:

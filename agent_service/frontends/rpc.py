@@ -96,7 +96,8 @@ class RpcClient(ABC):
         async with aclosing(self.stream("WatchTask", request)) as replies:
             async for reply in replies:
                 if line := _describe(reply.event):
-                    yield reply.event, line[:PROGRESS_CHARS]
+                    whose = f"Branch {reply.event.branch}: " if reply.event.branch else ""
+                    yield reply.event, (whose + line)[:PROGRESS_CHARS]
                 if reply.event.HasField("input_needed"):  # noqa: SIM102
                     if (await self.task(task.id)).pending_inputs:  # or it has been answered since
                         return
@@ -146,4 +147,8 @@ def _describe(event: pb.Event) -> str:
         case "check":
             run = event.check.run
             return f"Check {'passed' if run.passed else 'failed'}: {run.command}"
+        case "branch_started":
+            return event.branch_started.plan
+        case "attempt_started":
+            return f"Attempt {event.attempt_started.attempt}, on {event.attempt_started.model}"
     return ""

@@ -17,6 +17,7 @@ from agent_service.model.protocol import (
 )
 from agent_service.model.tokens import estimate_tokens
 from agent_service.proto_values import to_value
+from agent_service.request_rules import models_of
 from workcell.agent import v1 as pb
 
 _STEP_STATES = {
@@ -56,6 +57,10 @@ class Conversation:
     sub_agent: SubAgent | None = None
     context: Context = field(default_factory=dict)
     plan: pb.Plan = field(default_factory=pb.Plan)
+    tier: int = 0
+    """Its model's place in `model.escalation`."""
+    plans: list[str] = field(default_factory=list)
+    """Those that it has proposed, until the task goes on with one branch."""
     calls: list[CallState] = field(default_factory=list)
     """Empty again once all have their results."""
     answer: str | None = None
@@ -70,11 +75,15 @@ class Conversation:
     _counted: tuple[int, int] = (0, 0)
 
     def model(self, request: pb.RunTaskRequest) -> str:
-        return self.sub_agent.model if self.sub_agent else request.model.primary
+        return self.sub_agent.model if self.sub_agent else models_of(request)[self.tier]
 
     def add_user_message(self, text: str) -> None:
         self.messages.append(UserMessage(text))
         self.answer = None
+
+    def add_to_goal(self, text: str) -> None:
+        """No summary replaces it."""
+        self.goal = "\n\n".join(filter(None, [self.goal, text]))
 
     def add_to_last_message(self, text: str) -> None:
         if text:

@@ -1,11 +1,14 @@
 """Appends to a task's journal, which is the only way in which its state changes."""
 
 import asyncio
+import copy
 import time
 from collections.abc import AsyncGenerator, AsyncIterable
+from typing import Self
 
 from google.protobuf.json_format import MessageToJson
 
+from agent_service.journal.branches import has_ended
 from agent_service.journal.hub import Hub
 from agent_service.journal.metadata import FROM_CALLER, EventMetadata
 from agent_service.journal.sanitizing import MAX_REPLY_BYTES, clip_event, mask
@@ -52,12 +55,20 @@ class Journal:
         self.masker = masker
         self.resumed_at = state.sequence
         """Events up to this one were written by earlier workers."""
+        self.branch = 0
+        self._whole = state
         self._store = store
         self._hub = hub
         self._sealed = sealed
         self._clock_zero = time.monotonic() - state.elapsed
         self._writing = asyncio.Lock()
         self._confirmed_at = 0.0
+
+    def of_branch(self, number: int) -> Self:
+        """The same journal, with that branch's state, and with its number on each event."""
+        view = copy.copy(self)
+        view.branch, view.state = number, self.state.forks[number]
+        return view
 
     async def append(
         self, event: pb.Event, metadata: EventMetadata | None = None, ending: Ending | None = None
@@ -86,8 +97,9 @@ class Journal:
         async with self._writing:
             if metadata.key and metadata.key in self.state.keys:
                 return
+            assert not (self.branch and has_ended(self.state.branches[self.branch]))
             self._stamp(event)
-            event.sequence = self.state.sequence + 1
+            event.sequence = self._whole.sequence + 1
             if event.HasField("model_turn"):  # numbered here, as sub-agents' turns end in any order
                 event.model_turn.step = self.state.spending.steps + 1
             metadata.elapsed = time.monotonic() - self._clock_zero
@@ -100,7 +112,7 @@ class Journal:
             now = time.time()
             await self._store.events.append(self.claim, stored(event, metadata), ending)
             self._confirmed_at = now
-            self.state.apply(event, metadata)
+            self._whole.apply(event, metadata)
             self._hub.publish(event, after=event.sequence - 1)
             observe(event, metadata.elapsed)
 
@@ -112,7 +124,7 @@ class Journal:
     def publish_live(self, event: pb.Event) -> None:
         """Sends a live event, which the caller has masked."""
         self._stamp(event)
-        self._hub.publish(event, after=self.state.sequence)
+        self._hub.publish(event, after=self._whole.sequence)
 
     async def store_artifact(self, content: bytes | AsyncIterable[bytes]) -> str:
         """Stores an artifact of this task."""
@@ -126,5 +138,5 @@ class Journal:
         return self._store.artifacts.read(self.claim.tenant, artifact_id, start, end)
 
     def _stamp(self, event: pb.Event) -> None:
-        event.task_id = self.claim.task_id
+        event.task_id, event.branch = self.claim.task_id, self.branch or event.branch
         event.time.FromNanoseconds(time.time_ns())

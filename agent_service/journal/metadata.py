@@ -22,6 +22,7 @@ Topic = Literal[
     "conflict",
     "checks",
     "tests",
+    "plans",
 ]
 """What a message to the agent is about. A caller's own message is stored as `letter`."""
 FROM_CALLER: Topic = "letter"
@@ -54,6 +55,17 @@ class AttachedSandbox(BaseModel):
     """The task that this one continues left it, and it is yet to be taken over."""
     patched_setup: bool = False
     """Its setup ran on the agent's changes, and so must that of any sandbox that replaces it."""
+
+
+class ForkSource(BaseModel):
+    """The checkpoint that branches start from. `AttachedSandbox` explains the other fields."""
+
+    checkpoint_id: str
+    base: str
+    snapshot: str
+    patched_setup: bool
+    is_untouched: bool
+    """If so, a branch's changes apply to it, and it can also replace a sandbox that was lost."""
 
 
 class SetupRecord(BaseModel):
@@ -238,7 +250,12 @@ class EventMetadata(BaseModel):
     cached_setup: CachedSetup | None = None
     detection: Detection | None = None
     briefing: str = ""
-    """More of the task's first message, which is known only once there is a sandbox."""
+    """More of the task's first message, which is known only once there is a sandbox. For a new
+    attempt or a branch, what it is told as it starts."""
+    tier: int = 0
+    """A new attempt's place in `model.escalation`."""
+    plans: list[str] = []
+    fork_source: ForkSource | None = None
     context_digest: str = ""
     gave_up: str = ""
     rebase: Rebase | None = None

@@ -26,16 +26,26 @@ def max_seconds(budget: pb.Budget) -> float:
     return budget.max_duration.ToTimedelta().total_seconds() or DEFAULT_MAX_SECONDS
 
 
+def max_steps(request: pb.RunTaskRequest) -> int:
+    ways = max(request.branches, 1) * max(len(request.model.escalation), 1)
+    return request.budget.max_steps or DEFAULT_MAX_STEPS * ways
+
+
 class Spending:
     def __init__(self) -> None:
         self.steps = 0
+        self.turns_under_way = 0
+        """Sub-agents and branches ask the model at once, and each such turn counts as a step."""
         self.total = Usage()
         self.by_tool: defaultdict[str, Usage] = defaultdict(Usage)
+        self.by_model: defaultdict[str, Usage] = defaultdict(Usage)
         self._known_cost = 0.0
         self._unpriced_tokens = 0
 
-    def add(self, usage: Usage, tools: Sequence[str] = ()) -> None:
+    def add(self, usage: Usage, tools: Sequence[str] = (), model: str = "") -> None:
         self.total += usage
+        if model:
+            self.by_model[model] += usage
         if usage.cost_usd is None:
             self._unpriced_tokens += usage.prompt_tokens + usage.completion_tokens
         else:
@@ -49,10 +59,10 @@ class Spending:
                 None if usage.cost_usd is None else usage.cost_usd / len(tools),
             )
 
-    def check(self, budget: pb.Budget, turns_under_way: int) -> None:
+    def check(self, request: pb.RunTaskRequest) -> None:
         """Raises unless one more model call is within the budget."""
-        steps = budget.max_steps or DEFAULT_MAX_STEPS
-        if self.steps + turns_under_way >= steps:
+        budget, steps = request.budget, max_steps(request)
+        if self.steps + self.turns_under_way >= steps:
             raise over_budget("max_steps", f"{steps} steps")
         cost = budget.max_cost_usd if budget.HasField("max_cost_usd") else DEFAULT_MAX_COST_USD
         if self._known_cost >= cost and self._known_cost:

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import AsyncGenerator
+from copy import deepcopy
+from typing import NamedTuple
 
 from google.protobuf.json_format import ParseDict
 
+from agent_service.journal.branches import count_event, new_branch
 from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.metadata import (
     FROM_CALLER,
@@ -12,6 +15,7 @@ from agent_service.journal.metadata import (
     Context,
     ContextEntry,
     EventMetadata,
+    ForkSource,
     InitialState,
     PastResult,
     PlannedCommit,
@@ -28,6 +32,7 @@ from workcell.agent import v1 as pb
 BASELINE = "baseline"
 PLAN_APPROVAL = "exit_plan"
 """A successful result of this name is how a journal records that the plan was approved."""
+MAX_LESSONS = 3
 REBUILT = (
     "Your sandbox was replaced. The new one has the workspace with your changes, and the set-up "
     "has run again. Missing now: running processes, anything outside the workspace, changes to "
@@ -50,7 +55,18 @@ async def replay(
         after = page[-1].event.sequence
 
 
+class Tier(NamedTuple):
+    """How far a task has come through `model.escalation`."""
+
+    number: int = 0
+    attempts: int = 1
+    """On this model, with the present one."""
+    steps_before: int = 0
+
+
 class State:
+    """A branch has a copy of its own, which shares only the spending, the trace and `branches`."""
+
     def __init__(self, initial: InitialState) -> None:
         self.initial = initial
         self.sequence = 0
@@ -62,6 +78,11 @@ class State:
         self.commands: dict[str, bool] = {}
         """Whether each of the agent's commands passed when it last ran."""
         self.attempt = 1
+        self.tier = Tier()
+        self._lessons: list[str] = []
+        self.branches: dict[int, pb.BranchResult] = {}
+        self.forks: dict[int, State] = {}
+        """The states of this attempt's branches, until one is chosen."""
         self.finished = False
 
         self.workspace_artifact_id = initial.workspace_artifact_id
@@ -91,12 +112,16 @@ class State:
     def _begin_attempt(self) -> None:
         initial = self.initial
         self.main = Conversation("", initial.goal, [decode(m) for m in initial.messages])
+        self.main.tier = self.tier.number
         self.main.plan = ParseDict(initial.plan, pb.Plan())
         self.main.loss = initial.loss
         self.main.context = dict(initial.context)
         for path, entry in self._opening_context.items():
             self.main.add_context(path, entry)
         self.main.add_to_last_message(self._briefing)
+        for text in self._lessons:
+            self.main.add_to_last_message(text)
+            self.main.add_to_goal(text)
         for text in self.caller_messages:
             self.main.add_user_message(text)
         self.conversations = {"": self.main}
@@ -108,6 +133,10 @@ class State:
         self.message_counts: Counter[Topic | None] = Counter()
         self.patched_setup = initial.patched_setup
         self._disputed_trial = ""
+        self.attempt_started_at, self.calls_before_attempt = self.sequence, len(self.trace)
+        self.branch = 0
+        """The branch whose state this is, or whose state the task has gone on with."""
+        self.fork_source: ForkSource | None = None
 
     @property
     def trial(self) -> str:
@@ -116,7 +145,41 @@ class State:
         return self._disputed_trial or f"round-{self.main.answered_at}-{self.files_changed_at}"
 
     def apply(self, event: pb.Event, metadata: EventMetadata) -> None:
+        if event.HasField("branch_started"):
+            self._start_branch(event, metadata)
+        elif event.HasField("branch_chosen"):
+            self._choose(event.branch_chosen.branch)
+        elif event.branch:
+            self.forks[event.branch]._apply_own(event, metadata)
+            count_event(self.branches[event.branch], event)
+        else:
+            self._apply_own(event, metadata)
         self.sequence, self.elapsed = event.sequence, metadata.elapsed
+
+    def _start_branch(self, event: pb.Event, metadata: EventMetadata) -> None:
+        """The first takes over the task's sandbox."""
+        shared = [self.spending, self.trace, self.branches]
+        # These may be large, and are only ever replaced.
+        fixed = [self.initial, self.setup_record, *self.untouched_reports.values()]
+        kept = {id(each): each for each in (*shared, *fixed, *self.main.messages)}
+        left_out: dict[int, object] = {id(self.forks): {}, id(self.conversations): {}}
+        fork = deepcopy(self, kept | left_out)
+        fork.conversations[""], fork.main.plans = fork.main, []
+        fork.branch, fork.fork_source = event.branch, metadata.fork_source
+        fork.sequence = fork.sandbox_changed_at = event.sequence
+        brief = without_instruction_tags(metadata.briefing)
+        fork.main.add_user_message(brief)
+        fork.main.add_to_goal(brief)
+        self.forks[event.branch], self.branches[event.branch] = fork, new_branch(event)
+        self.sandbox = None
+
+    def _choose(self, branch: int) -> None:
+        """In place, since all the parts of a run hold this object."""
+        self.branches[branch].chosen = True
+        vars(self).update(vars(self.forks[branch]), fork_source=None)
+
+    def _apply_own(self, event: pb.Event, metadata: EventMetadata) -> None:
+        self.sequence = event.sequence
         self.keys.add(metadata.key)
         if metadata.sub_agent:
             goal = without_instruction_tags(event.user_message.text)
@@ -132,10 +195,11 @@ class State:
             case "model_turn":
                 self._turn(conversation, event, metadata)
             case "model_retry":
-                self.spending.add(usage_from_proto(event.model_retry.usage))
+                retry = event.model_retry
+                self.spending.add(usage_from_proto(retry.usage), model=retry.model)
             case "compacted":
                 done = event.compacted
-                self.spending.add(usage_from_proto(done.usage))
+                self.spending.add(usage_from_proto(done.usage), model=done.model)
                 summary = without_instruction_tags(done.summary)
                 conversation.compact(summary, done.messages_replaced, metadata.pinned)
             case "user_message":
@@ -168,11 +232,22 @@ class State:
             case "setup_detected" | "setup_cache" | "setup" | "service" | "check":
                 self._command_run(event, metadata)
             case "attempt_started":
-                self.attempt = event.attempt_started.attempt
-                self.sandbox, self.sandbox_changed_at = None, event.sequence
-                self._begin_attempt()
+                self._start_over(event, metadata)
+            case "branch_ended" if self.sandbox and not metadata.sandbox:
+                self._change_sandbox(event, metadata)
             case "finished":
                 self.finished, self.unsaved = True, {}
+
+    def _start_over(self, event: pb.Event, metadata: EventMetadata) -> None:
+        self.attempt = event.attempt_started.attempt
+        if metadata.tier == self.tier.number:
+            self.tier = self.tier._replace(attempts=self.tier.attempts + 1)
+        else:
+            self.tier = Tier(metadata.tier, steps_before=self.spending.steps)
+        if lessons := without_instruction_tags(metadata.briefing):
+            self._lessons = [*self._lessons, lessons][-MAX_LESSONS:]
+        self.sandbox, self.sandbox_changed_at = None, event.sequence
+        self._begin_attempt()
 
     def apply_files(self, event: pb.Event, metadata: EventMetadata) -> None:
         for path, section in metadata.sections.items():
@@ -183,6 +258,8 @@ class State:
                 self.files.pop(path, None)
         self.sandbox, self.files_changed_at = metadata.sandbox, event.sequence
         self.unsaved, self._disputed_trial = {}, ""
+        if self.fork_source and not self.fork_source.is_untouched:
+            self.fork_source = None
 
     def _rebase(self, rebased: pb.Rebased, metadata: EventMetadata) -> None:
         """It changes what the task starts from, so that each attempt starts from the merge."""
@@ -228,7 +305,7 @@ class State:
         assert isinstance(message, AssistantMessage)
         usage = usage_from_proto(event.model_turn.usage)
         self.spending.steps = event.model_turn.step
-        self.spending.add(usage, [call.name for call in message.calls])
+        self.spending.add(usage, [call.name for call in message.calls], message.model)
         conversation.take_turn(message, usage, event.model_turn.step, event.sequence)
         conversation.truncated = metadata.truncated
 
@@ -256,7 +333,11 @@ class State:
         announced = call.announced = event.tool_call
         call.released_at = event.sequence
         self.trace[call.id] = pb.TraceEntry(
-            step=call.step, tool=announced.name, input=call.input, call_id=call.id
+            step=call.step,
+            tool=announced.name,
+            input=call.input,
+            call_id=call.id,
+            branch=event.branch,
         )
 
     def _result(self, conversation: Conversation, event: pb.Event, metadata: EventMetadata) -> None:
@@ -275,6 +356,7 @@ class State:
             failure = "" if command.passed or command.is_silent else result.output
         conversation.add_result(call, message, failure)
         conversation.gave_up = metadata.gave_up or conversation.gave_up
+        conversation.plans = metadata.plans or conversation.plans
         if result.HasField("usage"):
             self.spending.add(usage_from_proto(result.usage), [result.name])
         if result.artifact_id:
@@ -282,7 +364,7 @@ class State:
         if not result.error:
             past = PastResult(output=result.output, artifact_id=result.artifact_id)
             self.results[result.name] = past
-            self.plan_approved |= result.name == PLAN_APPROVAL
+            self.plan_approved |= result.name == PLAN_APPROVAL or bool(metadata.plans)
         if metadata.changed_paths is not None:
             self.unsaved[f"{result.name} in step {call.step} ({call.id})"] = metadata.changed_paths
             self.unsaved_through = event.sequence
@@ -291,6 +373,8 @@ class State:
         self.sandbox, self.sandbox_changed_at = metadata.sandbox, event.sequence
         if metadata.sandbox:
             self.patched_setup |= metadata.sandbox.patched_setup
+            if self.fork_source and metadata.sandbox.patched_setup > self.fork_source.patched_setup:
+                self.fork_source = None  # the branch has run the setup on its own changes
         else:
             self.sandbox_lost_at = event.sequence
             notice = self.loss_notice()

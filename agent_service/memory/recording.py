@@ -9,7 +9,7 @@ from itertools import islice
 
 from sqlalchemy import Connection
 
-from agent_service.journal.inbox import NO_ANSWER, Inbox, answer_key
+from agent_service.journal.inbox import NO_ANSWER, WITHDRAWN, Inbox, answer_key
 from agent_service.journal.journal import Journal
 from agent_service.journal.repetition import without_noise
 from agent_service.journal.state import BASELINE, State
@@ -104,7 +104,8 @@ def _commands_that_worked(task: FinishedTask) -> list[str]:
 def _denials(task: FinishedTask) -> Iterator[str]:
     for call in task.result.trace:
         answer = task.inbox.messages.get(answer_key(call.call_id, pb.INPUT_KIND_APPROVAL), b"")
-        if (reason := pb.AnswerToolCallRequest.FromString(answer).deny) not in ("", NO_ANSWER):
+        reason = pb.AnswerToolCallRequest.FromString(answer).deny
+        if reason not in ("", NO_ANSWER, WITHDRAWN):
             yield f"{reason}\nThat denied the call: {_described(call)}"
 
 

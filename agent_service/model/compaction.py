@@ -64,6 +64,8 @@ class Compaction:
     replaced: int
     usage: Usage
     """Without the failed calls, which `on_retry` has heard of."""
+    model: str
+    """The one that wrote the last part."""
 
 
 def apply_compaction(
@@ -94,10 +96,10 @@ async def compact(
     # A cap that the task meant for its own turns must not cut the summary short.
     cap = request.max_tokens and max(request.max_tokens, summary_tokens)
     older = replace(request, messages=messages[:replaced], tools=(), max_tokens=cap)
-    summary, usage = await _summarise(model, older, limit, summary_tokens, on_retry)
+    summary, usage, writer = await _summarise(model, older, limit, summary_tokens, on_retry)
     if replaced == len(messages):
         summary += _latest_turn(messages, recent)
-    return Compaction(summary, replaced, usage)
+    return Compaction(summary, replaced, usage, writer)
 
 
 def _first_kept(messages: Sequence[Message], tokens: int) -> int:
@@ -124,10 +126,11 @@ def _latest_turn(messages: Sequence[Message], tokens: int) -> str:
 
 async def _summarise(
     model: Model, request: ModelRequest, limit: int, tokens: int, on_retry: OnRetry
-) -> tuple[str, Usage]:
+) -> tuple[str, Usage, str]:
     """Reads the transcript in parts that fit, each opening with the summary of those before."""
     system = _INSTRUCTIONS.format(words=tokens // 2)
     left, summary, usage, overflows = deque(request.messages), "", Usage(), 0
+    writer = request.model
     while left:
         room = int(limit * 0.8) - estimate_text(system)
         tokens = max(MIN_TOKENS, min(tokens, room // 4))
@@ -141,7 +144,7 @@ async def _summarise(
                     if isinstance(event, Retry):
                         await on_retry(event)
                     elif isinstance(event, Reply):
-                        usage += event.usage
+                        usage, writer = usage + event.usage, event.message.model
                         summary = _clip(event.message.text, tokens) or summary
         except asyncio.CancelledError:
             if usage != Usage():  # the parts that were done
@@ -157,7 +160,7 @@ async def _summarise(
             continue
         for _ in range(count):
             left.popleft()
-    return summary, usage
+    return summary, usage, writer
 
 
 def _fill(lines: list[str], messages: deque[Message], room: int) -> int:

@@ -133,6 +133,20 @@ async def fail(run: Run, error: WorkcellError) -> None:
     await run.workspace.stop_saving()
     await run.journal.flush()
     doubt = "" if error.reason in _PUSH_REFUSALS else await _finish_push(run)
+    await wind_down(run)
+    result = await _result(run, pb.TASK_STATUS_CANCELLED if cancelled else pb.TASK_STATUS_FAILED)
+    result.error.reason, result.error.message = error.reason, valid_text(error.message + doubt)
+    result.output = run.state.main.answer or ""
+    # A branch that failed before the others gave up its sandbox, which is quick to rebuild.
+    if run.request.continue_task_id and (run.workspace.current() or run.state.branch):
+        with suppress(TimeoutError, SandboxLostError, WorkcellError):
+            async with asyncio.timeout(WIND_DOWN_SECONDS):
+                await _add_turn_patch(run, result)
+    await _finish(run, result, inbox_read=None)
+
+
+async def wind_down(run: Run) -> None:
+    """Kills its commands, closes its calls, and stores its changes so far."""
     with suppress(TimeoutError, SandboxLostError, WorkcellError):
         async with asyncio.timeout(WIND_DOWN_SECONDS):
             await run.workspace.provisioner.settled()
@@ -142,14 +156,6 @@ async def fail(run: Run, error: WorkcellError) -> None:
             await run.workspace.save_if_possible(everything=True)
     await run.journal.flush()
     await _close_open_calls(run)
-    result = await _result(run, pb.TASK_STATUS_CANCELLED if cancelled else pb.TASK_STATUS_FAILED)
-    result.error.reason, result.error.message = error.reason, valid_text(error.message + doubt)
-    result.output = run.state.main.answer or ""
-    if run.request.continue_task_id and run.workspace.current():
-        with suppress(TimeoutError, SandboxLostError, WorkcellError):
-            async with asyncio.timeout(WIND_DOWN_SECONDS):
-                await _add_turn_patch(run, result)
-    await _finish(run, result, inbox_read=None)
 
 
 async def _finish_push(run: Run) -> str:
@@ -168,8 +174,10 @@ async def _close_open_calls(run: Run) -> None:
     for conversation in reversed(run.state.conversations.values()):
         for call in conversation.calls:
             if call.announced and not call.result:
-                ran = "It may have had some of its effect." if call.released_at else ""
-                error = f"The task stopped before this call finished. {ran}".strip()
+                may_have_run = call.released_at and not run.inbox.is_denied(call)
+                ran = "It may have had some of its effect." if may_have_run else ""
+                what = "branch" if run.journal.branch else "task"
+                error = f"The {what} stopped before this call finished. {ran}".strip()
                 outcome = Outcome(Output(""), error, changed_paths=[])
                 await record_result(run.journal, conversation, call, outcome)
 
@@ -185,6 +193,8 @@ async def _result(run: Run, status: pb.TaskStatus.ValueType) -> pb.Result:
         trace=state.trace.values(),
         usage=usage_to_proto(spending.total),
         usage_by_tool={name: usage_to_proto(usage) for name, usage in spending.by_tool.items()},
+        usage_by_model={name: usage_to_proto(usage) for name, usage in spending.by_model.items()},
+        branches=state.branches.values(),
         steps=spending.steps,
         patch=patch,
         checks=trial.results(list(run.request.checks), state.trials[BASELINE]),
@@ -235,7 +245,10 @@ async def abort(services: Services, claim: TaskClaim, reason: str, message: str)
         for spent in await store.events.of_kinds(claim.task_id, _KINDS_WITH_USAGE):
             result.steps = max(result.steps, spent.model_turn.step)
             if usage := usage_in(spent):
-                spending.add(usage_from_proto(usage))
+                model = spent.model_turn.model or spent.model_retry.model or spent.compacted.model
+                spending.add(usage_from_proto(usage), model=model)
+        for model, share in spending.by_model.items():
+            result.usage_by_model[model].CopyFrom(usage_to_proto(share))
         result.usage.CopyFrom(usage_to_proto(spending.total))
     event = pb.Event(
         task_id=claim.task_id,

@@ -6,6 +6,7 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.conversation import Conversation
 from agent_service.journal.metadata import FROM_CALLER, EventMetadata
 from agent_service.journal.repetition import STOP_AT_REPEATS
+from agent_service.runner.attempts import check_share_of_steps
 from agent_service.runner.model_turn import correct_written_call, take_model_turn
 from agent_service.runner.project_context import ProjectContext
 from agent_service.runner.run import Run
@@ -20,7 +21,7 @@ REPETITION_WARNING = (
 
 
 async def run_agent(run: Run, conversation: Conversation) -> str:
-    """Runs one agent until it answers."""
+    """Runs one agent until it answers, or proposes plans."""
     executor = ToolExecutor(run, conversation, partial(run_sub_agent, run_agent, run, conversation))
     project = ProjectContext(run, conversation)
     while True:
@@ -29,12 +30,13 @@ async def run_agent(run: Run, conversation: Conversation) -> str:
         await _add_pending_messages(run, conversation)
         if conversation.gave_up:
             raise TaskFailedError("GAVE_UP", conversation.gave_up)
-        if conversation.answer is not None:
-            return conversation.answer
+        if conversation.answer is not None or conversation.plans:
+            return conversation.answer or ""
         await project.update()
         run.workspace.save_soon()
         await run.services.store.accounts.check(run.journal.claim.tenant)
-        run.state.spending.check(run.request.budget, run.turns_under_way)
+        run.check_budget()
+        check_share_of_steps(run)
         await take_model_turn(run, conversation)
 
 

@@ -83,7 +83,7 @@ async def take_model_turn(run: Run, conversation: Conversation) -> None:
         model = model or run.services.models.primary
         cancelled.append(Retry(model, "", CANCELLED_CALL, usage=usage))
 
-    run.turns_under_way += 1
+    run.state.spending.turns_under_way += 1
     try:
         await _fit_and_ask(
             run, conversation, lambda: replace(_request_for(run, conversation), on_cancel=on_cancel)
@@ -100,7 +100,7 @@ async def take_model_turn(run: Run, conversation: Conversation) -> None:
             await _record_failure(run, conversation, error, next_model="")
         raise TaskFailedError(error.reason, error.message) from error
     finally:
-        run.turns_under_way -= 1
+        run.state.spending.turns_under_way -= 1
 
 
 async def _fit_and_ask(
@@ -145,6 +145,7 @@ async def _compact(run: Run, conversation: Conversation, request: ModelRequest, 
         summary=valid_text(done.summary),
         messages_replaced=done.replaced,
         usage=usage_to_proto(done.usage),
+        model=done.model,
     )
     event = pb.Event(compacted=compacted, parent_call_id=conversation.id)
     await run.journal.append(event, EventMetadata(pinned=conversation.pinned()))

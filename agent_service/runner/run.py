@@ -1,7 +1,10 @@
 """What the runner works with: the services that all tasks share, and the parts of one run."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
+from typing import Self
 
+from agent_service.interruptions import Waiting
 from agent_service.journal.conversation import Conversation
 from agent_service.journal.hub import Hub
 from agent_service.journal.inbox import Inbox
@@ -16,12 +19,14 @@ from agent_service.tools.catalog import ToolCatalog
 from agent_service.tools.permissions.policy import Policy
 from agent_service.tools.tool import Tool
 from agent_service.workspace.cache.setup_cache import SharedCache
-from agent_service.workspace.provision import Cleaner
+from agent_service.workspace.provision import Cleaner, Provisioner
 from agent_service.workspace.publishing import Publisher
 from agent_service.workspace.sandbox_services import SandboxClients
 from agent_service.workspace.workspace import Workspace
 from workcell._server.masking import Masker
 from workcell.agent import v1 as pb
+
+KEEP_ALIVE_MARGIN_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Services:
 
 @dataclass
 class Run:
-    """One worker's run of one task."""
+    """One worker's run of one task, or of one of its branches."""
 
     services: Services
     request: pb.RunTaskRequest
@@ -53,8 +58,22 @@ class Run:
     workspace: Workspace
     policy: Policy
     tools: dict[str, Tool]
-    turns_under_way: int = 0
-    """Parallel sub-agents ask the model at once, and each such turn counts against the budget."""
+    _branches: dict[int, "Run"] = field(default_factory=dict)
+
+    @classmethod
+    def over(
+        cls,
+        journal: Journal,
+        services: Services,
+        request: pb.RunTaskRequest,
+        inbox: Inbox,
+        tools: dict[str, Tool],
+    ) -> Self:
+        provisioner = Provisioner(journal, request, services.sandboxes, services.janitor)
+        leases, cache = services.store.leases, services.setup_cache
+        workspace = Workspace(journal, request, provisioner, leases, cache)
+        policy = Policy(request, services.operator_rules, journal.state)
+        return cls(services, request, journal, inbox, workspace, policy, tools)
 
     @property
     def state(self) -> State:
@@ -63,6 +82,32 @@ class Run:
     @property
     def publisher(self) -> Publisher:
         return Publisher(self.journal, self.workspace.provisioner, self.request)
+
+    def branch(self, number: int) -> "Run":
+        if number not in self._branches:
+            journal = self.journal.of_branch(number)
+            inbox = self.inbox.of_branch(journal)
+            self._branches[number] = self.over(
+                journal, self.services, self.request, inbox, self.tools
+            )
+        return self._branches[number]
+
+    def check_budget(self) -> None:
+        self.state.spending.check(self.request)
+
+    async def prepare_to_wait(self, wait: Waiting) -> None:
+        await self.workspace.save_if_possible()
+        await self.workspace.keep_alive(wait.expires - time.time() + KEEP_ALIVE_MARGIN_SECONDS)
+
+    async def close(self) -> None:
+        """Stops what it has going on in the background."""
+        self.workspace.provisioner.stop()
+        await self.close_branches()
+        await self.workspace.stop_saving()
+
+    async def close_branches(self) -> None:
+        while self._branches:
+            await self._branches.popitem()[1].close()
 
     def offered_to(self, conversation: Conversation) -> dict[str, Tool]:
         if not (sub_agent := conversation.sub_agent):

@@ -41,10 +41,11 @@ async def run_sub_agent(
 def _describe(run: Run, parent: Conversation, read_only: bool, cheaper: bool) -> SubAgent:
     options, depth = run.request.model, parent.sub_agent.depth + 1 if parent.sub_agent else 1
     fallback = options.fallback if options.HasField("fallback") else run.services.models.fallback
+    cheapest = options.escalation[0] if options.escalation else fallback
     return SubAgent(
         depth=depth,
         read_only=read_only,
-        model=(cheaper and fallback) or options.primary,
+        model=(cheaper and cheapest) or run.state.main.model(run.request),
         tools=[
             name
             for name, tool in run.offered_to(parent).items()

@@ -194,7 +194,10 @@ async def record_result(
         usage=usage_to_proto(outcome.spent) if outcome.spent else None,
     )
     metadata = EventMetadata(
-        changed_paths=outcome.changed_paths, gave_up=gave_up, command=output.command
+        changed_paths=outcome.changed_paths,
+        gave_up=gave_up,
+        command=output.command,
+        plans=list(output.plans),
     )
     if output.images:
         metadata.message = encode(ToolMessage(call.request.id, text, output.images))

@@ -1,7 +1,6 @@
 """Claims a task and takes it as far as it will go: to its end, or to a wait for an answer."""
 
 import asyncio
-import time
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -19,8 +18,9 @@ from agent_service.journal.hub import Subscription, inbox_topic
 from agent_service.journal.inbox import Inbox
 from agent_service.journal.journal import Journal, load_state
 from agent_service.journal.spending import max_seconds, over_budget
-from agent_service.request_rules import has_setup, secrets_of
-from agent_service.runner import completion
+from agent_service.request_rules import has_setup, models_of, secrets_of
+from agent_service.runner import branches, completion
+from agent_service.runner.attempts import start_over
 from agent_service.runner.completion import abort, cause_of
 from agent_service.runner.loop import run_agent
 from agent_service.runner.model_turn import model_request
@@ -30,25 +30,17 @@ from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Priority
 from agent_service.store.events import UnreadInboxError
 from agent_service.telemetry.spans import content_masker, task_span
-from agent_service.tools.permissions.policy import Policy
 from agent_service.verification.baseline import run_baseline
 from agent_service.workspace.cloning import clone
-from agent_service.workspace.provision import Provisioner
 from agent_service.workspace.rebasing import rebase
 from agent_service.workspace.sandbox_connection import SandboxLostError
-from agent_service.workspace.workspace import Workspace
 from workcell._common.tracing import mark_failed
 from workcell._server.logs import log
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
 
-KEEP_ALIVE_MARGIN_SECONDS = 600
 ROOM_POLL_SECONDS = 1.0
-_WORTH_ANOTHER_ATTEMPT = (
-    *("CHECKS_FAILED", "TESTS_CHANGED", "GAVE_UP"),
-    *("STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE", "UNRESOLVED_CONFLICTS"),
-)
 
 
 async def work_on(services: Services, task_id: str, dispatched_at: float = 0) -> float | None:
@@ -94,8 +86,7 @@ async def _claim_and_work(services: Services, task_id: str, dispatched_at: float
                 mark_failed(traced, error)
                 await _fail(run, error)
             finally:
-                run.workspace.provisioner.stop()
-                await run.workspace.stop_saving()
+                await run.close()
     return None
 
 
@@ -110,6 +101,7 @@ async def _until_room(services: Services, task_id: str) -> None:
 
 async def _fail(run: Run, error: TaskFailedError) -> None:
     try:
+        await branches.stop_branches(run, pb.TaskError(reason=error.reason, message=error.message))
         await completion.fail(run, error)
     except Exception as obstacle:
         may_pass = isinstance(obstacle, FencedError | StoreUnavailableError)
@@ -130,13 +122,10 @@ async def _load(services: Services, claim: TaskClaim) -> Run:
     journal = Journal(store, services.hub, claim, state, masker, sealed=bool(secrets))
     inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
     await inbox.refresh()
-    provisioner = Provisioner(journal, request, services.sandboxes, services.janitor)
-    workspace = Workspace(journal, request, provisioner, store.leases, services.setup_cache)
     tools = services.catalog.for_tenant(claim.tenant).named(
         request, [spec.name for spec in state.initial.tools]
     )
-    policy = Policy(request, services.operator_rules, state)
-    return Run(services, request, journal, inbox, workspace, policy, tools)
+    return Run.over(journal, services, request, inbox, tools)
 
 
 def _span(run: Run) -> AbstractContextManager[Any]:
@@ -147,7 +136,7 @@ def _span(run: Run) -> AbstractContextManager[Any]:
         return state.spending.total.prompt_tokens, state.spending.total.completion_tokens
 
     content_masker.set(run.journal.masker if run.services.settings.trace_content else None)
-    model = run.request.model.primary or run.services.models.primary
+    model = state.main.model(run.request) or run.services.models.primary
     return task_span(claim.task_id, claim.tenant, model, state.initial.trace, tokens)
 
 
@@ -190,7 +179,12 @@ async def _run_to_end(run: Run) -> None:
     await _prepare(run)
     while not run.state.finished:
         try:
+            if run.state.main.plans:
+                await branches.try_plans(run)
+            branches.check_chosen_branch(run.state)
             answer = await run_agent(run, run.state.main)
+            if run.state.main.plans or await branches.remind_to_propose(run):
+                continue
             if await completion.accepts(run, answer) and not run.inbox.unread_messages():
                 if run.inbox.cancelled:
                     return
@@ -199,22 +193,19 @@ async def _run_to_end(run: Run) -> None:
         except UnreadInboxError:
             await run.inbox.refresh()
         except Waiting as wait:
-            await run.workspace.save_if_possible()
-            await run.workspace.keep_alive(wait.expires - time.time() + KEEP_ALIVE_MARGIN_SECONDS)
+            await run.prepare_to_wait(wait)
             raise
         except TaskFailedError as error:
-            last = run.state.attempt >= run.request.attempts
-            if last or error.reason not in _WORTH_ANOTHER_ATTEMPT:
-                raise
-            await _start_over(run, error)
+            await start_over(run, error)
 
 
 async def _prepare(run: Run) -> None:
     """Whatever can be wrong with the workspace, image, setup or checks shows here, at no cost."""
     request, state = run.request, run.state
-    if request.model.primary or request.model.fallback:
-        with suppress(InvalidArgumentError):  # another replica may know a newer list of models
-            await run.services.models.check(model_request(request))
+    for model in models_of(request):
+        if model or request.model.fallback:
+            with suppress(InvalidArgumentError):  # another replica may know a newer list of models
+                await run.services.models.check(model_request(request, model=model))
     await run.workspace.attach(request.continue_task_id)
     await run.publisher.finish_push()
     if state.spending.steps:
@@ -232,16 +223,3 @@ async def _prepare(run: Run) -> None:
         await run.workspace.ready()
     elif state.initial.baseline and has_setup(request) and setup_tokens:
         await run.workspace.try_setup()  # the checks will need it, and a token may have expired
-
-
-async def _start_over(run: Run, error: TaskFailedError) -> None:
-    await run.workspace.stop_saving()
-    await run.journal.flush()
-    sandbox = run.workspace.current()
-    started = pb.AttemptStarted(
-        attempt=run.state.attempt + 1,
-        previous_error=pb.TaskError(reason=error.reason, message=error.message),
-    )
-    await run.journal.append(pb.Event(attempt_started=started))
-    if sandbox:
-        await run.workspace.provisioner.release(sandbox)

@@ -46,6 +46,11 @@ class SandboxLeases:
         ours = _is(sandbox) & (sandboxes.c.task_id == claim.task_id)
         await self._change(claim, update(sandboxes).where(ours).values(keep_until=0))
 
+    async def release_all_but(self, claim: TaskClaim, kept: SandboxRef | None) -> None:
+        ours = (sandboxes.c.task_id == claim.task_id) & sandboxes.c.keep_until.is_(None)
+        others = ours & ~_is(kept) if kept else ours
+        await self._change(claim, update(sandboxes).where(others).values(keep_until=0))
+
     async def drop(self, claim: TaskClaim, sandbox: SandboxRef) -> None:
         """For a lease that stands for nothing to delete."""
         await self._change(claim, delete(sandboxes).where(_is(sandbox)))

@@ -30,7 +30,7 @@ def observe(event: pb.Event, elapsed: float) -> None:
     """Hears of each event once it is stored, and never of one that is replayed."""
     retry = event.model_retry
     if usage := usage_in(event):
-        model = model_label(event.model_turn.model or retry.model)
+        model = model_label(event.model_turn.model or retry.model or event.compacted.model)
         for kind in ("prompt", "completion", "cached"):
             _TOKENS.labels(model, kind).inc(getattr(usage, f"{kind}_tokens"))
         _COST.labels(model).inc(max(0, usage.cost_usd))

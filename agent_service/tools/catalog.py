@@ -17,7 +17,7 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.vault import Vault
 from agent_service.tools.builtin.arithmetic import math
-from agent_service.tools.builtin.control import exit_plan, give_up, task, todo_write
+from agent_service.tools.builtin.control import exit_plan, give_up, propose_plans, task, todo_write
 from agent_service.tools.builtin.governance import governance_note
 from agent_service.tools.builtin.memory import recall, remember
 from agent_service.tools.builtin.models import list_models
@@ -72,7 +72,10 @@ class ToolCatalog:
             "remember and recall need a space. Name one in the request's `memory`.",
         )
         offered.pop(exit_plan.name, None)
-        if mode == pb.PERMISSION_MODE_PLAN:
+        offered.pop(propose_plans.name, None)
+        if request.branches > 1:
+            offered[propose_plans.name] = propose_plans
+        elif mode == pb.PERMISSION_MODE_PLAN:
             offered[exit_plan.name] = exit_plan
         for declared in request.client_tools:
             require(
@@ -166,7 +169,7 @@ async def open_catalog(
     """Gives each tool what it needs, as far as the service is set up for it."""
     tools = [
         *(tool.given(models=models) if tool is read_file else tool for tool in DEFAULT_TOOLS),
-        *(give_up, run_setup, exit_plan),
+        *(give_up, run_setup, exit_plan, propose_plans),
         remember.given(store=store.memories),
         recall.given(memory=memory),
         math,

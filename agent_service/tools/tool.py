@@ -45,6 +45,8 @@ class Output:
     command: CommandSummary | None = None
     gave_up: str = ""
     """Ends the task as failed, for this reason."""
+    plans: tuple[str, ...] = ()
+    """Starts a branch on each."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Tool:
     read_only_check: Callable[[Json], str] | None = None
     """Offers the tool to an agent that may only read. Says why a call is refused there, if so."""
     submits_plan: bool = False
-    """A call asks the caller to end PLAN mode."""
+    """A call ends the planning. In PLAN mode, that needs the caller's approval."""
     takes_prose: bool = False
     """Its arguments are only for a reader, so a call may run with a mask in place of a secret."""
     max_depth: int = MAX_SUB_AGENT_DEPTH

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.state import BASELINE
-from agent_service.text import QUOTED_CHARS, head_and_tail
+from agent_service.text import QUOTED_CHARS, fenced, head_and_tail
 from agent_service.verification.checks import check_id, run_check
 from agent_service.workspace.provision import Untouched
 from agent_service.workspace.services import ServiceError, start_services
@@ -120,7 +120,6 @@ def _briefing(checks: list[pb.Check]) -> str:
     for check in checks:
         outcome = "passed" if check.run.passed else "failed"
         output = head_and_tail(check.run.output.strip(), MAX_BRIEFED_CHARS // len(checks))
-        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", output))])
-        printed = f", and printed:\n{fence}\n{output}\n{fence}" if output else "."
+        printed = f", and printed:\n{fenced(output)}" if output else "."
         parts.append(f"`{check.run.command}` {outcome}{printed}")
     return "\n".join(parts)

@@ -26,6 +26,8 @@ from workcell.sandbox import v1 as sandbox_pb
 T = TypeVar("T")
 
 DEFAULT_COMMAND_LIMIT = Duration(seconds=15 * 60)
+# In case no janitor ever comes for it.
+LEASED_CHECKPOINT_TTL = Duration(seconds=24 * 3600)
 MAX_TRIES = 3
 FULL_RETRY_SECONDS = 1.0
 
@@ -53,7 +55,16 @@ class Cleaner(Protocol):
         """Gives up the sandboxes that are kept for continuations, as a running task needs one."""
 
 
-async def with_room(create: Callable[[], Awaitable[T]], janitor: Cleaner, seconds: float) -> T:
+WhenFull = Callable[[], Awaitable[bool]]
+"""Hears that there is no room. True means that some will come, so the wait starts again."""
+
+
+async def with_room(
+    create: Callable[[], Awaitable[T]],
+    janitor: Cleaner,
+    seconds: float,
+    when_full: WhenFull | None = None,
+) -> T:
     """Tries to create a sandbox again and again, while the service or the tenant has no room."""
     loop = asyncio.get_running_loop()
     give_up = loop.time() + seconds
@@ -61,6 +72,8 @@ async def with_room(create: Callable[[], Awaitable[T]], janitor: Cleaner, second
         try:
             return await create()
         except ResourceExhaustedError:
+            if when_full and await when_full():
+                give_up = loop.time() + seconds
             if loop.time() > give_up:
                 raise
             janitor.make_room()
@@ -73,6 +86,7 @@ class Provisioner:
     _request: pb.RunTaskRequest
     _sandboxes: SandboxClients
     _janitor: Cleaner
+    when_full: WhenFull | None = None
     _creating: asyncio.Task[SandboxRef] | None = None
 
     async def settled(self) -> None:
@@ -91,6 +105,21 @@ class Provisioner:
     async def release(self, sandbox: SandboxHandle) -> None:
         await self._sandboxes.leases.release(self._journal.claim, sandbox.ref)
         self._janitor.wake()
+
+    async def release_all_but(self, kept: SandboxHandle | None) -> None:
+        ref = kept.ref if kept else None
+        await self._sandboxes.leases.release_all_but(self._journal.claim, ref)
+        self._janitor.wake()
+
+    async def leased_checkpoint(self, sandbox: SandboxHandle) -> str:
+        """It lasts no longer than the task, and is refused if a process runs there."""
+        claim = self._journal.claim
+        request = sandbox_pb.CreateCheckpointRequest(
+            request_id=f"{claim.task_id}-{sandbox.ref.id}",
+            ttl=LEASED_CHECKPOINT_TTL,
+            require_no_processes=True,
+        )
+        return await self._sandboxes.leased_checkpoint(claim, sandbox, request)
 
     async def with_empty(
         self,
@@ -146,6 +175,10 @@ class Provisioner:
         self, purpose: str, checkpoint_id: str, *, offline: bool, may_wait: bool = True
     ) -> SandboxHandle:
         """A sandbox with the task's spec and the checkpoint's files, at the task's service."""
+        spec = self.fork_spec(checkpoint_id, offline=offline)
+        return await self._create(f"{purpose}-from-{checkpoint_id}", spec, may_wait=may_wait)
+
+    def fork_spec(self, checkpoint_id: str, *, offline: bool) -> sandbox_pb.SandboxSpec:
         spec = sandbox_pb.SandboxSpec()
         spec.CopyFrom(self._request.sandbox)
         spec.checkpoint_id = checkpoint_id
@@ -153,12 +186,13 @@ class Provisioner:
             spec.ClearField(inherited)
         if offline:
             spec.ClearField("allowed_hosts")
-        return await self._create(f"{purpose}-from-{checkpoint_id}", spec, may_wait=may_wait)
+        return spec
 
     async def _create(
         self, purpose: str, spec: sandbox_pb.SandboxSpec, *, may_wait: bool = True
     ) -> SandboxHandle:
-        claim = self._journal.claim
+        claim, branch = self._journal.claim, self._journal.branch
+        purpose = f"branch-{branch}-{purpose}" if branch else purpose
         request = sandbox_pb.CreateSandboxRequest(
             request_id=f"{claim.task_id}{claim.generation}-{purpose}", spec=spec
         )
@@ -169,5 +203,5 @@ class Provisioner:
             self._creating = asyncio.create_task(creating)
             return await asyncio.shield(self._creating)
 
-        seconds = self._sandboxes.timeout_seconds if may_wait else 0
-        return self.sandbox(await with_room(create, self._janitor, seconds))
+        patience = (self._sandboxes.timeout_seconds, self.when_full) if may_wait else (0, None)
+        return self.sandbox(await with_room(create, self._janitor, *patience))

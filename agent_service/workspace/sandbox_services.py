@@ -17,6 +17,9 @@ CreateAt = Callable[[str], Awaitable[SandboxRef]]
 
 PENDING = "request/"
 """With a request's id, stands in the leases for a sandbox that a service may have made."""
+CHECKPOINT = "checkpoint/"
+"""The same, for a checkpoint that must not outlast its task."""
+LEASE_LABEL = "workcell/lease"
 _REFUSALS = (
     errors.FailedPreconditionError,
     errors.InvalidArgumentError,
@@ -97,12 +100,34 @@ class SandboxClients:
 
         return await self._placement.place(claim, create_at)
 
+    async def leased_checkpoint(
+        self, claim: TaskClaim, sandbox: SandboxHandle, request: sandbox_pb.CreateCheckpointRequest
+    ) -> str:
+        """It is deleted as the task's sandboxes are."""
+        lease = SandboxRef(CHECKPOINT + request.request_id, sandbox.ref.address)
+        request.labels[LEASE_LABEL] = lease.id
+        await self.leases.acquire(claim, lease)
+        try:
+            return (await sandbox.checkpoint(request)).id
+        except _REFUSALS:
+            await self.leases.drop(claim, lease)
+            raise
+
     async def delete(self, tenant: str, ref: SandboxRef) -> bool:
         """False for a pending lease that has no sandbox, though one may still be starting."""
+        if ref.id.startswith(CHECKPOINT):
+            return await self._delete_checkpoint(tenant, ref)
         sandbox_id = await self._find(tenant, ref) if ref.id.startswith(PENDING) else ref.id
         if sandbox_id:
             await self.sandbox(tenant, SandboxRef(sandbox_id, ref.address)).delete()
         return bool(sandbox_id)
+
+    async def _delete_checkpoint(self, tenant: str, lease: SandboxRef) -> bool:
+        handle = self.sandbox(tenant, SandboxRef("", lease.address))
+        found = await handle.list_checkpoints({LEASE_LABEL: lease.id})
+        for checkpoint in found:
+            await handle.delete_checkpoint(checkpoint.id)
+        return bool(found)
 
     async def _find(self, tenant: str, pending: SandboxRef) -> str:
         service = self.service(tenant, pending.address)

@@ -25,7 +25,7 @@ from agent_service.workspace.services import ServiceError, start_services
 from agent_service.workspace.setup import Setup
 from workcell._server.logs import log
 from workcell.agent import v1 as pb
-from workcell.errors import FailedPreconditionError, WorkcellError
+from workcell.errors import FailedPreconditionError, NotFoundError, WorkcellError
 from workcell.sandbox import v1 as sandbox_pb
 
 T = TypeVar("T")
@@ -96,8 +96,31 @@ class Workspace:
         async with self._building:
             while not (sandbox := self.current()):
                 purpose = f"workspace-{self.state.sandbox_changed_at}"
-                await self.with_prepared(purpose, self.adopt)
+                if not await self._fork(f"{purpose}-fork"):
+                    await self.with_prepared(purpose, self.adopt)
             return sandbox
+
+    async def _fork(self, purpose: str) -> bool:
+        """Starts a branch's sandbox from its task's checkpoint, if there is one that will do."""
+        if not (source := self.state.fork_source):
+            return False
+        spec = self.provisioner.fork_spec(source.checkpoint_id, offline=False)
+
+        async def start(sandbox: SandboxHandle) -> None:
+            fresh, snapshot = Untouched(sandbox, purpose, source.base), source.snapshot
+            if source.is_untouched and self.state.files:
+                snapshot = await self._restore(fresh)
+            with suppress(ServiceError):  # it has started before, so the agent can fix that
+                await self._start_services(fresh)
+            await self.adopt(Prepared(sandbox, source.base, snapshot, source.patched_setup))
+
+        try:
+            await self.provisioner.with_empty(purpose, spec, start)
+        except NotFoundError as error:  # it has expired, or is on a machine that the task has left
+            if error.reason != "CHECKPOINT_NOT_FOUND":
+                raise
+            return False
+        return True
 
     async def try_setup(self) -> None:
         """Shows that it still works, even if the task has inherited a sandbox."""
@@ -132,15 +155,21 @@ class Workspace:
         return self.state.sandbox
 
     async def with_prepared(
-        self, purpose: str, work: Callable[[Prepared], Awaitable[None]], *, offline: bool = False
+        self,
+        purpose: str,
+        work: Callable[[Prepared], Awaitable[None]],
+        *,
+        offline: bool = False,
+        services: bool = True,
     ) -> None:
         async def patch_first(fresh: Chosen) -> None:
-            await work(await self._patch_and_set_up(fresh))
+            await work(await self._patch_and_set_up(fresh, services=services))
 
         async def patch_after(fresh: Untouched, snapshot: str) -> None:
             snapshot = await self._restore(fresh) if self.state.files else snapshot
             try:
-                await self._start_services(fresh)
+                if services:
+                    await self._start_services(fresh)
             except ServiceError as error:
                 if not self.state.files:  # or else the agent needs a sandbox in which to fix that
                     raise error.as_task_failure() from None
@@ -179,7 +208,9 @@ class Workspace:
         except SandboxLostError:
             raise PatchedSetupError("The sandbox was lost during this call. Try again.") from None
 
-    async def _patch_and_set_up(self, fresh: Chosen, locks: Sequence[LockUpdate] = ()) -> Prepared:
+    async def _patch_and_set_up(
+        self, fresh: Chosen, locks: Sequence[LockUpdate] = (), *, services: bool = True
+    ) -> Prepared:
         sandbox, setup = fresh.sandbox, self.setup
         try:
             await setup.refuse_copied_secrets()
@@ -192,7 +223,8 @@ class Workspace:
                 await setup.run_contained(fresh, hosts, EventMetadata(), commands)
                 await sandbox.snapshot(operation_id="locked")
             await setup.run_contained(fresh, hosts, EventMetadata())
-            await self._start_services(fresh)
+            if services:
+                await self._start_services(fresh)
         except PatchedSetupError:
             await self.provisioner.release(sandbox)
             raise
@@ -235,9 +267,18 @@ class Workspace:
     async def lose(self, sandbox: SandboxHandle) -> None:
         async with self._building:
             if self.state.sandbox and self.state.sandbox.id == sandbox.ref.id:
-                change = pb.SandboxChanged(sandbox_id=sandbox.ref.id, state=pb.SANDBOX_STATE_LOST)
-                await self.journal.append(pb.Event(sandbox_changed=change))
-                await self.provisioner.release(sandbox)
+                await self._let_go(sandbox, pb.SANDBOX_STATE_LOST)
+
+    async def give_up_sandbox(self) -> bool:
+        """To make room for a second one, which is asked for only once the changes are stored."""
+        if sandbox := self.current():
+            await self._let_go(sandbox, pb.SANDBOX_STATE_RELEASED)
+        return bool(sandbox)
+
+    async def _let_go(self, sandbox: SandboxHandle, state: pb.SandboxState.ValueType) -> None:
+        change = pb.SandboxChanged(sandbox_id=sandbox.ref.id, state=state)
+        await self.journal.append(pb.Event(sandbox_changed=change))
+        await self.provisioner.release(sandbox)
 
     async def keep_alive(self, seconds: float) -> None:
         if sandbox := self.current():

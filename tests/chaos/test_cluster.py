@@ -75,7 +75,7 @@ async def test_nothing_is_lost_repeated_skipped_or_leaked(postgres, temporal, tm
                 await asyncio.sleep(chance.uniform(1, LONGEST_CALM_SECONDS))
                 await fault(cluster, chance.choice(cluster.replicas))
                 await cluster.revive()
-        await workload.count_leaks(*cluster.folders)
+        await workload.count_leaks(*cluster.replicas)
 
     tally = workload.tally
     counts = ", ".join(f"{n} {fault.__name__}" for fault, n in Counter(faults).items())

@@ -26,7 +26,7 @@ async def test_nothing_is_lost_repeated_skipped_or_leaked(tmp_path, kills):
                 victims = chance.choice(choices)
                 await asyncio.gather(*(victim.kill() for victim in victims))
                 await asyncio.gather(*(victim.start() for victim in victims))
-        await workload.count_leaks(tmp_path)
+        await workload.count_leaks(stack)
 
     tally = workload.tally
     print(f"\n{kills} kills, {tally}")

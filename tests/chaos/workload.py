@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from tests.chaos.branches import branched_request, judge_branches, leased_checkpoints
 from tests.support.services import eventually
 from tests.support.stack import DONE, Task, bash, call, containers_of, workspace
 from workcell.agent import v1 as pb
@@ -25,6 +26,7 @@ BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCod
 @dataclass
 class Tally:
     tasks: int = 0
+    branched: int = 0
     sandboxes_lost: int = 0
     lost: list = field(default_factory=list)
     run_twice: list = field(default_factory=list)
@@ -39,9 +41,10 @@ class Tally:
 
     def __str__(self):
         return (
-            f"{self.tasks} tasks: {len(self.lost)} lost, {len(self.run_twice)} with a command run "
+            f"{self.tasks} tasks, {self.branched} of them with branches: "
+            f"{len(self.lost)} lost, {len(self.run_twice)} with a command run "
             f"twice, {len(self.gaps)} with a gap in the stream, {len(self.asked_twice)} with a "
-            f"finished model call repeated, {len(self.leaked)} containers leaked"
+            f"finished model call repeated, {len(self.leaked)} containers or checkpoints leaked"
         )
 
 
@@ -68,11 +71,14 @@ class Workload:
             yield
             self._ending = True
 
-    async def count_leaks(self, *data_dirs):
+    async def count_leaks(self, *stacks):
         """For services that keep no pool, and no sandbox after its task."""
 
         async def none_is_left():
-            self.tally.leaked = [c for folder in data_dirs for c in await containers_of(folder)]
+            self.tally.leaked = []
+            for stack in stacks:
+                self.tally.leaked += await containers_of(stack.sandbox.data_dir)
+                self.tally.leaked += await leased_checkpoints(stack)
             return not self.tally.leaked
 
         with suppress(TimeoutError):
@@ -80,7 +86,11 @@ class Workload:
 
     async def _one_task(self, number):
         asked_at = {}
-        request = self._request(number, asked_at)
+        if number % 5 == 4:
+            request = branched_request(self._pick(), asked_at, variant=number // 5)
+            self.tally.branched += 1
+        else:
+            request = self._request(number, asked_at)
         task = Task(self._pick(), None, request.goal)
         try:
             async with asyncio.timeout(TASK_SECONDS):
@@ -154,9 +164,25 @@ class Workload:
     async def _approve(self, task):
         if task.events and task.events[-1].HasField("input_needed"):
             task.stack = self._pick()
-            await task.answer(task.events[-1].input_needed, approve=True)
+            try:
+                await task.answer(task.events[-1].input_needed, approve=True)
+            except grpc.aio.AioRpcError as error:  # another branch may have won meanwhile
+                if not task.events[-1].branch or error.code() != grpc.StatusCode.ALREADY_EXISTS:
+                    raise
 
     def _judge(self, task, request, asked_at):
+        tally = self.tally
+        if request.branches:
+            judge_branches(task, asked_at, tally)
+        else:
+            self._judge_steps(task, request, asked_at)
+        if [event.sequence for event in task.events] != list(range(1, len(task.events) + 1)):
+            tally.gaps.append(task.id)
+        tally.sandboxes_lost += sum(
+            change.state == pb.SANDBOX_STATE_LOST for change in task.of("sandbox_changed")
+        )
+
+    def _judge_steps(self, task, request, asked_at):
         result, tally = task.result, self.tally
         added = [line[1:] for line in result.patch.diff.decode().split("\n") if line[:1] == "+"]
         # A call whose sandbox was lost is reported as such, and leaves no line.
@@ -177,15 +203,10 @@ class Workload:
             self._judge_stages(task)
         if len(added) != len(set(added)):
             tally.run_twice.append(f"{task.id}: {added}")
-        if [event.sequence for event in task.events] != list(range(1, len(task.events) + 1)):
-            tally.gaps.append(task.id)
         for event in task.events:
             step = event.model_turn.step
             if step in asked_at and asked_at[step] > event.time.ToMicroseconds() / 1e6:
                 tally.asked_twice.append(f"{task.id}: step {step}")
-        tally.sandboxes_lost += sum(
-            change.state == pb.SANDBOX_STATE_LOST for change in task.of("sandbox_changed")
-        )
 
     def _judge_stages(self, task):
         result = task.result

@@ -81,7 +81,8 @@ async def _show(client: Client, options: argparse.Namespace, _: Stop) -> int:
     else:
         display.say(f"Task {task.id}: {status_name(task.status)}\nGoal: {task.goal}")
         for needed in task.pending_inputs:
-            display.say(f"Waits for an answer to {needed.name} (call {needed.call_id})", "yellow")
+            who = f"Branch {needed.branch} waits" if needed.branch else "Waits"
+            display.say(f"{who} for an answer to {needed.name} (call {needed.call_id})", "yellow")
         if task.HasField("result"):
             display.result(task.result, task.result.patch)
     return 0

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agent_service.text import valid_text
 from agent_service.tools.context import ToolContext
 from agent_service.tools.tool import MAX_SUB_AGENT_DEPTH, Effect, Output, ToolError, tool
 from workcell.agent import v1 as pb
@@ -12,6 +13,7 @@ from workcell.agent import v1 as pb
 MAX_STEPS = 50
 MAX_STEP_CHARS = 500
 MAX_REASON_CHARS = 4000
+MAX_PLAN_CHARS = 4000
 
 
 class Step(BaseModel):
@@ -64,6 +66,29 @@ async def exit_plan(context: ToolContext, plan: Annotated[str, Field(min_length=
     """Submit your plan for approval: what you will change, in which files, and how you will verify
     it. Once it is approved you may write and run commands. If it is denied, revise it."""
     return "The plan is approved. Carry it out."
+
+
+async def _show_proposals(context: ToolContext, plans: list[str]) -> str:
+    _check_proposals(plans, context.request.branches)  # before a person is asked to read them
+    return "\n\n".join(f"Plan {number}:\n{plan}" for number, plan in enumerate(plans, 1))
+
+
+@tool(Effect.STEERS, preview=_show_proposals, submits_plan=True, takes_prose=True, max_depth=0)
+async def propose_plans(
+    context: ToolContext, plans: list[Annotated[str, Field(max_length=MAX_PLAN_CHARS)]]
+) -> Output:
+    """Propose different ways to reach the goal, the most promising first. Each is then carried out
+    in its own copy of the sandbox, all at the same time. Each plan must reach the whole goal by
+    itself: say what you take the cause or the design to be, and which files to change."""
+    _check_proposals(plans, context.request.branches)
+    return Output("The plans are accepted.", plans=tuple(valid_text(p.strip()) for p in plans))
+
+
+def _check_proposals(plans: list[str], count: int) -> None:
+    if len(plans) != count:
+        raise ToolError(f"Give exactly {count} plans, and not {len(plans)}.")
+    if len({" ".join(plan.casefold().split()) for plan in plans} - {""}) < count:
+        raise ToolError("A plan is empty, or the same as another. Each must take a different way.")
 
 
 @tool(Effect.STEERS, reads_if="read_only", takes_prose=True, max_depth=MAX_SUB_AGENT_DEPTH - 1)

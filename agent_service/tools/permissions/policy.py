@@ -58,9 +58,15 @@ class Policy:
         mode, sub_agent = self.request.permission_mode, conversation.sub_agent
         return (
             mode == pb.PERMISSION_MODE_READ_ONLY
-            or (mode == pb.PERMISSION_MODE_PLAN and not self.state.plan_approved)
+            or self._needs_approved_plan
+            or (self.request.branches > 1 and not self.state.branch)
             or bool(sub_agent and sub_agent.read_only)
         )
+
+    @property
+    def _needs_approved_plan(self) -> bool:
+        mode = self.request.permission_mode
+        return mode == pb.PERMISSION_MODE_PLAN and not self.state.plan_approved
 
     def decide(self, conversation: Conversation, tool: Tool | None, arguments: Json) -> Decision:
         """The strictest of the mode's, the request's and the operator's decisions."""
@@ -70,7 +76,7 @@ class Policy:
         if tool.submits_plan:
             if not is_read_only:
                 return Decision(DENY, "your plan is approved already, so carry it out")
-            return Decision(ASK, "PLAN mode")
+            return Decision(ASK, "PLAN mode") if self._needs_approved_plan else _DEFAULT
         if is_read_only and not tool.is_harmless:
             check = tool.read_only_check
             if objection := check(arguments) if check else "it may write":

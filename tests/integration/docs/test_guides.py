@@ -24,6 +24,7 @@ from tests.support.web import serving
 from workcell.testing import ScriptedModel
 
 GUIDES = {page.stem: code_blocks(page) for page in (DOCS / "guides").glob("*.md")}
+DEMO_SCRIPT = json.loads((ROOT / "examples/demo/script.json").read_text())
 
 
 def repeat_what_is_recalled(request):
@@ -36,6 +37,9 @@ SCRIPTS = {
     "Remember that": [call("remember", text="We deploy with make ship."), DONE],
     "How do we deploy?": [repeat_what_is_recalled],
     "Review the parser": [DONE],
+    "Find out why the bills": [call("propose_plans", plans=["Share the rest.", "Round up."])],
+    "Share the rest.": [DEMO_SCRIPT[2], DONE],
+    "Round up.": [{"delay_seconds": 600}],
 }
 PRINTS = {
     "tasks": "Step 1: bash\nStep 3: edit_file\n['bill.py']",
@@ -44,6 +48,7 @@ PRINTS = {
     "setup-cache": GUIDES["setup-cache"][1][1],
     "permissions": "Approving: echo hello >hello.txt\n['hello.txt']",
     "secrets": GUIDES["secrets"][1][1],
+    "branches": "1 verified Share the rest.\n2 BRANCH_STOPPED Round up.\nopenai/gpt-6-luna 0.",
     "memory": "Recalled: True\nWe deploy with make ship.",
     "models": "openai/gpt-6-luna 0.\nopenai/gpt-6-luna 0.",
 }

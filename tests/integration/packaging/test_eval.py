@@ -13,6 +13,7 @@ from tests.support.stack import DONE, bash, call
 from workcell import SandboxClient
 
 CASES = read_cases()
+NO_BYTECODE = {"env": {"PYTHONDONTWRITEBYTECODE": "1"}}
 
 
 @pytest.mark.slow
@@ -21,6 +22,50 @@ async def test_a_check_fails_before_the_reference_and_passes_after(stack, case):
     async with SandboxClient(stack.sandbox.address, token=TOKEN) as sandboxes:
         assert await case.fault_in(sandboxes, b"", "")
         assert await case.fault_in(sandboxes, case.patch, case.answer) == ""
+        if case.kind != "question":
+            files = case.files | {"reference": case.patch}
+            script = f"check() {{\n{case.visible_command}\n}}\n"
+            script += "! check && git apply reference && check"
+            ran = await sandboxes.run(script, files=files, sandbox=NO_BYTECODE)
+            assert ran.exit.code == 0, ran.stderr
+
+
+@pytest.mark.slow
+async def test_strategies_are_compared_by_success_and_cost(stack):
+    case, cheap, strong = CASES["last-page"], "openai/gpt-6-luna", "anthropic/claude-sonnet-5.5"
+    solve = bash(f"git apply <<'END'\n{case.patch.decode()}END")
+
+    def first_turn(request):
+        if "propose_plans" in json.dumps(request["tools"]):
+            return call("propose_plans", plans=["Round up.", "Do nothing."]) | costing(0.1)
+        if request["model"] == cheap:
+            return call("give_up", reason="It is too hard.") | costing(0.01)
+        return solve | costing(0.1)
+
+    def costing(usd):
+        return {"usage": {"cost": usd}}
+
+    stack.model.script(case.goal, [first_turn, DONE | costing(0.1)])
+    stack.model.script("Round up.", [solve | costing(0.1), DONE | costing(0.1)])
+    stack.model.script("Do nothing.", [call("give_up", reason="Idle.") | costing(0.1)])
+    strategies = [f"model={cheap}", f"escalation={cheap},{strong}", "branches=2"]
+    ended = await command.run(
+        *(sys.executable, "-m", "evals", case.name, *(f"--strategy={s}" for s in strategies)),
+        env=clean_environment(WORKCELL_MODEL_BASE_URL=stack.model.base_url),
+        cwd=ROOT,
+    )
+
+    assert ended.code == 0, ended
+    table = re.sub(r" \d+\.\d ", "", ended.out.rpartition("  strategy\n")[2])
+    assert [" ".join(line.split()) for line in table.splitlines()] == [
+        f"0 of 1 0 $0.0100 - {strategies[0]}",
+        f"1 of 1 1 $0.2100 $0.2100 {strategies[1]}",
+        f"$0.2000 {strong}",
+        f"$0.0100 {cheap}",
+        "1 of 1 1 $0.4000 $0.4000 branches=2",
+    ]
+    sent = json.dumps(stack.model.requests_for(case.goal))
+    assert "range(23)" in sent and "range(20)" not in sent
 
 
 async def test_the_runner_judges_by_hidden_checks(stack):

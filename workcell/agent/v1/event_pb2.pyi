@@ -92,6 +92,8 @@ class _SandboxStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SandboxS
     """It has the workspace, the setup and the stored changes."""
     SANDBOX_STATE_LOST: _SandboxState.ValueType  # 2
     """It is gone. Another is built when a tool needs one."""
+    SANDBOX_STATE_RELEASED: _SandboxState.ValueType  # 3
+    """A branch gave it up, as there was no room for the second one that it needed. It is rebuilt likewise."""
 
 class SandboxState(_SandboxState, metaclass=_SandboxStateEnumTypeWrapper):
     """What became of a task's sandbox."""
@@ -102,6 +104,8 @@ SANDBOX_STATE_READY: SandboxState.ValueType  # 1
 """It has the workspace, the setup and the stored changes."""
 SANDBOX_STATE_LOST: SandboxState.ValueType  # 2
 """It is gone. Another is built when a tool needs one."""
+SANDBOX_STATE_RELEASED: SandboxState.ValueType  # 3
+"""A branch gave it up, as there was no room for the second one that it needed. It is rebuilt likewise."""
 Global___SandboxState: _TypeAlias = SandboxState  # noqa: Y015
 
 class _PlanStepState:

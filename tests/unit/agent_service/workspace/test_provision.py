@@ -38,7 +38,7 @@ class FakeSandboxes:
 
 
 async def work_in(sandboxes):
-    journal = SimpleNamespace(claim=TaskClaim("task", "tenant", 1), confirm=None)
+    journal = SimpleNamespace(claim=TaskClaim("task", "tenant", 1), confirm=None, branch=0)
     provisioner = Provisioner(journal, None, sandboxes, None)
     return await provisioner.with_empty("check", None, FakeSandboxes.work)
 
