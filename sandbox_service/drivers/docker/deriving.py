@@ -28,7 +28,7 @@ from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 from workcell.errors import InvalidArgumentError
 
 # Raise it when the layer changes, so that no older derived image is taken for a current one.
-VERSION = 3
+VERSION = 4
 USER_ID = 1000
 USER_LABEL, HOME_LABEL = "workcell.user", "workcell.home"
 OWN_WORKDIR_LABEL = "workcell.own-workdir"
@@ -36,6 +36,7 @@ OWN_WORKDIR_LABEL = "workcell.own-workdir"
 MAX_COPIED_HOME_BYTES = 128 * MIB
 # Programs must be able to write to these, so an empty one is better than a link to the image's.
 _CACHES = (".cache", ".npm")
+_VAR_TMP = "/var/tmp"
 _SANDBOX_USER = Account("sandbox", USER_ID, USER_ID, layout.HOME)
 # A login shell's /etc/profile replaces the PATH.
 _PROFILE = f"""[ ! -d {layout.TOOLCHAINS}/bin ] || PATH={layout.TOOLCHAINS}/bin:$PATH
@@ -123,10 +124,24 @@ class _Layer:
             self._take_over(path)
         for path in (layout.HOME, layout.STATE, "/tmp"):
             self._add_folder(path, 0o1777 if path == "/tmp" else 0o755)
+        self._link_var_tmp(home)
         self._add_account(home)
         self._add_text("/etc/profile.d/00-workcell.sh", _PROFILE)
         own_workdir = str(workdir != DEFAULT_WORKDIR)
         return {USER_LABEL: self._docker_user, HOME_LABEL: home, OWN_WORKDIR_LABEL: own_workdir}
+
+    def _link_var_tmp(self, home: str) -> None:
+        """Programs count on writing there too, and one more volume would slow every start."""
+        mounted = (self._variant.workdir, home, *self._image.volumes)
+        if self._variant.writable_root or any(
+            is_within(path, _VAR_TMP) or is_within(_VAR_TMP, path) for path in mounted
+        ):
+            return
+        with self._copy_out(_VAR_TMP) as (_, members):
+            if len(members) == 1 and members[0].isdir():
+                link = tarfile.TarInfo(_VAR_TMP[1:])
+                link.type, link.linkname = tarfile.SYMTYPE, "/tmp"
+                self._archive.addfile(link)
 
     def _take_over(self, path: str) -> None:
         """What the image has in this folder becomes the sandbox user's."""

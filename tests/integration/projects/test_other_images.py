@@ -39,6 +39,12 @@ async def as_root(stub, with_dev):
         yield box
 
 
+async def test_what_an_image_keeps_in_var_tmp_stays(stub, build_image):
+    image = build_image(f"FROM {DEBIAN_IMAGE}\nRUN echo kept >/var/tmp/file")
+    async with await create(stub, image=image) as box:
+        assert await box.output("cat /var/tmp/file") == "kept\n"
+
+
 async def test_commands_run_as_the_images_user_in_its_home(stub, with_dev):
     async with await create(stub, image=with_dev) as box:
         said = await box.output("touch ~/file file; echo ~; id -Gn; python3 -c 'import mine'")

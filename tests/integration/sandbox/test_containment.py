@@ -16,7 +16,7 @@ async def test_a_command_has_no_privileges(box):
 
 
 async def test_only_the_workspace_home_and_tmp_are_writable(box):
-    for folder in (".", "~", "/tmp"):
+    for folder in (".", "~", "/tmp", "/var/tmp"):
         script = f"cd {folder}; printf '#!/bin/sh\\necho ran' >s; chmod +x s; ./s; rm s"
         assert await box.output(script) == "ran\n"
     for folder in ("/", "/etc", "/.workcell/toolbox"):
