@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-compose test-eval test-go test-install test-live test-lowest test-peers test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-compose test-eval test-go test-inspect test-install test-live test-lowest test-peers test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -162,6 +162,13 @@ test-vercel: | $(UV)
 	$(UV) pip install --quiet --python .venv-vercel -r requirements.txt --editable .
 	.venv-vercel/bin/pytest -m slow tests/integration/model/test_vercel.py
 
+# Inspect holds back libraries that the other extras use, so it gets an environment of its own.
+test-inspect: images
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-inspect
+	$(UV) pip install --quiet --compile-bytecode --python .venv-inspect \
+		-r requirements-inspect.txt --editable .
+	$(WITH_DOCKER) .venv-inspect/bin/pytest -m slow tests/integration/inspect
+
 # For the Python of the test image, in which the peer runs.
 .tools/peers: | $(UV)
 	$(UV) pip install --quiet --target $@ --python-version 3.11 swe-rex==1.4.0 aiohttp \
@@ -198,5 +205,7 @@ protos: install
 	scripts/generate-protos
 
 pins: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
-		--no-header --no-annotate pyproject.toml -o requirements.txt
+	echo inspect-ai | $(UV) pip compile --quiet --universal --python-version 3.11 --all-extras \
+		--excludes - --group dev --no-header --no-annotate pyproject.toml -o requirements.txt
+	$(UV) pip compile --quiet --universal --python-version 3.11 --extra inspect \
+		--group inspect-tests --no-header --no-annotate pyproject.toml -o requirements-inspect.txt

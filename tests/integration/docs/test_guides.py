@@ -60,6 +60,7 @@ RUN_ELSEWHERE = {
     "mcp-and-a2a": "frontends/test_mcp.py",
     "http": "frontends/test_recipes.py",
     "sandbox": "frontends/test_recipes.py",
+    "inspect": "inspect/test_evals.py",
     "images": "projects/test_installs.py",
     "other-languages": "frontends/test_recipes.py",
 }

@@ -94,6 +94,10 @@ async def test_the_bundled_table_goes_by_the_providers_url(monkeypatch):
     usage, openai = Usage(1000, 100), catalog("https://api.openai.com/v1")
     assert 0 < await openai.cost("gpt-6-luna", usage) < 0.01
     assert (await openai.info("gpt-6-luna")).window > 500_000
+    price = await openai.price("gpt-6-luna")
+    listed = 1000 * price.prompt + 100 * price.completion
+    assert listed == pytest.approx(await openai.cost("gpt-6-luna", usage))
+    assert 0 < price.cached < price.prompt < price.completion
     assert await catalog("https://models.example.com/v1").cost("gpt-6-luna", usage) is None
 
 

@@ -20,6 +20,8 @@ def is_at(installed, bound):
 
 def test_each_dependency_is_at_its_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [inspect] = project["optional-dependencies"].pop("inspect")
+    assert inspect.replace(">=", "==") in (ROOT / "requirements-inspect.txt").read_text().split()
     groups = [project["dependencies"], *project["optional-dependencies"].values()]
     requirements = [Requirement(line) for group in groups for line in group]
     above = {
