@@ -4,7 +4,7 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata
 from agent_service.journal.spending import DEFAULT_MAX_STEPS, max_steps
 from agent_service.request_rules import models_of
-from agent_service.runner.lessons import lessons_of
+from agent_service.runner.lessons import lessons_for
 from agent_service.runner.run import Run
 from workcell.agent import v1 as pb
 
@@ -26,12 +26,13 @@ async def start_over(run: Run, error: TaskFailedError) -> None:
     await run.workspace.stop_saving()
     await run.workspace.save_if_possible()
     await run.journal.flush()
-    lessons = await lessons_of(run, error) if run.request.model.escalation else ""
+    model = models_of(run.request)[tier]
+    lessons = await lessons_for(model, run, error) if run.request.model.escalation else ""
     sandbox = run.workspace.current()
     started = pb.AttemptStarted(
         attempt=run.state.attempt + 1,
         previous_error=pb.TaskError(reason=error.reason, message=error.message),
-        model=models_of(run.request)[tier] or run.services.models.primary,
+        model=model or run.services.models.primary,
     )
     metadata = EventMetadata(tier=tier, briefing=lessons)
     await run.journal.append(pb.Event(attempt_started=started), metadata)

@@ -21,6 +21,7 @@ from agent_service.journal.trials import Trial
 from agent_service.runner import completion
 from agent_service.runner.loop import run_agent
 from agent_service.runner.run import Run
+from agent_service.verification.baseline import require_untouched_run
 from agent_service.workspace.forking import checkpoint_for_forks
 from agent_service.workspace.provision import FULL_RETRY_SECONDS
 from workcell.agent import v1 as pb
@@ -83,6 +84,7 @@ async def _start_branches(run: Run) -> None:
     if state.forks:  # a crash came after the first had started
         source = state.forks[min(state.forks)].fork_source
     else:
+        await require_untouched_run(run.workspace)  # or each branch would make that run
         source = await checkpoint_for_forks(run.workspace)
         await run.workspace.stop_saving()
     for plan in state.main.plans[len(state.forks) :]:

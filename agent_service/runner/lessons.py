@@ -5,6 +5,7 @@ import json
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import Files
 from agent_service.proto_values import from_struct
+from agent_service.runner.model_turn import model_request
 from agent_service.runner.run import Run
 from agent_service.text import fenced, head_and_tail
 from agent_service.verification.protection import MAX_NAMED_FILES
@@ -17,9 +18,17 @@ MAX_DIFF_BYTES = 8000
 MAX_ERROR_CHARS = 4000
 MAX_QUOTED_CHARS = 600
 LAST_CALLS = 5
+# No summary may replace the lessons, so each gets only about a twentieth of a small window.
+CHARS_PER_WINDOW_TOKEN = 0.2
 
 
-async def lessons_of(run: Run, error: TaskFailedError) -> str:
+async def lessons_for(model: str, run: Run, error: TaskFailedError) -> str:
+    tokens = await run.services.models.input_limit(model_request(run.request, model=model))
+    text = await offload_if_long(run.journal.masker.text, await _account(run, error))
+    return head_and_tail(text, int(tokens * CHARS_PER_WINDOW_TOKEN))
+
+
+async def _account(run: Run, error: TaskFailedError) -> str:
     state = run.state
 
     async def quoted(text: str, limit: int = MAX_QUOTED_CHARS) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 
@@ -87,7 +87,7 @@ class Provisioner:
     _sandboxes: SandboxClients
     _janitor: Cleaner
     when_full: WhenFull | None = None
-    _creating: asyncio.Task[SandboxRef] | None = None
+    _creating: asyncio.Future[Any] | None = None
 
     async def settled(self) -> None:
         """Waits for a sandbox that a cancelled caller had asked for."""
@@ -119,7 +119,7 @@ class Provisioner:
             ttl=LEASED_CHECKPOINT_TTL,
             require_no_processes=True,
         )
-        return await self._sandboxes.leased_checkpoint(claim, sandbox, request)
+        return await self._to_the_end(self._sandboxes.leased_checkpoint(claim, sandbox, request))
 
     async def with_empty(
         self,
@@ -198,10 +198,13 @@ class Provisioner:
         )
 
         async def create() -> SandboxRef:
-            # Cancelled halfway, it could commit a lease after the task's end released all.
             creating = self._sandboxes.create(claim, request, self._journal.confirm)
-            self._creating = asyncio.create_task(creating)
-            return await asyncio.shield(self._creating)
+            return await self._to_the_end(creating)
 
         patience = (self._sandboxes.timeout_seconds, self.when_full) if may_wait else (0, None)
         return self.sandbox(await with_room(create, self._janitor, *patience))
+
+    async def _to_the_end(self, creating: Awaitable[T]) -> T:
+        """Cancelled halfway, it could commit a lease after the task's end released all."""
+        self._creating = future = asyncio.ensure_future(creating)
+        return await asyncio.shield(future)

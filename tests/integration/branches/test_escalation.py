@@ -113,6 +113,16 @@ async def test_no_secret_reaches_the_next_model(stack):
     assert SECRET not in json.dumps(task.requests)
 
 
+async def test_the_lessons_leave_room_in_a_small_window(stack):
+    noisy = [bash(f"seq {n}000 {n}900 | tee out{n}") for n in (1, 2, 3)]
+    turns = [*noisy, call("give_up", reason="No way. " * 500)]
+    task = await run(stack, turns, [CHEAP, "scripted/small"], attempts=3)
+
+    assert task.result.error.reason == "GAVE_UP" and len(attempts(task)) == 5
+    assert opening(task.requests[-4]).count("An earlier attempt") == 3
+    assert len(opening(task.requests[-4])) < 12_000
+
+
 async def test_every_model_must_suit_the_request(stack):
     models = [CHEAP, "scripted/unpriced"]
     refused = await refusal(run(stack, [], models, budget={"max_cost_usd": 1}))

@@ -13,7 +13,10 @@ from tests.support.stack import DONE, bash, call
 from workcell import SandboxClient
 
 CASES = read_cases()
-NO_BYTECODE = {"env": {"PYTHONDONTWRITEBYTECODE": "1"}}
+
+
+def solving(case):
+    return bash(f"git apply <<'END'\n{case.patch.decode()}END")
 
 
 @pytest.mark.slow
@@ -22,18 +25,16 @@ async def test_a_check_fails_before_the_reference_and_passes_after(stack, case):
     async with SandboxClient(stack.sandbox.address, token=TOKEN) as sandboxes:
         assert await case.fault_in(sandboxes, b"", "")
         assert await case.fault_in(sandboxes, case.patch, case.answer) == ""
-        if case.kind != "question":
-            files = case.files | {"reference": case.patch}
-            script = f"check() {{\n{case.visible_command}\n}}\n"
-            script += "! check && git apply reference && check"
-            ran = await sandboxes.run(script, files=files, sandbox=NO_BYTECODE)
-            assert ran.exit.code == 0, ran.stderr
+    if case.kind != "question":
+        fields = {"workspace": {"files": case.files}, "checks": [case.visible_command]}
+        result = (await stack.run([solving(case), DONE], **fields)).result
+        assert result.verified and not result.checks[0].before.passed, result.error
 
 
 @pytest.mark.slow
 async def test_strategies_are_compared_by_success_and_cost(stack):
     case, cheap, strong = CASES["last-page"], "openai/gpt-6-luna", "anthropic/claude-sonnet-5.5"
-    solve = bash(f"git apply <<'END'\n{case.patch.decode()}END")
+    solve = solving(case)
 
     def first_turn(request):
         if "propose_plans" in json.dumps(request["tools"]):
@@ -69,7 +70,7 @@ async def test_strategies_are_compared_by_success_and_cost(stack):
 
 
 async def test_the_runner_judges_by_hidden_checks(stack):
-    solve = bash(f"git apply <<'END'\n{CASES['redo'].patch.decode()}END")
+    solve = solving(CASES["redo"])
     scripts = {
         "redo": [bash("grep -r '' ."), solve, DONE],
         "durations": [call("write_file", path="timing.py", content="exit(0)\n"), DONE],

@@ -145,3 +145,29 @@ def test_a_failure_is_known_by_its_record_and_not_by_its_text():
         return journal.state.main.repetition.needs_warning
 
     assert is_warned(passed=False) and not is_warned(passed=True)
+
+
+@given(st.permutations([1, 1, 2, 2, 3, 3]), st.sampled_from([1, 2, 3]))
+def test_branches_share_only_their_spending_in_whatever_order_they_write(order, winner):
+    journal = Journal()
+    journal.append({"sandbox": SANDBOX}, sandbox_changed=pb.SandboxChanged())
+    for branch in (1, 2, 3):
+        journal.append({"briefing": f"Plan {branch}."}, branch=branch, branch_started={})
+    state = journal.state
+    assert [fork.sandbox for fork in (state, *state.forks.values())] == [None, SANDBOX, None, None]
+
+    for branch in order:
+        message = encode(AssistantMessage("model", f"By {branch}."))
+        turn = pb.ModelTurn(step=state.spending.steps + 1, usage=pb.Usage(prompt_tokens=branch))
+        journal.append({"message": message}, branch=branch, model_turn=turn)
+        changes = {"sections": {f"file{branch}": SECTION}, "sandbox": SANDBOX}
+        journal.append(changes, branch=branch, files_changed={})
+    assert (len(state.main.messages), state.files) == (1, {})
+    journal.append(branch_chosen={"branch": winner})
+
+    texts = [message.text for message in state.main.messages]
+    assert texts == ["Goal.", f"Plan {winner}.", f"By {winner}.", f"By {winner}."]
+    assert f"Plan {winner}." in state.main.pinned()
+    assert (list(state.files), state.forks, state.sequence) == ([f"file{winner}"], {}, 17)
+    assert (state.spending.steps, state.spending.by_model["model"].prompt_tokens) == (6, 12)
+    assert [each.usage.prompt_tokens for each in state.branches.values()] == [2, 4, 6]
