@@ -352,6 +352,8 @@ def _describe_tests(tests: pb.TestChanges) -> str:
 def _describe_call(name: str, arguments: dict[str, Any]) -> str:
     if name == "bash":
         return f"$ {arguments.get('command', '')}"
+    if name == "run_code" and "code" in arguments:
+        return f">>> {arguments['code']}"
     if name == "execute" and isinstance(arguments.get("argv"), list):
         return f"$ {shlex.join(map(str, arguments['argv']))}"
     if name == "propose_plans":

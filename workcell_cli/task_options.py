@@ -49,6 +49,7 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
         help="models to try in turn, cheapest first",
     )
     parser.add_list("--tool", metavar="NAME", help="offer these tools instead of the default set")
+    add("--run-code", action="store_true", help="also offer run_code, a Python notebook's kernel")
     add("--context", default="", metavar="TEXT", help="background for the model")
     add("--memory", default="", metavar="NAME", help="a memory space, on the --server")
     add("--attempts", type=positive, metavar="N", help="tries, until one is verified (1)")
@@ -71,7 +72,7 @@ def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:
         pb.RunTaskRequest,
         context=options.context,
         memory=options.memory,
-        tools=options.tool,
+        tools=[*(options.tool or ["default"]), "run_code"] if options.run_code else options.tool,
         model={"primary": options.model, "escalation": options.escalation},
         budget={"max_steps": options.max_steps, "max_cost_usd": options.max_cost},
         sandbox=sandbox_spec(options),

@@ -124,6 +124,8 @@ class CommandSummary(BaseModel):
 class PastResult(BaseModel):
     output: str
     artifact_id: str
+    sandbox_id: str = ""
+    """The task's sandbox at that time, if it had one."""
 
 
 class ContextEntry(BaseModel):

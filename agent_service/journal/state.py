@@ -362,8 +362,11 @@ class State:
         if result.artifact_id:
             self.output_artifact_ids.add(result.artifact_id)
         if not result.error:
-            past = PastResult(output=result.output, artifact_id=result.artifact_id)
-            self.results[result.name] = past
+            self.results[result.name] = PastResult(
+                output=result.output,
+                artifact_id=result.artifact_id,
+                sandbox_id=self.sandbox.id if self.sandbox else "",
+            )
             self.plan_approved |= result.name == PLAN_APPROVAL or bool(metadata.plans)
         if metadata.changed_paths is not None:
             self.unsaved[f"{result.name} in step {call.step} ({call.id})"] = metadata.changed_paths

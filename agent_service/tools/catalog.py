@@ -17,6 +17,7 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.vault import Vault
 from agent_service.tools.builtin.arithmetic import math
+from agent_service.tools.builtin.code import run_code
 from agent_service.tools.builtin.control import exit_plan, give_up, propose_plans, task, todo_write
 from agent_service.tools.builtin.governance import governance_note
 from agent_service.tools.builtin.memory import recall, remember
@@ -38,6 +39,8 @@ DEFAULT_TOOLS = (
     *(bash, execute, read_file, write_file, edit_file, multi_edit),
     *(list_dir, glob, grep, todo_write, task),
 )
+DEFAULT_SET = "default"
+"""In a request's `tools`, it stands for the tools that a request with none would get."""
 MEMORY_TOOLS = (remember, recall)
 
 
@@ -62,9 +65,11 @@ class ToolCatalog:
         reading = mode == pb.PERMISSION_MODE_READ_ONLY
         servers = filter(None, set(map(self._server_of, request.tools)))
         await asyncio.gather(*(server.discover() for server in servers))
-        offered = {tool.name: tool for name in request.tools for tool in self._find(name)}
-        if not request.tools and not request.no_default_tools:
+        offered: dict[str, Tool] = {}
+        if DEFAULT_SET in request.tools or not (request.tools or request.no_default_tools):
             offered = {t.name: t for t in _defaults(request) if t.suits_read_only or not reading}
+        listed = (name for name in request.tools if name != DEFAULT_SET)
+        offered |= {tool.name: tool for name in listed for tool in self._find(name)}
         if request.memory:
             offered |= {t.name: t for t in MEMORY_TOOLS if t.suits_read_only or not reading}
         require(
@@ -173,6 +178,7 @@ async def open_catalog(
         remember.given(store=store.memories),
         recall.given(memory=memory),
         math,
+        run_code,
         list_models.given(models=models),
         governance_note.given(notes=store.notes),
         web_fetch.given(sandboxes=sandboxes),

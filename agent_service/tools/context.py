@@ -11,7 +11,7 @@ from agent_service.journal.metadata import EventMetadata, Json, PastResult
 from agent_service.model.protocol import Usage
 from agent_service.tools.permissions.policy import ALLOW, Policy
 from agent_service.tools.tool import Tool, ToolError
-from agent_service.workspace.commands import CommandResult, run_command
+from agent_service.workspace.commands import CommandResult, Producer, gather_output, run_command
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from agent_service.workspace.workspace import Operation, Workspace
@@ -81,6 +81,10 @@ class ToolContext:
         request.exec_id = self.key
         agent = self._conversation.id
         return await run_command(self._journal, sandbox, request, self._call.id, agent)
+
+    async def gather_output(self, produce: Producer) -> CommandResult:
+        """As `exec`, for output that is not a command's."""
+        return await gather_output(self._journal, produce, self._call.id, self._conversation.id)
 
     async def set_up_again(self, *, update_locks: bool) -> None:
         """Replaces the sandbox, once, with one whose setup has run on the agent's changes."""

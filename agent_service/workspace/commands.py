@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from agent_service.journal.journal import Journal
@@ -34,6 +35,10 @@ _ENDINGS = {
     sandbox_pb.EXIT_REASON_DISK_LIMIT: "it hit the limit on disk space",
     sandbox_pb.EXIT_REASON_CPU_LIMIT: "it used up its CPU time",
 }
+
+OnOutput = Callable[[bytes, bool], Awaitable[None]]
+"""Takes the next bytes, and whether they are of stderr."""
+Producer = Callable[[OnOutput], Awaitable[sandbox_pb.Exit]]
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,14 @@ async def run_command(
     call_id: str = "",
     agent: str = "",
 ) -> CommandResult:
+    request.max_output_bytes = MAX_OUTPUT_BYTES
+    return await gather_output(journal, partial(sandbox.exec, request), call_id, agent)
+
+
+async def gather_output(
+    journal: Journal, produce: Producer, call_id: str, agent: str
+) -> CommandResult:
+    """Masks the output, and shows it to the caller as it comes."""
     decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
     maskers = [StreamMasker(journal.masker) for _ in range(2)]
     pieces: list[tuple[bool, str]] = []
@@ -114,8 +127,7 @@ async def run_command(
             tail.append((rest, stderr))
         head_room = max(head_room - len(data), 0)
 
-    request.max_output_bytes = MAX_OUTPUT_BYTES
-    ending = await sandbox.exec(request, on_output)
+    ending = await produce(on_output)
     if tail and ending.dropped_bytes:
         await take(CUT_MARK.encode(), tail[0][1])
     for data, stderr in tail:

@@ -74,6 +74,17 @@ class SandboxHandle:
         ending = await self.exec(request, collect)
         return Completed(bytes(stdout), bytes(stderr), ending)
 
+    async def run_code(
+        self, request: pb.RunCodeRequest, on_event: Callable[[pb.RunCodeResponse], Awaitable[None]]
+    ) -> None:
+        """Calls `on_event` once for each event, however often it attaches."""
+        service, request = self._service, self._addressed(request)
+        events = service.resume(lambda: service.replies(self._stub.RunCode, request))
+        async with service.link.watched(), aclosing(events):
+            async for event in events:
+                request.offset += 1
+                await on_event(event)
+
     async def kill_commands(self) -> None:
         await self._call(self._stub.Signal, pb.SignalRequest(signal=signal.SIGKILL))
 

@@ -51,6 +51,9 @@ MAX_KEPT_BYTES = 16 << 20
 MAX_KEPT_CELLS = 256
 MAX_REMEMBERED_IDS = 10_000
 
+# It also lets whoever masks secrets recognise the half of one beside it.
+CUT_MARK = "…"
+
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _UNEXPLAINED = "ended when the sandbox was paused or copied, or its processes were killed"
 
@@ -67,7 +70,7 @@ def encode(kind: str, *fields: str) -> bytes:
 def plain(text: str) -> str:
     """Without colours, and without its middle if it is long."""
     text, half = _TERMINAL_CODES.sub("", text), MAX_TEXT_CHARS // 2
-    return text if len(text) <= MAX_TEXT_CHARS else f"{text[:half]}\n…\n{text[-half:]}"
+    return text if len(text) <= MAX_TEXT_CHARS else text[:half] + CUT_MARK + text[-half:]
 
 
 async def finishes(work: Awaitable[object], seconds: float) -> bool:
@@ -101,14 +104,14 @@ class Cell:
 
     def add_text(self, stream: str, text: str) -> None:
         for start in range(0, len(text), MAX_TEXT_CHARS):
-            piece = text[start : start + MAX_TEXT_CHARS].encode(errors="replace")
-            if fitting := piece[: self._room].decode(errors="ignore"):
-                is_cut = len(piece) > self._room
-                self.add(encode(stream, fitting))
-                if not is_cut:
-                    continue
-            self._overflow()
-            return
+            if self._is_full:
+                return
+            piece = text[start : start + MAX_TEXT_CHARS]
+            if len(data := piece.encode(errors="replace")) <= self._room:
+                self.add(encode(stream, piece))
+            else:
+                self.add(encode(stream, data[: self._room].decode(errors="ignore") + CUT_MARK))
+                self._overflow()
 
     def add_result(self, kind: str, data: dict[str, Any]) -> None:
         fields: list[str] = []

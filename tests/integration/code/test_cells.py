@@ -180,7 +180,7 @@ async def test_contexts_are_bounded_and_can_be_freed(stub):
 async def test_output_is_bounded_and_the_error_still_comes(box):
     ran = await run(box, "print('é' * 10**6); display(1); 1 / 0", max_output_bytes=1001)
 
-    assert ran.stdout == "é" * 500
+    assert ran.stdout == "é" * 500 + "…"
     assert ran.stderr == "\n[the output past 1,001 bytes was dropped]\n"
     assert ran.error.name == "ZeroDivisionError" and not ran.of("result")
     assert 16 * MIB >= len((await run(box, "print('x' * 30_000_000)")).stdout) > 15 * MIB

@@ -233,8 +233,8 @@ class RunTaskRequest(_message.Message):
     """
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The tools to offer, by name. None means the default set. An MCP server's are SERVER__TOOL, where
-        TOOL may be a glob. An A2A peer's is PEER__ask.
+        """The tools to offer, by name. None means the default set, and so does the name `default` among
+        others. An MCP server's are SERVER__TOOL, where TOOL may be a glob. An A2A peer's is PEER__ask.
         """
 
     @_builtins.property

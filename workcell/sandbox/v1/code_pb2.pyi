@@ -236,7 +236,7 @@ class CodeError(_message.Message):
     reason: Global___CodeErrorReason.ValueType
     """What kind of failure it is."""
     state_lost: _builtins.bool
-    """Whether the kernel ended, and its variables with it. The next cell gets a new one."""
+    """Whether the kernel ended, and its variables with it. The next cell gets a new one, and a state_lost."""
     def __init__(
         self,
         *,
@@ -256,7 +256,7 @@ Global___CodeError: _TypeAlias = CodeError  # noqa: Y015
 
 @_typing.final
 class StateLost(_message.Message):
-    """A context's kernel ended between two cells, for example because the sandbox was paused. Files stay."""
+    """A context's kernel has ended since its last cell began, for example because the sandbox was paused."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
