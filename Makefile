@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-compose test-eval test-go test-inspect test-install test-live test-lowest test-peers test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-code test-compose test-eval test-go test-inspect test-install test-live test-lowest test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -140,6 +140,13 @@ test-projects: images
 
 test-branches: images
 	$(PYTEST) --numprocesses $(WORKERS) --dist loadfile -m slow tests/integration/branches
+
+test-code: images
+	$(PYTEST) $(PARALLEL) -m slow tests/integration/code
+
+test-previews: images
+	scripts/debian-packages chromium nginx-light
+	$(PYTEST) $(PARALLEL) -m slow tests/integration/previews
 
 test-verdicts: images
 	$(PYTEST) $(PARALLEL) -m slow tests/integration/verification

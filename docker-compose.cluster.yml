@@ -39,6 +39,9 @@ services:
 
   sandbox-2:
     <<: *sidecar
+    ports: !override ["127.0.0.1:${WORKCELL_PREVIEW_PORT_2:-50063}:50053"]
+    environment:
+      WORKCELL_PREVIEW_URL: ${WORKCELL_PREVIEW_URL_2:-http://*.localhost:${WORKCELL_PREVIEW_PORT_2:-50063}}
     volumes: ["data-2:/data"]
     depends_on: { sandbox: *healthy } # which has then built the sandbox image for both
 

@@ -52,7 +52,7 @@ x-sandbox: &sandbox
   command: [--listen, "0.0.0.0:50052", --plaintext]
   cap_add: [SETUID, SETGID] # to leave root at start
   healthcheck: *health
-  environment:
+  environment: &sandbox-environment
     <<: *proxy
     PORT: 50052
     WORKCELL_TOKEN:
@@ -67,6 +67,11 @@ x-sandbox: &sandbox
     WORKCELL_EGRESS_PRIVATE_ADDRESSES:
     WORKCELL_EGRESS_OWN_ADDRESSES:
     WORKCELL_EGRESS_ASK_ENGINE: ${WORKCELL_EGRESS_ASK_ENGINE:-true}
+    WORKCELL_PREVIEW_ADDRESS: 0.0.0.0:50053
+    WORKCELL_PREVIEW_URL: ${WORKCELL_PREVIEW_URL:-http://*.localhost:${WORKCELL_PREVIEW_PORT:-50053}}
+    WORKCELL_PREVIEW_SHARED_SITE:
+    WORKCELL_MAX_PREVIEW_SECONDS:
+    WORKCELL_HTTP_PUBLIC_URL: # which previews must stay apart from
     WORKCELL_TENANT_LIMITS:
     OTEL_EXPORTER_OTLP_ENDPOINT:
     WORKCELL_LOG_LEVEL:
@@ -132,6 +137,7 @@ services:
 
   sandbox:
     <<: *sandbox
+    ports: ["127.0.0.1:${WORKCELL_PREVIEW_PORT:-50053}:50053"]
     volumes:
       - data:/data
       - *authority
@@ -140,7 +146,12 @@ services:
   sandbox-only:
     <<: *sandbox
     profiles: [sandbox-only]
-    ports: ["127.0.0.1:${WORKCELL_SANDBOX_PORT:-50052}:50052"]
+    ports:
+      - "127.0.0.1:${WORKCELL_SANDBOX_PORT:-50052}:50052"
+      - "127.0.0.1:${WORKCELL_SANDBOX_PREVIEW_PORT:-50054}:50053"
+    environment:
+      <<: *sandbox-environment
+      WORKCELL_PREVIEW_URL: ${WORKCELL_PREVIEW_URL:-http://*.localhost:${WORKCELL_SANDBOX_PREVIEW_PORT:-50054}}
     volumes:
       - sandbox-only-data:/data
       - *authority

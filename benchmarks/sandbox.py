@@ -5,15 +5,18 @@ import os
 import statistics
 import tempfile
 import time
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import docker
 
 from benchmarks import peers
-from benchmarks.measure import Figure, median_seconds, mib, ms
+from benchmarks.measure import Figure, median_seconds, mib, ms, seconds
+from tests.integration.code import support as cells
 from tests.support.sandboxes import (
     CLEAN_UP,
     MIB,
@@ -31,6 +34,7 @@ from workcell.sandbox import v1 as pb
 
 Figures = AsyncIterator[Figure]
 WARM_RUNS, PEER_RUNS, START_RUNS = 1000, 100, 15
+CELL_ROUNDS, CELL_RUNS = 5, 200
 IDLE_SECONDS, SUSTAINED_SECONDS, CONCURRENCY = 20, 60, 4
 TRUE = {"argv": ["true"]}
 
@@ -64,6 +68,34 @@ async def warm() -> Figures:
         )
     yield Figure("`docker exec` by docker-py; SWE-ReX's `execute`", f"{ms(plain)}; {ms(rex)}")
     yield Figure("`ListDirectory`, p50", ms(operation))
+
+
+async def code() -> Figures:
+    """Both kernels are in one sandbox of the default image, and take turns."""
+
+    async def add() -> None:
+        if (await cells.run(box, "1+1", run_id=uuid.uuid4().hex)).value != "2":
+            raise RuntimeError("The cell gave another value.")
+
+    script = Path(__file__).with_name("direct_kernel.py").read_text()
+    ours, direct = [], []
+    async with service(WORKCELL_SANDBOX_IMAGE="") as (_, stub):
+        box = await create(stub)
+        first = await seconds(add())
+        for _ in range(CELL_ROUNDS):
+            ours += [await seconds(add()) for _ in range(CELL_RUNS)]
+            ran = await box.output(
+                "", argv=["/opt/jupyter/bin/python", "-c", script, str(CELL_RUNS)]
+            )
+            direct += map(float, ran.split())
+    added = statistics.median(ours) - statistics.median(direct)
+    yield Figure(
+        "a warm `RunCode` of `1+1`, p50",
+        f"{ms(statistics.median(ours))}, which is {ms(added)} more than the same kernel directly",
+        "within 5 ms",
+        added <= 0.005,
+    )
+    yield Figure("a sandbox's first `RunCode`, which starts the kernel", ms(first))
 
 
 async def start() -> Figures:
@@ -234,4 +266,4 @@ async def disk() -> Figures:
             yield Figure(measure, mib(max(used) - limit * MIB))
 
 
-BENCHMARKS = [warm, start, files, output, idle, many, throwaway, disk]
+BENCHMARKS = [warm, code, start, files, output, idle, many, throwaway, disk]

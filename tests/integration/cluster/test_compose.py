@@ -44,13 +44,15 @@ def test_each_replica_has_its_own_sidecar_and_settings_that_a_cluster_accepts():
             == "workcell at postgres"
         )
         assert sidecar["environment"]["WORKCELL_TOKEN"] == given["WORKCELL_TOKEN"]
+        [previews] = sidecar["ports"]
+        assert sidecar["environment"]["WORKCELL_PREVIEW_URL"].endswith(f":{previews['published']}")
         [folder] = [volume["source"] for volume in agent["volumes"]]
         assert [v["source"] for v in sidecar["volumes"] if v["target"] == "/data"] == [folder]
         folders.add(folder)
     for service in services.values():
         ports += [(port["host_ip"], port["published"]) for port in service.get("ports", ())]
 
-    assert len(folders) == 2 and len(set(ports)) == len(ports) == 4
+    assert len(folders) == 2 and len(set(ports)) == len(ports) == 6
     assert {host for host, _ in ports} == {"127.0.0.1"}
 
 

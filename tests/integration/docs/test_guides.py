@@ -61,6 +61,8 @@ RUN_ELSEWHERE = {
     "http": "frontends/test_recipes.py",
     "sandbox": "frontends/test_recipes.py",
     "inspect": "inspect/test_evals.py",
+    "code": "code/test_guide.py",
+    "previews": "previews/test_guide.py",
     "images": "projects/test_installs.py",
     "other-languages": "frontends/test_recipes.py",
 }

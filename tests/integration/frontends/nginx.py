@@ -33,13 +33,20 @@ async def nginx(folder, *rules):
         f"server {{ listen {address} {'http2' * ('grpc_pass' in rule)}; location / {{ {rule} }} }}"
         for address, rule in zip(addresses, rules, strict=True)
     ]
-    (folder / "nginx.conf").write_text(CONFIGURATION.format(servers="\n".join(servers)))
+    async with nginx_with(folder, "\n".join(servers)):
+        yield addresses
+
+
+@asynccontextmanager
+async def nginx_with(folder, servers):
+    """`servers` is the text of whole `server` blocks."""
+    (folder / "nginx.conf").write_text(CONFIGURATION.format(servers=servers))
     process = await asyncio.create_subprocess_exec(
         "/usr/sbin/nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"
     )
     try:
         await eventually((folder / "nginx.pid").exists)
-        yield addresses
+        yield
     finally:
         process.terminate()
         await process.wait()

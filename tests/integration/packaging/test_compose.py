@@ -17,6 +17,7 @@ from google.protobuf.json_format import ParseDict
 
 import workcell
 from tests.integration.frontends.support import examples, typed
+from tests.integration.previews.support import free_port, visitor
 from tests.support import command
 from tests.support.services import ROOT, clean_environment
 from tests.support.stack import DONE, bash
@@ -53,6 +54,8 @@ class Compose:
             WORKCELL_PORT=0,
             WORKCELL_HTTP_PORT=0,
             WORKCELL_SANDBOX_PORT=0,
+            WORKCELL_PREVIEW_PORT=free_port(),
+            WORKCELL_SANDBOX_PREVIEW_PORT=free_port(),
             WORKCELL_DOCKER_SOCKET=socket,
             WORKCELL_BUILD_NETWORK="default" if has_bridge else "host",
             WORKCELL_BUILD_CA="\n".join(path.read_text() for path in local_authorities),
@@ -200,7 +203,8 @@ def test_each_service_has_only_what_it_needs(compose):
     assert KEY in json.dumps(agent.attrs) and KEY not in json.dumps(sandbox.attrs)
     assert "docker.sock" in json.dumps(sandbox.attrs) and "docker.sock" not in str(agent.attrs)
     assert {each["HostIp"] for bound in agent.ports.values() for each in bound} == {"127.0.0.1"}
-    assert not any(sandbox.ports.values())
+    published = {port: [each["HostIp"] for each in to] for port, to in sandbox.ports.items() if to}
+    assert published == {"50053/tcp": ["127.0.0.1"]}  # previews, and not the API
     for container in (agent, sandbox):
         status = container.exec_run("cat /proc/1/status").output.decode()
         assert "Uid:\t10001\t10001" in status and "CapEff:\t0000000000000000" in status
@@ -216,3 +220,9 @@ async def test_the_sandbox_service_runs_alone(tmp_path):
         address = await compose("port", "sandbox-only", "50052")
         async with workcell.SandboxClient(address, token=token) as client:
             assert (await client.run("echo $((6 * 7))")).stdout == b"42\n"
+            async with client.sandbox() as sandbox, visitor() as http:
+                assert (await sandbox.run_code("6 * 7")).text == "42"
+                assert (
+                    "No server is listening"
+                    in (await http.get((await sandbox.preview(1)).url)).text
+                )

@@ -1,11 +1,16 @@
 """Previews in Chromium: on a laptop, and behind the manual's nginx."""
 
+from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
 import pytest
+import trustme
 from playwright.async_api import expect
 
-from tests.integration.previews.support import preview
+from tests.integration.docs.support import DOCS, code_blocks, replaced
+from tests.integration.frontends.nginx import nginx_with
+from tests.integration.previews.support import free_port, preview, sandbox_with_app
+from tests.support.sandboxes import private_service
 from tests.support.services import TOKEN, WAIT_SECONDS
 
 pytestmark = pytest.mark.slow
@@ -100,3 +105,38 @@ async def test_a_preview_shares_nothing_with_the_api(frontend, box, page, host):
     assert await page.evaluate(call, arguments) == "blocked"
     await page.goto(f"{api}/nothing")
     assert await page.evaluate(call, arguments) == 200
+
+
+@asynccontextmanager
+async def deployed(folder, domain, **variables):
+    """A sandbox with the app, behind the nginx configuration of guides/previews.md."""
+    inner, outer = f"127.0.0.1:{free_port()}", free_port()
+    certificate = trustme.CA().issue_cert(f"*.{domain}")
+    certificate.private_key_and_cert_chain_pem.write_to_path(folder / "previews.pem")
+    ours = {"443": f"127.0.0.1:{outer}", "example-previews.net": domain, "127.0.0.1:50053": inner}
+    variables |= {
+        "WORKCELL_PREVIEW_ADDRESS": inner,
+        "WORKCELL_PREVIEW_URL": f"https://*.{domain}:{outer}",
+    }
+    servers = replaced(dict(code_blocks(DOCS / "guides/previews.md"))["nginx"], ours)
+    async with private_service(folder, **variables) as (_, stub), nginx_with(folder, servers):
+        yield await sandbox_with_app(stub)
+
+
+async def test_previews_work_and_stay_apart_behind_a_proxy_with_tls(tmp_path, page):
+    async with deployed(tmp_path, "test") as box:
+        await page.goto(url := await preview(box))
+
+        await shows(page, "HELLO")
+        await assert_apart(page, url, await preview(box))
+
+
+async def test_on_a_shared_site_only_a_script_can_set_a_cookie_for_another_preview(tmp_path, page):
+    """This is why the service refuses such a domain unless the operator accepts it."""
+    async with deployed(tmp_path, "previews.test", WORKCELL_PREVIEW_SHARED_SITE=1) as box:
+        await page.goto(await preview(box))
+        await page.evaluate(SET_COOKIES)
+
+        sent, _, stored = await state_at(page, await preview(box))
+
+    assert (sorted(sent.split("; ")), stored) == (["dotted1=1", "script1=1"], 0)
