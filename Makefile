@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-code test-compose test-eval test-go test-inspect test-install test-live test-lowest test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-tenants test-toolchains test-typescript test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-code test-compose test-eval test-go test-inspect test-install test-live test-lowest test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -116,8 +116,13 @@ test-lowest: images
 test-install: images
 	$(PYTEST) -m slow tests/integration/packaging/test_install.py
 
-test-typescript: images
-	$(PYTEST) -m slow tests/integration/frontends/test_languages.py -k typescript
+clients/typescript/node_modules/installed: clients/typescript/package.json
+	command -v npm >/dev/null || scripts/debian-packages nodejs npm
+	cd clients/typescript && npm install --silent --no-audit --ignore-scripts
+	touch $@
+
+test-sdk: images clients/typescript/node_modules/installed
+	$(PYTEST) -m slow tests/integration/sdk
 
 # Left to choose, Debian gives gRPC a protobuf 1.3, which panics on the generated messages.
 test-go: images
@@ -125,7 +130,7 @@ test-go: images
 		golang-github-golang-protobuf-1-5-dev protoc-gen-go protoc-gen-go-grpc \
 		default-jdk-headless protobuf-compiler protobuf-compiler-grpc-java-plugin \
 		libgrpc-java libprotobuf-java libgeronimo-annotation-1.3-spec-java
-	$(PYTEST) -m slow tests/integration/frontends/test_languages.py -k 'not typescript'
+	$(PYTEST) -m slow tests/integration/frontends/test_languages.py
 
 test-toolchains: images
 	scripts/docker-engine images toolchains
@@ -198,9 +203,10 @@ eval: install
 		eslint@9.39.5 @eslint/js@9.39.5 globals@17.15.1 typescript@5.9.3 typescript-eslint@8.79.0
 	touch $@
 
-lint: install .tools/eslint/installed
+lint: install .tools/eslint/installed clients/typescript/node_modules/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	cd clients/typescript && npm run --silent lint
 	NODE_PATH=.tools/eslint/node_modules .tools/eslint/node_modules/.bin/eslint .
 	$(BIN)/mypy
 	$(BIN)/lint-imports

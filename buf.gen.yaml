@@ -1,5 +1,5 @@
 # `buf generate` writes Go and Java stubs under gen/, with plugins that it finds on the PATH.
-# examples/go and examples/typescript each have a template for their language alone.
+# examples/go and clients/typescript each have a template for their language alone.
 version: v2
 plugins:
   - local: protoc-gen-go

@@ -6,7 +6,21 @@ const typescript = require("typescript-eslint");
 module.exports = [
   { ignores: [".*", "**/gen/", "**/dist/"] },
   js.configs.recommended,
-  ...typescript.configs.recommended.map((config) => ({ ...config, files: ["**/*.ts"] })),
+  ...typescript.configs.recommendedTypeChecked.map((config) => ({ ...config, files: ["**/*.ts"] })),
+  {
+    files: ["**/*.ts"],
+    languageOptions: { parserOptions: { projectService: true } },
+    rules: {
+      "@typescript-eslint/no-floating-promises": [
+        "error",
+        { allowForKnownSafeCalls: [{ from: "package", package: "node:test", name: "test" }] },
+      ],
+      "@typescript-eslint/restrict-template-expressions": [
+        "error",
+        { allow: ["Buffer"] },
+      ],
+    },
+  },
   { languageOptions: { globals: globals.node } },
   // The probes run on whichever Node a project has, and an old one needs a name after `catch`.
   { files: ["**/*.cjs"], rules: { "no-unused-vars": ["error", { caughtErrors: "none" }] } },

@@ -1,7 +1,8 @@
 """A sandbox's commands: their requests, their input, and a handle on one that runs."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import math
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,18 @@ import grpc
 from workcell._client.connection import build, new_id
 from workcell._client.content import Input, in_memory, pieces_of
 from workcell._client.sandbox_connection import SandboxConnection
-from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from workcell.errors import (
+    FailedPreconditionError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 from workcell.sandbox import v1 as pb
 
 # Half of what one message may have. More input than this is streamed.
 MAX_INLINE_BYTES = 16 * 1024 * 1024
+# A background command's output has no limit of its own.
+MAX_AWAITED_BYTES = 256 * 1024 * 1024
 START_POLL_SECONDS = 0.01
 ABANDON_SECONDS = 2.0
 SIGTERM, SIGKILL = 15, 9  # Linux's, whatever the caller's system is
@@ -45,7 +53,7 @@ class Process:
         return self.client.exec(self.client.stub.Exec, request)
 
     async def wait(self) -> Completed:
-        return await collect(self.stream())
+        return await collect(self.stream(), MAX_AWAITED_BYTES)
 
     async def write(self, data: Input, *, operation_id: str = "") -> None:
         """Feeds a command that has `open_stdin` or a terminal. No byte arrives twice."""
@@ -168,8 +176,16 @@ async def abandon(process: Process) -> None:
         await client.stub.Signal(request, metadata=client.metadata, timeout=ABANDON_SECONDS)
 
 
-async def collect(replies: AsyncIterator[pb.ExecResponse]) -> Completed:
-    received = [reply async for reply in replies]
+async def collect(replies: AsyncGenerator[pb.ExecResponse], room: float = math.inf) -> Completed:
+    received = []
+    async with aclosing(replies):
+        async for reply in replies:
+            received.append(reply)
+            if (room := room - len(reply.stdout) - len(reply.stderr)) < 0:
+                raise ResourceExhaustedError(
+                    "OUTPUT_TOO_LARGE",
+                    "The output is too long to hold in memory. Read it with `stream`.",
+                )
     if not received or not received[-1].HasField("exit"):
         raise UnavailableError("NO_EXIT", "The call ended before the command did.")
     return Completed(

@@ -54,6 +54,8 @@ PRINTS = {
 }
 # These need fixtures or programs, such as grpcurl, that the tests in these files have.
 RUN_ELSEWHERE = {
+    "data-analysis": "sdk/test_guides.py",
+    "typescript": "sdk/test_guides.py",
     "python": "packaging/test_examples.py",
     "pull-requests": "projects/test_bot.py",
     "tools": "tools/test_own_tool.py",

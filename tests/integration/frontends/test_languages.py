@@ -11,7 +11,7 @@ import pytest
 from tests.integration.frontends.support import PausedTurn
 from tests.support import command
 from tests.support.services import ROOT, TOKEN, clean_environment
-from tests.support.stack import DONE, bash, call
+from tests.support.stack import DONE, bash
 
 BUF = Path(sys.executable).with_name("buf")
 BUILD_SECONDS = 280
@@ -72,16 +72,6 @@ async def run_with_a_drop(stack, program, last_call):
     assert "resuming after event" in printed and printed.endswith('"Done."\nchanged ["log"]\n')
     assert len(stack.model.requests_for(goal)) == 3
     return printed
-
-
-async def test_typescript_resumes_and_serves_its_tool(stack):
-    example = ROOT / "examples/typescript"
-    await succeed("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=example)
-    await succeed("npm", "run", "build", cwd=example)
-
-    program = ["node", example / "dist/client.js"]
-    printed = await run_with_a_drop(stack, program, call("price_of", product="widget"))
-    assert 'result "4.20 EUR"' in printed
 
 
 async def test_go_resumes(stack, tmp_path):

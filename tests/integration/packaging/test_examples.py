@@ -52,6 +52,7 @@ async def test_the_python_pages_examples_run(environment):
         r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text(), re.DOTALL
     )
     expected = ["True diff --git", "['bill.py']", "Wanted: backend engineer", r"b'a\nb\n'"]
+    expected += [r"b'HELLO\n'"]
     serve = await command.start(
         *(command.WORKCELL, "serve", "--listen", "127.0.0.1:0"),
         env=environment | {"WORKCELL_LOG_LEVEL": "error", "WORKCELL_POOL_SIZE": "0"},

@@ -14,7 +14,7 @@ import pytest
 import workcell
 from tests.support.cable import Cable
 from tests.support.folders import write
-from tests.support.services import TOKEN, eventually
+from tests.support.services import eventually
 from workcell import errors
 from workcell.sandbox import v1 as pb
 
@@ -31,12 +31,6 @@ while connection := server.accept()[0]:
     connection.sendall(connection.makefile("rb").read().upper())
     connection.close()
 """
-
-
-@pytest.fixture(autouse=True)
-def no_own_settings(monkeypatch):
-    monkeypatch.setenv("WORKCELL_ENV_FILE", os.devnull)
-    monkeypatch.setenv("WORKCELL_TOKEN", TOKEN)
 
 
 @pytest.fixture
@@ -178,6 +172,62 @@ async def test_a_download_is_whole_or_leaves_the_old_file(stack, tmp_path):
         await sandbox.download_file("numbers", target)
     assert target.read_text() == "".join(f"{number}\n" for number in range(1, 2_000_001))
     assert cable.cut_before is None and os.listdir(tmp_path) == ["target"]
+
+
+async def test_a_checkpoint_starts_forks_and_a_paused_sandbox_is_found_by_its_labels(client):
+    labels = {"test": uuid.uuid4().hex}
+    async with client.sandbox(labels=labels) as sandbox:
+        await sandbox.write_file("a", "saved")
+        saved = await sandbox.checkpoint(labels=labels)
+        await sandbox.write_file("a", "later")
+        async with client.sandbox(checkpoint_id=saved.id) as fork:
+            assert await fork.read_file("a") == b"saved"
+        assert (await client.get_checkpoint(saved.id)).sandbox_id == sandbox.id
+        assert [each.id for each in await client.checkpoints(labels=labels)] == [saved.id]
+        await client.delete_checkpoint(saved.id)
+        assert await client.checkpoints(labels=labels) == []
+
+        await sandbox.pause()
+        [paused] = await client.sandboxes(labels=labels, state=pb.SANDBOX_STATE_PAUSED)
+        again = await client.connect(paused.id)
+        with pytest.raises(errors.FailedPreconditionError):
+            await again.read_file("a")
+        assert (await again.resume()).state == pb.SANDBOX_STATE_RUNNING
+        assert await again.read_file("a") == b"later"
+
+
+async def test_a_cell_runs_once_across_a_cut_and_says_when_its_variables_are_gone(online):
+    async with (
+        Cable(online.sandbox.address) as cable,
+        workcell.SandboxClient(cable.address) as client,
+        client.sandbox() as sandbox,
+    ):
+        await sandbox.run_code("import time; runs = 0")
+        cable.cut_before = b"second"
+        cell = await sandbox.run_code(
+            "runs += 1; print('first', flush=True); time.sleep(0.3); print('second'); runs"
+        )
+        assert (cable.cut_before, cell.stdout, cell.text) == (None, "first\nsecond\n", "1")
+        await sandbox.pause()
+        await sandbox.resume()
+        cell = await sandbox.run_code("runs")
+    assert cell.state_lost and cell.error.name == "NameError"
+
+
+async def test_a_scoped_token_reaches_one_sandbox(stack, sandbox):
+    async with workcell.Client(stack.agent.address) as agent:
+        scoped = await agent.create_scoped_token(sandbox_id=sandbox.id, ttl=60)
+    async with workcell.SandboxClient(stack.agent.address, token=scoped.token) as guest:
+        shared = await guest.connect(sandbox.id)
+        assert (await shared.run("cat", stdin=io.BytesIO(b"piped"))).stdout == b"piped"
+        with pytest.raises(errors.PermissionDeniedError):
+            await guest.create()
+
+
+async def test_waiting_for_endless_output_stops_at_a_limit(sandbox):
+    process = await sandbox.start(["yes"])
+    with pytest.raises(errors.ResourceExhaustedError, match="stream"):
+        await process.wait()
 
 
 async def test_snapshots_and_patches(sandbox):
