@@ -82,17 +82,6 @@ async def browser():
 
 
 @pytest.fixture(scope="session")
-def mirror_settings():
-    """This machine may reach the registries through a mirror, with an authority of its own."""
-    registry = subprocess.check_output(["npm", "config", "get", "registry"], text=True)
-    addresses = socket.gethostbyname_ex(urlsplit(registry.strip()).hostname)[2]
-    return {
-        "WORKCELL_EGRESS_PRIVATE_ADDRESSES": ",".join(addresses),
-        "WORKCELL_SANDBOX_CA": ssl.get_default_verify_paths().cafile or "",
-    }
-
-
-@pytest.fixture(scope="session")
 async def postgres():
     from tests.support.servers import PostgresServer
 
