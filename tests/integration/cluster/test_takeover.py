@@ -15,6 +15,7 @@ from tests.integration.cluster.support import (
     open_gates,
     states,
 )
+from tests.integration.setup_cache.support import CHECK, FIX, Project, uses
 from tests.support.cluster import frozen
 from tests.support.services import eventually
 from tests.support.stack import DONE, bash, workspace
@@ -87,6 +88,22 @@ async def test_with_its_sidecar_gone_too_the_sandbox_is_rebuilt_and_later_delete
     await eventually(lambda: is_deleted(other, rebuilt))  # the dead sidecar holds up nothing
     await worker.sandbox.start()
     await eventually(lambda: is_deleted(worker, lost))
+
+
+async def test_a_task_whose_setup_cache_is_on_a_dead_machine_moves_and_runs_it_again(cluster):
+    project = Project(None)
+    task, worker, _ = await under_way(
+        cluster,
+        [FIX, bash(GATED), DONE, DONE],
+        workspace=workspace(project.files),
+        setup=[project.setup],
+        checks=[CHECK],
+    )
+
+    await asyncio.gather(worker.agent.kill(), worker.sandbox.kill())
+
+    assert (await task.finish()).result.verified
+    assert uses(task) == ["MISS NO_ENTRY", "STORED", "MISS NO_ENTRY", "STORED", "HIT"]
 
 
 async def test_a_replica_hands_on_its_tasks_and_takes_none_while_its_sidecar_is_dead(cluster):
