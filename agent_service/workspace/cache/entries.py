@@ -22,7 +22,7 @@ from workcell.sandbox import v1 as sandbox_pb
 
 # For one new entry. If it can never fit the tenant's quota, it must not empty the cache.
 MAX_EVICTIONS_FOR_ROOM = 3
-_HAS_DOWNLOADS = "workcell/downloads"
+_HAS_DOWNLOADS = "workcell.downloads"
 _FACTS = f"{FOLDER}/facts.json"
 
 

@@ -16,7 +16,7 @@ from workcell.agent import v1 as pb
 Digest = Callable[[bytes], bytes]
 """A keyed hash, since the tenant can list labels, and must not test a guess at a secret on them."""
 
-MARK = {"workcell/setup-cache": "true"}
+MARK = {"workcell.setup-cache": "true"}
 # Raise it if entries of earlier releases would be misread, or lack what a setup now leaves.
 FORMAT = 1
 _WITHOUT_EFFECT = ("ttl", "labels", "pause_on_expiry")
@@ -35,11 +35,11 @@ class Keys:
 
     @classmethod
     def from_labels(cls, labels: Mapping[str, str]) -> Self:
-        return cls(*(labels.get(f"workcell/{field.name}", "") for field in fields(cls)))
+        return cls(*(labels.get(f"workcell.{field.name}", "") for field in fields(cls)))
 
     @property
     def labels(self) -> dict[str, str]:
-        return MARK | {f"workcell/{name}": value for name, value in asdict(self).items()}
+        return MARK | {f"workcell.{name}": value for name, value in asdict(self).items()}
 
     @property
     def recipe(self) -> tuple[str, str, str]:

@@ -45,7 +45,7 @@ def output(task):
 
 
 async def entries(stack):
-    request = sandbox_pb.ListCheckpointsRequest(labels={"workcell/setup-cache": "true"})
+    request = sandbox_pb.ListCheckpointsRequest(labels={"workcell.setup-cache": "true"})
     return (await stack.sandbox_stub.ListCheckpoints(request, metadata=stack.metadata)).checkpoints
 
 
