@@ -1,10 +1,11 @@
 """Runs in the default image: `python3 install_toolchains.py CHANNEL PREFIX SPEC...`.
 
-It only unpacks packages, and runs none of their scripts.
+It unpacks packages and compiles their Python, and runs none of their scripts.
 """
 
 import asyncio
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -40,6 +41,17 @@ async def install(channel: str, prefix: str, specs: list[str], cache: Path) -> N
         show_progress=False,
     )
     alias_build_tools(Path(prefix, "bin"))
+    compile_libraries(Path(prefix))
+
+
+def compile_libraries(prefix: Path) -> None:
+    """Pure Python packages come with no bytecode, and a sandbox can't write it there."""
+    python = prefix / "bin/python3"
+    folders = {str(each.resolve()) for each in prefix.glob("lib/python3*/site-packages")}
+    if python.exists() and folders:
+        # `-S`, so that no package's `.pth` file runs. A file that doesn't compile stays as it is.
+        command = [str(python), "-I", "-S", "-m", "compileall", "-qq", "-x", "/tests/", *folders]
+        subprocess.run(command, check=False)
 
 
 def alias_build_tools(folder: Path) -> None:

@@ -206,9 +206,12 @@ class Kernel:
             self._client.start_channels(stdin=False, hb=False, control=False)
             await self._client.wait_for_ready(timeout=START_SECONDS)
         except Exception as error:
-            await self.end("did not start")
-            cause = " ".join(plain(self._diagnostics.decode(errors="replace")).split()) or error
-            raise RefusalError("KERNEL_FAILED", f"The kernel did not start: {cause}") from None
+            if self._manager.has_kernel:
+                await self.is_alive()
+            await self.end(f"failed ({error})")
+            said = " ".join(plain(self._diagnostics.decode(errors="replace")).split())
+            message = f"As it started, the kernel {self.fate}. {said}".strip()
+            raise RefusalError("KERNEL_FAILED", message) from None
         sources = (self._client.get_iopub_msg, self._client.get_shell_msg)
         self._readers = [asyncio.create_task(self._read(source)) for source in sources]
 
@@ -412,6 +415,7 @@ class Contexts:
                 f"A sandbox has at most {MAX_KERNELS} contexts. To free one, send it `restart` "
                 "with no code.",
             )
+        self._folder.mkdir(parents=True, exist_ok=True)
         started, mark = time.monotonic(), self._mark_of(name)
         kernel = Kernel(cell.request["language"], self._folder / f"{uuid.uuid4()}.json")
         self._kernels[name] = kernel
@@ -551,7 +555,6 @@ def main(port: str, folder: str, workspace: str) -> None:
         if error.errno == errno.EADDRINUSE:  # Another call has just started one.
             return
         raise
-    os.makedirs(folder, exist_ok=True)
     # Python searches it only if it exists at the start, and `pip install` must work after that.
     with suppress(OSError):
         os.makedirs(site.getusersitepackages(), exist_ok=True)
