@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import os
 import secrets
+import shutil
 import socket
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from workcell.errors import ConfigurationError
 
 # A service that has just been killed may take a moment to let go of its lock.
 LOCK_WAIT_SECONDS = 2
+_EPHEMERAL = "ephemeral-sandbox-"
 
 
 class Instance:
@@ -36,6 +38,13 @@ class Instance:
             ) from None
         # For `is_abandoned`: an ephemeral instance names the file that it locks while it lives.
         self.lock_name = f"{_this_user()}{self._lock_path}" if ephemeral else ""
+        # For its records. A copy of the data folder is another instance, and must not share them.
+        self.folder = folder / f"{_EPHEMERAL if ephemeral else 'sandbox-'}{self.id}"
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        for other in folder.glob(f"{_EPHEMERAL}*"):
+            lock = folder / f"sandbox-{other.name.removeprefix(_EPHEMERAL)}.lock"
+            if is_abandoned(f"{_this_user()}{lock}"):
+                shutil.rmtree(other, ignore_errors=True)
 
     def sign(self, text: str) -> str:
         return hmac.new(self._key, text.encode(errors="replace"), hashlib.sha256).hexdigest()
@@ -46,6 +55,7 @@ class Instance:
 
     def close(self) -> None:
         if self.is_ephemeral:
+            shutil.rmtree(self.folder, ignore_errors=True)
             self._lock_path.unlink(missing_ok=True)
         self._lock.release()
 

@@ -74,7 +74,7 @@ async def _serve(
             sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"],
             [
                 SandboxApi(sandboxes, settings),
-                CheckpointApi(),
+                CheckpointApi(sandboxes),
                 CodeApi(sandboxes, instance, settings),
                 FileApi(sandboxes),
                 FetchApi(gate),

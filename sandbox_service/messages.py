@@ -24,6 +24,10 @@ class Prepare(TypedDict):
     disk_bytes: int
     processes: int
     host_reserve_bytes: int
+    # Where its files come from: the image, a checkpoint's layer, an archive that is yet to be
+    # unpacked, or its own time before a pause.
+    files: NotRequired[Literal["image", "layer", "archive", "own"]]
+    start_time: NotRequired[float]  # With its own files: what `Prepared` said the first time.
 
 
 class Claim(TypedDict):
@@ -32,12 +36,20 @@ class Claim(TypedDict):
     ttl: float
     env: dict[str, str]
     disk_share: DiskShare | None
+    keeps_files: bool  # When it expires.
 
 
 class Touch(TypedDict):
     op: Literal["touch"]
     epoch: NotRequired[int]
     keep_alive: NotRequired[float]
+
+
+class Hold(TypedDict):
+    """`freeze` stops the processes while its stream is open, and `halt` ends them for a pause."""
+
+    op: Literal["freeze", "halt"]
+    epoch: int
 
 
 class Control(TypedDict):
@@ -127,6 +139,16 @@ class Perform(TypedDict):
     epoch: int
 
 
+class Prepared(TypedDict):
+    version: int
+    start_time: float  # By its own clock. What has changed in its root since is its own doing.
+
+
+class Halted(TypedDict):
+    epoch: Annotated[int, Field(ge=0)]
+    disk_bytes: Count
+
+
 class Claimed(TypedDict):
     has_room: bool
 
@@ -136,6 +158,8 @@ class Description(TypedDict):
     record: str
     seconds_left: float
     is_busy: bool
+    start_time: NotRequired[float]
+    folders: NotRequired[list[str]]
 
 
 class UsageReport(TypedDict):
@@ -160,4 +184,5 @@ class Performed(TypedDict):
 
 
 _OfCommand = Attach | Exec | Wait | Signal | WriteStdin | Resize
-Request = Prepare | Claim | Touch | Control | PollUsage | Measured | _OfCommand | Connect | Perform
+_OfSandbox = Prepare | Claim | Touch | Hold | Control | PollUsage | Measured
+Request = _OfSandbox | _OfCommand | Connect | Perform

@@ -4,9 +4,10 @@ from prometheus_client import Counter, Gauge, start_http_server
 
 from workcell._common.channels import is_local
 from workcell._server.logs import log
-from workcell.errors import ConfigurationError
+from workcell.errors import ConfigurationError, ResourceExhaustedError
 
 SANDBOXES = Gauge("workcell_sandboxes", "Sandboxes that callers have, or are waiting for.")
+PAUSED = Gauge("workcell_paused_sandboxes", "Sandboxes that have only their files.")
 POOL_READY = Gauge("workcell_pool_ready", "Started sandboxes that wait in the pools.")
 POOL_CLAIMS = Counter("workcell_pool_claims", "Whether a pool had the sandbox.", ["outcome"])
 LIMIT_HITS = Counter("workcell_sandbox_limit_hits", "Limits that sandboxes hit.", ["limit"])
@@ -36,6 +37,16 @@ def serve_metrics(address: str, *, plaintext: bool) -> None:
             "a free HOST:PORT."
         ) from None
     log.info("serving_metrics", host=host, port=server.server_port)
+
+
+def host_disk_low() -> ResourceExhaustedError:
+    """Counts the refusal, and gives it."""
+    note_limit_hit("", "HOST_DISK_LOW")
+    return ResourceExhaustedError(
+        "HOST_DISK_LOW",
+        "The host's disk is down to its reserve, or this tenant has its share. Free "
+        "some space, or have the operator lower WORKCELL_HOST_RESERVE_BYTES.",
+    )
 
 
 def note_limit_hit(sandbox_id: str, reason: str) -> None:

@@ -34,6 +34,10 @@ class SandboxSettings(EgressSettings):
     max_output_bytes: int = Field(256 * MIB, gt=0, le=2 * GIB)
     max_timeout_seconds: PositiveFloat = DAY_SECONDS
     max_ttl_seconds: PositiveFloat = 7 * DAY_SECONDS
+    paused_ttl_seconds: float = Field(7 * DAY_SECONDS, gt=0, le=3650 * DAY_SECONDS)
+    max_checkpoint_ttl_seconds: float = Field(30 * DAY_SECONDS, gt=0, le=3650 * DAY_SECONDS)
+    checkpoint_dir: Path | None = None
+    checkpoint_overlays: bool = True
     install_timeout_seconds: PositiveFloat = 15 * 60
     install_disk_bytes: int = Field(8 * GIB, ge=MIB)
     host_reserve_bytes: NonNegativeInt = 2 * GIB

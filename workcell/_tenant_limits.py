@@ -23,6 +23,9 @@ class TenantLimits(pydantic.BaseModel):
     sandboxes: pydantic.NonNegativeInt = 32
     sandbox_disk_bytes: pydantic.NonNegativeInt = 32 * 1024**3
     sandbox_memory_bytes: pydantic.NonNegativeInt = 16 * 1024**3
+    paused_sandboxes: pydantic.NonNegativeInt = 256
+    checkpoints: pydantic.NonNegativeInt = 128
+    checkpoint_bytes: pydantic.NonNegativeInt = 32 * 1024**3
     cached_images: pydantic.NonNegativeInt = 8
     stored_bytes: pydantic.NonNegativeInt = 10 * 1024**3
     daily_usd: float = pydantic.Field(50, ge=0)

@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.duration_pb2 import Duration
 
 from agent_service.store.leases import SandboxRef
-from agent_service.workspace.sandbox_connection import SandboxService
+from agent_service.workspace.sandbox_connection import SandboxLostError, SandboxService
 from workcell._client.commands import Completed
 from workcell._common.retries import Consumer, Reply, Request, Source, T
 from workcell.errors import NotFoundError
@@ -28,7 +28,9 @@ class SandboxHandle:
 
     async def touch(self, keep_alive: Duration | None = None) -> None:
         """Raises `SandboxLostError` if it is gone, and shuts out workers with an older epoch."""
-        await self._call(self._stub.GetSandbox, pb.GetSandboxRequest(keep_alive=keep_alive))
+        found = await self._call(self._stub.GetSandbox, pb.GetSandboxRequest(keep_alive=keep_alive))
+        if found.sandbox.state == pb.SANDBOX_STATE_PAUSED:  # as after a reboot
+            raise SandboxLostError
 
     async def delete(self) -> None:
         await self._call(self._stub.DeleteSandbox, pb.DeleteSandboxRequest())

@@ -66,7 +66,7 @@ class SandboxService(RetryingConnection):
             await self.confirm()
 
     async def back_off(self, error: WorkcellError, failing_seconds: float) -> None:
-        if error.reason == "SANDBOX_NOT_FOUND":
+        if error.reason in ("SANDBOX_NOT_FOUND", "SANDBOX_PAUSED"):
             raise SandboxLostError
         if error.reason == "STALE_EPOCH":
             raise FencedError

@@ -15,7 +15,8 @@ from sandbox_service.guest import layout
 from sandbox_service.image import kernel_server
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle import specs
-from sandbox_service.lifecycle.registry import Lease, SandboxRegistry
+from sandbox_service.lifecycle.launcher import Lease
+from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.transport.cell_events import NoServerError, read_events
 from workcell._server.auth import Caller

@@ -14,8 +14,8 @@ from sandbox_service.egress.rules import host_patterns
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle import specs
+from sandbox_service.lifecycle.launcher import Lease
 from sandbox_service.lifecycle.proxy import PROXY_ENV
-from sandbox_service.lifecycle.registry import Lease
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import MIB, SandboxSettings
 from workcell._server.credentials import parse_credentials

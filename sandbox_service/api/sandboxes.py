@@ -7,9 +7,11 @@ from contextlib import aclosing
 
 from sandbox_service import messages
 from sandbox_service.api import commands, files
-from sandbox_service.drivers.base import engine_down
+from sandbox_service.drivers.base import await_engine
 from sandbox_service.lifecycle import specs
-from sandbox_service.lifecycle.registry import Lease, SandboxRegistry
+from sandbox_service.lifecycle.labels import check_labels, has_labels
+from sandbox_service.lifecycle.listed import ListedSandbox
+from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.settings import SandboxSettings
 from workcell._server.auth import Caller
 from workcell._server.paging import Page
@@ -19,7 +21,6 @@ from workcell.sandbox import v1 as pb
 DEFAULT_PAGE_SIZE = 100
 MAX_SIGNAL = 64
 MAX_PORT = 65535
-DELETE_WAIT_SECONDS = 30
 
 
 class SandboxApi:
@@ -31,40 +32,54 @@ class SandboxApi:
         self, request: pb.CreateSandboxRequest, caller: Caller
     ) -> pb.CreateSandboxResponse:
         commands.check_id("request_id", request.request_id)
-        lease = await self._registry.create(request.spec, request.request_id, caller)
-        return pb.CreateSandboxResponse(sandbox=_describe(lease))
+        listed = await self._registry.create(request.spec, request.request_id, caller)
+        return pb.CreateSandboxResponse(sandbox=_describe(listed))
 
     async def get_sandbox(
         self, request: pb.GetSandboxRequest, caller: Caller
     ) -> pb.GetSandboxResponse:
         asked = specs.seconds(request.keep_alive)
         keep_alive = specs.bounded("keep_alive", asked, 0, self._settings, "max_ttl_seconds")
-        lease = await self._registry.find(request.sandbox_id, caller)
-        touch = messages.Touch(op="touch", epoch=request.epoch, keep_alive=keep_alive)
-        await lease.sandbox.ask(touch, dict)
-        lease.sandbox.keep_alive(keep_alive)
-        return pb.GetSandboxResponse(sandbox=_describe(lease))
+        if request.peek and (request.epoch or keep_alive):
+            message = "peek changes nothing, so it takes no epoch or keep_alive."
+            raise InvalidArgumentError("BAD_FIELD", message)
+        listed = await self._registry.find_listed(request.sandbox_id, caller)
+        if not request.peek:
+            await listed.touch(request.epoch, keep_alive)
+        return pb.GetSandboxResponse(sandbox=_describe(listed))
 
     async def list_sandboxes(
         self, request: pb.ListSandboxesRequest, caller: Caller
     ) -> pb.ListSandboxesResponse:
         page: Page[pb.Sandbox] = Page(request, DEFAULT_PAGE_SIZE, reason="BAD_PAGE_SIZE")
-        for lease in await self._registry.owned_by(caller):
-            sandbox_id = lease.sandbox.id
-            if sandbox_id > request.page_token and not page.add(_describe(lease), sandbox_id):
+        check_labels(request.labels)
+        for listed in await self._registry.owned_by(caller):
+            is_due = listed.id > request.page_token and _is_wanted(listed, request)
+            if is_due and not page.add(_describe(listed), listed.id):
                 break
         return pb.ListSandboxesResponse(sandboxes=page.items, next_page_token=page.next_token)
 
     async def delete_sandbox(
         self, request: pb.DeleteSandboxRequest, caller: Caller
     ) -> pb.DeleteSandboxResponse:
-        sandbox = await self._registry.get(request.sandbox_id, caller)
-        if request.epoch:
-            await sandbox.ask({"op": "touch", "epoch": request.epoch}, dict)
-        removed, _ = await asyncio.wait([sandbox.end()], timeout=DELETE_WAIT_SECONDS)
-        if not removed:
-            raise engine_down()
+        listed = await self._registry.find_listed(request.sandbox_id, caller)
+        await await_engine(await listed.delete(request.epoch))
         return pb.DeleteSandboxResponse()
+
+    async def pause_sandbox(
+        self, request: pb.PauseSandboxRequest, caller: Caller
+    ) -> pb.PauseSandboxResponse:
+        listed = await self._registry.find_listed(request.sandbox_id, caller)
+        # Tasks, so that a caller who hangs up leaves nothing half done.
+        await asyncio.shield(self._registry.tasks.spawn(listed.pause(request.epoch)))
+        return pb.PauseSandboxResponse(sandbox=_describe(listed))
+
+    async def resume_sandbox(
+        self, request: pb.ResumeSandboxRequest, caller: Caller
+    ) -> pb.ResumeSandboxResponse:
+        listed = await self._registry.find_listed(request.sandbox_id, caller)
+        await asyncio.shield(self._registry.tasks.spawn(listed.resume(request.epoch)))
+        return pb.ResumeSandboxResponse(sandbox=_describe(listed))
 
     async def exec(self, request: pb.ExecRequest, caller: Caller) -> AsyncIterator[pb.ExecResponse]:
         call = commands.guest_request(request, self._settings)
@@ -130,9 +145,25 @@ class SandboxApi:
                 yield pb.ForwardPortResponse(data=data)
 
 
-def _describe(lease: Lease) -> pb.Sandbox:
-    claim = lease.claim
-    described = pb.Sandbox(id=lease.sandbox.id, spec=claim.spec, request_id=claim.request_id)
+def _state_of(listed: ListedSandbox) -> pb.SandboxState.ValueType:
+    return pb.SANDBOX_STATE_RUNNING if listed.is_running else pb.SANDBOX_STATE_PAUSED
+
+
+def _is_wanted(listed: ListedSandbox, request: pb.ListSandboxesRequest) -> bool:
+    is_in_state = request.state in (pb.SANDBOX_STATE_UNSPECIFIED, _state_of(listed))
+    return is_in_state and has_labels(listed.claim.spec.labels, request.labels)
+
+
+def _describe(listed: ListedSandbox) -> pb.Sandbox:
+    claim, image = listed.claim, listed.record.image
+    described = pb.Sandbox(
+        id=listed.id,
+        spec=claim.spec,
+        request_id=claim.request_id,
+        state=_state_of(listed),
+        image_id=image.info.id if image else "",
+    )
     specs.mask_secrets(described.spec)
-    described.expire_time.FromNanoseconds(int(lease.sandbox.expire_time * 1e9))
+    described.create_time.FromNanoseconds(int(listed.record.create_time * 1e9))
+    described.expire_time.FromNanoseconds(int(listed.expire_time * 1e9))
     return described

@@ -1,6 +1,7 @@
 """What the service asks of whatever runs its containers. tests/driver_contract checks it."""
 
-from collections.abc import Callable, Set
+import asyncio
+from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from typing import Protocol, TypeVar
@@ -8,13 +9,18 @@ from typing import Protocol, TypeVar
 from sandbox_service.guest import layout
 from sandbox_service.transport.channel import Receiver
 from workcell._server.workdir import workdir_of
-from workcell.errors import InvalidArgumentError, UnavailableError
+from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as pb
 
 # The parts of a spec that are up to a driver. The guest and the egress gate see to the others.
 FEATURES = frozenset({"memory_bytes", "cpus", "processes", "run_as_root", "writable_root"})
 
+RETRY_SECONDS = 1
+# How long a caller waits for a container to go.
+ENGINE_WAIT_SECONDS = 30
+
 R = TypeVar("R", bound=Receiver)
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -45,16 +51,24 @@ class Capabilities:
             raise InvalidArgumentError("SANDBOX_REFUSED", message)
 
 
+class NoRoomError(Exception):
+    """A copy would pass its size limit, or take the disk below the host's reserve."""
+
+    def __init__(self, *, is_disk_low: bool) -> None:
+        super().__init__()
+        self.is_disk_low = is_disk_low
+
+
 class Driver(Protocol):
     """Owns one instance's containers. A call raises UnavailableError while the engine is away."""
 
     capabilities: Capabilities
 
     async def open(self) -> None:
-        """Starts to clear up what earlier services left, apart from their running sandboxes."""
+        """Starts to clear up what earlier services left, apart from sandboxes and layers."""
 
     async def close(self, keep: Set[str]) -> None:
-        """Removes all of the instance's containers and files, but for these sandboxes."""
+        """Removes all of the instance's containers and sandboxes' files, but for these."""
 
     async def default_image(self) -> str:
         """Its name. The image may have to be built first."""
@@ -63,6 +77,9 @@ class Driver(Protocol):
 
     async def resolve_image(self, name: str) -> ImageInfo:
         """Pulls it if need be, or raises IMAGE_NOT_FOUND."""
+
+    async def has_image(self, image: ImageInfo) -> bool:
+        """Whether a sandbox can still start from this very content."""
 
     async def installer_image(self) -> ImageInfo:
         """The project's own image, also where another is the default. It may have to be built."""
@@ -88,22 +105,63 @@ class Driver(Protocol):
         """With those that were saved on top of it. One that a sandbox uses stays."""
 
     async def start(
+        self,
+        sandbox_id: str,
+        image: ImageInfo,
+        spec: pb.SandboxSpec,
+        new_receiver: Callable[[], R],
+        layer: str = "",
+    ) -> R:
+        """Runs the guest with no network, connected from its first byte. Checks the spec first.
+
+        With a layer, it starts with those files, or FILES_LOST is raised. A sandbox's files stay
+        until `remove`, whatever happens to its guest, the engine or the machine.
+        """
+
+    async def stop(self, sandbox_id: str) -> None:
+        """Kills every process, and keeps the files. Stopping it again is no error."""
+
+    async def resume(
         self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
     ) -> R:
-        """Runs the guest with no network, connected from its first byte. Checks the spec first."""
+        """As `start`, for a stopped one. It may raise FILES_LOST, and never harms the files."""
+
+    async def can_save_layer(self, spec: pb.SandboxSpec) -> bool:
+        """If not, a checkpoint is copied through the guest, and no layer is ever asked for."""
+
+    async def save_layer(self, sandbox_id: str, layer: str, most_bytes: int) -> int:
+        """Copies a frozen or stopped sandbox's files durably, and gives their size.
+
+        It may raise NoRoomError. After any failure, the layer has to be removed.
+        """
+
+    async def remove_layer(self, layer: str) -> bool:
+        """False if it has to stay for now, as it does while a sandbox has files that lie on it."""
 
     async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
         """The guest outlives each connection, and one to a sandbox that has gone just ends."""
 
     async def list_running(self) -> list[str]: ...
 
+    async def list_stored(self) -> list[str]:
+        """The sandboxes that have files, whether or not they run."""
+
     async def is_running(self, sandbox_id: str) -> bool: ...
+
+    async def was_killed(self, sandbox_id: str) -> bool:
+        """Whether somebody had the engine end it. False in doubt, and for a shutdown."""
 
     async def host_networks(self) -> list[IPv4Network | IPv6Network]:
         """The addresses of the machine that runs the containers, which the gate must refuse."""
 
     async def measure_disk(self, sandbox_id: str) -> int | None:
         """The bytes that it stores, also where its own user can't look. None if that fails."""
+
+    async def measure_stopped(self, sandbox_id: str) -> int | None:
+        """The same for a stopped one, but 0 if that fails.
+
+        None if it has no files, or its guest has given them up with the EXPIRED_MARK.
+        """
 
     async def remove(self, sandbox_id: str) -> None:
         """Kills every process, and deletes its files. Removing it again is no error."""
@@ -118,3 +176,36 @@ def writable_folders(image: ImageInfo, spec: pb.SandboxSpec, home: str) -> set[s
 def engine_down() -> UnavailableError:
     message = "The container engine is not answering. Try again."
     return UnavailableError("ENGINE_UNAVAILABLE", message)
+
+
+def files_lost(subject: str) -> FailedPreconditionError:
+    message = (
+        f"{subject} has lost its files, which were removed behind the service. Make a new one."
+    )
+    return FailedPreconditionError("FILES_LOST", message)
+
+
+def checkpoint_failed(cause: str) -> FailedPreconditionError:
+    message = f"The sandbox's files can't be copied: {cause}."
+    return FailedPreconditionError("CHECKPOINT_FAILED", message)
+
+
+async def until_engine_answers(
+    attempt: Callable[[], Awaitable[Result]],
+    on_outage: Callable[[UnavailableError], object] | None = None,
+) -> Result:
+    """For work in the background, which lasts until the service stops."""
+    while True:
+        try:
+            return await attempt()
+        except UnavailableError as error:
+            if on_outage:
+                on_outage(error)
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+async def await_engine(work: asyncio.Task[None]) -> None:
+    """Waits a while for such work, which goes on if the wait fails."""
+    done, _ = await asyncio.wait([work], timeout=ENGINE_WAIT_SECONDS)
+    if not done:
+        raise engine_down()

@@ -8,7 +8,8 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 
 from . import frames
@@ -16,6 +17,7 @@ from .channel import Stream
 from .frames import TYPE_CHECKING, RpcError
 from .launch import Launch, resize_terminal
 from .layout import WORKSPACE
+from .ledger import Ledger
 from .loop import Callback, Loop, Writer, read
 from .monitor import Monitor
 from .output import OutputLog, unnamed_file
@@ -43,6 +45,7 @@ _MAX_KEPT_MEMORY_BYTES = 4 << 20
 _MIN_DISK_CHARGE_BYTES, _MIN_MEMORY_CHARGE_BYTES = 2 << 20, 4096
 _MAX_REMEMBERED_EXITS = 20_000
 _MAX_REMEMBERED_WRITES = 256
+_KILLED_CODE = 128 + signal.SIGKILL
 _END_OF_TERMINAL_INPUT = b"\x04"
 _TERMINAL_ENV = {"TERM": "xterm-256color"}
 
@@ -278,7 +281,13 @@ class Command:
 
 class Commands:
     def __init__(
-        self, loop: Loop, processes: Processes, monitor: Monitor, shell: str, on_exit: Callback
+        self,
+        loop: Loop,
+        processes: Processes,
+        monitor: Monitor,
+        ledger: Ledger,
+        shell: str,
+        on_exit: Callback,
     ) -> None:
         self.env: dict[str, str] = {}
         self._loop = loop
@@ -292,6 +301,10 @@ class Commands:
         self._known: dict[str, tuple[str, int]] = {}  # Each id's fingerprint and tag.
         self._kept_disk_bytes = self._kept_memory_bytes = 0
         monitor.on_disk_full.append(self._stop_foreground)
+        self._ledger = ledger
+        for name, noted in ledger.take("command", self._to_remember).items():
+            with suppress(ValueError, TypeError):
+                self._recall(name, *noted)
 
     @property
     def are_running_in_foreground(self) -> bool:
@@ -397,6 +410,8 @@ class Commands:
                 raise RpcError("ALREADY_EXISTS", "EXEC_ID_IN_USE", message)
             self.attach(stream, request)
             return
+        if request["fingerprint"]:
+            self._ledger.note("command", name, [request["fingerprint"]])
         command = self._start(request, stdin)
         self._running[name] = command
         if request["fingerprint"]:
@@ -430,6 +445,7 @@ class Commands:
         if name not in self._known:
             return
         self._finished[name] = command
+        self._ledger.note("command", name, self._summary(name))
         self._charge(command, 1)
         while len(self._finished) > 1 and (
             self._kept_disk_bytes > _MAX_KEPT_DISK_BYTES
@@ -443,6 +459,36 @@ class Commands:
         while len(self._exits) > _MAX_REMEMBERED_EXITS:
             oldest = next(iter(self._exits))
             del self._exits[oldest], self._known[oldest]
+
+    def _to_remember(self) -> Iterator[tuple[str, list[object]]]:
+        return ((name, self._summary(name)) for name in self._known)
+
+    def _summary(self, name: str) -> list[object]:
+        """The arguments of `_recall`."""
+        command = self._running.get(name) or self._finished.get(name)
+        ended, size = (command.exit, command.output.size) if command else self._exits[name]
+        ending = [ended["code"], ended["reason"], size + ended["dropped_bytes"]] if ended else []
+        return [self._known[name][0], *ending]
+
+    def _recall(
+        self,
+        name: str,
+        fingerprint: str,
+        code: int = _KILLED_CODE,
+        reason: str = "KILLED",
+        size: int = 0,
+    ) -> None:
+        """A command from before a pause, which ended it if nothing else had."""
+        ended: messages.Exit = {
+            "code": int(code),
+            "reason": str(reason),
+            "seconds": 0.0,
+            "cpu_seconds": 0.0,
+            "peak_memory_bytes": 0,
+            "dropped_bytes": 0,
+        }
+        self._exits[name] = ended, int(size)
+        self._known[name] = fingerprint, self._processes.new_tag()
 
     def _charge(self, command: Command, sign: int) -> None:
         output = command.output

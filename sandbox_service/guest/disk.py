@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from .layout import WORKSPACE
 
 # The least that a name is charged, so that empty files can't use up the host's inodes.
-_ENTRY_BYTES = 4096
+ENTRY_BYTES = 4096
 # Another sandbox's deletions can hide this one's writes from statvfs, so any change at all starts a
 # walk, within this share of the time.
 _ROUTINE_WALK_SHARE = 0.02
@@ -23,7 +23,7 @@ TOO_DEEP_BYTES = 1 << 50
 class DiskMeter:
     """Polls the host's free space, which is cheap, and walks the files only when that has moved."""
 
-    def __init__(self, folders: list[str]) -> None:
+    def __init__(self, folders: list[str], start_time: float) -> None:
         self.free = 0
         self.last_whole = 0
         """The latest total with nothing left out: a walk's, or one that the service measured."""
@@ -32,8 +32,8 @@ class DiskMeter:
         self._unread: list[OSError] = []
         self._moved_since_whole = self._moved_before_walk = 0
         self._walk_time = 0.0
-        self._folders = folders
-        self._start_time = time.time()
+        self._folders = _outermost(folders)
+        self._start_time = start_time
         self._free_inodes = 0
         self._fallen = self._fallen_before_walk = 0
         self._moved = True
@@ -73,7 +73,7 @@ class DiskMeter:
     def poll(self) -> None:
         disk = os.statvfs(WORKSPACE)
         free = disk.f_bavail * disk.f_frsize
-        falls = (self.free - free, (self._free_inodes - disk.f_ffree) * _ENTRY_BYTES)
+        falls = (self.free - free, (self._free_inodes - disk.f_ffree) * ENTRY_BYTES)
         self._fallen += max(0, *falls)
         self._moved_since_whole += max(map(abs, falls))
         self._moved |= (free, disk.f_ffree) != (self.free, self._free_inodes)
@@ -118,12 +118,22 @@ def total(folders: list[str]) -> int:
     return sum(size for folder in folders for size in _charges(folder, 0, seen, []))
 
 
+def _outermost(folders: list[str]) -> list[str]:
+    """A walk goes on into the volumes on its own device, which would then count twice."""
+    devices = {folder: os.stat(folder).st_dev for folder in folders}
+    return [
+        inner
+        for inner in folders
+        if not any(inner.startswith(f"{f}/") and devices[f] == devices[inner] for f in folders)
+    ]
+
+
 def _charge(info: os.stat_result, seen: set[tuple[int, int]]) -> int:
     if info.st_nlink != 1 and not stat.S_ISDIR(info.st_mode):
         if (info.st_dev, info.st_ino) in seen:
             return 0
         seen.add((info.st_dev, info.st_ino))
-    return max(info.st_blocks * 512, _ENTRY_BYTES)
+    return max(info.st_blocks * 512, ENTRY_BYTES)
 
 
 def _charges(

@@ -19,6 +19,9 @@ _SETGROUPS, _SETRESGID, _SETRESUID = (116, 159), (119, 149), (117, 147)
 _TAKE_A_PID = [(302, 261), (144, 119), (203, 122), (314, 274)]
 # FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE are fallocate by other names.
 _ALLOCATING_IOCTLS = [0x40305828, 0x4030582A, 0x40305839]
+# With FICLONE and FICLONERANGE, it reads a file and leaves no access time on overlayfs, XFS and
+# Btrfs. Programs fall back on reading, since many file systems and older kernels lack all three.
+_COPY_FILE_RANGE, _CLONING_IOCTLS = (326, 285), [0x40049409, 0x4020940D]
 # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, as chattr uses them.
 _ATTRIBUTE_IOCTLS = [0x40086602, 0x401C5820]
 _CHANGE_METADATA: list[_Call] = [  # Landlock lets these through.
@@ -50,13 +53,15 @@ _HARMLESS_DEVICES = ["/dev/null", "/dev/zero", "/dev/tty", "/dev/ptmx", "/dev/pt
 def protect_guest() -> None:
     """Hides the guest's descriptors and memory from commands, which run as the same user.
 
-    The filter, which commands inherit, keeps them from starving the guest, and from taking disk
-    space faster than it can be watched.
+    The filter, which commands inherit, keeps them from starving the guest, from taking disk space
+    faster than it can be watched, and from copying a file unseen by TrackFiles.
     """
     _check(_libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
     _install(
         _deny(_FALLOCATE, errno.EOPNOTSUPP),
         _deny(_IO_URING_SETUP, errno.ENOSYS),
+        _deny(_COPY_FILE_RANGE, errno.ENOSYS),
+        *(_deny(_IOCTL, errno.EOPNOTSUPP, (1, _IF_EQUAL, code)) for code in _CLONING_IOCTLS),
         *(_deny(_IOCTL, errno.EOPNOTSUPP, (1, _IF_EQUAL, code)) for code in _ALLOCATING_IOCTLS),
         *(_deny(call, errno.EPERM, (0, _IF_EQUAL, 1)) for call in _TAKE_A_PID),
         _deny(_SETPRIORITY, errno.EPERM, (1, _IF_EQUAL, 1)),
@@ -95,6 +100,15 @@ def forbid_writes() -> None:
         _deny(_OPENAT, errno.EROFS, (2, _IF_ANY_BIT, flags), unless),
         _deny(_OPENAT2, errno.ENOSYS),
     )
+
+
+def sync_file_system(path: str) -> None:
+    """Returns once all that was written there would survive a loss of power."""
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        _check(_libc.syncfs(folder))
+    finally:
+        os.close(folder)
 
 
 def _landlock() -> bool:

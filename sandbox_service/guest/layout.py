@@ -10,6 +10,13 @@ STATE = "/.workcell/state"
 # Made as the sandbox starts, if its image has files in the workspace.
 IMAGE_MARK = f"{STATE}/from-image"
 KERNELS = f"{STATE}/kernels"
+# Made as the sandbox expires, if its files are not to be kept.
+EXPIRED_MARK = f"{STATE}/expired"
+LEDGER = f"{STATE}/ledger"
+FOLDER_STATUS = f"{STATE}/folder-status"
+TRACKED = f"{STATE}/tracked"
+# These are true only of the sandbox that wrote them.
+NOT_CHECKPOINTED = (EXPIRED_MARK, LEDGER, FOLDER_STATUS, TRACKED)
 # Each is a volume on the engine's disk, as the workspace is: a tmpfs would count as memory.
 WRITABLE = (HOME, "/tmp", STATE)
 TOOLCHAINS = "/opt/workcell/toolchains"

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 
 from . import kernel
 from .channel import StdioChannel, Stream
 from .commands import Commands
 from .frames import TYPE_CHECKING, VERSION, RpcError
+from .freezer import Freezer
 from .launch import find_shell
-from .layout import IMAGE_MARK, TOOLCHAINS, WORKSPACE
+from .layout import IMAGE_MARK, STATE, TOOLCHAINS, WORKSPACE
+from .ledger import Ledger
 from .loop import Loop
 from .monitor import Monitor
 from .processes import Processes
@@ -27,6 +31,10 @@ if TYPE_CHECKING:
 _UNCLAIMED_SECONDS = 120
 # These are the service's own doing, and keep no sandbox alive.
 _HOUSEKEEPING = ("describe", "usage", "measured", "free_memory", "accept", "wait")
+# These wait while a checkpoint is made.
+_DEFERRED = ("run", "attach", "wait", "signal", "write_stdin", "resize", "perform")
+# The clock that files' times come from, which runs a few milliseconds behind the exact one.
+_CLOCK_REALTIME_COARSE = 5
 _GLIBC_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 
 
@@ -34,6 +42,11 @@ class Guest:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._processes = Processes(loop)
+        self._freezer = Freezer(loop, self._processes)
+        self._ledger = Ledger()
+        self._start_time = time.clock_gettime(_CLOCK_REALTIME_COARSE)
+        self._folders: list[str] = []
+        self._keeps_files = False
         self._epoch = 0
         self._record = ""
         self._ttl: float = _UNCLAIMED_SECONDS
@@ -42,6 +55,10 @@ class Guest:
         self._expire()
 
     def dispatch(self, stream: Stream, request: messages.Request) -> None:
+        self._freezer.note_request()
+        may_wait = request["op"] in _DEFERRED and request.get("name") != "pack_files"
+        if may_wait and self._freezer.defers(stream, partial(self.dispatch, stream, request)):
+            return
         self._check_epoch(request)
         if request["op"] not in _HOUSEKEEPING:
             self._note_use()
@@ -66,6 +83,8 @@ class Guest:
                 self._tunnels.connect(stream, request["port"])
             case "accept":
                 self._tunnels.accept(stream)
+            case "freeze":
+                self._freezer.freeze(stream)
             case _:
                 stream.end(self._answer(request) or {})
 
@@ -73,11 +92,13 @@ class Guest:
         """For the requests that end at once."""
         match request["op"]:
             case "prepare":
-                self._prepare(request)
+                return self._prepare(request)
             case "claim":
                 return self._claim(request)
             case "describe":
                 return self._describe()
+            case "halt":
+                return self._halt()
             case "touch":
                 kept_until = self._last_used + request.get("keep_alive", 0)
                 self._kept_until = max(self._kept_until, kept_until)
@@ -98,38 +119,72 @@ class Guest:
         if 0 < epoch < self._epoch:
             message = f"Epoch {epoch} is stale: this sandbox now belongs to epoch {self._epoch}."
             raise RpcError("FAILED_PRECONDITION", "STALE_EPOCH", message)
-        self._epoch = max(self._epoch, epoch)
+        if epoch > self._epoch:
+            self._epoch = epoch
+            self._ledger.note("epoch", "", epoch)
 
-    def _prepare(self, request: messages.Prepare) -> None:
+    def _prepare(self, request: messages.Prepare) -> messages.Prepared:
         shell = find_shell(request["env"])
-        flaw = _flaw_of_image() if shell else "has no `sh`"
+        flaw = _flaw_of_image(is_new=request.get("files") != "own") if shell else "has no `sh`"
         if flaw or not shell:
             message = f"The image {flaw}, so it can't be this sandbox. Choose another."
             raise RpcError("INVALID_ARGUMENT", "IMAGE_UNUSABLE", message)
-        if os.listdir(WORKSPACE):
-            os.close(os.open(IMAGE_MARK, os.O_CREAT))
+        self._take_over_files(request)
+        self._folders = request["folders"]
         self._disk_bytes: int = request["disk_bytes"]
-        self._monitor = Monitor(self._loop, self._processes, request)
-        self._commands = Commands(self._loop, self._processes, self._monitor, shell, self._note_use)
+        self._monitor = Monitor(self._loop, self._processes, request, self._start_time)
+        self._commands = Commands(
+            self._loop, self._processes, self._monitor, self._ledger, shell, self._note_use
+        )
         self._commands.env = request["env"]
+        return {"version": VERSION, "start_time": self._start_time}
+
+    def _take_over_files(self, request: messages.Prepare) -> None:
+        match request.get("files", "image"):
+            case "image" if os.listdir(WORKSPACE):
+                os.close(os.open(IMAGE_MARK, os.O_CREAT))
+            case "layer":
+                from .lifetime import finish_layered_start
+
+                finish_layered_start()
+            case "own":
+                self._start_time = request["start_time"]
+                self._ledger.load()
+        noted = self._ledger.take("epoch", lambda: [("", self._epoch)]).get("")
+        self._epoch = noted if isinstance(noted, int) else 0
+
+    def _halt(self) -> messages.Halted:
+        self._processes.signal(None, signal.SIGKILL)
+        with suppress(OSError):  # A command may have closed the folder.
+            kernel.sync_file_system(STATE)
+        return {"epoch": self._epoch, "disk_bytes": self._monitor.settled_size()}
 
     def _claim(self, request: messages.Claim) -> messages.Claimed:
         self._commands.env |= request["env"]
         self._record, self._ttl = request["record"], request["ttl"]
+        self._keeps_files = request.get("keeps_files", False)
         self._expire()
         self._monitor.disk_share = request["disk_share"]
         return {"has_room": self._monitor.has_room()}
 
     def _describe(self) -> messages.Description:
-        left, busy = self._seconds_left(), self._is_busy
-        return {"version": VERSION, "record": self._record, "seconds_left": left, "is_busy": busy}
+        return {
+            "version": VERSION,
+            "record": self._record,
+            "seconds_left": self._seconds_left(),
+            "is_busy": self._is_busy,
+            "start_time": self._start_time,
+            "folders": self._folders,
+        }
 
     # These two import `socket`, which a sandbox that only runs commands never pays for.
     @cached_property
     def _operations(self) -> Operations:
         from .operations import Operations
 
-        return Operations(self._loop, self._processes, self._monitor, self._disk_bytes)
+        return Operations(
+            self._loop, self._processes, self._monitor, self._ledger, self._disk_bytes
+        )
 
     @cached_property
     def _tunnels(self) -> Tunnels:
@@ -150,15 +205,25 @@ class Guest:
         return max(self._last_used + self._ttl, self._kept_until) - time.monotonic()
 
     def _expire(self) -> None:
-        """The engine removes the container and its volumes when the guest exits."""
+        """The container ends when the guest exits."""
         seconds = self._seconds_left()
         if seconds <= 0:
-            os._exit(0)
+            try:
+                self._discard_files()
+            finally:
+                os._exit(0)
         self._loop.after(seconds, self._expire)
 
+    def _discard_files(self) -> None:
+        from .lifetime import discard_files
 
-def _flaw_of_image() -> str | None:
-    if not os.access(WORKSPACE, os.W_OK):
+        self._processes.signal(None, signal.SIGKILL)
+        if not self._keeps_files:
+            discard_files([folder for folder in self._folders if folder != "/"])
+
+
+def _flaw_of_image(*, is_new: bool) -> str | None:
+    if is_new and not os.access(WORKSPACE, os.W_OK):
         return f"doesn't let its user write to {WORKSPACE}"
     if os.path.realpath(WORKSPACE) != WORKSPACE:
         return f"has a link on the way to {WORKSPACE}"

@@ -25,6 +25,7 @@ _FASTEST_WRITE_BYTES_PER_SECOND = 4 << 30
 _WALK_SLICE_SECONDS = 0.02
 # How long a command's start or exit waits for a walk that decides whether the disk is full.
 _WALK_WAIT_SECONDS = 2.0
+_FINAL_WALK_SECONDS = 10.0
 # Writes that were under way when the disk filled may add this much.
 _GROWTH_WHEN_FULL_BYTES = 4 << 20
 _ROOM_WAIT_SECONDS = 2.0
@@ -60,12 +61,14 @@ class Counters:
 
 
 class Monitor:
-    def __init__(self, loop: Loop, processes: Processes, settings: messages.Prepare) -> None:
+    def __init__(
+        self, loop: Loop, processes: Processes, settings: messages.Prepare, start_time: float
+    ) -> None:
         self.on_disk_full: list[Callback] = []
         self.is_uploading: Callable[[], bool] = lambda: False
         self.disk_is_full = False
         self.disk_share: messages.DiskShare | None = None
-        self.disk = DiskMeter(settings["folders"])
+        self.disk = DiskMeter(settings["folders"], start_time)
         self._loop = loop
         self._processes = processes
         self._counters = Counters()
@@ -110,12 +113,17 @@ class Monitor:
         is_current = not disk.is_walking and disk.is_current(self._idle_since)
         moved = 1 if self.disk_is_full else self._disk_limit // _MEASUREMENTS_PER_LIMIT
         return {
-            # What can't be measured fills this sandbox, and not its tenant's whole quota.
-            "disk_bytes": disk.used if disk.used < TOO_DEEP_BYTES else self._disk_limit,
+            "disk_bytes": self._reported_size,
             "memory_bytes": self._counters.memory_bytes(),
             "is_settled": is_current and not is_busy,
             "needs_measuring": disk.asks_for_measurement(moved),
         }
+
+    def settled_size(self) -> int:
+        """For when nothing runs any more."""
+        for _ in range(1 + self.disk.is_walking):
+            self.disk.walk(_FINAL_WALK_SECONDS)
+        return self._reported_size
 
     def take_measurement(self, size: int) -> None:
         self.disk.last_whole = size
@@ -124,6 +132,11 @@ class Monitor:
     def free_memory(self) -> None:
         self._memory_hits += 1
         self._processes.signal(None, signal.SIGKILL)
+
+    @property
+    def _reported_size(self) -> int:
+        """What can't be measured fills this sandbox, and not its tenant's whole quota."""
+        return self.disk.used if self.disk.used < TOO_DEEP_BYTES else self._disk_limit
 
     @property
     def _limit(self) -> int:

@@ -13,6 +13,7 @@ from functools import partial
 from . import frames, worker
 from .channel import Stream
 from .frames import TYPE_CHECKING, RpcError
+from .ledger import Ledger
 from .loop import Callback, Loop, Writer, read
 from .monitor import Monitor
 from .processes import Processes
@@ -133,7 +134,9 @@ def operation_key(request: messages.Perform) -> str:
 
 
 class Operations:
-    def __init__(self, loop: Loop, processes: Processes, monitor: Monitor, disk_bytes: int) -> None:
+    def __init__(
+        self, loop: Loop, processes: Processes, monitor: Monitor, ledger: Ledger, disk_bytes: int
+    ) -> None:
         self._loop = loop
         self._processes = processes
         self._monitor = monitor
@@ -145,6 +148,10 @@ class Operations:
         self._remembered_bytes = 0
         monitor.is_uploading = lambda: any(operation.is_upload for operation in self._running)
         monitor.on_disk_full.append(self._stop_uploads)
+        self._ledger = ledger
+        for key, result in ledger.take("operation", self._to_remember).items():
+            if isinstance(key, str) and isinstance(result, dict):
+                self._remember(key, result)
 
     def perform(
         self,
@@ -195,6 +202,7 @@ class Operations:
         code = result.get("refusal", [""])[0]
         if operation.key and code not in ("CANCELLED", "RESOURCE_EXHAUSTED", "INTERNAL"):
             self._remember(operation.key, result)
+            self._ledger.note("operation", operation.key, result)
         self._loop.after(_WORKER_IDLE_SECONDS, self._stop_idle_worker)
         for again in operation.waiting:
             again()
@@ -205,6 +213,9 @@ class Operations:
         self._remembered_bytes += charge
         while self._remembered_bytes > _MAX_REMEMBERED_BYTES:
             self._remembered_bytes -= self._results.pop(next(iter(self._results)))[1]
+
+    def _to_remember(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(key, result) for key, (result, _) in self._results.items()]
 
     def _stop_idle_worker(self) -> None:
         if self._worker and not self._running:

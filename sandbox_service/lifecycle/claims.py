@@ -24,7 +24,7 @@ class SandboxClaim:
     def seal(self, sandbox_id: str, instance: Instance) -> str:
         spec = self.spec.SerializeToString()
         if self.spec.credentials:
-            fields = ["", _cipher(instance).encrypt(spec).decode()]
+            fields = ["", cipher(instance).encrypt(spec).decode()]
         else:
             fields = [base64.b64encode(spec).decode()]
         text = json.dumps([self.tenant, self.request_id, *fields])
@@ -38,9 +38,9 @@ class SandboxClaim:
         if not hmac.compare_digest(signature, instance.sign(f"claim {sandbox_id} {text}")):
             return None
         tenant, request_id, plain, *encrypted = json.loads(text)
-        spec = _cipher(instance).decrypt(encrypted[0]) if encrypted else base64.b64decode(plain)
+        spec = cipher(instance).decrypt(encrypted[0]) if encrypted else base64.b64decode(plain)
         return cls(tenant, request_id, pb.SandboxSpec.FromString(spec))
 
 
-def _cipher(instance: Instance) -> Fernet:
+def cipher(instance: Instance) -> Fernet:
     return Fernet(base64.urlsafe_b64encode(instance.key_for("claims")))

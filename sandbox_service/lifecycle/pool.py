@@ -37,7 +37,7 @@ class Pool:
         while self.ready and _pool_key(spec) == _pool_key(self.spec):
             sandbox = self.ready[0]
             self._forget(sandbox)
-            if sandbox.image_id == image.id:
+            if sandbox.image and sandbox.image.id == image.id:
                 return sandbox
             sandbox.end()  # The name has moved to a newer image.
         return None

@@ -85,20 +85,27 @@ class Quotas:
             DEFAULT_MEMORY_SHARE * driver.capabilities.memory_bytes
         )
         self._usage: dict[LiveSandbox, _Usage] = {}
+        self._paused: dict[str, _Usage] = {}
 
-    def check_room(self, tenant: str) -> None:
+    def check_room(self, tenant: str, needed_bytes: int = 0) -> None:
         allowed = self._settings.limits_of(tenant)
-        if tenant != OPERATOR_TENANT and self._disk()[tenant] >= allowed.sandbox_disk_bytes:
+        room = allowed.sandbox_disk_bytes - needed_bytes
+        if tenant != OPERATOR_TENANT and self._disk()[tenant] >= room:
             raise allowed.exceeded("sandbox_disk_bytes", "Delete a sandbox or its files")
 
-    def disk_share(self, tenant: str, elsewhere: int | None = None) -> messages.DiskShare | None:
-        """What a guest needs to know of its tenant. By default, for a new sandbox."""
-        if tenant == OPERATOR_TENANT:
-            return None
-        return {
-            "quota": self._settings.limits_of(tenant).sandbox_disk_bytes,
-            "elsewhere": self._disk()[tenant] if elsewhere is None else elsewhere,
-        }
+    def disk_share(self, tenant: str, sandbox_id: str) -> messages.DiskShare | None:
+        """What a guest that has just started needs to know of its tenant."""
+        own = self._paused[sandbox_id].disk if sandbox_id in self._paused else 0
+        return self._share(tenant, self._disk()[tenant] - own)
+
+    def count_paused(self, sandbox_id: str, tenant: str, disk_bytes: int) -> None:
+        self._paused[sandbox_id] = _Usage(tenant, disk_bytes)
+
+    def forget_paused(self, sandbox_id: str) -> None:
+        self._paused.pop(sandbox_id, None)
+
+    def paused_count(self, tenant: str) -> int:
+        return sum(usage.tenant == tenant for usage in self._paused.values())
 
     def watch(self, sandbox: LiveSandbox, tenant: str) -> None:
         if not sandbox.has_ended and sandbox.guest_version >= 1:  # Older ones report no usage.
@@ -124,15 +131,20 @@ class Quotas:
                     usage.needs_measuring = False
                     usage.measurement = sandbox.spawn(self._measure(sandbox, usage))
 
+    def _share(self, tenant: str, elsewhere: int) -> messages.DiskShare | None:
+        quota = self._settings.limits_of(tenant).sandbox_disk_bytes
+        return None if tenant == OPERATOR_TENANT else {"quota": quota, "elsewhere": elsewhere}
+
     def _disk(self) -> Counter[str]:
         totals: Counter[str] = Counter()
-        for usage in self._usage.values():
+        running = {sandbox.id: usage for sandbox, usage in self._usage.items()}
+        for usage in (running | self._paused).values():
             totals[usage.tenant] += usage.disk
         return totals
 
     async def _poll(self, sandbox: LiveSandbox, usage: _Usage, others: int) -> None:
         usage.is_settled = False
-        request = messages.PollUsage(op="usage", disk_share=self.disk_share(usage.tenant, others))
+        request = messages.PollUsage(op="usage", disk_share=self._share(usage.tenant, others))
         if report := await _ask(sandbox, request, messages.UsageReport):
             usage.told_elsewhere = others
             usage.disk, usage.memory = report["disk_bytes"], report["memory_bytes"]

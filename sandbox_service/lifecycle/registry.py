@@ -1,51 +1,32 @@
-"""Every sandbox of this instance: made, claimed, found, adopted and counted."""
+"""Every sandbox that a caller can name: made once, found, adopted after a restart, and expired."""
 
 import asyncio
-import secrets
-from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
-from google.protobuf import json_format
-
-from sandbox_service import messages, metrics
+from sandbox_service import metrics
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import Driver, ImageInfo
+from sandbox_service.drivers.base import Driver, until_engine_answers
 from sandbox_service.egress.gate import Gate
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle import specs
+from sandbox_service.lifecycle.checkpoint_store import CheckpointRecord
+from sandbox_service.lifecycle.checkpoints import Checkpoints
 from sandbox_service.lifecycle.claims import SandboxClaim
-from sandbox_service.lifecycle.installer import Builder, Installer
-from sandbox_service.lifecycle.pool import Pool
-from sandbox_service.lifecycle.proxy import Proxy
-from sandbox_service.lifecycle.quotas import Quotas, Slots
+from sandbox_service.lifecycle.launcher import Launcher, Lease, RunCommand
+from sandbox_service.lifecycle.listed import ListedSandbox, Services
+from sandbox_service.lifecycle.records import PinnedImage, SandboxRecord, SandboxRecords
 from sandbox_service.lifecycle.sandbox import LiveSandbox, SandboxEndedError, not_found
 from sandbox_service.settings import SandboxSettings
 from sandbox_service.transport.channel import interrupted
-from workcell import errors
 from workcell._server.auth import OPERATOR_TENANT, Caller
 from workcell._server.logs import log
-from workcell.errors import NotFoundError, ResourceExhaustedError, WorkcellError
+from workcell.errors import AlreadyExistsError, WorkcellError
 from workcell.sandbox import v1 as pb
 
-DEFAULT_POOL_SIZE = 2
 ADOPTION_WAIT_SECONDS = 10
-# How long a throwaway sandbox outlives a service that is killed and never comes back.
-THROWAWAY_TTL_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Lease:
-    """A sandbox that a caller has claimed."""
-
-    sandbox: LiveSandbox
-    claim: SandboxClaim
-    proxy: Proxy
-
-
-RunCommand = Callable[[Lease, pb.ExecRequest], AsyncGenerator[pb.ExecResponse, None]]
+EXPIRY_POLL_SECONDS = 1
 
 
 class SandboxRegistry:
@@ -57,253 +38,202 @@ class SandboxRegistry:
         settings: SandboxSettings,
         run_command: RunCommand,
     ) -> None:
+        self.tasks = tasks = BackgroundTasks()
+        self.checkpoints = Checkpoints(driver, instance, settings, tasks)
         self._driver = driver
         self._instance = instance
-        self._gate = gate
         self._settings = settings
-        self._tasks = BackgroundTasks()
-        self._slots = Slots(settings.max_sandboxes)
-        self._quotas = Quotas(driver, settings)
-        self._run_command = run_command
-        self._installer = Installer(driver, settings, self._tasks, self._start_builder)
-        self._live: set[LiveSandbox] = set()
-        self._leases: dict[str, Lease] = {}
-        self._requests: dict[tuple[str, str], asyncio.Future[Lease]] = {}
+        self._launcher = Launcher(driver, instance, gate, settings, run_command, tasks)
+        self._records = SandboxRecords(instance)
+        self._services = Services(driver, self._launcher, self._records, settings, tasks)
+        self._listed: dict[str, ListedSandbox] = {}
+        self._requests: dict[tuple[str, str], asyncio.Future[ListedSandbox]] = {}
         self._adoptions: dict[str, asyncio.Task[None]] = {}
-        self._is_stopping = False
-        self._counts: Counter[str] = Counter()
-        self.pools = _pools(settings, instance)
-        metrics.SANDBOXES.set_function(lambda: sum(self._counts.copy().values()))
-        metrics.POOL_READY.set_function(lambda: sum(len(pool.ready) for pool in self.pools))
+        self._unreadable: set[str] = set()
+        self.pools = self._launcher.pools
+        metrics.PAUSED.set_function(lambda: sum(not s.is_running for s in [*self._listed.values()]))
 
     async def start(self) -> None:
         """Returns at once: a call waits only for the adoptions that it depends on."""
         await self._driver.open()
-        for sandbox_id in await self._driver.list_running():
-            self._adoptions[sandbox_id] = self._tasks.spawn(self._adopt(sandbox_id))
-        self._tasks.spawn(self._quotas.keep_watching())
-        for pool in self.pools:
-            self._tasks.spawn(pool.keep_full(self._start_for_pool))
+        await self.checkpoints.open()
+        records, self._unreadable = await self._records.load()
+        by_id = {record.id: record for record in records}
+        running = {*await self._driver.list_running()}
+        for sandbox_id in (
+            {*await self._driver.list_stored()} - running - {*by_id, *self._unreadable}
+        ):
+            self.tasks.spawn(until_engine_answers(partial(self._driver.remove, sandbox_id)))
+        for sandbox_id in running | by_id.keys():
+            if (record := by_id.get(sandbox_id)) and record.pause:
+                self._list(record).find_paused()
+            else:
+                self._adoptions[sandbox_id] = self.tasks.spawn(self._adopt(sandbox_id, record))
+        self.tasks.spawn(self._keep_expiring())
+        self._launcher.start()
 
     def interrupt(self) -> None:
-        self._is_stopping = True
-        for sandbox in self._live:
-            sandbox.interrupt()
+        self._launcher.interrupt()
 
     async def close(self) -> None:
-        """Leaves the claimed sandboxes for the next start, unless there will be none."""
-        kept = set() if self._instance.is_ephemeral else {*self._leases, *self._adoptions}
-        await self._tasks.cancel()
+        """Leaves the listed sandboxes for the next start, unless there will be none."""
+        await self.tasks.cancel()
+        await self._records.flush()
+        kept = {*self._listed, *self._adoptions, *self._unreadable}
         with suppress(WorkcellError):
-            await self._driver.close(kept)
+            await self._driver.close(set() if self._instance.is_ephemeral else kept)
+            await self.checkpoints.close()
 
-    async def create(self, asked: pb.SandboxSpec, request_id: str, caller: Caller) -> Lease:
-        claim = SandboxClaim(caller.tenant, request_id, await self._complete(asked, caller))
+    async def create(self, asked: pb.SandboxSpec, request_id: str, caller: Caller) -> ListedSandbox:
         if not request_id:
-            return await self._lease(claim, is_listed=True)
+            return await self._create(asked, "", caller)
         await self._await_adoptions()
         key = (caller.tenant, request_id)
         if key not in self._requests:
             # A task, so that it goes on for the repeat if this caller hangs up.
-            self._requests[key] = self._tasks.spawn(self._lease_once(claim))
-        lease = await asyncio.shield(self._requests[key])
-        if lease.claim != claim:
-            raise errors.AlreadyExistsError(
+            self._requests[key] = self.tasks.spawn(self._create_once(asked, request_id, caller))
+            return await asyncio.shield(self._requests[key])
+        listed = await asyncio.shield(self._requests[key])
+        first = listed.claim.spec
+        # The first stands in for its checkpoint, which may have gone since.
+        repeat = specs.inherit(asked, first) if asked.checkpoint_id else asked
+        if await self._complete(repeat) != first:
+            raise AlreadyExistsError(
                 "REQUEST_ID_IN_USE", "This request_id was used with another spec. Choose a new one."
             )
-        return lease
+        return listed
 
     async def create_throwaway(self, asked: pb.SandboxSpec, caller: Caller) -> Lease:
         """No other call can name it, and no later service adopts it."""
-        claim = SandboxClaim(caller.tenant, "", await self._complete(asked, caller))
-        return await self._lease(claim, is_listed=False)
+        return (await self._launch(asked, "", caller, is_listed=False))[0]
 
-    async def find(self, sandbox_id: str, caller: Caller | None) -> Lease:
+    async def find_listed(self, sandbox_id: str, caller: Caller | None) -> ListedSandbox:
         """With no caller it finds any tenant's, for one who has shown a signed name of it."""
         if adoption := self._adoptions.get(sandbox_id):
             await asyncio.wait([adoption], timeout=ADOPTION_WAIT_SECONDS)
-        if self._is_stopping or sandbox_id in self._adoptions:
+        if self._launcher.is_stopping or sandbox_id in self._adoptions:
             raise interrupted()
-        lease = self._leases.get(sandbox_id)
-        if not lease or (caller and lease.claim.tenant != caller.tenant):
+        listed = self._listed.get(sandbox_id)
+        if not listed or (caller and listed.claim.tenant != caller.tenant):
             raise not_found(sandbox_id)
-        return lease
+        return listed
+
+    async def find(self, sandbox_id: str, caller: Caller | None) -> Lease:
+        """Refuses a paused one."""
+        return (await self.find_listed(sandbox_id, caller)).lease
 
     async def get(self, sandbox_id: str, caller: Caller) -> LiveSandbox:
         return (await self.find(sandbox_id, caller)).sandbox
 
-    async def owned_by(self, caller: Caller) -> list[Lease]:
+    async def owned_by(self, caller: Caller) -> list[ListedSandbox]:
         await self._await_adoptions()
-        leases = (lease for _, lease in sorted(self._leases.items()))
-        return [lease for lease in leases if lease.claim.tenant == caller.tenant]
+        in_order = (listed for _, listed in sorted(self._listed.items()))
+        return [listed for listed in in_order if listed.claim.tenant == caller.tenant]
 
     async def _await_adoptions(self) -> None:
         """Any of them may turn out to be the caller's. A stuck guest delays nobody for long."""
         if self._adoptions:
             await asyncio.wait(self._adoptions.values(), timeout=ADOPTION_WAIT_SECONDS)
 
-    async def _complete(self, asked: pb.SandboxSpec, caller: Caller) -> pb.SandboxSpec:
+    async def _complete(self, asked: pb.SandboxSpec) -> pb.SandboxSpec:
         spec = specs.complete(asked, self._settings)
-        if not spec.image:
-            spec.image = await self._driver.default_image()
-        elif not self._driver.is_default_image(spec.image):
-            specs.check_image(spec, caller, self._settings)
+        spec.image = spec.image or await self._driver.default_image()
         return spec
 
-    async def _lease_once(self, claim: SandboxClaim) -> Lease:
+    async def _create_once(
+        self, asked: pb.SandboxSpec, request_id: str, caller: Caller
+    ) -> ListedSandbox:
         try:
-            return await self._lease(claim, is_listed=True)
+            return await self._create(asked, request_id, caller)
         except BaseException:
-            del self._requests[claim.tenant, claim.request_id]
+            self._requests.pop((caller.tenant, request_id), None)
             raise
 
-    async def _lease(self, claim: SandboxClaim, *, is_listed: bool) -> Lease:
-        image = await self._installer.image_for(claim.spec, claim.tenant)
-        return await self._lease_on(image, claim, is_listed=is_listed, pools=self.pools)
+    async def _create(
+        self, asked: pb.SandboxSpec, request_id: str, caller: Caller
+    ) -> ListedSandbox:
+        allowed = self._settings.limits_of(caller.tenant)
+        paused = self._launcher.quotas.paused_count(caller.tenant)
+        if caller.tenant != OPERATOR_TENANT and paused > allowed.paused_sandboxes:
+            raise allowed.exceeded("paused_sandboxes", "Delete some of them")
+        lease, is_default = await self._launch(asked, request_id, caller, is_listed=True)
+        assert lease.sandbox.image
+        return self._list_new(lease, PinnedImage(info=lease.sandbox.image, is_default=is_default))
 
-    async def _start_builder(self, claim: SandboxClaim, image: ImageInfo) -> Builder:
-        lease = await self._lease_on(image, claim, is_listed=False, pools=[])
-        return Builder(lease.sandbox, partial(self._run_command, lease))
+    async def _launch(
+        self, asked: pb.SandboxSpec, request_id: str, caller: Caller, *, is_listed: bool
+    ) -> tuple[Lease, bool]:
+        """Also says whether its image is the default one, or was when its checkpoint was made."""
+        checkpoint: CheckpointRecord | None = None
+        if asked.checkpoint_id:
+            checkpoint, _ = await self.checkpoints.find(asked.checkpoint_id, caller.tenant)
+            specs.check_fit(asked, checkpoint.spec, checkpoint.size_bytes)
+            asked = specs.inherit(asked, checkpoint.spec)
+        claim = SandboxClaim(caller.tenant, request_id, await self._complete(asked))
+        was_default = bool(checkpoint and checkpoint.image and checkpoint.image.is_default)
+        if not (is_default := was_default or self._driver.is_default_image(claim.spec.image)):
+            specs.check_image(claim.spec, caller, self._settings)
+        if not checkpoint:
+            return await self._launcher.launch(claim, is_listed=is_listed), is_default
+        async with self.checkpoints.held(checkpoint) as archive:
+            lease = await self._launcher.fork(claim, checkpoint, archive, is_listed=is_listed)
+        return lease, is_default
 
-    async def _lease_on(
-        self, image: ImageInfo, claim: SandboxClaim, *, is_listed: bool, pools: list[Pool]
-    ) -> Lease:
-        spec = claim.spec
-        await self._take_slot(claim.tenant)
-        pooled = next(filter(None, (pool.take(spec, image) for pool in pools)), None)
-        sandbox = pooled or self._new_sandbox(secrets.token_hex(12))
-        sandbox.on_removed.append(partial(self._slots.release, claim.tenant))
-        sandbox.on_end.append(partial(self._uncount, claim.tenant))
-        metrics.POOL_CLAIMS.labels("hit" if pooled else "miss").inc()
-        try:
-            if self._is_stopping:
-                raise interrupted()
-            if not pooled:
-                await sandbox.start(image, spec, self._settings.host_reserve_bytes)
-            await self._claim(sandbox, claim, is_listed)
-        except BaseException as error:
-            sandbox.end()
-            if pooled and isinstance(error, NotFoundError):  # It died while it waited.
-                return await self._lease(claim, is_listed=is_listed)
-            raise
-        lease = self._make_lease(sandbox, claim)
-        if is_listed:
-            self._register(lease)
-        return lease
-
-    async def _take_slot(self, tenant: str) -> None:
-        allowed = self._settings.limits_of(tenant)
-        if tenant != OPERATOR_TENANT and self._counts[tenant] >= allowed.sandboxes:
-            raise allowed.exceeded("sandboxes", "Delete one")
-        self._quotas.check_room(tenant)
-        self._counts[tenant] += 1  # before the wait, or many calls at once would all pass
-        try:
-            async with asyncio.timeout(self._settings.sandbox_wait_seconds):
-                await self._slots.acquire(tenant)
-        except BaseException as error:
-            self._uncount(tenant)
-            if not isinstance(error, TimeoutError):
-                raise
-            raise _exhausted(
-                "TOO_MANY_SANDBOXES",
-                f"All {self._settings.max_sandboxes} sandboxes are in use or reserved. Try again, "
-                "delete one, or have the operator raise WORKCELL_MAX_SANDBOXES.",
-            ) from None
-
-    def _uncount(self, tenant: str) -> None:
-        self._counts -= Counter([tenant])
-
-    async def _claim(self, sandbox: LiveSandbox, claim: SandboxClaim, is_listed: bool) -> None:
-        ttl = specs.seconds(claim.spec.ttl) if is_listed else THROWAWAY_TTL_SECONDS
-        record = claim.seal(sandbox.id, self._instance) if is_listed else ""
-        env = dict(claim.spec.env)
-        share = self._quotas.disk_share(claim.tenant)
-        request = messages.Claim(op="claim", record=record, ttl=ttl, env=env, disk_share=share)
-        if not (await sandbox.ask(request, messages.Claimed))["has_room"]:
-            raise _exhausted(
-                "HOST_DISK_LOW",
-                "The host's disk is down to its reserve, or this tenant has its share. Free "
-                "some space, or have the operator lower WORKCELL_HOST_RESERVE_BYTES.",
-            )
-        sandbox.set_expiry(ttl, ttl)
-
-    def _make_lease(self, sandbox: LiveSandbox, claim: SandboxClaim) -> Lease:
-        spec = claim.spec
-        access = self._gate.access(
-            spec.allowed_hosts,
-            spec.limits.network_bytes_per_second,
-            spec.credentials,
-            is_operators=claim.tenant == OPERATOR_TENANT,
-        )
-        self._quotas.watch(sandbox, claim.tenant)
-        return Lease(sandbox, claim, Proxy(sandbox, self._gate, access))
-
-    def _register(self, lease: Lease) -> None:
-        sandbox, claim = lease.sandbox, lease.claim
+    def _list_new(self, lease: Lease, image: PinnedImage | None) -> ListedSandbox:
+        """Nobody waits for the record: until a reboot, the guest has what a restart needs."""
+        sandbox = lease.sandbox
         if sandbox.has_ended:
             raise not_found(sandbox.id, "stopped as it started")
-        self._leases[sandbox.id] = lease
-        sandbox.on_end.append(partial(self._leases.pop, sandbox.id))
+        record = SandboxRecord(
+            id=sandbox.id,
+            claim=lease.claim.seal(sandbox.id, self._instance),
+            create_time=time.time(),
+            image=image,
+            guest_start_time=sandbox.start_time,
+        )
+        self._records.save_soon(record)
+        (listed := self._list(record)).run(lease)
+        return listed
+
+    def _list(self, record: SandboxRecord) -> ListedSandbox:
+        claim = SandboxClaim.unseal(record.claim, record.id, self._instance)
+        assert claim  # The same key has just opened the record.
+        listed = self._listed[record.id] = ListedSandbox(record, claim, self._services)
+        listed.on_deleted.append(partial(self._listed.pop, record.id))
         if claim.request_id:
             key = (claim.tenant, claim.request_id)
             self._requests[key] = asyncio.get_running_loop().create_future()
-            self._requests[key].set_result(lease)
-            sandbox.on_end.append(partial(self._requests.pop, key, None))
+            self._requests[key].set_result(listed)
+            listed.on_deleted.append(partial(self._requests.pop, key, None))
+        return listed
 
-    def _new_sandbox(self, sandbox_id: str) -> LiveSandbox:
-        sandbox = LiveSandbox(sandbox_id, self._driver, self._tasks)
-        self._live.add(sandbox)
-        sandbox.on_end.append(partial(self._live.remove, sandbox))
-        return sandbox
-
-    async def _start_for_pool(self, spec: pb.SandboxSpec) -> LiveSandbox:
-        spec.image = spec.image or await self._driver.default_image()
-        image = await self._installer.image_for(spec, OPERATOR_TENANT)
-        sandbox = self._new_sandbox(secrets.token_hex(12))
-        await sandbox.start(image, spec, self._settings.host_reserve_bytes)
-        return sandbox
-
-    async def _adopt(self, sandbox_id: str) -> None:
-        sandbox = self._new_sandbox(sandbox_id)
+    async def _adopt(self, sandbox_id: str, record: SandboxRecord | None) -> None:
+        sandbox = self._launcher.attach(sandbox_id)
         try:
-            found = await sandbox.adopt()
-            claim = SandboxClaim.unseal(found["record"], sandbox_id, self._instance)
-            if not claim or not found["seconds_left"] > 0:
-                raise SandboxEndedError("was never claimed")
-            most = self._settings.max_ttl_seconds
-            sandbox.set_expiry(specs.seconds(claim.spec.ttl), min(found["seconds_left"], most))
-            sandbox.expect_busy(self._settings.max_timeout_seconds * found["is_busy"])
-            lease = self._make_lease(sandbox, claim)
-            self._register(lease)
-            self._counts[claim.tenant] += 1
-            sandbox.on_end.append(partial(self._uncount, claim.tenant))
-            self._slots.occupy(claim.tenant)
-            sandbox.on_removed.append(partial(self._slots.release, claim.tenant))
-            if claim.spec.allowed_hosts:
-                lease.proxy.open()
-            log.info("sandbox_adopted", sandbox_id=sandbox_id, tenant=claim.tenant)
+            lease = await self._launcher.adopt(sandbox)
+            if record:
+                self._list(record).run(lease)
+            else:
+                self._list_new(lease, None)
+            log.info("sandbox_adopted", sandbox_id=sandbox_id, tenant=lease.claim.tenant)
         except (SandboxEndedError, WorkcellError) as error:
-            if self._is_stopping:
+            if self._launcher.is_stopping:
                 return
             log.info("sandbox_not_adopted", sandbox_id=sandbox_id, cause=str(error))
-            sandbox.end()
+            sandbox.guards_files = bool(record) or sandbox_id in self._unreadable
+            await sandbox.end()
+            if record:
+                ended = (
+                    error if isinstance(error, SandboxEndedError) else SandboxEndedError("failed")
+                )
+                listed = self._list(record)
+                await until_engine_answers(partial(listed.recover, ended))
         del self._adoptions[sandbox_id]
 
-
-def _pools(settings: SandboxSettings, instance: Instance) -> list[Pool]:
-    size = settings.pool_size
-    if size is None:
-        size = 0 if instance.is_ephemeral else DEFAULT_POOL_SIZE
-    try:
-        listed = [
-            json_format.ParseDict(each, pb.SandboxSpec()) for each in settings.pool_specs or []
-        ]
-        return [Pool(specs.complete(spec, settings), size) for spec in [pb.SandboxSpec(), *listed]]
-    except (json_format.ParseError, WorkcellError) as error:
-        message = f"WORKCELL_POOL_SPECS or a ceiling is not valid: {str(error).splitlines()[0]}"
-        raise errors.ConfigurationError(message) from None
-
-
-def _exhausted(reason: str, message: str) -> ResourceExhaustedError:
-    metrics.note_limit_hit("", reason)
-    return ResourceExhaustedError(reason, message)
+    async def _keep_expiring(self) -> None:
+        while True:
+            await asyncio.sleep(EXPIRY_POLL_SECONDS)
+            for listed in [*self._listed.values()]:
+                if listed.id not in self._adoptions and listed.has_expired:
+                    log.info("sandbox_ended", sandbox_id=listed.id, fate="has expired")
+                    await listed.delete(0)

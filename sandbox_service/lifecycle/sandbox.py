@@ -2,19 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
-from sandbox_service.drivers.base import Driver, ImageInfo, writable_folders
+from sandbox_service.drivers.base import Driver, ImageInfo, until_engine_answers, writable_folders
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle.environment import base_environment
 from sandbox_service.transport.channel import Channel, GuestStream, Reply, interrupted
 from workcell._server.logs import log
-from workcell._server.workdir import is_within
 from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
 from workcell.sandbox import v1 as pb
 
@@ -27,10 +28,37 @@ GREETING_POLL_SECONDS = 1
 EXPIRY_GRACE_SECONDS = 5
 # After a call longer than this, the guest's idle timer is restarted too.
 LONG_CALL_SECONDS = 0.5
+# The first version of the guest that can be paused and checkpointed.
+CHECKPOINTS_VERSION = 3
+MAX_COUNT_DIGITS = 9
+
+Result = TypeVar("Result")
 
 
 class SandboxEndedError(Exception):
     """The sandbox has gone. The argument ends the sentence "The sandbox ..."."""
+
+    def __init__(
+        self,
+        fate: str,
+        *,
+        has_stopped: bool = False,
+        has_expired: bool = False,
+        is_forfeit: bool = False,
+    ) -> None:
+        super().__init__(fate)
+        self.has_stopped = has_stopped  # Its container had, before the service gave it up.
+        self.has_expired = has_expired  # By the service's clock, with its guest still running.
+        self.is_forfeit = is_forfeit  # Its guest can't be trusted, so nothing of it is kept.
+
+
+@dataclass(frozen=True)
+class StartingFiles:
+    """What a sandbox starts with in place of its image's files. One field is set."""
+
+    layer: str = ""
+    restore: Callable[["LiveSandbox"], Awaitable[None]] | None = None
+    own_since: float | None = None  # It was paused. This is its first guest's `start_time`.
 
 
 def not_found(sandbox_id: str, cause: str = "is unknown, expired or deleted") -> NotFoundError:
@@ -38,11 +66,21 @@ def not_found(sandbox_id: str, cause: str = "is unknown, expired or deleted") ->
     return NotFoundError("SANDBOX_NOT_FOUND", message)
 
 
+def is_paused(sandbox_id: str) -> FailedPreconditionError:
+    message = f"The sandbox {sandbox_id!r} is paused. Its files are kept: call ResumeSandbox."
+    return FailedPreconditionError("SANDBOX_PAUSED", message)
+
+
 class LiveSandbox:
     def __init__(self, sandbox_id: str, driver: Driver, tasks: BackgroundTasks) -> None:
         self.id = sandbox_id
         self.spawn = tasks.spawn
-        self.image_id = ""
+        self.image: ImageInfo | None = None  # None until it starts, and for an adopted one.
+        self.folders: list[str] = []  # All that its commands can write to.
+        self.start_time = 0.0
+        self.guards_files = False  # Whether its end leaves them, as a pause does.
+        # May pause it, when it has ended by itself. Otherwise it is removed.
+        self.on_lost: Callable[[SandboxEndedError], Awaitable[None]] | None = None
         self.guest_version = frames.VERSION
         self.has_ended = False
         self.was_used = False  # Since its use of disk and memory was last asked for.
@@ -58,11 +96,22 @@ class LiveSandbox:
         self._supervisor: asyncio.Task[None] | None = None
         self._removal: asyncio.Task[None] | None = None
 
-    async def start(self, image: ImageInfo, spec: pb.SandboxSpec, host_reserve_bytes: int) -> None:
-        self.image_id = image.id
+    async def start(
+        self,
+        image: ImageInfo,
+        spec: pb.SandboxSpec,
+        host_reserve_bytes: int,
+        files: StartingFiles | None = None,
+    ) -> None:
+        self.image, files = image, files or StartingFiles()
         try:
             new_channel = partial(Channel, is_new=True)
-            self._channel = await self._driver.start(self.id, image, spec, new_channel)
+            if files.own_since is None:
+                self._channel = await self._driver.start(
+                    self.id, image, spec, new_channel, files.layer
+                )
+            else:
+                self._channel = await self._driver.resume(self.id, image, spec, new_channel)
             async with asyncio.timeout(ANSWER_SECONDS):
                 await self._await_greeting(self._channel)
             if self._channel.closed.is_set():
@@ -73,7 +122,12 @@ class LiveSandbox:
                 )
             self._supervise()
             home = await self._driver.home_in(image, spec)
-            await self.ask(_prepare_request(image, spec, home, host_reserve_bytes), dict)
+            request = _prepare_request(image, spec, home, host_reserve_bytes, files)
+            prepared = await self.ask(request, messages.Prepared)
+            self.folders = request["folders"]
+            self.guest_version, self.start_time = prepared["version"], prepared["start_time"]
+            if files.restore:
+                await files.restore(self)
         except (SandboxEndedError, TimeoutError, NotFoundError) as error:
             self.end()
             cause = error if isinstance(error, SandboxEndedError) else "did not start"
@@ -91,6 +145,7 @@ class LiveSandbox:
             await self._reconnect()
             if found := await self._probe({"op": "describe"}, messages.Description):
                 self.guest_version = found.get("version", 0)
+                self.folders, self.start_time = found.get("folders", []), found.get("start_time", 0)
                 return found
 
     def require_version(self, version: int, feature: str) -> None:
@@ -151,6 +206,23 @@ class LiveSandbox:
         finally:
             self._calls -= 1
 
+    @asynccontextmanager
+    async def frozen(self, epoch: int) -> AsyncIterator[int]:
+        """Gives the number of its processes. Raises at the end if they didn't stand still."""
+        self.require_version(CHECKPOINTS_VERSION, "checkpoints")
+        with self.call({"op": "freeze", "epoch": epoch}) as stream:
+            _, count = await stream.read()
+            if not count.isdigit() or len(count) > MAX_COUNT_DIGITS:
+                raise ProtocolError("a count is malformed")
+            yield int(count)
+            with suppress(BrokenPipeError):
+                await stream.write(b"")
+            await stream.finish(dict)
+
+    async def insist(self, ask_driver: Callable[[], Awaitable[Result]]) -> Result:
+        """Waits out an outage of the engine, of which the sandbox's callers are told."""
+        return await until_engine_answers(ask_driver, self._channel.fail)
+
     async def ask(self, request: messages.Request, shape: type[Reply]) -> Reply:
         with self.call(request) as stream:
             return await stream.finish(shape)
@@ -160,10 +232,12 @@ class LiveSandbox:
         self._channel.fail(interrupted())
 
     def end(self, cause: str = "was deleted") -> asyncio.Task[None]:
-        """At once for callers. The task ends when the container and its volumes have gone."""
+        """At once for callers. The task ends when the container and unguarded files have gone."""
         if not self._removal:
             self.has_ended = True
-            self._channel.fail(not_found(self.id, cause))
+            self._channel.fail(
+                is_paused(self.id) if self.guards_files else not_found(self.id, cause)
+            )
             self._channel.close()
             if self._supervisor:
                 self._supervisor.cancel()
@@ -173,12 +247,8 @@ class LiveSandbox:
         return self._removal
 
     async def _remove(self) -> None:
-        while True:
-            try:
-                await self._driver.remove(self.id)
-                break
-            except UnavailableError:
-                await asyncio.sleep(GREETING_POLL_SECONDS)
+        remove = self._driver.stop if self.guards_files else self._driver.remove
+        await until_engine_answers(partial(remove, self.id))
         for callback in self.on_removed:
             callback()
 
@@ -196,6 +266,8 @@ class LiveSandbox:
         except SandboxEndedError as ended:
             stderr = self._channel.stderr.decode(errors="replace")
             log.info("sandbox_ended", sandbox_id=self.id, fate=str(ended), guest_stderr=stderr)
+            if self.on_lost:
+                await self.on_lost(ended)
             self.end(str(ended))
 
     async def _ping_until_closed(self, channel: Channel) -> None:
@@ -225,14 +297,15 @@ class LiveSandbox:
             answer.cancel()
             ended.cancel()
             stream.close()
-        if not done or channel.violation:
+        _check_protocol(channel)
+        if not done:
             raise SandboxEndedError("stopped answering and was removed")
         return answer.result() if answer in done else None
 
     def _check_expiry(self) -> None:
         last_moment = max(self.expire_time, self._busy_until + (self._ttl or 0))
         if time.time() > last_moment + EXPIRY_GRACE_SECONDS:
-            raise SandboxEndedError("has expired")
+            raise SandboxEndedError("has expired", has_expired=True)
 
     async def _reconnect(self) -> None:
         """The end of a connection doesn't say whether the guest died or the engine went away."""
@@ -240,7 +313,9 @@ class LiveSandbox:
         while time.monotonic() < deadline:
             try:
                 if not await self._driver.is_running(self.id):
-                    raise SandboxEndedError("has expired, or its container has stopped")
+                    raise SandboxEndedError(
+                        "has expired, or its container has stopped", has_stopped=True
+                    )
                 await self._driver.connect(self.id, channel := Channel(is_new=False))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(ANSWER_SECONDS):
@@ -274,20 +349,24 @@ class LiveSandbox:
 
 def _check_protocol(channel: Channel) -> None:
     if channel.violation:
-        raise SandboxEndedError(f"broke the protocol ({channel.violation}) and was removed")
+        raise SandboxEndedError(
+            f"broke the protocol ({channel.violation}) and was removed", is_forfeit=True
+        )
 
 
 def _prepare_request(
-    image: ImageInfo, spec: pb.SandboxSpec, home: str, reserve: int
+    image: ImageInfo, spec: pb.SandboxSpec, home: str, reserve: int, files: StartingFiles
 ) -> messages.Prepare:
-    folders = writable_folders(image, spec, home)
-    # A walk of a folder goes on into the volumes inside it, which would then count twice.
-    outermost = {a for a in folders if not any(is_within(a, b) for b in folders - {a})}
-    return {
+    request: messages.Prepare = {
         "op": "prepare",
         "env": base_environment(image, spec, home),
-        "folders": sorted({*outermost, *["/"] * spec.writable_root}),
+        "folders": sorted({*writable_folders(image, spec, home), *["/"] * spec.writable_root}),
         "disk_bytes": spec.limits.disk_bytes,
         "processes": spec.limits.processes,
         "host_reserve_bytes": reserve,
     }
+    if files.own_since is not None:
+        request["files"], request["start_time"] = "own", files.own_since
+    elif files.layer or files.restore:
+        request["files"] = "layer" if files.layer else "archive"
+    return request

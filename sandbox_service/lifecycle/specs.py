@@ -7,12 +7,13 @@ from fnmatch import fnmatchcase
 from google.protobuf.duration_pb2 import Duration
 
 from sandbox_service.egress.rules import host_patterns
+from sandbox_service.lifecycle.labels import check_labels
 from sandbox_service.lifecycle.recipes import check_names
 from sandbox_service.settings import GIB, MIB, SandboxSettings
 from workcell._server.auth import Caller
 from workcell._server.credentials import parse_credentials
 from workcell._server.masking import MASK, mask_well_known_keys
-from workcell._server.workdir import check_workdir
+from workcell._server.workdir import check_workdir, workdir_of
 from workcell.errors import InvalidArgumentError, PermissionDeniedError
 from workcell.sandbox import v1 as pb
 
@@ -43,6 +44,7 @@ def complete(asked: pb.SandboxSpec, settings: SandboxSettings) -> pb.SandboxSpec
     check_env(spec.env)
     check_workdir(spec)
     check_names(spec)
+    check_labels(spec.labels)
     host_patterns(spec.allowed_hosts)
     parse_credentials(spec.credentials)
     for name, (default, least, ceiling) in _LIMITS.items():
@@ -54,12 +56,58 @@ def complete(asked: pb.SandboxSpec, settings: SandboxSettings) -> pb.SandboxSpec
     spec.limits.network_bytes_per_second = min(spec.limits.network_bytes_per_second or most, most)
     ttl = bounded("ttl", seconds(spec.ttl), DEFAULT_TTL_SECONDS, settings, "max_ttl_seconds")
     spec.ttl.FromNanoseconds(round(max(ttl, MIN_TTL_SECONDS) * 1e9))
+    check_privileges(spec, settings)
+    return spec
+
+
+def check_privileges(spec: pb.SandboxSpec, settings: SandboxSettings) -> None:
     for field, setting in (("run_as_root", "allow_root"), ("writable_root", "allow_writable_root")):
         if getattr(spec, field) and not getattr(settings, setting):
             raise PermissionDeniedError(
                 "NOT_ALLOWED", f"{field} needs the operator to set {settings.variable(setting)}=1."
             )
+
+
+def inheritable(spec: pb.SandboxSpec) -> pb.SandboxSpec:
+    """What its files belong with. It has nothing that gives access, and no secret."""
+    return pb.SandboxSpec(
+        image=spec.image,
+        packages=spec.packages,
+        toolchains=spec.toolchains,
+        workdir=spec.workdir,
+        run_as_root=spec.run_as_root,
+        writable_root=spec.writable_root,
+        limits=spec.limits,
+    )
+
+
+def inherit(asked: pb.SandboxSpec, origin: pb.SandboxSpec) -> pb.SandboxSpec:
+    """A fork's spec: the origin's inheritable fields, under all that was asked for."""
+    spec = inheritable(origin)
+    for name in ("packages", "toolchains"):
+        if getattr(asked, name):  # A merge would add them to the origin's.
+            del getattr(spec, name)[:]
+    spec.MergeFrom(asked)
     return spec
+
+
+def check_fit(asked: pb.SandboxSpec, origin: pb.SandboxSpec, size_bytes: int) -> None:
+    """Whether a checkpoint's files would be at home in the fork."""
+    fork = inherit(asked, origin)
+    for name, is_same in {
+        "image": fork.image == origin.image,
+        "packages": {*fork.packages} == {*origin.packages},
+        "toolchains": {*fork.toolchains} == {*origin.toolchains},
+        "workdir": workdir_of(fork) == workdir_of(origin),
+        "run_as_root": fork.run_as_root == origin.run_as_root,
+        "writable_root": fork.writable_root == origin.writable_root,
+    }.items():
+        if not is_same:
+            message = f"The checkpoint was made with another {name}. Leave {name} unset."
+            raise InvalidArgumentError("CHECKPOINT_MISMATCH", message)
+    if fork.limits.disk_bytes < min(size_bytes, origin.limits.disk_bytes):
+        message = f"limits.disk_bytes is below the checkpoint's {size_bytes:,} bytes. Raise it."
+        raise InvalidArgumentError("CHECKPOINT_MISMATCH", message)
 
 
 def mask_secrets(spec: pb.SandboxSpec) -> None:

@@ -45,6 +45,8 @@ class FakeGuest(asyncio.Transport):
         if request["op"] == "claim":
             self.description["record"] = request["record"]
             return {"has_room": True}
+        if request["op"] == "prepare":
+            return {"version": frames.VERSION, "start_time": 0.0}
         if request["op"] == "usage":
             return UsageReport(disk_bytes=0, memory_bytes=0, is_settled=True, needs_measuring=False)
         return self.description if request["op"] == "describe" else {}
@@ -74,7 +76,7 @@ class FakeDriver(Driver):
     async def home_in(self, image, spec):
         return "/home/sandbox"
 
-    async def start(self, sandbox_id, image, spec, new_receiver):
+    async def start(self, sandbox_id, image, spec, new_receiver, layer=""):
         self.starts += 1
         if self.start_error:
             raise self.start_error
@@ -86,6 +88,9 @@ class FakeDriver(Driver):
         self.guests[sandbox_id].connect(receiver)
 
     async def list_running(self):
+        return list(self.guests)
+
+    async def list_stored(self):
         return list(self.guests)
 
     async def is_running(self, sandbox_id):

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 from docker.errors import NotFound
 
 from sandbox_service.drivers.base import ImageInfo
-from sandbox_service.drivers.docker.engine import Engine
+from sandbox_service.drivers.docker import overlays
+from sandbox_service.drivers.docker.engine import SANDBOX_LABEL, Engine
 from sandbox_service.drivers.docker.private_files import is_credential, is_open, readable
 from sandbox_service.guest import accounts, layout
 from sandbox_service.guest.accounts import Account
@@ -28,7 +29,7 @@ from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 from workcell.errors import InvalidArgumentError
 
 # Raise it when the layer changes, so that no older derived image is taken for a current one.
-VERSION = 4
+VERSION = 5
 USER_ID = 1000
 USER_LABEL, HOME_LABEL = "workcell.user", "workcell.home"
 OWN_WORKDIR_LABEL = "workcell.own-workdir"
@@ -72,7 +73,7 @@ def editable(engine: Engine, image: ImageInfo) -> Iterator[Any]:
 
 def commit(engine: Engine, container: Any, name: str, labels: dict[str, str]) -> None:
     """The image must not pass for one of this instance's containers, so it loses their labels."""
-    config = {"Labels": dict.fromkeys(engine.labels, "") | labels}
+    config = {"Labels": dict.fromkeys([*engine.labels, SANDBOX_LABEL], "") | labels}
     engine.slow_api.commit(container, *name.split(":"), pause=False, conf=config)
 
 
@@ -127,6 +128,8 @@ class _Layer:
         self._link_var_tmp(home)
         self._add_account(home)
         self._add_text("/etc/profile.d/00-workcell.sh", _PROFILE)
+        if not self._variant.writable_root:
+            self._add_skeleton({workdir, home, *layout.WRITABLE, *self._image.volumes})
         own_workdir = str(workdir != DEFAULT_WORKDIR)
         return {USER_LABEL: self._docker_user, HOME_LABEL: home, OWN_WORKDIR_LABEL: own_workdir}
 
@@ -142,6 +145,12 @@ class _Layer:
                 link = tarfile.TarInfo(_VAR_TMP[1:])
                 link.type, link.linkname = tarfile.SYMTYPE, "/tmp"
                 self._archive.addfile(link)
+
+    def _add_skeleton(self, folders: set[str]) -> None:
+        """It comes last and names every level, so that no link of the image's is on its paths."""
+        parent = posixpath.dirname(overlays.SKELETON)
+        for path in (parent, overlays.SKELETON, *overlays.skeleton_folders(folders)):
+            self._add_folder(path)
 
     def _take_over(self, path: str) -> None:
         """What the image has in this folder becomes the sandbox user's."""

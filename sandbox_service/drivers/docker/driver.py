@@ -1,8 +1,9 @@
 """Sandboxes as locked-down Docker containers."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Awaitable, Callable, Iterable, Set
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from docker.errors import APIError, NotFound
@@ -16,23 +17,37 @@ from sandbox_service.drivers.base import (
     ImageInfo,
     R,
     engine_down,
+    files_lost,
     writable_folders,
 )
 from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
-from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
+from sandbox_service.drivers.docker.engine import (
+    INSTANCE_LABEL,
+    LOCK_LABEL,
+    SANDBOX_LABEL,
+    Engine,
+    explain,
+)
 from sandbox_service.drivers.docker.host import Host
 from sandbox_service.drivers.docker.images import Images
+from sandbox_service.drivers.docker.inspection import Inspector
+from sandbox_service.drivers.docker.layers import Layers
 from sandbox_service.drivers.docker.saved_images import SavedImages, saved_name
 from sandbox_service.drivers.docker.toolbox import Toolbox
-from sandbox_service.drivers.docker.volumes import Volumes, anonymous_volumes
+from sandbox_service.drivers.docker.volumes import Volumes
 from sandbox_service.egress.rules import Network
 from sandbox_service.guest import layout
 from sandbox_service.instance import Instance, is_abandoned
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.transport.channel import Receiver
 from workcell._server.workdir import workdir_of
-from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from workcell.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+    WorkcellError,
+)
 from workcell.sandbox import v1 as pb
 
 NAME_PREFIX = "workcell-"
@@ -46,6 +61,9 @@ _HOSTNAME = "sandbox"
 # What dpkg, `su` and `chown` need, and KILL for the guest to end other users' processes. Without
 # SYS_PTRACE and SYS_RESOURCE, root can't reach into the guest or lift its own limits.
 _ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETUID", "KILL"]
+
+# Gives the mounts for a sandbox's writable folders.
+_Mounts = Callable[[Set[str]], Awaitable[list[Mount]]]
 
 
 def kernel_parameters(engine: dict[str, Any]) -> dict[str, str]:
@@ -73,6 +91,13 @@ def _shared_memory_bytes(memory_bytes: int) -> int:
     return max(memory_bytes // 8, memory_bytes // 2 - 128 * MIB)
 
 
+def _refusal(image: ImageInfo, error: APIError) -> WorkcellError:
+    kind = InvalidArgumentError if error.status_code == 400 else FailedPreconditionError
+    return kind(
+        "SANDBOX_REFUSED", f"Docker can't start a sandbox from {image.name}: {explain(error)}."
+    )
+
+
 def _has_user_namespace(engine: dict[str, Any]) -> bool:
     return bool({"name=rootless", "name=userns"} & {*(engine.get("SecurityOptions") or [])})
 
@@ -87,6 +112,8 @@ class DockerDriver(Driver):
         self._saved = SavedImages(engine)
         self._caches = Caches(engine, self._saved, settings.data_dir)
         self._toolbox = Toolbox(engine, self._images, settings.toolbox_image)
+        self._inspector = Inspector(engine, self._toolbox)
+        self._layers = Layers(engine, self._volumes, self._inspector, settings)
         self._tasks = BackgroundTasks()
         self._can_skip_networking = can_skip_networking(engine.info, settings.runtime)
         self._host = Host(engine, self._toolbox)
@@ -104,7 +131,8 @@ class DockerDriver(Driver):
         await self._tasks.cancel()
         await self._engine.finish_calls()
         running, others = await self._list_own()
-        await self._remove_all([NAME_PREFIX + each for each in {*running} - keep] + others)
+        await self._remove_all(others)
+        await asyncio.gather(*map(self.remove, {*running, *await self.list_stored()} - keep))
         await self._volumes.sweep()
 
     async def default_image(self) -> str:
@@ -115,6 +143,9 @@ class DockerDriver(Driver):
 
     async def resolve_image(self, name: str) -> ImageInfo:
         return await self._images.find(name)
+
+    async def has_image(self, image: ImageInfo) -> bool:
+        return bool(await self._engine.find(self._engine.api.inspect_image, image.id))
 
     async def installer_image(self) -> ImageInfo:
         return await self._images.own()
@@ -140,27 +171,71 @@ class DockerDriver(Driver):
             await self._engine.call(self._saved.remove, key)
 
     async def start(
+        self,
+        sandbox_id: str,
+        image: ImageInfo,
+        spec: pb.SandboxSpec,
+        new_receiver: Callable[[], R],
+        layer: str = "",
+    ) -> R:
+        async def mounts(folders: Set[str]) -> list[Mount]:
+            if layer:
+                return await self._layers.new_mounts(sandbox_id, layer, folders)
+            return self._volumes.new_mounts(sandbox_id, folders)
+
+        return await self._launch(sandbox_id, image, spec, new_receiver, mounts, self.remove)
+
+    async def stop(self, sandbox_id: str) -> None:
+        """A writable root is part of its container, which therefore stays."""
+        api, name = self._engine.api, NAME_PREFIX + sandbox_id
+        try:
+            found = await self._engine.find(api.inspect_container, name)
+            if found and not found["HostConfig"]["ReadonlyRootfs"]:
+                await self._engine.call(api.stop, name, timeout=0)
+            elif found:
+                await self._remove(name)
+        except APIError:
+            raise engine_down() from None
+        # Another mount namespace may hold on to one, which would keep the next from mounting.
+        await self._volumes.remove(sandbox_id, only_overlays=True)
+
+    async def resume(
         self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
     ) -> R:
-        self.capabilities.check(spec)
-        try:
-            return await self._start(sandbox_id, image, spec, new_receiver(), verify=False)
-        except APIError:  # The toolbox or the derived image may have been pruned, or not be ready.
-            await self.remove(sandbox_id)
-        try:
-            return await self._start(sandbox_id, image, spec, new_receiver(), verify=True)
-        except APIError as error:
-            is_callers = error.status_code == 400
-            raise (InvalidArgumentError if is_callers else FailedPreconditionError)(
-                "SANDBOX_REFUSED",
-                f"Docker can't start a sandbox from {image.name}: {explain(error)}.",
-            ) from None
+        own = await self._volumes.mounts_of(sandbox_id)
+        kept = {mount["Target"] for mount in own}
+        if not kept >= {workdir_of(spec), *layout.WRITABLE}:
+            raise files_lost("The sandbox")
+        if spec.writable_root:
+            try:
+                return await self._run(NAME_PREFIX + sandbox_id, new_receiver())
+            except NotFound:
+                raise files_lost("The sandbox") from None
+            except APIError as error:
+                raise _refusal(image, error) from None
+
+        async def mounts(folders: Set[str]) -> list[Mount]:
+            return own + self._volumes.new_mounts(sandbox_id, folders - kept)
+
+        return await self._launch(sandbox_id, image, spec, new_receiver, mounts, self.stop)
+
+    async def can_save_layer(self, spec: pb.SandboxSpec) -> bool:
+        return not spec.writable_root and await self._layers.are_possible()
+
+    async def save_layer(self, sandbox_id: str, layer: str, most_bytes: int) -> int:
+        return await self._layers.save(sandbox_id, layer, most_bytes)
+
+    async def remove_layer(self, layer: str) -> bool:
+        return await self._layers.remove(layer)
 
     async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
         await attach(self._engine.api, NAME_PREFIX + sandbox_id, receiver)
 
     async def list_running(self) -> list[str]:
         return (await self._list_own())[0]
+
+    async def list_stored(self) -> list[str]:
+        return list(await self._volumes.list_sandboxes())
 
     async def is_running(self, sandbox_id: str) -> bool:
         inspect = self._engine.api.inspect_container
@@ -170,24 +245,47 @@ class DockerDriver(Driver):
             raise engine_down() from None
         return bool(found and found["State"]["Running"])
 
+    async def was_killed(self, sandbox_id: str) -> bool:
+        ask = partial(self._engine.recent_actions, NAME_PREFIX + sandbox_id, ["start", "kill"])
+        try:
+            return (await self._engine.call(ask))[-1:] == ["kill"]
+        except APIError:  # A proxy in front of the engine may not allow it.
+            return False
+
     async def host_networks(self) -> list[Network]:
         return await self._host.networks()
 
     async def measure_disk(self, sandbox_id: str) -> int | None:
-        toolbox, name = await self._toolbox.volume(), NAME_PREFIX + sandbox_id
-        return await self._volumes.measure(name, toolbox.image_id, toolbox.mount())
+        with suppress(UnavailableError):
+            mounts = await self._volumes.mounts_of(sandbox_id)
+            if mounts and (measured := await self._measure(sandbox_id, mounts)):
+                return measured[0]
+        return None
+
+    async def measure_stopped(self, sandbox_id: str) -> int | None:
+        if not (mounts := await self._volumes.mounts_of(sandbox_id)):
+            return None
+        size, has_expired = await self._measure(sandbox_id, mounts) or (0, False)
+        return None if has_expired else size
 
     async def remove(self, sandbox_id: str) -> None:
         await self._remove(NAME_PREFIX + sandbox_id)
+        await self._volumes.remove(sandbox_id)
+
+    async def _measure(self, sandbox_id: str, mounts: list[Mount]) -> tuple[int, bool] | None:
+        try:
+            return await self._inspector.measure(NAME_PREFIX + sandbox_id, mounts)
+        finally:
+            self._volumes.sweep_soon()  # The sandbox may have ended while its volumes were there.
 
     async def _list_own(self) -> tuple[list[str], list[str]]:
-        """This instance's running sandboxes, and its other containers."""
+        """This instance's running sandboxes, and its containers that hold nothing to keep."""
         running, others, instance_id = [], [], self._engine.labels[INSTANCE_LABEL]
         for container in await self._list(f"{INSTANCE_LABEL}={instance_id}"):
             name = "".join(container["Names"][:1]).removeprefix("/")
             if name.startswith(NAME_PREFIX) and container["State"] in ("running", "paused"):
                 running.append(name.removeprefix(NAME_PREFIX))
-            else:
+            elif not container["Labels"].get(SANDBOX_LABEL) or container["State"] == "created":
                 others.append(container["Id"])
         return running, others
 
@@ -199,15 +297,41 @@ class DockerDriver(Driver):
         dead = [name for name in locks if await asyncio.to_thread(is_abandoned, locks[name])]
         await self._remove_all(dead)
 
-    async def _start(
-        self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, receiver: R, *, verify: bool
+    async def _launch(
+        self,
+        sandbox_id: str,
+        image: ImageInfo,
+        spec: pb.SandboxSpec,
+        new_receiver: Callable[[], R],
+        mounts_for: _Mounts,
+        undo: Callable[[str], Awaitable[None]],
     ) -> R:
+        self.capabilities.check(spec)
+        create = partial(self._create, sandbox_id, image, spec, mounts_for)
+        try:
+            return await self._run(await create(verify=False), new_receiver())
+        except APIError:  # The toolbox or the derived image may have been pruned, or not be ready.
+            await undo(sandbox_id)
+        try:
+            return await self._run(await create(verify=True), new_receiver())
+        except APIError as error:
+            raise _refusal(image, error) from None
+
+    async def _create(
+        self,
+        sandbox_id: str,
+        image: ImageInfo,
+        spec: pb.SandboxSpec,
+        mounts_for: _Mounts,
+        *,
+        verify: bool,
+    ) -> str:
         api, name = self._engine.api, NAME_PREFIX + sandbox_id
         toolbox = await self._toolbox.volume(verify=verify)
         derived = await self._images.derived(image, spec, verify=verify)
         await self._caches.note_use(toolbox.name, derived.name)
         writable = writable_folders(image, spec, derived.home)
-        mounts = [toolbox.mount(), *anonymous_volumes(writable, self._engine.labels)]
+        mounts = [toolbox.mount(), *await mounts_for(writable)]
         if skips_networking := self._can_skip_networking and not spec.writable_root:
             mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
         # Commands get the image's values back.
@@ -228,9 +352,13 @@ class DockerDriver(Driver):
             stop_signal="SIGKILL",
             stdin_open=True,
             detach=True,  # Else the first hang-up closes the guest's input.
-            labels=self._engine.labels,
+            labels=self._engine.labels | {SANDBOX_LABEL: sandbox_id},
             host_config=self._confinement(spec, mounts),
         )
+        return name
+
+    async def _run(self, name: str, receiver: R) -> R:
+        api = self._engine.api
         transport = await attach(api, name, receiver)  # First: the engine drops unread output.
         try:
             await self._engine.call(api.start, name)
@@ -259,7 +387,7 @@ class DockerDriver(Driver):
             nano_cpus=int(limits.cpus * 1e9),
             pids_limit=limits.processes,
             log_config={"type": "none"},  # Else the engine writes every frame to its disk.
-            auto_remove=True,
+            auto_remove=not spec.writable_root,
         ) | {"Init": False}  # The guest must be PID 1, whatever the engine's default.
 
     async def _list(self, label: str) -> list[dict[str, Any]]:

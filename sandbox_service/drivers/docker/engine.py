@@ -6,7 +6,8 @@ import shutil
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
+from datetime import datetime
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,6 +21,9 @@ from workcell._server.logs import log
 from workcell.errors import ConfigurationError
 
 INSTANCE_LABEL, LOCK_LABEL = "workcell.instance", "workcell.ephemeral-lock"
+DATA_DIR_LABEL = "workcell.data-dir"  # For people who ask the engine what is whose.
+# What has one of the first two is removed only when the service asks for that.
+SANDBOX_LABEL, LAYER_LABEL, FOLDER_LABEL = "workcell.sandbox", "workcell.layer", "workcell.folder"
 CALL_TIMEOUT_SECONDS = 120
 # For copying and committing gigabytes, during which the engine says nothing.
 SLOW_CALL_TIMEOUT_SECONDS = 30 * 60
@@ -93,7 +97,7 @@ def labels_of(instance: Instance) -> dict[str, str]:
     return {
         INSTANCE_LABEL: instance.id,
         LOCK_LABEL: instance.lock_name,
-        "workcell.data-dir": str(instance.data_dir),  # For people who ask the engine what is whose.
+        DATA_DIR_LABEL: str(instance.data_dir),
     }
 
 
@@ -163,6 +167,21 @@ class Engine:
             await self.run(helper, seconds)
             output: bytes = await self.call(self.api.logs, helper, stderr=False)
         return output.decode(errors="replace")
+
+    def recent_actions(self, container: str, actions: list[str]) -> list[str]:
+        """Those that the engine remembers since its own start, oldest first. It blocks.
+
+        It takes a new connection, which an engine that is shutting down no longer accepts.
+        """
+        options = {"version": self.api.api_version, "timeout": CALL_TIMEOUT_SECONDS}
+        with closing(docker.from_env(**options)) as client:
+            api: Any = client.api
+            api.trust_env = False
+            now = datetime.fromisoformat(api.info()["SystemTime"]).timestamp()
+            filters = {"type": "container", "container": container, "event": actions}
+            events = api.events(since=1, until=f"{now:.9f}", filters=filters, decode=True)
+            with closing(events):
+                return [event["Action"] for event in events]
 
     def read_credentials(self) -> None:
         """Comes before each pull or build, so that a `docker login` needs no restart. It blocks."""

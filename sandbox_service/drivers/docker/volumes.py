@@ -1,24 +1,33 @@
-"""The volumes that hold sandboxes' files: labelled, so that none is ever lost track of."""
+"""The volumes that hold sandboxes' files: labelled, so that none is ever lost track of.
+
+They have names, so they outlive their container. A sandbox has one for each writable folder, unless
+it started from a layer: see `overlays`.
+"""
 
 import asyncio
 import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 from docker.types import Mount
 
-from sandbox_service.drivers.docker.engine import INSTANCE_LABEL, LOCK_LABEL, Engine, explain
-from sandbox_service.guest import layout
+from sandbox_service.drivers.docker import overlays
+from sandbox_service.drivers.docker.engine import (
+    FOLDER_LABEL,
+    INSTANCE_LABEL,
+    LAYER_LABEL,
+    LOCK_LABEL,
+    SANDBOX_LABEL,
+    Engine,
+    explain,
+)
 from sandbox_service.instance import is_abandoned
-from workcell._server.logs import log
 from workcell.errors import UnavailableError
 
 # Between two sweeps, however many sandboxes end meanwhile.
 SWEEP_PAUSE_SECONDS = 2
-MEASURE_SECONDS = 120
-MAX_MEASUREMENTS = 2
-_MEASURED = "/measured"
 
 
 def anonymous_volumes(paths: Iterable[str], labels: dict[str, str]) -> list[Mount]:
@@ -30,13 +39,51 @@ class Volumes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._is_due = asyncio.Event()
-        self._measuring = asyncio.Semaphore(MAX_MEASUREMENTS)
+        self._unwanted: set[str] = set()  # Removed sandboxes whose volumes a helper still had.
+
+    def new_mounts(self, sandbox_id: str, folders: Iterable[str]) -> list[Mount]:
+        """The engine makes each, with what the image has in that folder."""
+        labels = self._engine.labels | {SANDBOX_LABEL: sandbox_id}
+        return [
+            Mount(
+                each, overlays.volume_name(sandbox_id, each), labels=labels | {FOLDER_LABEL: each}
+            )
+            for each in sorted(folders)
+        ]
+
+    async def mounts_of(self, sandbox_id: str) -> list[Mount]:
+        """For the files that it has, whether or not it runs."""
+        mounts = []
+        for volume in await self._list(f"{SANDBOX_LABEL}={sandbox_id}"):
+            labels = volume["Labels"]
+            if FOLDER_LABEL in labels:  # Even if it is empty now, the image must not fill it.
+                mounts.append(Mount(labels[FOLDER_LABEL], volume["Name"], no_copy=True))
+            elif overlays.BASE_LABEL in labels:
+                mounts += overlays.mounts(volume["Mountpoint"], labels)
+        return mounts
+
+    async def list_sandboxes(self) -> set[str]:
+        """Those of this instance that have any."""
+        found = await self._list(f"{INSTANCE_LABEL}={self._engine.labels[INSTANCE_LABEL]}")
+        return {each["Labels"][SANDBOX_LABEL] for each in found if SANDBOX_LABEL in each["Labels"]}
+
+    async def remove(self, sandbox_id: str, *, only_overlays: bool = False) -> None:
+        found = await self._list(f"{SANDBOX_LABEL}={sandbox_id}")
+        mounted = [each for each in found if each["Options"]]
+        stored = [] if only_overlays else [each for each in found if not each["Options"]]
+        try:
+            for volumes in (mounted, stored):  # An overlay's folders must outlast it.
+                await asyncio.gather(*(self._remove(each["Name"]) for each in volumes))
+            self._unwanted.discard(sandbox_id)
+        except APIError:
+            if not only_overlays:
+                self._unwanted.add(sandbox_id)
+                self.sweep_soon()
 
     def sweep_soon(self) -> None:
         self._is_due.set()
 
     async def keep_sweeping(self) -> None:
-        """An engine that restarts removes its containers, and leaves their volumes."""
         while True:
             self._is_due.clear()
             try:
@@ -47,48 +94,29 @@ class Volumes:
             await self._is_due.wait()
 
     async def sweep(self) -> None:
-        """Removes those that no container has, of this instance or of a dead ephemeral one."""
-        api, call = self._engine.api, self._engine.call
+        """Removes this instance's leftovers, and all that a dead ephemeral one had.
+
+        An engine that restarts removes the containers of helpers, and leaves their volumes.
+        """
+        for sandbox_id in [*self._unwanted]:
+            await self.remove(sandbox_id)
+        for volume in await self._list(INSTANCE_LABEL, dangling=True):
+            labels = volume["Labels"]
+            if labels[INSTANCE_LABEL] == self._engine.labels[INSTANCE_LABEL]:
+                is_leftover = labels.keys().isdisjoint({SANDBOX_LABEL, LAYER_LABEL})
+            else:
+                is_leftover = await asyncio.to_thread(is_abandoned, labels.get(LOCK_LABEL, ""))
+            if is_leftover:
+                with suppress(APIError):  # The engine is removing it too.
+                    await self._remove(volume["Name"])
+
+    async def _list(self, label: str, **filters: bool) -> list[dict[str, Any]]:
         try:
-            found = await call(api.volumes, {"label": INSTANCE_LABEL, "dangling": True})
+            found = await self._engine.call(self._engine.api.volumes, {"label": label, **filters})
         except APIError as error:
             raise UnavailableError("ENGINE_UNAVAILABLE", explain(error)) from None
-        for volume in found["Volumes"] or []:
-            labels = volume["Labels"]
-            is_own = labels[INSTANCE_LABEL] == self._engine.labels[INSTANCE_LABEL]
-            if is_own or await asyncio.to_thread(is_abandoned, labels.get(LOCK_LABEL, "")):
-                with suppress(APIError):  # The engine is removing it too.
-                    await call(api.remove_volume, volume["Name"])
+        return list(found["Volumes"] or [])
 
-    async def measure(self, container: str, image_id: str, toolbox: Mount) -> int | None:
-        """The bytes that a container stores, with the folders that its own user can't read."""
-        async with self._measuring:
-            try:
-                return await self._measure(container, image_id, toolbox)
-            except (APIError, UnavailableError, ValueError) as error:
-                log.info("disk_not_measured", container=container, cause=str(error))
-                return None
-            finally:
-                self.sweep_soon()  # The sandbox may have ended while its volumes were mounted here.
-
-    async def _measure(self, container: str, image_id: str, toolbox: Mount) -> int:
-        api, call, labels = self._engine.api, self._engine.call, self._engine.labels
-        found = await call(api.inspect_container, container)
-        mounts = [
-            Mount(f"{_MEASURED}/{n}", name, read_only=True, no_copy=True, labels=labels)
-            for n, name in enumerate(each["Name"] for each in found["Mounts"] if each["RW"])
-        ]
-        code = "import sys; from guest.disk import total; print(total(sys.argv[1:]))"
-        in_volumes = await self._engine.output_of(
-            image_id,
-            MEASURE_SECONDS,
-            {"mounts": [toolbox, *mounts], "cap_add": ["DAC_OVERRIDE"]},
-            entrypoint=[*layout.tool("python3"), "-I", "-S", "-c", code],
-            command=[mount["Target"] for mount in mounts],
-            user="0:0",
-        )
-        if found["HostConfig"]["ReadonlyRootfs"]:
-            return int(in_volumes)
-        # No other container can mount a writable root, so the engine measures that.
-        [sized] = await call(api.containers, size=True, filters={"id": found["Id"]})
-        return int(in_volumes) + int(sized.get("SizeRw", 0))
+    async def _remove(self, name: str) -> None:
+        with suppress(NotFound):
+            await self._engine.call(self._engine.api.remove_volume, name)

@@ -18,6 +18,7 @@ _MODULES = {
     "snapshots": ("snapshot",),
     "patches": ("diff", "apply_patch", "read_snapshot"),
     "tracking": ("track_files", "list_file_use"),
+    "checkpoints": ("pack_files", "unpack_files"),
 }
 
 _ERRORS = {

@@ -14,7 +14,7 @@ from subprocess import PIPE
 from typing import TYPE_CHECKING
 
 from ..frames import RpcError
-from ..layout import STATE, WORKSPACE
+from ..layout import STATE, TRACKED, WORKSPACE
 from .context import Context, Json, draft_name, lock
 from .ignores import CACHE_MARKERS, is_cache
 from .patches import changes_between
@@ -46,7 +46,7 @@ def track_files(request: "pb.TrackFilesRequest", context: Context) -> Json:
             stamps[path] = _stamp(os.lstat(top + path))
         except OSError:
             reliable = False
-    with open(f"{STATE}/tracked", "wb") as file:
+    with open(TRACKED, "wb") as file:
         marshal.dump((stamps, reliable), file)
     with suppress(FileNotFoundError):
         os.unlink(f"{STATE}/file-use")
@@ -69,7 +69,7 @@ def list_file_use(request: "pb.ListFileUseRequest", context: Context) -> Json:
 
 def _file_use() -> Json:
     try:
-        with open(f"{STATE}/tracked", "rb") as file:
+        with open(TRACKED, "rb") as file:
             stamps, reliable = marshal.load(file)
     except FileNotFoundError:
         raise RpcError("FAILED_PRECONDITION", "NOT_TRACKING", "Call TrackFiles first.") from None

@@ -19,7 +19,7 @@ from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
 async def test_volumes_that_outlive_their_container_are_swept(
     tmp_path, engine, build_image, service_dies
 ):
-    """A restarted engine leaves them so. Here a second container holds them for that moment."""
+    """A helper may have them as their sandbox goes. Here a container of the test stands for it."""
     image = build_image(f"FROM {BUSYBOX_IMAGE}\nVOLUME /data /tmp/")
     label = {"label": f"workcell.data-dir={tmp_path}"}
     async with private_service(tmp_path) as (service, stub):
@@ -29,19 +29,15 @@ async def test_volumes_that_outlive_their_container_are_swept(
         assert {volume.name for volume in engine.volumes.list(filters=label)} == names
         assert len(names) == 5
         user = engine.containers.create(image, "true", volumes=[f"{n}:/{n}" for n in names])
+        await box.delete()
         if service_dies:
             await service.kill()
-        with suppress(NotFound):
-            engine.api.kill(container["Id"])
-            engine.api.wait(container["Id"], condition="removed")
         assert len(engine.volumes.list(filters=label)) == 5
         user.remove()
 
         if service_dies:
             await service.start()
         else:
-            with refused("NOT_FOUND"):
-                await box.run("true")
             await (await create(stub)).delete()
         await eventually(lambda: not engine.volumes.list(filters=label))
 

@@ -1,0 +1,89 @@
+"""Holds a sandbox still while its files are copied, so that they are all of one moment."""
+
+from __future__ import annotations
+
+import os
+import signal
+from contextlib import suppress
+from functools import partial
+
+from . import frames
+from .channel import Stream
+from .frames import RpcError
+from .loop import Callback, Loop
+from .processes import Processes
+
+# A service that is copying speaks more often than this. A dead one must not leave it frozen.
+_SILENCE_SECONDS = 60
+# A sweep can miss a fresh child, but each leaves fewer processes that can make one.
+_MAX_SWEEPS = 100
+
+
+class Freezer:
+    def __init__(self, loop: Loop, processes: Processes) -> None:
+        self._loop = loop
+        self._processes = processes
+        self._holder: Stream | None = None
+        self._stopped: list[int] = []
+        self._deferred: list[tuple[Stream, Callback]] = []
+
+    def freeze(self, stream: Stream) -> None:
+        """Sends the number of processes. They go on when the stream's input or the stream ends."""
+        self._give_up()
+        self._holder = stream
+        stream.on_cancel = self._thaw
+        stream.send(frames.DATA, b"%d" % self._stop_all())
+        self.note_request()
+        stream.consume(partial(self._finish, stream))
+
+    def note_request(self) -> None:
+        if self._holder:
+            self._loop.after(_SILENCE_SECONDS, self._give_up)
+
+    def defers(self, stream: Stream, action: Callback) -> bool:
+        """While it is frozen, keeps the action for afterwards."""
+        if self._holder:
+            self._deferred.append((stream, action))
+        return bool(self._holder)
+
+    def _stop_all(self) -> int:
+        """Parents stop first and go on last, so that no shell sees its job stopped."""
+        states: dict[int, bytes] = {}
+        for _ in range(_MAX_SWEEPS):
+            if not (fresh := self._processes.tagged().keys() - states.keys()):
+                break
+            for pid in sorted(fresh):
+                states[pid] = _state_of(pid)
+                if states[pid] != b"T":  # Else it must stay stopped afterwards.
+                    self._stopped.append(pid)
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGSTOP)
+        return sum(state != b"Z" for state in states.values())
+
+    def _finish(self, stream: Stream, _: bytes) -> None:
+        stream.end({})
+        self._thaw()
+
+    def _give_up(self) -> None:
+        if holder := self._holder:
+            message = "The sandbox went on before its files had been copied. Try again."
+            holder.end(RpcError("FAILED_PRECONDITION", "CHECKPOINT_FAILED", message).result)
+            self._thaw()
+
+    def _thaw(self) -> None:
+        self._holder = None
+        self._loop.cancel(self._give_up)
+        while self._stopped:
+            with suppress(ProcessLookupError):
+                os.kill(self._stopped.pop(), signal.SIGCONT)
+        deferred, self._deferred = self._deferred, []
+        for stream, action in deferred:
+            if not stream.ended:
+                with suppress(Exception):  # Its stream has been told, and the others must run.
+                    stream.attempt(action)
+
+
+def _state_of(pid: int) -> bytes:
+    with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0]
+    return b"Z"

@@ -1,0 +1,100 @@
+"""Calls and scripts that the tests of checkpoints and pauses share."""
+
+from contextlib import asynccontextmanager, closing
+
+import docker
+
+from tests.support.sandboxes import Stub, containers_of, create
+from tests.support.services import ServiceProcess
+from workcell.sandbox import v1 as pb
+
+ROOT_ALLOWED = {"WORKCELL_ALLOW_ROOT": 1, "WORKCELL_ALLOW_WRITABLE_ROOT": 1}
+# Every kind of file and status, in each of a sandbox's folders.
+FILL = r"""set -e
+mkdir -p src/deep empty closed/in; echo code >src/deep/a.py; echo hidden >closed/in/file
+echo '#!/bin/sh' >run; chmod 4751 run; ln run also-run; ln -s src/nowhere link; mkfifo pipe
+echo odd >"$(printf 'new\nline \377')"; echo secret >unreadable
+truncate -s 1G sparse; echo middle | dd of=sparse bs=1M seek=500 conv=notrunc status=none
+python3 -c 'import os; os.setxattr("src/deep/a.py", "user.note", b"\0kept")'
+echo home >~/file; echo tmp >/tmp/file; touch -d 2001-02-03T04:05:06.789 src/deep/a.py src
+chmod 0 unreadable closed; chmod 555 src/deep; chmod 750 ."""
+DESCRIBE = r"""
+find . ~ /tmp -path ./closed -prune -printf '%p %m\n' -o -type d -printf '%p %m %u %T@\n' \
+  -o -printf '%p %y %m %u %s %n %l %T@\n' | sort | tr '\377' '?'
+cat src/deep/a.py ~/file /tmp/file; dd if=sparse bs=7 skip=500M count=1 iflag=skip_bytes status=none
+python3 -c 'import os; print(os.getxattr("src/deep/a.py", "user.note"))'"""
+
+
+async def checkpoint(box, **fields):
+    request = pb.CreateCheckpointRequest(sandbox_id=box.id, **fields)
+    return (await box.stub.CreateCheckpoint(request)).checkpoint
+
+
+async def checkpoints(stub, **fields):
+    return list((await stub.ListCheckpoints(pb.ListCheckpointsRequest(**fields))).checkpoints)
+
+
+async def delete_checkpoint(stub, made):
+    await stub.DeleteCheckpoint(pb.DeleteCheckpointRequest(checkpoint_id=made.id))
+
+
+async def fork(stub, made, request_id="", **spec):
+    return await create(stub, request_id, checkpoint_id=made.id, **spec)
+
+
+async def pause(box, **fields):
+    request = pb.PauseSandboxRequest(sandbox_id=box.id, **fields)
+    return (await box.stub.PauseSandbox(request)).sandbox
+
+
+async def resume(box, **fields):
+    request = pb.ResumeSandboxRequest(sandbox_id=box.id, **fields)
+    return (await box.stub.ResumeSandbox(request)).sandbox
+
+
+async def peek(box):
+    return (await box.stub.GetSandbox(pb.GetSandboxRequest(sandbox_id=box.id, peek=True))).sandbox
+
+
+async def is_paused(box):
+    return (await peek(box)).state == pb.SANDBOX_STATE_PAUSED
+
+
+async def sandbox_ids(stub, **fields):
+    return {s.id for s in (await stub.ListSandboxes(pb.ListSandboxesRequest(**fields))).sandboxes}
+
+
+def volumes_of(folder):
+    with closing(docker.from_env()) as client:
+        found = client.api.volumes({"label": f"workcell.data-dir={folder.resolve()}"})
+    return [volume["Name"] for volume in found["Volumes"] or []]
+
+
+def leftovers(service):
+    """All that it has in the engine, and the files of its sandboxes and checkpoints."""
+    files = service.data_dir.glob("*sandbox-*/*/*")
+    return [*containers_of(service), *volumes_of(service.data_dir), *files]
+
+
+def clear_engine(service):
+    with closing(docker.from_env()) as client:
+        for container in containers_of(service):
+            client.api.remove_container(container["Id"], v=True, force=True)
+        for name in volumes_of(service.data_dir):
+            client.api.remove_volume(name)
+
+
+@asynccontextmanager
+async def lasting_service(data_dir, **variables):
+    """One that keeps its sandboxes across restarts, with a stub that outlasts them."""
+    service = ServiceProcess("sandbox_service", data_dir, WORKCELL_POOL_SIZE=0, **variables)
+    try:
+        async with service, service.channel() as channel:
+            yield service, Stub(channel)
+    finally:
+        clear_engine(service)
+
+
+async def start_again(service, stub):
+    await service.start()
+    await stub.ListSandboxes(pb.ListSandboxesRequest(), wait_for_ready=True)
