@@ -76,7 +76,7 @@ async def save(target: Target, read: Callable[[Consumer[Any, None]], Awaitable[N
     if not isinstance(target, str | os.PathLike):
         await read(_filling(target))
         return
-    path = Path(target)
+    path = await asyncio.to_thread(_replaceable, Path(target))
     draft = path.with_name(f".workcell-{new_id()}")
     try:
         with await asyncio.to_thread(draft.open, "xb") as file:
@@ -86,6 +86,15 @@ async def save(target: Target, read: Callable[[Consumer[Any, None]], Awaitable[N
         await asyncio.to_thread(draft.replace, path)
     finally:
         await asyncio.to_thread(draft.unlink, missing_ok=True)
+
+
+def _replaceable(path: Path) -> Path:
+    """A link stays a link, and a device or a pipe is never replaced."""
+    if path.exists() and not path.is_file():
+        raise InvalidArgumentError(
+            "BAD_REQUEST", f"{path} is not a regular file. Name another, or pass it opened."
+        )
+    return path.resolve()
 
 
 def _filling(file: IO[bytes]) -> Consumer[Any, None]:

@@ -64,9 +64,11 @@ class Sandbox:
 
     # Commands and code
 
-    async def run(self, command: Command, *, stdin: Input = b"", **fields: Any) -> Completed:
+    async def run(
+        self, command: Command, *, stdin: Input | None = None, **fields: Any
+    ) -> Completed:
         """Cancelling the call kills the command, unless you gave it an `exec_id`."""
-        if commands.inline(stdin) is None:  # which would lift the service's own limit
+        if commands.inline(stdin or b"") is None:  # which would lift the service's own limit
             fields.setdefault("max_output_bytes", DEFAULT_OUTPUT_BYTES)
         is_named = bool(fields.get("exec_id"))
         exec_id = fields["exec_id"] = fields.get("exec_id") or new_id()
@@ -78,11 +80,12 @@ class Sandbox:
             raise
 
     def stream(
-        self, command: Command, *, stdin: Input = b"", **fields: Any
+        self, command: Command, *, stdin: Input | None = None, **fields: Any
     ) -> AsyncGenerator[pb.ExecResponse]:
         """Yields output, then the exit. The command runs once, even if the service restarts."""
         fields = {"sandbox_id": self.id, "exec_id": new_id()} | fields
-        return commands.execute(self.client, commands.exec_request(command, **fields), stdin)
+        request = commands.exec_request(command, **fields)
+        return commands.execute(self.client, request, stdin or b"")
 
     async def start(self, command: Command, exec_id: str = "", **fields: Any) -> Process:
         """Leaves the command running."""

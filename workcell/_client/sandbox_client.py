@@ -23,12 +23,12 @@ class SandboxClient(SandboxConnection):
         self,
         command: Command,
         *,
-        stdin: Input = b"",
+        stdin: Input | None = None,
         files: Mapping[str, Content] | None = None,
         **fields: Any,
     ) -> Completed:
         """Runs a command in a throwaway sandbox. `fields` are those of ExecRequest."""
-        files = files or {}
+        stdin, files = stdin or b"", files or {}
         parts = [in_memory(content) for content in (stdin, *files.values())]
         if None not in parts and sum(len(p or b"") for p in parts) <= commands.MAX_INLINE_BYTES:
             seeds = dict(zip(files, parts[1:], strict=True))

@@ -3,7 +3,7 @@
 import { randomUUID } from "node:crypto";
 import { EventEmitter } from "node:events";
 import { createReadStream } from "node:fs";
-import { mkdtemp, rename, rm, stat, writeFile } from "node:fs/promises";
+import { mkdtemp, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
 import { badRequest } from "./errors.js";
@@ -62,10 +62,18 @@ export async function withSource<T>(
   }
 }
 
-/** The file gets all of the pieces, or stays as it was. */
-export async function saveAs(path: string, pieces: AsyncIterable<Buffer>): Promise<void> {
+export async function joined(pieces: AsyncIterable<Buffer>): Promise<Buffer> {
+  const received: Buffer[] = [];
+  for await (const piece of pieces) received.push(piece);
+  return Buffer.concat(received);
+}
+
+/** The file gets all of the pieces, or stays as it was. A link to it stays a link. */
+export async function saveAs(given: string, pieces: AsyncIterable<Buffer>): Promise<void> {
+  const old = await stat(given).catch(() => undefined);
+  if (old && !old.isFile()) throw badRequest(`${given} is not a regular file. Name another.`);
+  const path = old ? await realpath(given) : given;
   const draft = join(dirname(path), `.workcell-${randomUUID()}`);
-  const old = await stat(path).catch(() => undefined);
   try {
     await writeFile(draft, pieces, { flag: "wx", mode: old?.mode });
     await rename(draft, path);

@@ -1,12 +1,11 @@
 // A handle on one sandbox. Each method's options are the other fields of its RPC's request.
 
 import { randomUUID } from "node:crypto";
-import { buffer } from "node:stream/consumers";
 import { cellEvents, collectCell, type Cell } from "./cells.js";
 import { abandon, collect, commandFields, execute, inline, Process } from "./commands.js";
 import type { Command, Completed } from "./commands.js";
 import { gather, type Connection, type Method } from "./connection.js";
-import { holdErrors, saveAs, withSource, type Content } from "./content.js";
+import { holdErrors, joined, saveAs, withSource, type Content } from "./content.js";
 import { hasCode } from "./errors.js";
 import { withFolder } from "./folder.js";
 import * as pb from "./gen/sandbox.js";
@@ -137,7 +136,7 @@ export class Sandbox implements AsyncDisposable {
   // Files
 
   readFile(path: string, options: Own<pb.ReadFileRequest, "path"> = {}): Promise<Buffer> {
-    return this.#read(rpc.readFile, { ...options, path }, buffer);
+    return this.#read(rpc.readFile, { ...options, path }, joined);
   }
 
   /** As `readFile`, but into a local file, so that it need not fit in memory. */
@@ -215,7 +214,7 @@ export class Sandbox implements AsyncDisposable {
     fromSnapshotId: string,
     options: Own<pb.DiffRequest, "fromSnapshotId"> = {},
   ): Promise<Buffer> {
-    return this.#read(rpc.diff, { ...options, fromSnapshotId }, buffer);
+    return this.#read(rpc.diff, { ...options, fromSnapshotId }, joined);
   }
 
   /** Gives the id of the snapshot that results. */

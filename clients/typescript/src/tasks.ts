@@ -1,7 +1,7 @@
 // Following a task: its events, each once and whole, and the answers to its calls of client tools.
 
-import { buffer } from "node:stream/consumers";
 import type { Connection } from "./connection.js";
+import { joined } from "./content.js";
 import { hasCode, WorkcellError } from "./errors.js";
 import * as pb from "./gen/agent.js";
 import { encodeJson, type Init } from "./messages.js";
@@ -55,7 +55,7 @@ export class Tasks {
   }
 
   readArtifact(artifactId: string, signal: Signal): Promise<Buffer> {
-    return this.#connection.read(rpc.readArtifact, { artifactId }, buffer, signal);
+    return this.#connection.read(rpc.readArtifact, { artifactId }, joined, signal);
   }
 
   /** Until an event names the task, RunTask is repeated, which its requestId makes safe. */

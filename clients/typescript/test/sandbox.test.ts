@@ -87,6 +87,7 @@ test("large input and files arrive once across cuts", async (t) => {
   await sandbox.downloadFile("large", `${folder}/copy`);
   assert.ok(LARGE.equals(await readFile(`${folder}/copy`)));
   assert.deepEqual(await readdir(folder), ["copy"]);
+  await assert.rejects(sandbox.downloadFile("large", folder), /not a regular file/);
 
   const files = { a: createReadStream(`${folder}/copy`), b: await openAsBlob(`${folder}/copy`) };
   const done = await client.run("cmp a b && head -c 3", { files, stdin: LARGE });

@@ -167,6 +167,8 @@ async def test_a_download_is_whole_or_leaves_the_old_file(stack, tmp_path):
         with pytest.raises(errors.NotFoundError):
             await sandbox.download_file("missing", target)
         assert target.read_text() == "old"
+        with pytest.raises(errors.InvalidArgumentError, match="regular file"):
+            await sandbox.download_file("missing", tmp_path)
         await sandbox.run("seq 2000000 > numbers")
         cable.cut_before = b"\n1900000\n"
         await sandbox.download_file("numbers", target)
