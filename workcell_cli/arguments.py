@@ -2,11 +2,19 @@
 
 import argparse
 import os
-from typing import Any, NoReturn
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, NoReturn, TypeVar
 
 FAILED = 1
 COULD_NOT_START = 2
 INTERRUPTED = 130
+
+Action = TypeVar("Action")
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"K": 1024, "M": 1024**2, "G": 1024**3}
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,6 +61,24 @@ class Parser(argparse.ArgumentParser):
         )
 
 
+def choose_action(
+    command: str, description: str, actions: Mapping[str, Action], argv: list[str]
+) -> tuple[Action, Parser, list[str]]:
+    """For actions with options of their own. Each one's docstring describes it to the user."""
+    width = max(map(len, actions)) + 2
+    summaries = {name: str(action.__doc__) for name, action in actions.items()}
+    table = "".join(
+        f"\n  {name:{width}}{text.split('. ')[0].rstrip('.')}." for name, text in summaries.items()
+    )
+    usage = f"workcell {command} ACTION [--help] ..."
+    parser = Parser(command, f"{description}\n\nactions:{table}", usage=usage)
+    if not argv or argv[0] in ("-h", "--help"):
+        parser.parse_args(["--help"])
+    if (name := argv[0]) not in actions:
+        parser.error(f"an action comes first, and there is none called {name!r}")
+    return actions[name], Parser(f"{command} {name}", summaries[name]), argv[1:]
+
+
 def sandbox_spec(options: argparse.Namespace) -> dict[str, object]:
     return {
         "image": options.image,
@@ -68,6 +94,18 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def duration(text: str) -> timedelta:
+    if not (given := re.fullmatch(r"([1-9][0-9]{0,5})([smhd]?)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 90s, 30m, 6h or 1d")
+    return timedelta(seconds=int(given[1]) * _SECONDS[given[2]])
+
+
+def size(text: str) -> int:
+    if not (given := re.fullmatch(r"([1-9][0-9]{0,8})([KMG])(?:I?B)?", text.upper())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 2G")
+    return int(given[1]) * _BYTES[given[2]]
 
 
 def take_env_file(argv: list[str]) -> list[str]:

@@ -21,7 +21,7 @@ MODES = {
 }
 
 
-def add_task_options(parser: Parser, default_mode: str) -> None:
+def add_task_options(parser: Parser, default_mode: str, server: str = PRIVATE_UNLESS_NAMED) -> None:
     add = parser.add_argument
     add("-C", dest="folder", type=Path, default=Path(), metavar="DIR", help="the project (.)")
     parser.add_list("--check", metavar="CMD", help="must pass with the patch, in a fresh sandbox")
@@ -57,7 +57,7 @@ def add_task_options(parser: Parser, default_mode: str) -> None:
     add("--max-steps", type=positive, metavar="N", help="model turns (100 a branch and model)")
     add("--max-cost", type=float, metavar="USD", help="what the task may spend (5)")
     parser.add_pairs("--label", help="for finding the task on a server")
-    parser.add_server(PRIVATE_UNLESS_NAMED)
+    parser.add_server(server)
 
 
 def task_request(options: argparse.Namespace) -> pb.RunTaskRequest:

@@ -43,6 +43,10 @@ class RpcClient(ABC):
     @abstractmethod
     def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]: ...
 
+    @abstractmethod
+    async def upload(self, method: str, request: Any) -> Any:
+        """For an RPC that takes a stream, when all of the `data` is in one request."""
+
     def abandon(self, task_id: str) -> None:  # noqa: B027
         """Nobody waits for this task now. It goes on, since a connection may only have broken."""
 
@@ -121,6 +125,12 @@ class GatewayRpcClient(RpcClient):
 
     def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
         return self.gateway.stream(method, request, self.headers)
+
+    async def upload(self, method: str, request: Any) -> Any:
+        async def alone() -> AsyncGenerator[Any, None]:
+            yield request
+
+        return await self.call(method, alone())
 
 
 def brief_check(check: pb.CheckResult) -> pb.CheckResult:

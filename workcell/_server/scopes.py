@@ -38,7 +38,7 @@ _WRITES: dict[Kind, dict[str, str]] = {
     "sandbox": {
         "Exec": "command argv cwd env stdin open_stdin timeout cpu_limit max_output_bytes "
         "background terminal login_shell kill_descendants read_only",
-        "WriteStdin": "exec_id data close",
+        "WriteStdin": "exec_id data close operation_id offset",
         "Signal": "exec_id signal",
         "ResizeTerminal": "exec_id size",
         "RunCode": "code language context timeout run_id offset max_output_bytes restart",

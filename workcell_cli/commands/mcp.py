@@ -13,14 +13,16 @@ from agent_service.extras import require_extra
 from agent_service.frontends.rpc import RpcClient
 from workcell._client.client import Client
 from workcell._client.launcher import agent_client
+from workcell._common.retries import source_of
 from workcell.agent import v1 as pb
+from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 from workcell_cli.arguments import Parser
 from workcell_cli.signals import run_command
 
 CANCEL_SECONDS = 5
 DESCRIPTION = """\
-An MCP server on standard input and output, with tools that run a task and that
-run a command in a sandbox. Name this command in your MCP client's settings."""
+An MCP server on standard input and output, with tools that run tasks and that
+work in sandboxes. Name this command in your MCP client's settings."""
 
 
 def main(argv: list[str]) -> int:
@@ -69,11 +71,12 @@ async def _input_lines() -> AsyncGenerator[str, None]:
 class _RemoteRpcClient(RpcClient):
     def __init__(self, client: Client, folder: Path | None) -> None:
         self._client, self._folder = client, folder
+        self._sandboxes = SandboxServiceStub(client.channel)
         self.cancellations: set[asyncio.Task[None]] = set()
 
     async def call(self, method: str, request: Any) -> Any:
         if method != "RunTask":
-            return await self._client.call(getattr(self._client.stub, method), request)
+            return await self._client.call(self._stub(method), request)
         has_files = request.HasField("workspace") or request.continue_task_id
         events = self._client.stream(request, workspace=None if has_files else self._folder)
         async with aclosing(events):
@@ -85,10 +88,16 @@ class _RemoteRpcClient(RpcClient):
         if method == "WatchTask":
             source = self._client.watch(request.task_id, request.after_sequence)
         else:
-            source = self._client.replies(getattr(self._client.stub, method), request)
+            source = self._client.replies(self._stub(method), request)
         async with aclosing(source):
             async for reply in source:
                 yield pb.WatchTaskResponse(event=reply) if isinstance(reply, pb.Event) else reply
+
+    async def upload(self, method: str, request: Any) -> Any:
+        return await self._client.send(self._stub(method), request, source_of(b""))
+
+    def _stub(self, method: str) -> Any:
+        return getattr(self._client.stub, method, None) or getattr(self._sandboxes, method)
 
     def abandon(self, task_id: str) -> None:
         """A pipe does not break by chance: the user has said stop, or has gone."""

@@ -8,21 +8,30 @@ from datetime import datetime
 from agent_service.settings import AgentSettings
 from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
 from agent_service.store.tokens import REFRESH_SECONDS, Tokens
+from workcell._client.client import Client
+from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell.errors import ConfigurationError
-from workcell_cli.arguments import Parser
+from workcell_cli.arguments import Parser, duration
 from workcell_cli.databases import add_plaintext, postgres_of
+from workcell_cli.tables import local_time, print_table
 from workcell_cli.terminal import notify
 
 USAGE = """\
 workcell token create NAME [--tenant TENANT]
        workcell token list
-       workcell token revoke NAME"""
+       workcell token revoke NAME
+       workcell token scoped (--task ID | --sandbox ID) [--help] ..."""
 DESCRIPTION = """\
 Manages tenants' tokens, for both services. Run it where the services run, as their
 user and with their settings. They need no restart, and need not be running."""
+SCOPED_DESCRIPTION = """\
+Asks a running agent service for a token that reaches one task or one sandbox, and
+prints it. It ends when it expires, or when WORKCELL_TOKEN is revoked."""
 
 
 def main(argv: list[str]) -> int:
+    if argv[:1] == ["scoped"]:
+        return _scoped(argv[1:])
     parser = Parser("token", DESCRIPTION, usage=USAGE)
     parser.add_argument("action", choices=("create", "list", "revoke"), help=argparse.SUPPRESS)
     parser.add_argument("name", nargs="?", help=argparse.SUPPRESS)
@@ -34,6 +43,27 @@ def main(argv: list[str]) -> int:
     if options.tenant is not None and options.action != "create":
         parser.error("only `create` takes --tenant")
     asyncio.run(_act(options, AgentSettings.load()))
+    return 0
+
+
+def _scoped(argv: list[str]) -> int:
+    parser = Parser("token scoped", SCOPED_DESCRIPTION)
+    scope = parser.add_mutually_exclusive_group(required=True).add_argument
+    scope("--task", dest="task_id", metavar="ID", help="to watch, steer, answer and cancel")
+    scope("--sandbox", dest="sandbox_id", metavar="ID", help="to read, write and run commands in")
+    parser.add_argument("--read-only", action="store_true", help="only to watch or read")
+    parser.add_argument("--ttl", type=duration, metavar="DURATION", help="such as 10m (1h)")
+    parser.add_server("the agent service (%(default)s)", DEFAULT_AGENT_ADDRESS)
+    options = parser.parse_args(argv)
+    fields = {n: getattr(options, n) for n in ("task_id", "sandbox_id", "read_only", "ttl")}
+
+    async def create() -> None:
+        async with Client(options.server, plaintext=options.plaintext) as client:
+            made = await client.create_scoped_token(**fields)
+        print(made.token)
+        notify(f"It works until {local_time(made.expire_time)}.")
+
+    asyncio.run(create())
     return 0
 
 
@@ -75,11 +105,8 @@ async def _show(tokens: Tokens) -> None:
     if not (rows := await tokens.all()):
         notify("No tokens.")
         return
-    table = [("NAME", "TENANT", "CREATED", "REVOKED")]
-    table += [(row.name, row.tenant, _time(row.created_at), _time(row.revoked_at)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    table = [(row.name, row.tenant, _time(row.created_at), _time(row.revoked_at)) for row in rows]
+    print_table(("NAME", "TENANT", "CREATED", "REVOKED"), table)
 
 
 def _time(moment: float | None) -> str:

@@ -18,6 +18,7 @@ from starlette.routing import Route
 from agent_service.frontends.json_format import Json, error_json
 from agent_service.frontends.mcp import tools
 from agent_service.frontends.mcp.model_tools import MODEL_TOOLS, ListModels
+from agent_service.frontends.mcp.sandbox_tools import READING_TOOLS, SANDBOX_TOOLS
 from agent_service.frontends.mcp.tools import GetTask, ReadPatch, ServedTool
 from agent_service.frontends.rpc import RpcClient
 from workcell._server.serving import MAX_REQUEST_BYTES
@@ -25,7 +26,8 @@ from workcell.errors import InvalidArgumentError, WorkcellError
 
 Context = ServerRequestContext[Any, Any]
 
-TOOLS = tools.TOOLS | MODEL_TOOLS
+TOOLS = tools.TOOLS | SANDBOX_TOOLS | MODEL_TOOLS
+READ_ONLY_TOOLS = (GetTask, ReadPatch, ListModels, *READING_TOOLS)
 
 
 def mcp_server(
@@ -49,8 +51,10 @@ def mcp_server(
             reply = await tool.run(calls_of(context), report)
         except WorkcellError as error:
             reply = error_json(error)
+        # As text, an image would fill the model's context and show it nothing.
+        images = [types.ImageContent(**image) for image in reply.pop("images", ())]
         return types.CallToolResult(
-            content=[types.TextContent(text=json.dumps(reply, ensure_ascii=False))],
+            content=[types.TextContent(text=json.dumps(reply, ensure_ascii=False)), *images],
             structured_content=reply,
             is_error=reply.get("status") in ("error", "failed"),
         )
@@ -86,7 +90,7 @@ def _describe(name: str, tool: type[ServedTool]) -> types.Tool:
         name=name,
         description=" ".join((inspect.getdoc(tool) or "").split()),
         input_schema=tool.model_json_schema(),
-        annotations=types.ToolAnnotations(read_only_hint=tool in (GetTask, ReadPatch, ListModels)),
+        annotations=types.ToolAnnotations(read_only_hint=tool in READ_ONLY_TOOLS),
     )
 
 

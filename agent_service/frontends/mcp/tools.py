@@ -3,7 +3,7 @@
 import asyncio
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Annotated, Any
 
@@ -23,7 +23,7 @@ CALL_SECONDS = 50
 UNFINISHED = "It has not finished. Call get_task to wait on, and don't start it again."
 
 
-def _optional(description: str) -> Any:
+def optional(description: str) -> Any:
     return Field(None, description=description)
 
 
@@ -44,35 +44,33 @@ class ServedTool(BaseModel, ABC):
     async def run(self, calls: RpcClient, report: Report) -> Json: ...
 
 
-class _InSandbox(ServedTool):
-    files: dict[str, str] | None = _optional("The text of files to start with, by relative path.")
-    image: str | None = _optional("A container image; a Debian with Python and git if unset.")
-    allowed_hosts: list[str] | None = _optional("Hosts that commands may reach. None: no network.")
+class InSandbox(ServedTool):
+    files: dict[str, str] | None = optional("The text of files to start with, by relative path.")
+    image: str | None = optional("A container image; a Debian with Python and git if unset.")
+    allowed_hosts: list[str] | None = optional("Hosts that commands may reach. None: no network.")
 
     def sandbox(self) -> Json | None:
         return self.model_dump(include={"image", "allowed_hosts"}, exclude_none=True) or None
 
 
-class RunTask(_InSandbox):
+class RunTask(InSandbox):
     """Have a coding agent work towards a goal in a sandbox. Returns its answer and its changes as
     a patch for `git apply`; none of your own files is changed. If it is still running when the
     call returns, wait on with get_task."""
 
     goal: str = Field(description="What the agent should do.")
-    context: str | None = _optional("Background that it should know.")
-    git_url: str | None = _optional("A repository to work on, in place of files.")
-    git_ref: str | None = _optional("Its branch, tag or commit.")
-    setup: list[str] | None = _optional("Commands that prepare the sandbox, such as `npm ci`.")
-    detect_setup: bool | None = _optional(
+    context: str | None = optional("Background that it should know.")
+    git_url: str | None = optional("A repository to work on, in place of files.")
+    git_ref: str | None = optional("Its branch, tag or commit.")
+    setup: list[str] | None = optional("Commands that prepare the sandbox, such as `npm ci`.")
+    detect_setup: bool | None = optional(
         "Work out the setup from the manifests. It needs setup_allowed_hosts in `options`."
     )
-    checks: list[str] | None = _optional(
-        "Commands that must pass with the patch, such as `pytest`."
-    )
-    continue_task_id: str | None = _optional(
+    checks: list[str] | None = optional("Commands that must pass with the patch, such as `pytest`.")
+    continue_task_id: str | None = optional(
         "An earlier task, whose messages and files to go on from."
     )
-    options: Json | None = _optional(
+    options: Json | None = optional(
         'Other fields of RunTask, such as {"budget": {"max_steps": 20}}.'
     )
     wait_seconds: Wait = None
@@ -115,10 +113,10 @@ class AnswerTask(ServedTool):
 
     task_id: str
     call_id: str
-    approve: bool | None = _optional("For an approval: lets the call run.")
-    deny: str | None = _optional("For an approval: why the call may not run.")
-    output: str | None = _optional("For a client tool: what it returned.")
-    error: str | None = _optional("For a client tool: why it failed.")
+    approve: bool | None = optional("For an approval: lets the call run.")
+    deny: str | None = optional("For an approval: why the call may not run.")
+    output: str | None = optional("For a client tool: what it returned.")
+    error: str | None = optional("For a client tool: why it failed.")
     wait_seconds: Wait = None
 
     async def run(self, calls: RpcClient, report: Report) -> Json:
@@ -164,12 +162,13 @@ class ReadPatch(ServedTool):
             return {"diff": base64.b64encode(data).decode(), **more}
 
 
-class RunCommand(_InSandbox):
+class RunCommand(InSandbox):
     """Run a shell script in a fresh sandbox with limits on memory, processes, disk and time. Safe
-    for code that you don't trust. Nothing is kept from one call to the next."""
+    for code that you don't trust. Nothing is kept from one call to the next: for that, see
+    create_sandbox."""
 
     command: str = Field(description="A script for bash, run in the workspace.")
-    stdin: str | None = _optional("Its standard input.")
+    stdin: str | None = optional("Its standard input.")
     timeout_seconds: float = Field(
         CALL_SECONDS,
         gt=0,
@@ -185,19 +184,8 @@ class RunCommand(_InSandbox):
             "timeout": f"{self.timeout_seconds:.3f}s",
             "max_output_bytes": MAX_OUTPUT_BYTES,
         }
-        output = {"stdout": "", "stderr": ""}
         async with aclosing(calls.command(from_json(pb.RunCommandRequest, fields))) as pieces:
-            async for kind, piece in pieces:
-                if text := piece.get(f"{kind}_text"):
-                    output[kind] += text
-                    await report(text[-PROGRESS_CHARS:])
-        ending = piece["exit"]
-        return output | {
-            "exit_code": ending["code"],
-            "reason": _short_name(ending["reason"]),
-            "dropped_bytes": ending["dropped_bytes"],
-            "refused_hosts": ending["refused_hosts"],
-        }
+            return await command_result(pieces, report)
 
 
 TOOLS: dict[str, type[ServedTool]] = {
@@ -208,6 +196,22 @@ TOOLS: dict[str, type[ServedTool]] = {
     "read_patch": ReadPatch,
     "run_command": RunCommand,
 }
+
+
+async def command_result(pieces: AsyncIterator[tuple[str, Json]], report: Report) -> Json:
+    output = {"stdout": "", "stderr": ""}
+    async for kind, piece in pieces:
+        if text := piece.get(f"{kind}_text"):
+            output[kind] += text
+            await report(text[-PROGRESS_CHARS:])
+    if not (ending := piece.get("exit")):
+        return {"status": "started"}
+    return output | {
+        "exit_code": ending["code"],
+        "reason": short_name(ending["reason"]),
+        "dropped_bytes": ending["dropped_bytes"],
+        "refused_hosts": ending["refused_hosts"],
+    }
 
 
 def _deadline(wait_seconds: float | None) -> float:
@@ -224,7 +228,7 @@ async def _follow(calls: RpcClient, task: pb.Task, report: Report, deadline: flo
 
 
 def _summary(task: pb.Task) -> Json:
-    summary: Json = {"task_id": task.id, "status": _short_name(pb.TaskStatus.Name(task.status))}
+    summary: Json = {"task_id": task.id, "status": short_name(pb.TaskStatus.Name(task.status))}
     if task.pending_inputs:
         summary |= {"status": "waiting", "pending_inputs": list(map(to_json, task.pending_inputs))}
     elif not task.HasField("result"):
@@ -242,5 +246,5 @@ def _summary(task: pb.Task) -> Json:
     return summary
 
 
-def _short_name(enum_value: str) -> str:
+def short_name(enum_value: str) -> str:
     return enum_value.split("_", 2)[2].lower()
