@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-code test-compose test-eval test-go test-inspect test-install test-live test-lowest test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo readme test test-unit coverage test-branches test-chaos test-cli test-cluster test-code test-compose test-eval test-go test-inspect test-install test-live test-lowest test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -44,6 +44,10 @@ test-cli: images
 
 test-tenants: images
 	$(PYTEST) $(PARALLEL) tests/integration/tenants
+
+test-sandbox-frontends: images
+	scripts/debian-packages chromium
+	$(PYTEST) $(PARALLEL) -m slow tests/integration/sandbox_frontends
 
 test-unit: install
 	$(BIN)/pytest $(PARALLEL) tests/unit

@@ -49,7 +49,8 @@ async def copy_out(sandbox: Sandbox, source: str, target: str) -> None:
     if target.endswith("/") or await asyncio.to_thread(path.is_dir):
         await asyncio.to_thread(path.mkdir, exist_ok=True)
         path /= _name_of(source)
-        if _name_of(source) and await asyncio.to_thread(path.is_symlink):
+        is_link = await asyncio.to_thread(path.is_symlink)
+        if is_link and _name_of(source):
             # An earlier copy may have brought it from the sandbox.
             raise FailedPreconditionError("BAD_PATH", f"{path} is a link. Name another target.")
     if not is_folder:

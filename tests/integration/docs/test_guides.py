@@ -60,6 +60,7 @@ RUN_ELSEWHERE = {
     "pull-requests": "projects/test_bot.py",
     "tools": "tools/test_own_tool.py",
     "mcp-and-a2a": "frontends/test_mcp.py",
+    "browsers": "sandbox_frontends/test_browser.py",
     "http": "frontends/test_recipes.py",
     "sandbox": "frontends/test_recipes.py",
     "inspect": "inspect/test_evals.py",

@@ -71,7 +71,7 @@ async def test_curl(follow):
     assert '"status": "error"' not in printed and '"status":"error"' not in printed
     for expected in ("+    return a + b", "event: finished", "+hello", '"stdout_text": "42\\n"'):
         assert expected in printed
-    assert "a + b" in calc
+    assert "a + b" in calc and "apple\npear\n" in printed
 
 
 async def test_a_browsers_websocket(follow):

@@ -102,7 +102,7 @@ async def test_the_readmes_first_screen(environment, tmp_path):
 
 
 async def test_the_command_line(environment, tmp_path):
-    run, execute, _needs_a_registry = examples("reference/cli.md", "sh")
+    run, execute, _needs_a_registry, _run_elsewhere = examples("reference/cli.md", "sh")
     project = shutil.copytree(DEMO / "project", tmp_path / "project")
     write(project, {"Makefile": "all:\n\t@echo built\ncheck:\n\t@pytest -q\n"})
     printed = await printed_by(run + execute, cwd=project, env=environment)

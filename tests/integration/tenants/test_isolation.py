@@ -9,6 +9,7 @@ from a2a.utils.errors import TaskNotFoundError
 from starlette.routing import WebSocketRoute
 
 from agent_service.frontends.app import open_app
+from agent_service.frontends.http.paths import route_of
 from agent_service.settings import HttpSettings
 from tests.integration.frontends.test_a2a import connect, message
 from tests.integration.frontends.test_mcp import over_http
@@ -20,6 +21,7 @@ from tests.integration.tenants.walk import (
     SANDBOX,
     assert_found_by_owner,
     belongings,
+    fields_for,
     walk_rpcs,
 )
 from tests.support.sandboxes import Box, create
@@ -37,6 +39,15 @@ ROUTES_WITHOUT_IDS = {
     "POST /artifacts": 200,
     "POST /run-command": 200,
     "GET /metrics": 403,
+    "GET /models": 200,
+    "PATCH /models": 403,
+    "GET /sandboxes": 200,
+    "POST /sandboxes": 200,
+    "GET /checkpoints": 200,
+    "POST /fetch": 403,
+    "POST /schedules": 400,  # on one machine; the cluster's tests have the rest
+    "GET /schedules": 400,
+    "DELETE /schedules/{schedule_id}": 400,
 }
 BODIES = {
     "/run-task": ["goal", "continue_task_id"],
@@ -45,6 +56,8 @@ BODIES = {
     "/tasks/{task_id}/answer": ["call_id", "output"],
     "/run-command": ["command"],
     "/detect-setup": ["artifact_id"],
+    "/scoped-tokens": ["sandbox_id"],
+    "/fetch": ["url"],
 }
 
 
@@ -60,12 +73,14 @@ async def stranger(operator):
 
 async def test_every_rpc_and_every_route_keeps_tenants_apart(frontend, owner, stranger):
     task, ids = await belongings(owner)
-    channels = {AGENT: frontend.stack.channel, SANDBOX: owner.sandboxes.channel}
+    agent = frontend.stack.channel
 
     named = {
         channel: await walk_rpcs(channel, service, ids, owner, stranger, NEEDS_A_CLUSTER)
-        for service, channel in channels.items()
+        for service, channel in ((AGENT, agent), (SANDBOX, owner.sandboxes.channel))
     }
+    relayed = await walk_rpcs(agent, SANDBOX, ids, owner, stranger, {})
+    assert relayed == named[owner.sandboxes.channel]
     await walk_routes(frontend, ids, stranger)
 
     described = (await owner.agent.rpc("GetTask", task_id=task.id)).task
@@ -95,13 +110,20 @@ async def walk_routes(frontend, ids, stranger):
         else:
             (verb,) = route.methods
             body = {name: (ids | PLAIN)[name] for name in BODIES.get(path, ()) if verb == "POST"}
-            reply = await frontend.http.request(
-                verb, url, json=body or None, headers=stranger.headers
-            )
+            given = {"json": body or None}
+            if path.startswith("/sandboxes/"):
+                given = sandbox_request(verb, path, ids)
+            reply = await frontend.http.request(verb, url, headers=stranger.headers, **given)
             takes_id = OWNED & {*re.findall(r"{(\w+)}", path), *body}
-            expected = 404 if takes_id else ROUTES_WITHOUT_IDS.get(f"{verb} {path}", "unknown")
+            expected = ROUTES_WITHOUT_IDS.get(f"{verb} {path}", 404 if takes_id else "unknown")
             assert reply.status_code == expected, (verb, path, reply.text)
             assert PRIVATE not in reply.text and "NO_ROUTE" not in reply.text, path
+
+
+def sandbox_request(verb, path, ids):
+    (rpc,) = [rpc for rpc in SANDBOX.methods if route_of(rpc) == (verb, path)]
+    has_body = verb == "POST" and not rpc.client_streaming
+    return {"json" if has_body else "params": fields_for(rpc, ("sandbox_id",), ids)}
 
 
 async def walk_mcp(frontend, ids, stranger):
@@ -109,11 +131,16 @@ async def walk_mcp(frontend, ids, stranger):
         for tool in (await client.list_tools()).tools:
             fields = tool.input_schema["properties"].keys()
             takes_no_id = tool.name in ("run_command", "list_models", "set_models")
+            takes_no_id |= tool.name in ("create_sandbox", "list_sandboxes")
             assert OWNED & fields or takes_no_id, tool.name
             if OWNED & fields:
-                given = {k: v for k, v in (ids | PLAIN).items() if k in fields}
+                given = {k: v for k, v in (ids | PLAIN | {"path": "file"}).items() if k in fields}
                 reply = await client.call_tool(tool.name, given)
-                assert "TASK_NOT_FOUND" in str(reply.structured_content), tool.name
+                reason = "SANDBOX_NOT_FOUND" if "sandbox_id" in fields else "TASK_NOT_FOUND"
+                assert reason in str(reply.structured_content), tool.name
+        assert ids["sandbox_id"] not in str(await client.call_tool("list_sandboxes", {}))
+        fork = {"options": {"checkpoint_id": ids["checkpoint_id"]}}
+        assert "CHECKPOINT_NOT_FOUND" in str(await client.call_tool("create_sandbox", fork))
 
 
 async def walk_a2a(frontend, ids, stranger):

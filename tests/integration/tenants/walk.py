@@ -17,7 +17,8 @@ SANDBOX = sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"]
 # What a stranger gets from each RPC that takes no id of another's.
 RPCS_WITHOUT_IDS = {
     **dict.fromkeys("ListTasks ListNotes ListMemoryEntries ListSandboxes".split(), "OK"),
-    **dict.fromkeys("UploadArtifact ClearCache RunCommand CreateSandbox".split(), "OK"),
+    "ListCheckpoints": "OK",
+    **dict.fromkeys("UploadArtifact ClearCache RunCommand".split(), "OK"),
     "Fetch": "PERMISSION_DENIED",  # no host is allowed, so none is looked up
     "ListSchedules": "OK",
     "ListModels": "OK",
@@ -28,13 +29,15 @@ SHARED_LISTS = {"ListModels"}
 PRIVATE = "the-owners-private-words"
 # Ids that the service gives out. Another tenant's is NOT_FOUND.
 OWNED = {"task_id", "continue_task_id", "artifact_id", "sandbox_id", "entry_id", "schedule_id"}
+OWNED |= {"checkpoint_id"}
 # Names that mean something only within a tenant, or beside an id above.
-SCOPED = {"request_id", "proposal_id", "memory", "call_id", "exec_id", "operation_id"}
+SCOPED = {"request_id", "proposal_id", "memory", "call_id", "exec_id", "operation_id", "run_id"}
 PLAIN = {
     "goal": "Go.",
     "text": "Hello.",
     "output": "7",
     "command": "true",
+    "code": "1",
     "pattern": "x",
     "port": 9,
     "size": {"rows": 24, "columns": 80},
@@ -45,10 +48,10 @@ PLAIN = {
 _ON_A_FILE = ("WriteFile", "ReadFile", "EditFile", "ReadSnapshot")
 
 
-async def belongings(owner):
+async def belongings(owner, memory="space"):
     """Gives a waiting task, and one value for each name above. All of it holds `PRIVATE`."""
     agent = owner.agent
-    names = {"proposal_id": "proposal-7", "memory": "space", "exec_id": "exec-1"}
+    names = {"proposal_id": "proposal-7", "memory": memory, "exec_id": "exec-1"}
     turns = together(
         call("governance_note", proposal_id=names["proposal_id"], note=PRIVATE),
         call("remember", text=PRIVATE),
@@ -65,6 +68,8 @@ async def belongings(owner):
     box = await create(owner.sandboxes, env={"ABOUT": PRIVATE})
     await box.output(f"echo {PRIVATE} >file", exec_id=names["exec_id"])
     snapshot = await owner.sandboxes.Snapshot(sandbox_pb.SnapshotRequest(sandbox_id=box.id))
+    saving = sandbox_pb.CreateCheckpointRequest(sandbox_id=box.id, labels={"about": PRIVATE})
+    checkpoint = (await owner.sandboxes.CreateCheckpoint(saving)).checkpoint
     (entry,) = (await agent.rpc("ListMemoryEntries", memory=names["memory"])).entries
     return task, names | {
         "task_id": task.id,
@@ -73,6 +78,7 @@ async def belongings(owner):
         "artifact_id": await agent.upload(PRIVATE.encode()),
         "entry_id": entry.id,
         "sandbox_id": box.id,
+        "checkpoint_id": checkpoint.id,
         "snapshot_id": snapshot.snapshot_id,
         "schedule_id": "none-on-one-machine",
     }
