@@ -13,6 +13,9 @@ from grpc_status import rpc_status
 ERROR_DOMAIN = "workcell"
 # A status travels twice in the trailers, once percent-encoded, and clients cap those at 8 KiB.
 MAX_MESSAGE_BYTES = 1500
+# `grpc.aio` puts INTERNAL in place of a refusal that crosses one of the caller's writes. So the
+# refusal of a streamed request is also in the reply's headers, as a google.rpc.Status.
+REFUSAL_HEADER = "workcell-refusal-bin"
 
 
 class WorkcellError(Exception):
@@ -75,17 +78,26 @@ class ConfigurationError(WorkcellError):
         super().__init__("CONFIGURATION", message)
 
 
-def to_status(error: WorkcellError) -> grpc.Status:
+def status_message(error: WorkcellError) -> status_pb2.Status:
     message = error.message.encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
     status = status_pb2.Status(code=error.code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
-    return rpc_status.to_status(status)
+    return status
+
+
+def to_status(error: WorkcellError) -> grpc.Status:
+    return rpc_status.to_status(status_message(error))
 
 
 def from_rpc_error(error: grpc.aio.AioRpcError) -> WorkcellError:
     """The reason is the code's name where the error came from gRPC itself."""
-    info = error_details_pb2.ErrorInfo(reason=error.code().name)
-    if status := rpc_status.from_call(cast(Any, error)):
-        for detail in status.details:
-            detail.Unpack(info)
-    return _BY_CODE.get(error.code(), WorkcellError)(info.reason, error.details() or info.reason)
+    code, message = error.code(), error.details()
+    if refusal := dict(tuple(error.initial_metadata() or ())).get(REFUSAL_HEADER):
+        status: Any = status_pb2.Status.FromString(cast(bytes, refusal))
+        code, message = rpc_status.to_status(status).code, status.message
+    else:
+        status = rpc_status.from_call(cast(Any, error))
+    info = error_details_pb2.ErrorInfo(reason=code.name)
+    for detail in status.details if status else ():
+        detail.Unpack(info)
+    return _BY_CODE.get(code, WorkcellError)(info.reason, message or info.reason)

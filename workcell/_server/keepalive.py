@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from workcell.errors import UnavailableError
+from workcell.errors import REFUSAL_HEADER, UnavailableError, WorkcellError, status_message
 
 # A caller that is suspended, or held in a debugger, answers no ping and should keep its calls.
 PING_TIMEOUT_MS = 3_600_000
@@ -63,16 +63,23 @@ class Sender:
         except grpc.aio.BaseError:
             raise UnavailableError("CUT_OFF", "The call ended before its upload did.") from None
 
+    async def announce(self, refusal: WorkcellError) -> None:
+        """Puts it in the headers, unless those have gone."""
+        header = (REFUSAL_HEADER, status_message(refusal).SerializeToString())
+        self._headers = self._headers or asyncio.ensure_future(self._send_headers(header))
+        with suppress(grpc.aio.BaseError):  # the caller hung up
+            await asyncio.shield(self._headers)
+
     async def write(self, message: Message) -> None:
         async with self._sending:
             self._has_sent_headers = True
             await self._context.write(message)
 
-    async def _send_headers(self) -> None:
+    async def _send_headers(self, *headers: tuple[str, bytes]) -> None:
         async with self._sending:
             if not self._has_sent_headers:
                 self._has_sent_headers = True
-                await self._context.send_initial_metadata(())
+                await self._context.send_initial_metadata(headers)
 
     async def _beat(self) -> None:
         with suppress(grpc.aio.BaseError):  # the caller hung up

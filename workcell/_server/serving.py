@@ -7,7 +7,7 @@ import resource
 import sys
 import traceback
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -53,6 +53,15 @@ async def _confirmed(requests: AsyncIterator[Any], sender: Sender) -> AsyncItera
     await sender.confirm_caller()
 
 
+@asynccontextmanager
+async def _announcing_refusal(sender: Sender) -> AsyncIterator[None]:
+    try:
+        yield
+    except WorkcellError as error:
+        await sender.announce(error)
+        raise
+
+
 def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: float) -> Any:
     """On the wire a lone request is a stream of one, which gRPC doesn't read until it is asked."""
     reply_type = GetMessageClass(method.output_type)
@@ -63,7 +72,10 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
         beats = method.server_streaming and headers.get(channels.HEARTBEATS_HEADER) == "true"
         heartbeat = reply_type() if beats else None
         try:
-            async with aclosing(Sender(context, keepalive_seconds, heartbeat)) as sender:
+            async with (
+                aclosing(Sender(context, keepalive_seconds, heartbeat)) as sender,
+                _announcing_refusal(sender) if method.client_streaming else nullcontext(),
+            ):
                 request = RawRequest(_confirmed(messages, sender) if is_upload else messages)
                 if not is_upload:  # whose headers must wait for its end
                     sender.keep_alive()

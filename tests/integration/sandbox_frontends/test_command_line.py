@@ -1,10 +1,12 @@
 """`workcell sandboxes`, also on a real terminal."""
 
+import argparse
 import asyncio
 import fcntl
 import json
 import os
 import signal
+import socket
 import struct
 import termios
 from contextlib import asynccontextmanager
@@ -17,6 +19,7 @@ from tests.integration.sandbox_frontends.test_mcp import PNG
 from tests.support import command
 from tests.support.folders import write
 from tests.support.services import TOKEN, clean_environment, eventually
+from workcell_cli import sandbox_access
 
 pytestmark = pytest.mark.slow
 
@@ -207,3 +210,25 @@ async def test_an_open_shell_keeps_its_sandbox_and_leaving_hangs_it_up(shell, sa
         assert await process.wait() == 130
     await eventually(lambda: output(http, box, "kill -0 $(cat pid) || echo gone"))
     await http.delete(box)
+
+
+async def test_the_default_server_is_the_agent_unless_only_the_sandbox_service_runs(
+    frontend, monkeypatch
+):
+    monkeypatch.setenv("WORKCELL_TOKEN", TOKEN)
+    monkeypatch.setattr(sandbox_access, "DEFAULT_SANDBOX_ADDRESS", frontend.stack.sandbox.address)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        for agent, expected in [
+            (frontend.agent.address, frontend.agent),
+            (f"127.0.0.1:{silent.getsockname()[1]}", frontend.stack.sandbox),
+        ]:
+            monkeypatch.setattr(sandbox_access, "DEFAULT_AGENT_ADDRESS", agent)
+            options = argparse.Namespace(server=None, plaintext=False)
+            async with sandbox_access.sandbox_client(options) as client:
+                assert client.address == expected.address
+
+
+async def test_the_agent_gets_its_own_token_where_the_services_have_two(sandboxes, options):
+    options["env"]["WORKCELL_SANDBOX_TOKEN"] = "only-for-the-sandbox-service"
+    assert (await sandboxes("list")).code == 0

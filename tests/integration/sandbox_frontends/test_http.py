@@ -90,7 +90,7 @@ async def test_archives_searches_edits_and_patches(http, box):
 
 
 async def test_a_refused_upload_always_has_its_reason(http, box):
-    for _ in range(20):  # The refusal races with the body.
+    for _ in range(60):  # The refusal races with the body.
         reply = await http.put(f"{box}/file?path=/etc/x", content=bytes(3_000_000))
         assert refusal(reply) == (403, "OUTSIDE_WORKSPACE")
 

@@ -10,7 +10,7 @@ from tests.integration.sandbox_frontends.support import id_of
 from tests.support.services import TOKEN, eventually
 
 pytestmark = pytest.mark.slow
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PNG = base64.b64encode(b"\x89PNG and the rest").decode()
 
 
 def connected(frontend, transport):
