@@ -1,8 +1,3 @@
-import socket
-import ssl
-import subprocess
-from urllib.parse import urlsplit
-
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -64,13 +59,9 @@ async def frontend(stack, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def mirror_settings():
-    """This machine may reach the registries through a mirror, with an authority of its own."""
-    registry = subprocess.check_output(["npm", "config", "get", "registry"], text=True)
-    addresses = socket.gethostbyname_ex(urlsplit(registry.strip()).hostname)[2]
-    return {
-        "WORKCELL_EGRESS_PRIVATE_ADDRESSES": ",".join(addresses),
-        "WORKCELL_SANDBOX_CA": ssl.get_default_verify_paths().cafile or "",
-    }
+    from tests.support.mirror import mirror_variables
+
+    return mirror_variables()
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ _SECONDS = Histogram("workcell_task_seconds", "A task's running time.", buckets=
 _TOKENS = Counter("workcell_tokens", "Tokens that tasks used.", ["model", "kind"])
 _COST = Counter("workcell_cost_usd", "What tasks cost, where the price is known.", ["model"])
 _FAILOVERS = Counter("workcell_failovers", "Turns that went to the other model.", ["from_model"])
+_SETUP_CACHE = Counter("workcell_setup_cache", "Uses of the setup cache.", ["outcome", "reason"])
 
 model_label = BoundedLabel()
 
@@ -36,6 +37,10 @@ def observe(event: pb.Event, elapsed: float) -> None:
         _COST.labels(model).inc(max(0, usage.cost_usd))
     if retry.next_model not in ("", retry.model):
         _FAILOVERS.labels(model_label(retry.model)).inc()
+    if event.HasField("setup_cache"):
+        name = pb.SetupCacheOutcome.Name(event.setup_cache.outcome)
+        outcome = name.removeprefix("SETUP_CACHE_OUTCOME_").lower()
+        _SETUP_CACHE.labels(outcome, reason_label(event.setup_cache.reason)).inc()
     if event.HasField("finished"):
         result = event.finished.result
         reason = reason_label(result.error.reason)

@@ -22,9 +22,10 @@ from workcell._client.processes import (
 )
 from workcell._client.sandbox_client import SandboxClient
 from workcell.errors import ConfigurationError
-from workcell.settings import ENV_FILE_VARIABLE, read_environment
+from workcell.settings import ENV_FILE_VARIABLE, Settings, read_environment, read_or_create_secret
 
 FOLDER_PREFIX = "workcell-run-"
+CACHE_FOLDER = "private-cache"
 START_SECONDS = 120
 MAX_STARTS = 4
 # A private service is back in a moment, or never.
@@ -37,7 +38,7 @@ MAX_TEMP_PATH_BYTES = 60
 _SERVER_ONLY = tuple(
     f"WORKCELL_{name}"
     for name in (
-        *("TOKEN", "SANDBOX_TOKEN", "SECRET_KEY", "DATABASE_URL", "TEMPORAL_"),
+        *("TOKEN", "SANDBOX_TOKEN", "SECRET_KEY", "DATABASE_URL", "TEMPORAL_", "CHECKPOINT_DIR"),
         *("TLS_", "SANDBOX_TLS_", "SANDBOX_METRICS_", "AUDIT_", "PREVIEW_"),
     )
 )
@@ -66,7 +67,7 @@ async def private_services(*, agent: bool = True) -> AsyncIterator[PrivateServic
         services = PrivateServices(
             f"unix:{folder}/agent.sock", f"unix:{folder}/sandbox.sock", secrets.token_urlsafe()
         )
-        environment = _environment(folder, services.token)
+        environment = _environment(folder, services.token) | (_lasting_cache() if agent else {})
         arguments = ["--listen", services.sandbox_address]
         children = [_Child("sandbox", arguments, sandbox_environment(environment), folder, lock)]
         if agent:
@@ -100,6 +101,18 @@ def _environment(folder: Path, token: str) -> dict[str, str]:
         "WORKCELL_DATA_DIR": str(folder),
         "WORKCELL_TOKEN": token,
     }
+
+
+def _lasting_cache() -> dict[str, str]:
+    """The user's private instances share their checkpoints, and the key that labels a setup's."""
+    folder = Settings.load().data_dir.resolve() / CACHE_FOLDER
+    try:
+        key = read_or_create_secret(folder / "secret-key")
+    except OSError:
+        key = ""
+    if not (key and os.access(folder, os.W_OK)):  # The cache then ends with the instance.
+        return {}
+    return {"WORKCELL_CHECKPOINT_DIR": str(folder / "checkpoints"), "WORKCELL_SECRET_KEY": key}
 
 
 async def _stop(running: list[asyncio.Task[None]]) -> None:

@@ -24,7 +24,7 @@ class CacheMissError(Exception):
 
 
 DISABLED = Miss("DISABLED", "The cache is turned off.")
-NO_ENTRY = Miss("NO_ENTRY", "This set-up has not been cached here, or its entry has gone.")
+NO_ENTRY = Miss("NO_ENTRY", "The cache has no entry for it.")
 EXPIRED = Miss("EXPIRED", "The cached result is too old.")
 SETTINGS_CHANGED = Miss(
     "SETTINGS_CHANGED",

@@ -1,7 +1,6 @@
 """Finds which files commands read and wrote, from their access and change times."""
 
 import base64
-import fcntl
 import json
 import marshal
 import os
@@ -9,7 +8,7 @@ import stat
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from subprocess import PIPE
 from typing import TYPE_CHECKING
 
@@ -31,7 +30,6 @@ PLACEHOLDER_AGE_SECONDS = 2
 MAX_HEAD_BYTES = 4096
 
 _GIT = b".git"
-_FICLONE = 0x40049409  # from linux/fs.h
 
 
 def track_files(request: "pb.TrackFilesRequest", context: Context) -> Json:
@@ -144,25 +142,15 @@ def _walk(top: bytes, *, into_caches: bool) -> Iterator[tuple[bytes, os.stat_res
 
 
 def _keeps_access_times(top: bytes) -> bool:
-    """On a disk that can share a file's blocks with a copy, `cp` does that and reads nothing."""
-    with _canary(top) as file, _canary(top) as copy:
-        os.write(file, b"x")
-        os.utime(file, (0, time.time()))
+    canary = top + draft_name().encode()
+    with open(canary, "w+b", buffering=0) as file:
         try:
-            fcntl.ioctl(copy, _FICLONE, file)
-        except OSError:
-            os.pread(file, 1, 0)
-        return os.fstat(file).st_atime_ns != 0
-
-
-@contextmanager
-def _canary(top: bytes) -> Iterator[int]:
-    path = top + draft_name().encode()
-    with open(path, "w+b", buffering=0) as file:
-        try:
-            yield file.fileno()
+            file.write(b"x")
+            os.utime(file.fileno(), (0, time.time()))
+            os.pread(file.fileno(), 1, 0)
+            return os.fstat(file.fileno()).st_atime_ns != 0
         finally:
-            os.unlink(path)
+            os.unlink(canary)
 
 
 def _commands_are_running() -> bool:
