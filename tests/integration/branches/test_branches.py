@@ -69,11 +69,11 @@ async def test_the_first_verified_patch_wins_and_stops_the_rest(stack):
     onwards = await stack.run(look, continue_task_id=task.id, branches=1)
     assert onwards.assert_succeeded().result.trace[0].output == "42\nanswer"
     assert onwards.of("sandbox_changed")[0] == of_branch(task, 2, "sandbox_changed")[0]
-    assert "one short" in onwards.told and "sleep 600" not in onwards.told
+    assert "one short" in onwards.told and "branch stopped" not in onwards.told
     at = {"continue_task_id": task.id, "at_sequence": result.branches[0].last_sequence}
     rewound = await stack.run(look, branches=1, **at)
     assert rewound.assert_succeeded().result.trace[0].output == "41\nanswer\ntried"
-    assert "sleep 600" in rewound.told and "one short" not in rewound.told
+    assert "branch stopped" in rewound.told and "one short" not in rewound.told
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,22 @@ async def test_the_setup_runs_once_for_all_branches(stack, fields):
     assert len(stamps[0]) == 36 and stamps[1] == stamps[2]
     assert stamps[0] == stamps[1] or "services" in fields
     assert not any(event.branch and event.HasField("setup") for event in task.events)
+
+
+async def test_a_follow_up_forks_a_setup_that_ran_on_the_agents_changes(stack):
+    fields = {"setup": [f"cp answer /tmp/built; {STAMP}"], "workspace": workspace(FILES)}
+    first = await stack.run([WRONG, call("run_setup"), DONE], **fields)
+    look = bash("cat answer /tmp/built /tmp/stamp")
+    go, plans = Gate(), {"continue_task_id": first.id, "checks": [CHECK], "branches": 2}
+    task = branched(stack, [look, GIVE_UP], [look, go(FIX), DONE], **plans)
+    await task.until("branch_ended")
+    go.set()
+
+    result = (await task.finish()).result
+    seen = [of_branch(task, n, "tool_result")[0].output for n in (1, 2)]
+    assert seen[0] == seen[1] and seen[0].startswith("43\n43\n")
+    assert result.verified and b"-43\n+42" in result.turn_patch.diff
+    await until_tidy(stack, task)
 
 
 async def test_a_setup_that_leaves_a_process_runs_for_each_branch(stack):

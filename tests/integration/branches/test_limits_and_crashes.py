@@ -32,7 +32,7 @@ from workcell.agent import v1 as pb
 
 pytestmark = pytest.mark.slow
 GATED = "echo ran >>runs; echo waiting; until [ -e /tmp/go ]; do sleep 0.05; done; cat runs"
-LIMITS = {"WORKCELL_TENANT_LIMITS": json.dumps({"*": {"sandboxes": 2}})}
+LIMITS = {"WORKCELL_TENANT_LIMITS": json.dumps({"*": {"sandboxes": 2, "checkpoints": 0}})}
 
 
 @pytest.fixture(scope="module")
@@ -98,16 +98,16 @@ async def test_a_branchs_lost_sandbox_is_forked_again_with_its_changes(own):
     assert len(of_branch(task, 2, "setup")) == 1  # its verification's
 
 
-async def test_branches_take_turns_in_a_tenant_with_room_for_two_sandboxes(own):
+async def test_branches_take_turns_in_a_tenant_with_two_sandboxes_and_no_checkpoints(own):
     tenant, go = (await Operator(own).tenant()).agent, Gate()
-    fails = [WRONG, go(DONE)]
-    later = [FIX, go(DONE)]
-    task = branched(tenant, fails, [WRONG, go(DONE)], later, max_check_rounds=1)
+    # Whichever plans get the room first, both fail at first, and the third has to wait.
+    turns = [WRONG, go(DONE), FIX, DONE]
+    task = branched(tenant, turns, turns, turns, setup=["true"])
     await until_seen(task, "files_changed", 2)
     assert len({event.branch for event in task.events if event.HasField("model_turn")} - {0}) == 2
     go.set()
 
-    assert (await task.finish()).result.verified and chosen(task) == [3]
+    assert (await task.finish()).result.verified
     states = [change.state for change in task.of("sandbox_changed")]
     assert pb.SANDBOX_STATE_RELEASED in states and pb.SANDBOX_STATE_LOST not in states
 
