@@ -1,6 +1,7 @@
 """What Inspect's self-check leaves out."""
 
 import asyncio
+import os
 
 import anyio
 import pytest
@@ -13,7 +14,9 @@ from inspect_ai.util import (
 from inspect_ai.util._sandbox.limits import override_max_exec_output_size
 
 from tests.integration.docs.support import DOCS, code_blocks
-from tests.support.services import BUSYBOX_IMAGE, eventually
+from tests.integration.frontends.support import typed
+from tests.support import command
+from tests.support.services import BUSYBOX_IMAGE, WAIT_SECONDS, eventually
 from workcell.errors import ConfigurationError
 from workcell.inspect import WorkcellConfig
 from workcell.inspect.config import read_config
@@ -137,7 +140,26 @@ async def test_a_sandbox_is_kept_alive_while_its_sample_waits(service, monkeypat
     finally:
         await session.close(keep=False)
 
-    assert not await sandbox.delete()
+    async with session.settings.client() as client:  # no sample had cleaned it up
+        assert sandbox.id not in [each.id for each in await client.sandboxes()]
+
+
+async def test_the_connection_is_a_shell_in_the_sandbox_as_its_user(opened):
+    async with opened(WorkcellConfig(**AS_AGENT)) as box:
+        await box.write_file("file", "typed by ")
+        shell = (await box.connection()).command
+        keyboard, terminal = os.openpty()
+        try:
+            running = await command.start(*typed(shell), stdin=terminal, stdout=terminal)
+            async with asyncio.timeout(WAIT_SECONDS):
+                await asyncio.to_thread(os.read, keyboard, 1000)  # the prompt
+                os.write(keyboard, b"whoami >>file; exit\n")
+                assert await running.wait() == 0, await running.stderr.read()
+        finally:
+            os.close(terminal)
+            os.close(keyboard)
+
+        assert await box.read_file("file") == "typed by agent\n"
 
 
 async def test_a_command_runs_once_through_a_restart_of_the_service(service, box):
