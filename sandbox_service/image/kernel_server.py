@@ -37,6 +37,8 @@ START_SECONDS = 60
 INTERRUPT_GRACE_SECONDS = 5
 # A kernel ignores a signal that comes just before the cell starts.
 INTERRUPT_AGAIN_SECONDS = 2
+# A kernel goes idle with no reply if it could not encode one, or was interrupted as it did.
+REPLY_SECONDS = 2
 POLL_SECONDS = 0.1
 
 # By default a gRPC client refuses a message of 4 MiB.
@@ -55,6 +57,11 @@ MAX_REMEMBERED_IDS = 10_000
 CUT_MARK = "…"
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_NO_REPLY: dict[str, Any] = {
+    "status": "error",
+    "ename": "KernelError",
+    "evalue": "The kernel did not say how the cell ended. The variables are kept.",
+}
 _UNEXPLAINED = "ended when the sandbox was paused or copied, or its processes were killed"
 
 
@@ -212,7 +219,7 @@ class Kernel:
             said = " ".join(plain(self._diagnostics.decode(errors="replace")).split())
             message = f"As it started, the kernel {self.fate}. {said}".strip()
             raise RefusalError("KERNEL_FAILED", message) from None
-        sources = (self._client.get_iopub_msg, self._client.get_shell_msg)
+        sources = (self._client.iopub_channel.socket, self._client.shell_channel.socket)
         self._readers = [asyncio.create_task(self._read(source)) for source in sources]
 
     @property
@@ -278,12 +285,17 @@ class Kernel:
             self._client.kernel_info()
 
     async def _read(self, source: Any) -> None:
-        """Also between cells, or what an earlier cell's threads print would pile up."""
+        """Also between cells, or what an earlier cell's threads print would pile up.
+
+        It takes the raw frames, because the client would spend time parsing each message's dates.
+        """
         while True:
+            frames = await source.recv_multipart()
             with suppress(ValueError, KeyError, TypeError, AttributeError):  # a malformed message
-                message = await source()
-                if self._running and message["parent_header"].get("msg_id") == self._running.id:
-                    self._running.receive(message["msg_type"], message["content"])
+                _, header, parent, _, content, *_ = self._client.session.feed_identities(frames)[1]
+                if self._running and json.loads(parent).get("msg_id") == self._running.id:
+                    text = content.decode(errors="replace")
+                    self._running.receive(json.loads(header)["msg_type"], json.loads(text))
             await asyncio.sleep(0)  # A flood of messages must not hold up the timeout.
 
     def _read_diagnostics(self, fd: int) -> None:
@@ -304,7 +316,7 @@ class Execution:
         self.asks_to_exit = False
         self.done = asyncio.Event()
         self._reply: dict[str, Any] | None = None
-        self._is_idle = False
+        self._reply_timer: asyncio.TimerHandle | None = None  # Set once the kernel is idle.
 
     def receive(self, kind: str, content: dict[str, Any]) -> None:
         if kind == "stream":
@@ -318,18 +330,21 @@ class Execution:
             self.error = _error_in(content)
         elif kind == "execute_reply":
             self._reply = content
-        elif kind == "status":
-            self._is_idle = content["execution_state"] == "idle"
-        # These two come on different sockets, in either order. An interrupt can cost the reply.
-        if self._is_idle and (self._reply or self.cell.must_stop) and not self.done.is_set():
-            self.done.set()
-            self._take_reply(self._reply or {})
+        elif kind == "status" and content["execution_state"] == "idle":
+            self._reply_timer = asyncio.get_running_loop().call_later(REPLY_SECONDS, self._finish)
+        if self._reply and self._reply_timer:  # They come on different sockets, in either order.
+            self._reply_timer.cancel()
+            self._finish()
 
-    def _take_reply(self, reply: dict[str, Any]) -> None:
+    def _finish(self) -> None:
+        if self.done.is_set():
+            return
+        self.done.set()
+        reply = self._reply or _NO_REPLY
         # A cell can show an exception that it has handled, and fail without showing one.
         if reply.get("status") == "error":
             self.error = self.error or _error_in(reply)
-        elif reply and self.error:
+        elif self.error:
             self.cell.add_text("stderr", f"{plain(self.error[2])}\n")
             self.error = None
         for payload in reply.get("payload", []):

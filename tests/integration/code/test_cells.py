@@ -77,12 +77,15 @@ async def test_an_exception_has_a_plain_traceback_and_keeps_what_ran_before_it(b
         ("def (", "SyntaxError"),
         ("%no_such_magic", "UsageError"),
         ("input()", "StdinNotImplementedError"),
+        ("raise ValueError(chr(0xD800))", "KernelError"),  # ipykernel can't encode its reply
         ("raise SystemExit(3)", "SystemExit"),
         ("raise ValueError('x' * 10**7)", "ValueError"),
     ],
 )
 async def test_every_kind_of_failure_is_an_error(box, code, name):
-    assert (await run(box, code)).error.name == name
+    error = (await run(box, code, seconds=20)).error
+
+    assert (error.name, error.state_lost) == (name, False)
 
 
 @pytest.mark.parametrize(
