@@ -37,7 +37,7 @@ START_SECONDS = 60
 INTERRUPT_GRACE_SECONDS = 5
 # A kernel ignores a signal that comes just before the cell starts.
 INTERRUPT_AGAIN_SECONDS = 2
-# A kernel goes idle with no reply if it could not encode one, or was interrupted as it did.
+# A kernel goes idle with no reply if it failed, or was interrupted, as it made one.
 REPLY_SECONDS = 2
 POLL_SECONDS = 0.1
 

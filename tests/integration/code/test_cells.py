@@ -18,6 +18,11 @@ pytestmark = pytest.mark.slow
 
 FOREVER = "print('started', flush=True)\nwhile True: pass"
 
+BREAK_THE_REPLY = (
+    "shell, hook = get_ipython(), 'user_expressions'\n"
+    "setattr(shell, hook, lambda _: [delattr(shell, hook), 1 / 0])"
+)
+
 
 async def test_variables_last_between_calls_and_output_keeps_its_stream(box):
     first = await run(box, "import sys\nx = 20\nprint('é\\r\\n✓'); print('b', file=sys.stderr)")
@@ -77,7 +82,7 @@ async def test_an_exception_has_a_plain_traceback_and_keeps_what_ran_before_it(b
         ("def (", "SyntaxError"),
         ("%no_such_magic", "UsageError"),
         ("input()", "StdinNotImplementedError"),
-        ("raise ValueError(chr(0xD800))", "KernelError"),  # ipykernel can't encode its reply
+        (BREAK_THE_REPLY, "KernelError"),
         ("raise SystemExit(3)", "SystemExit"),
         ("raise ValueError('x' * 10**7)", "ValueError"),
     ],
@@ -134,6 +139,39 @@ async def test_a_dead_kernel_is_reported_and_replaced(box, code, cause):
     assert cause in error.message
     assert after.events[0].HasField("state_lost") and after.error.name == "NameError"
     assert not (await run(box, "1")).of("state_lost")
+
+
+async def test_a_pause_keeps_files_and_the_next_cell_of_each_context_is_told_of_the_rest(stub):
+    async with await create(stub) as own:
+        await run(own, "x = open('kept', 'w').write('a')", run_id="before")
+        busy = start(own, FOREVER, context="other")
+        await busy.read()
+
+        await stub.PauseSandbox(pb.PauseSandboxRequest(sandbox_id=own.id))
+        with refused("FAILED_PRECONDITION", "SANDBOX_PAUSED"):
+            await busy.read()
+        with refused("FAILED_PRECONDITION", "SANDBOX_PAUSED"):
+            await run(own, "x")
+        await stub.ResumeSandbox(pb.ResumeSandboxRequest(sandbox_id=own.id))
+
+        with refused("FAILED_PRECONDITION", "OUTPUT_EXPIRED"):
+            await run(own, "x = open('kept', 'w').write('a')", run_id="before")
+        for context in ("", "other"):
+            after = await run(own, "open('kept').read(), 'x' in vars()", context=context)
+            assert "paused" in after.events[0].state_lost.message
+            assert after.value == "('a', False)"
+        assert not (await run(own, "1")).of("state_lost")
+
+
+async def test_a_fork_is_told_that_it_has_no_variables_and_the_original_keeps_them(stub):
+    async with await create(stub) as own:
+        await run(own, "x = 1", run_id="first")
+        saved = await stub.CreateCheckpoint(pb.CreateCheckpointRequest(sandbox_id=own.id))
+        async with await create(stub, checkpoint_id=saved.checkpoint.id) as fork:
+            forked = await run(fork, "x", run_id="first")
+
+        assert forked.of("state_lost") and forked.error.name == "NameError"
+        assert (await run(own, "x")).value == "1"
 
 
 async def test_the_sandboxs_memory_limit_holds_for_a_cell(stub):

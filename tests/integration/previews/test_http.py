@@ -9,9 +9,10 @@ import pytest
 
 from sandbox_service.guest.layout import KERNEL_SERVER_PORT, PROXY_PORT
 from sandbox_service.previews.server import MAX_REQUESTS_OF_SANDBOX
-from tests.integration.previews.support import preview, sandbox_with_app
+from tests.integration.previews.support import preview, sandbox_with_app, start_app
 from tests.support.sandboxes import MIB, Box, Stub, refused
 from tests.support.services import ServiceProcess, eventually
+from workcell.sandbox import v1 as pb
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +92,18 @@ async def test_a_preview_expires_and_its_open_responses_with_it(box, http):
         return (await http.get(url)).status_code == 410
 
     await eventually(has_expired, 5)
+
+
+async def test_a_url_waits_out_a_pause(stub, http):
+    async with await sandbox_with_app(stub) as own:
+        url = await preview(own)
+        await stub.PauseSandbox(pb.PauseSandboxRequest(sandbox_id=own.id))
+        paused = await http.get(url)
+        await stub.ResumeSandbox(pb.ResumeSandboxRequest(sandbox_id=own.id))
+        await start_app(own, "again")
+
+        assert (paused.status_code, paused.text) == (503, "This preview's sandbox is paused.\n")
+        assert "App" in (await http.get(url)).text
 
 
 async def test_only_the_exact_name_leads_anywhere(box, http):
