@@ -10,6 +10,7 @@ from pydantic import Field
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Time = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class DiskShare(TypedDict):
@@ -28,6 +29,7 @@ class Prepare(TypedDict):
     # unpacked, or its own time before a pause.
     files: NotRequired[Literal["image", "layer", "archive", "own"]]
     start_time: NotRequired[float]  # With its own files: what `Prepared` said the first time.
+    used_bytes: NotRequired[int]  # What they take up, until it has measured them itself.
 
 
 class Claim(TypedDict):
@@ -43,6 +45,7 @@ class Touch(TypedDict):
     op: Literal["touch"]
     epoch: NotRequired[int]
     keep_alive: NotRequired[float]
+    keeps_files: NotRequired[bool]  # A resumed guest keeps them until its record says it runs.
 
 
 class Hold(TypedDict):
@@ -141,7 +144,7 @@ class Perform(TypedDict):
 
 class Prepared(TypedDict):
     version: int
-    start_time: float  # By its own clock. What has changed in its root since is its own doing.
+    start_time: Time  # By its own clock. What has changed in its root since is its own doing.
 
 
 class Halted(TypedDict):
@@ -158,7 +161,7 @@ class Description(TypedDict):
     record: str
     seconds_left: float
     is_busy: bool
-    start_time: NotRequired[float]
+    start_time: NotRequired[Time]
     folders: NotRequired[list[str]]
 
 

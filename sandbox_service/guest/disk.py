@@ -23,11 +23,11 @@ TOO_DEEP_BYTES = 1 << 50
 class DiskMeter:
     """Polls the host's free space, which is cheap, and walks the files only when that has moved."""
 
-    def __init__(self, folders: list[str], start_time: float) -> None:
+    def __init__(self, folders: list[str], start_time: float, used: int) -> None:
         self.free = 0
-        self.last_whole = 0
+        self.last_whole = used
         """The latest total with nothing left out: a walk's, or one that the service measured."""
-        self._visible = 0
+        self._visible = used
         self._is_partial = False
         self._unread: list[OSError] = []
         self._moved_since_whole = self._moved_before_walk = 0

@@ -15,7 +15,7 @@ from .commands import Commands
 from .frames import TYPE_CHECKING, VERSION, RpcError
 from .freezer import Freezer
 from .launch import find_shell
-from .layout import IMAGE_MARK, STATE, TOOLCHAINS, WORKSPACE
+from .layout import EXPIRED_MARK, IMAGE_MARK, STATE, TOOLCHAINS, WORKSPACE
 from .ledger import Ledger
 from .loop import Loop
 from .monitor import Monitor
@@ -102,6 +102,7 @@ class Guest:
             case "touch":
                 kept_until = self._last_used + request.get("keep_alive", 0)
                 self._kept_until = max(self._kept_until, kept_until)
+                self._keeps_files = request.get("keeps_files", self._keeps_files)
             case "usage":
                 self._monitor.disk_share = request["disk_share"]
                 return self._monitor.usage()
@@ -147,8 +148,11 @@ class Guest:
                 from .lifetime import finish_layered_start
 
                 finish_layered_start()
+            case "own" if os.path.lexists(EXPIRED_MARK):
+                message = "The sandbox had expired, and has given up its files. Make a new one."
+                raise RpcError("FAILED_PRECONDITION", "FILES_LOST", message)
             case "own":
-                self._start_time = request["start_time"]
+                self._start_time, self._keeps_files = request["start_time"], True
                 self._ledger.load()
         noted = self._ledger.take("epoch", lambda: [("", self._epoch)]).get("")
         self._epoch = noted if isinstance(noted, int) else 0

@@ -68,7 +68,7 @@ class Monitor:
         self.is_uploading: Callable[[], bool] = lambda: False
         self.disk_is_full = False
         self.disk_share: messages.DiskShare | None = None
-        self.disk = DiskMeter(settings["folders"], start_time)
+        self.disk = DiskMeter(settings["folders"], start_time, settings.get("used_bytes", 0))
         self._loop = loop
         self._processes = processes
         self._counters = Counters()

@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from sandbox_service import metrics
 from sandbox_service.background import BackgroundTasks
@@ -28,7 +27,13 @@ from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import DAY_SECONDS, SandboxSettings
 from workcell._server.auth import OPERATOR_TENANT
 from workcell._server.logs import log
-from workcell.errors import AlreadyExistsError, NotFoundError, UnavailableError, WorkcellError
+from workcell.errors import (
+    AlreadyExistsError,
+    ConfigurationError,
+    NotFoundError,
+    UnavailableError,
+    WorkcellError,
+)
 from workcell.sandbox import v1 as pb
 
 DEFAULT_TTL_SECONDS = 7 * DAY_SECONDS
@@ -71,7 +76,11 @@ class Checkpoints:
         self._copies = asyncio.Semaphore(MAX_COPIES)
 
     async def open(self) -> None:
-        await asyncio.to_thread(self._store.open)
+        try:
+            await asyncio.to_thread(self._store.open)
+        except OSError as error:
+            message = f"Can't keep checkpoints: {error}. Set WORKCELL_CHECKPOINT_DIR to a folder."
+            raise ConfigurationError(message) from None
         self._tasks.spawn(self._keep_sweeping())
 
     async def close(self) -> None:
@@ -125,7 +134,7 @@ class Checkpoints:
         """Surrounds a fork's start. Gives the path of the archive, if it has one."""
         if not (lock := await asyncio.to_thread(self._store.hold, record.id)):
             raise checkpoint_not_found(record.id)
-        async with _releasing(lock):
+        with lock:
             try:
                 yield self._store.archive_path(record.id)
             except WorkcellError as error:
@@ -180,7 +189,7 @@ class Checkpoints:
     async def _drafting(self, checkpoint_id: str, tenant: str) -> AsyncIterator[None]:
         """What a failure leaves has no record, so the next sweep removes it."""
         try:
-            async with _releasing(await asyncio.to_thread(self._store.begin, checkpoint_id)):
+            with await asyncio.to_thread(self._store.begin, checkpoint_id):
                 yield
         except OSError as error:
             raise data_folder_error(error) from None
@@ -218,14 +227,6 @@ class Checkpoints:
 
     async def _remove_data(self, checkpoint_id: str) -> None:
         if lock := await asyncio.to_thread(self._store.begin_removal, checkpoint_id):
-            async with _releasing(lock):
+            with lock:
                 if await self._driver.remove_layer(checkpoint_id):
                     await asyncio.to_thread(self._store.finish_removal, checkpoint_id)
-
-
-@asynccontextmanager
-async def _releasing(lock: BinaryIO) -> AsyncIterator[None]:
-    try:
-        yield
-    finally:
-        await asyncio.to_thread(lock.close)

@@ -106,7 +106,7 @@ class Launcher:
         image = await self._image_of(checkpoint.image, claim)
         await self._take_slot(claim.tenant)
         if checkpoint.is_layer:
-            files = StartingFiles(layer=checkpoint.id)
+            files = StartingFiles(layer=checkpoint.id, used_bytes=checkpoint.size_bytes)
         else:
             files = StartingFiles(restore=partial(restore_archive, path=archive))
         return await self._lease(self._new_sandbox(), image, claim, is_listed, files)
@@ -117,7 +117,8 @@ class Launcher:
         await self._take_slot(claim.tenant)
         sandbox = self._new_sandbox(record.id)
         sandbox.guards_files = True
-        files = StartingFiles(own_since=record.guest_start_time)
+        assert record.pause
+        files = StartingFiles(own_since=record.guest_start_time, used_bytes=record.pause.disk_bytes)
         try:
             return await self._lease(sandbox, image, claim, is_listed, files)
         except BaseException:
@@ -133,7 +134,9 @@ class Launcher:
         found = await sandbox.adopt()
         claim = SandboxClaim.unseal(found["record"], sandbox.id, self._instance)
         if not claim:
-            raise SandboxEndedError("was never claimed", is_forfeit=True)
+            raise SandboxEndedError("was never claimed")
+        if not found["seconds_left"] > 0:
+            raise SandboxEndedError("has expired", has_expired=True)
         most = self._settings.max_ttl_seconds
         sandbox.set_expiry(specs.seconds(claim.spec.ttl), min(found["seconds_left"], most))
         sandbox.expect_busy(self._settings.max_timeout_seconds * found["is_busy"])
@@ -214,7 +217,7 @@ class Launcher:
             ttl=ttl,
             env=dict(claim.spec.env),
             disk_share=self.quotas.disk_share(claim.tenant, sandbox.id),
-            keeps_files=claim.spec.pause_on_expiry if is_listed else sandbox.guards_files,
+            keeps_files=sandbox.guards_files or (is_listed and claim.spec.pause_on_expiry),
         )
         has_room = (await sandbox.ask(request, messages.Claimed))["has_room"]
         if not (has_room or sandbox.guards_files):  # One that is resumed may have come to tidy up.

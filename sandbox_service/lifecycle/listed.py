@@ -79,7 +79,7 @@ class ListedSandbox:
 
     def run(self, lease: Lease) -> None:
         if lease.sandbox.has_ended:
-            raise not_found(self.id, "stopped as it started")
+            raise is_paused(self.id)
         self._lease, self.record.pause = lease, None
         self._services.launcher.quotas.forget_paused(self.id)
         lease.sandbox.guards_files = False
@@ -93,19 +93,22 @@ class ListedSandbox:
         stop = partial(self._services.driver.stop, self.id)
         self._stopping = self._services.tasks.spawn(until_engine_answers(stop))
 
-    async def recover(self, ended: SandboxEndedError) -> None:
-        """For one that stopped while no service was there, as in a reboot."""
+    async def recover(self, ended: SandboxEndedError) -> bool:
+        """For one that stopped with no service there, as in a reboot. False if it has gone."""
         if pause := await self._salvage(ended):
             self._set_paused(pause)
             self._services.records.save_soon(self.record)
         else:
             self._remove()
+        return bool(pause)
 
     async def touch(self, epoch: int, keep_alive: float) -> None:
         if self._lease:
             sandbox = self.sandbox
             with _unless_paused():
-                await sandbox.ask({"op": "touch", "epoch": epoch, "keep_alive": keep_alive}, dict)
+                request = messages.Touch(op="touch", epoch=epoch, keep_alive=keep_alive)
+                request["keeps_files"] = self.claim.spec.pause_on_expiry
+                await sandbox.ask(request, dict)
                 sandbox.keep_alive(keep_alive)
         if not self._lease:
             self._check_epoch(epoch)
@@ -123,7 +126,8 @@ class ListedSandbox:
                 with _unless_paused():
                     halted = await sandbox.ask({"op": "halt", "epoch": epoch}, messages.Halted)
                     self._stop(sandbox, self._new_pause(halted["disk_bytes"], halted["epoch"]))
-            self._check_epoch(epoch)
+            pause = self._check_epoch(epoch)
+            self.record.pause = self._new_pause(pause.disk_bytes, pause.epoch)
             await self._services.records.save(self.record)
             await self._await_stop()
 
@@ -227,7 +231,7 @@ class ListedSandbox:
         self._lease, self.record.pause = None, pause
         self._services.launcher.quotas.count_paused(self.id, self.claim.tenant, pause.disk_bytes)
 
-    def _check_epoch(self, epoch: int) -> None:
+    def _check_epoch(self, epoch: int) -> Pause:
         """What the guest does while there is one."""
         pause = self.record.pause
         if self._is_deleted or not pause:
@@ -238,6 +242,7 @@ class ListedSandbox:
         if epoch > pause.epoch:
             pause.epoch = epoch
             self._services.records.save_soon(self.record)
+        return pause
 
     async def _await_stop(self) -> None:
         if self._stopping:

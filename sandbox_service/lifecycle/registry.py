@@ -55,8 +55,8 @@ class SandboxRegistry:
 
     async def start(self) -> None:
         """Returns at once: a call waits only for the adoptions that it depends on."""
-        await self._driver.open()
         await self.checkpoints.open()
+        await self._driver.open()
         records, self._unreadable = await self._records.load()
         by_id = {record.id: record for record in records}
         running = {*await self._driver.list_running()}
@@ -66,7 +66,7 @@ class SandboxRegistry:
             self.tasks.spawn(until_engine_answers(partial(self._driver.remove, sandbox_id)))
         for sandbox_id in running | by_id.keys():
             if (record := by_id.get(sandbox_id)) and record.pause:
-                self._list(record).find_paused()
+                self._list(self._open(record)).find_paused()
             else:
                 self._adoptions[sandbox_id] = self.tasks.spawn(self._adopt(sandbox_id, record))
         self.tasks.spawn(self._keep_expiring())
@@ -154,7 +154,7 @@ class SandboxRegistry:
     ) -> ListedSandbox:
         allowed = self._settings.limits_of(caller.tenant)
         paused = self._launcher.quotas.paused_count(caller.tenant)
-        if caller.tenant != OPERATOR_TENANT and paused > allowed.paused_sandboxes:
+        if caller.tenant != OPERATOR_TENANT and paused >= max(allowed.paused_sandboxes, 1):
             raise allowed.exceeded("paused_sandboxes", "Delete some of them")
         lease, is_default = await self._launch(asked, request_id, caller, is_listed=True)
         assert lease.sandbox.image
@@ -192,14 +192,18 @@ class SandboxRegistry:
             guest_start_time=sandbox.start_time,
         )
         self._records.save_soon(record)
-        (listed := self._list(record)).run(lease)
+        listed = self._list(ListedSandbox(record, lease.claim, self._services))
+        listed.run(lease)
         return listed
 
-    def _list(self, record: SandboxRecord) -> ListedSandbox:
+    def _open(self, record: SandboxRecord) -> ListedSandbox:
         claim = SandboxClaim.unseal(record.claim, record.id, self._instance)
         assert claim  # The same key has just opened the record.
-        listed = self._listed[record.id] = ListedSandbox(record, claim, self._services)
-        listed.on_deleted.append(partial(self._listed.pop, record.id))
+        return ListedSandbox(record, claim, self._services)
+
+    def _list(self, listed: ListedSandbox) -> ListedSandbox:
+        self._listed[listed.id], claim = listed, listed.claim
+        listed.on_deleted.append(partial(self._listed.pop, listed.id))
         if claim.request_id:
             key = (claim.tenant, claim.request_id)
             self._requests[key] = asyncio.get_running_loop().create_future()
@@ -212,7 +216,7 @@ class SandboxRegistry:
         try:
             lease = await self._launcher.adopt(sandbox)
             if record:
-                self._list(record).run(lease)
+                self._list(self._open(record)).run(lease)
             else:
                 self._list_new(lease, None)
             log.info("sandbox_adopted", sandbox_id=sandbox_id, tenant=lease.claim.tenant)
@@ -226,14 +230,15 @@ class SandboxRegistry:
                 ended = (
                     error if isinstance(error, SandboxEndedError) else SandboxEndedError("failed")
                 )
-                listed = self._list(record)
-                await until_engine_answers(partial(listed.recover, ended))
+                listed = self._open(record)
+                if await until_engine_answers(partial(listed.recover, ended)):
+                    self._list(listed)
         del self._adoptions[sandbox_id]
 
     async def _keep_expiring(self) -> None:
         while True:
             await asyncio.sleep(EXPIRY_POLL_SECONDS)
             for listed in [*self._listed.values()]:
-                if listed.id not in self._adoptions and listed.has_expired:
+                if listed.has_expired:
                     log.info("sandbox_ended", sandbox_id=listed.id, fate="has expired")
                     await listed.delete(0)

@@ -54,11 +54,12 @@ class SandboxEndedError(Exception):
 
 @dataclass(frozen=True)
 class StartingFiles:
-    """What a sandbox starts with in place of its image's files. One field is set."""
+    """What a sandbox starts with in place of its image's files. One of the first three is set."""
 
     layer: str = ""
     restore: Callable[["LiveSandbox"], Awaitable[None]] | None = None
     own_since: float | None = None  # It was paused. This is its first guest's `start_time`.
+    used_bytes: int = 0
 
 
 def not_found(sandbox_id: str, cause: str = "is unknown, expired or deleted") -> NotFoundError:
@@ -299,7 +300,7 @@ class LiveSandbox:
             stream.close()
         _check_protocol(channel)
         if not done:
-            raise SandboxEndedError("stopped answering and was removed")
+            raise SandboxEndedError("stopped answering")
         return answer.result() if answer in done else None
 
     def _check_expiry(self) -> None:
@@ -331,7 +332,7 @@ class LiveSandbox:
                 self._channel.fail(error)
                 deadline = time.monotonic() + ANSWER_SECONDS
             await asyncio.sleep(RECONNECT_SECONDS)
-        raise SandboxEndedError("stopped answering and was removed")
+        raise SandboxEndedError("stopped answering")
 
     async def _await_greeting(self, channel: Channel) -> None:
         """An attachment to a container that has just stopped would wait for it to start again."""
@@ -364,6 +365,7 @@ def _prepare_request(
         "disk_bytes": spec.limits.disk_bytes,
         "processes": spec.limits.processes,
         "host_reserve_bytes": reserve,
+        "used_bytes": files.used_bytes,
     }
     if files.own_since is not None:
         request["files"], request["start_time"] = "own", files.own_since

@@ -9,20 +9,24 @@ import pytest
 
 from sandbox_service import messages
 from sandbox_service.api.commands import guest_request
+from sandbox_service.drivers.base import NoRoomError
 from sandbox_service.guest import frames, layout
 from sandbox_service.lifecycle import specs
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.transport.channel import Channel
 from tests.support.services import BUSYBOX_IMAGE, WAIT_SECONDS, eventually
-from workcell.errors import InvalidArgumentError
+from workcell.errors import FailedPreconditionError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
 
 
-async def start(driver, image=None, **fields):
-    sandbox_id = secrets.token_hex(12)
-    spec = specs.complete(pb.SandboxSpec(**fields), SandboxSettings())
+async def start(driver, image=None, *, layer="", stopped="", **fields):
+    sandbox_id = stopped or secrets.token_hex(12)
+    spec = specs.complete(
+        pb.SandboxSpec(**fields), SandboxSettings(allow_root=True, allow_writable_root=True)
+    )
     image = image or await driver.resolve_image(BUSYBOX_IMAGE)
-    channel = await driver.start(sandbox_id, image, spec, partial(Channel, is_new=True))
+    launch = driver.resume if stopped else partial(driver.start, layer=layer)
+    channel = await launch(sandbox_id, image, spec, partial(Channel, is_new=True))
     await asyncio.wait_for(channel.greeted.wait(), WAIT_SECONDS)
     prepare = messages.Prepare(
         op="prepare",
@@ -124,3 +128,65 @@ async def test_a_saved_image_has_the_sandboxs_folder_and_stays_while_it_is_used(
     await driver.remove(user)
     await driver.remove_saved_image(key)
     assert await driver.list_saved_images(owner) == [] and not await driver.find_saved_image(key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("root", [False, True])
+async def test_files_outlive_a_stop_and_the_service_until_they_are_removed(new_driver, root):
+    first, spec = await new_driver(), {"run_as_root": root, "writable_root": root}
+    files = ["file", *(f"{folder}/file" for folder in [*layout.WRITABLE, *["/etc"] * root])]
+    sandbox_id, channel = await start(first, **spec)
+    await run(channel, f"echo kept | tee {' '.join(files)}; sleep 300 &")
+    for _ in range(2):
+        await first.stop(sandbox_id)
+    await eventually(channel.closed.is_set)
+    await first.close({sandbox_id})
+
+    second = await new_driver()
+    assert (await second.list_running(), await second.list_stored()) == ([], [sandbox_id])
+    assert await second.measure_stopped(sandbox_id) > 0
+    _, channel = await start(second, stopped=sandbox_id, **spec)
+    assert not await second.was_killed(sandbox_id), "an earlier stop says nothing of this run"
+    assert (await run(channel, f"cat {' '.join(files)}"))[0] == b"kept\n" * len(files)
+    await run(channel, f"touch {layout.EXPIRED_MARK}")
+    await second.stop(sandbox_id)
+    assert await second.measure_stopped(sandbox_id) is None
+    await second.remove(sandbox_id)
+    assert await second.list_stored() == []
+    with pytest.raises(FailedPreconditionError) as raised:
+        await start(second, stopped=sandbox_id, **spec)
+    assert raised.value.reason == "FILES_LOST"
+
+
+@pytest.mark.slow
+async def test_a_layer_is_shared_unchanged_and_stays_while_a_sandbox_lies_on_it(driver):
+    if not await driver.can_save_layer(pb.SandboxSpec()):
+        pytest.skip("This driver's checkpoints go through the guest.")
+    layer, too_large = secrets.token_hex(12), secrets.token_hex(12)
+    origin, channel = await start(driver)
+    await run(channel, f"echo first >file; head -c {MIB} /dev/urandom >/tmp/big")
+    with pytest.raises(NoRoomError):
+        await driver.save_layer(origin, too_large, MIB)
+    assert MIB < await driver.save_layer(origin, layer, 2 * MIB) < 2 * MIB
+    await driver.remove(origin)
+
+    (one, changed), (other, unchanged) = [await start(driver, layer=layer) for _ in range(2)]
+    await run(changed, "echo second >>file")
+    assert (await run(unchanged, "cat file"))[0] == b"first\n"
+    await driver.remove(other)
+    await driver.stop(one)
+    assert not await driver.remove_layer(layer)
+    assert await driver.measure_stopped(one) > MIB
+    assert (await run((await start(driver, stopped=one))[1], "cat file"))[0] == b"first\nsecond\n"
+    await driver.remove(one)
+    assert [await driver.remove_layer(each) for each in (layer, layer, too_large)] == [True] * 3
+    with pytest.raises(FailedPreconditionError) as raised:
+        await start(driver, layer=layer)
+    assert raised.value.reason == "FILES_LOST"
+
+
+@pytest.mark.slow
+async def test_an_image_is_known_by_its_content(driver):
+    image = await driver.resolve_image(BUSYBOX_IMAGE)
+    assert await driver.has_image(replace(image, name="another-name"))
+    assert not await driver.has_image(replace(image, id=f"sha256:{'0' * 64}"))

@@ -11,6 +11,7 @@ from sandbox_service.drivers.docker.engine import Engine
 from sandbox_service.drivers.docker.toolbox import Toolbox
 from sandbox_service.guest import layout
 from workcell._server.logs import log
+from workcell.errors import FailedPreconditionError, InvalidArgumentError
 
 MEASURE_SECONDS = 120
 MAX_MEASUREMENTS = 2
@@ -68,7 +69,7 @@ class Inspector:
             async with self._measuring:
                 size, marked = (await self.run(_MEASURE, arguments, moved, MEASURE_SECONDS)).split()
                 return int(size) + await self._root_bytes(container), marked == "True"
-        except (APIError, ValueError) as error:
+        except (APIError, ValueError, FailedPreconditionError, InvalidArgumentError) as error:
             log.info("disk_not_measured", container=container, cause=str(error))
             return None
 

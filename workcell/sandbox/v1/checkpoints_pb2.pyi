@@ -151,7 +151,9 @@ class CreateCheckpointRequest(_message.Message):
     sandbox_id: _builtins.str
     """A running or paused sandbox."""
     request_id: _builtins.str
-    """Repeating it returns the same checkpoint while that exists; with another request it is ALREADY_EXISTS."""
+    """Repeating it returns the same checkpoint while that exists; with another sandbox, labels or ttl
+    it is ALREADY_EXISTS.
+    """
     require_no_processes: _builtins.bool
     """Refuses, as FAILED_PRECONDITION with the reason PROCESSES_RUNNING, if a command has left any
     process running, since the files alone would then not be the whole of the sandbox's state.

@@ -339,7 +339,7 @@ Global___DeleteSandboxResponse: _TypeAlias = DeleteSandboxResponse  # noqa: Y015
 
 @_typing.final
 class PauseSandboxRequest(_message.Message):
-    """Names a sandbox to pause. If it is paused already, nothing changes."""
+    """Names a sandbox to pause. If it is paused already, only its expiry is put off."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -1,0 +1,18 @@
+from contextlib import closing, suppress
+from pathlib import Path
+
+import docker
+import pytest
+from docker.errors import DockerException
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_volumes_left(tmp_path_factory):
+    """A lasting service keeps its sandboxes' files for its next start, which no test gives it."""
+    yield
+    own = tmp_path_factory.getbasetemp()
+    with suppress(DockerException), closing(docker.from_env()) as client:
+        found = client.api.volumes({"label": "workcell.data-dir", "dangling": True})
+        for volume in found["Volumes"] or []:
+            if Path(volume["Labels"]["workcell.data-dir"]).is_relative_to(own):
+                client.api.remove_volume(volume["Name"])
