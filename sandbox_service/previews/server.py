@@ -19,7 +19,6 @@ from sandbox_service.previews.names import Labels, Preview
 from sandbox_service.previews.site import Site
 from sandbox_service.settings import SandboxSettings
 from workcell._common.channels import is_local
-from workcell._server.logs import log
 from workcell.errors import (
     ConfigurationError,
     InvalidArgumentError,
@@ -87,9 +86,8 @@ class PreviewServer:
     async def serving(self, settings: SandboxSettings, *, plaintext: bool) -> AsyncIterator[None]:
         address = settings.preview_address
         server = await (self._listen(address, plaintext) if address else self._listen_by_default())
-        host, port = server.sockets[0].getsockname()[:2]
+        port = server.sockets[0].getsockname()[1]
         self._site = self._configured_site or Site("http", "localhost", f":{port}")
-        log.info("serving_previews", host=host, port=port)
         try:
             yield
         finally:

@@ -180,6 +180,8 @@ async def test_what_stops_a_start_is_one_line(service, tmp_path):
         start("DOCKER_HOST", DOCKER_HOST=f"unix://{tmp_path}/none"),
         start("WORKCELL_DATA_DIR", WORKCELL_DATA_DIR=service.data_dir),
         start("--listen", listen=service.address),
+        start("WORKCELL_PREVIEW_ADDRESS", WORKCELL_PREVIEW_ADDRESS=service.address),
+        start("--plaintext", WORKCELL_PREVIEW_ADDRESS="0.0.0.0:0"),
         start("WORKCELL_RUNTIME", WORKCELL_RUNTIME="none"),
         start("WORKCELL_POOL_SPECS", WORKCELL_POOL_SPECS='[{"colour": 1}]'),
     )
