@@ -131,7 +131,8 @@ class Workload:
             ),
         )
         if kind == 1:
-            request.setup.append("echo set-up >>/tmp/set-up")
+            # A few tasks share each, so kills meet both the storing of an entry and its use.
+            request.setup.append(f"echo set-up >>/tmp/set-up # {number // 10}")
             request.checks.append("test $(wc -l </tmp/set-up) = 1 && grep -q edit edits")
         elif kind == 2:
             request.permission_mode = pb.PERMISSION_MODE_ASK
@@ -214,6 +215,7 @@ class Workload:
         rounds = [(0, False, True), (1, False, True), (1, True, True)]
         if not result.verified or "put back as they were: kept" not in result.trace[-1].output:
             self.tally.lost.append(f"{task.id}: {result.trace[-1]}")
-        # The first run's, run_setup's, the patch's and the originals'.
-        if checks != sorted(rounds * 2) or len(task.of("setup")) != 4:
+        # The first run's unless it was cached, run_setup's, the patch's and the originals'.
+        misses = [use.outcome for use in task.of("setup_cache")].count(pb.SETUP_CACHE_OUTCOME_MISS)
+        if checks != sorted(rounds * 2) or not 3 <= len(task.of("setup")) == misses <= 4:
             self.tally.run_twice.append(f"{task.id}: {checks}, {len(task.of('setup'))} set-ups")

@@ -11,29 +11,25 @@ from urllib.parse import unquote
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.journal import Journal
-from agent_service.journal.metadata import CachedSetup, EventMetadata
+from agent_service.journal.metadata import CachedSetup, EventMetadata, SetupRecord
 from agent_service.request_rules import has_setup
 from agent_service.settings import AgentSettings
 from agent_service.workspace.cache import misses
-from agent_service.workspace.cache.calling import call
-from agent_service.workspace.cache.entries import Entries, Entry, Facts
+from agent_service.workspace.cache.entries import Entries
 from agent_service.workspace.cache.forks import Fork, Forks, UnusableEntryError
 from agent_service.workspace.cache.keys import Digest, KeyMaker, Keys
+from agent_service.workspace.cache.matching import Matcher
 from agent_service.workspace.cache.misses import CacheMissError, Miss, refusals_as_misses
-from agent_service.workspace.cache.programs import downloads, inventory, traces
+from agent_service.workspace.cache.saving import save
 from agent_service.workspace.cache.seeding import best_donor, copy_downloads
 from agent_service.workspace.cache.turns import Turns
 from agent_service.workspace.changes import Changes, Kind
 from agent_service.workspace.choosing import Chooser, Chosen
 from agent_service.workspace.provision import Provisioner, Untouched
-from agent_service.workspace.sandbox_connection import SandboxLostError
-from agent_service.workspace.setup import Setup, SetupOutcome
+from agent_service.workspace.setup import Setup
 from workcell.agent import v1 as pb
 
 T = TypeVar("T")
-
-# Each costs a sandbox, in which to read what its setup depended on.
-MAX_CANDIDATES = 3
 
 
 @dataclass(frozen=True)
@@ -70,6 +66,7 @@ class SetupCache:
         self._forks = Forks(journal, provisioner)
         self._found: CachedSetup | None = None
         self._unusable: dict[str, Miss] = {}
+        self._matcher = Matcher(provisioner, self._unusable)
 
     async def with_set_up(
         self, purpose: str, work: Callable[[Untouched, str], Awaitable[T]], *, offline: bool
@@ -98,7 +95,7 @@ class SetupCache:
                 keys, content = await self._keys.for_result(fresh, with_secrets=self._has_secrets)
             return await self._look_up(fresh, keys, content, offline=True)
 
-        if miss := self._obstacle(purpose) or self._plain_from_the_journal():
+        if miss := self._obstacle(purpose) or self._foreseen_miss():
             raise CacheMissError(miss)
         while True:
             if source := self._source:
@@ -117,7 +114,9 @@ class SetupCache:
 
     async def note_miss(self, fresh: Chosen, miss: Miss, *, is_contained: bool = True) -> None:
         """Call it before a setup runs, and before any patch. The sandbox may get downloads."""
-        key = f"{fresh.purpose}-cache-miss"
+        await self._note_miss(fresh, miss, f"{fresh.purpose}-cache-miss", is_contained)
+
+    async def _note_miss(self, fresh: Chosen, miss: Miss, key: str, is_contained: bool) -> None:
         if not fresh.setup.commands or key in self._state.keys:
             return
         miss = misses.DISABLED if self._is_off else miss
@@ -143,13 +142,16 @@ class SetupCache:
         known = filter(None, [self._state.cached_setup, self._found])
         return next((each for each in known if each.checkpoint_id not in self._unusable), None)
 
+    def _entries(self, fresh: Untouched) -> Entries:
+        return Entries(fresh.sandbox, self._shared.settings)
+
     def _obstacle(self, purpose: str) -> Miss | None:
         """What rules out a look in the cache."""
         request, state = self._request, self._state
         if self._is_off:
             return misses.DISABLED
-        has_begun = {f"{purpose}-cache-miss", f"{purpose}-setup-1"} & state.keys
-        if has_begun or not has_setup(request):
+        begun = (f"{purpose}-{step}" for step in ("cache-miss", "cache-done", "setup-1"))
+        if state.keys.intersection(begun) or not has_setup(request):
             return misses.NO_ENTRY
         # A patch may need the setup to run, and by then the model has been paid.
         has_tokens = request.setup_secrets or request.credentials
@@ -157,7 +159,7 @@ class SetupCache:
             return misses.TOKENS_UNTESTED
         return None
 
-    def _plain_from_the_journal(self) -> Miss | None:
+    def _foreseen_miss(self) -> Miss | None:
         """Saves starting a fork for a patch that is sure to miss. Only `accept` can say yes."""
         if not (record := self._state.setup_record):
             return misses.NO_ENTRY
@@ -181,21 +183,19 @@ class SetupCache:
         if not fresh.setup.commands:
             return fresh.base
         purpose, known = fresh.purpose, self._state.keys
-        # Past that point the sandbox may hold anything. An earlier release's has no miss.
-        is_past_storing = f"{purpose}-cache-stored" in known or (
-            f"{purpose}-setup-1" in known and f"{purpose}-cache-miss" not in known
-        )
-        miss = misses.DISABLED if self._is_off else misses.NO_ENTRY
-        if not (self._is_off or is_past_storing):
+        # From then on the sandbox may hold anything. So may one that an earlier release began.
+        done = f"{purpose}-cache-done"
+        is_older = f"{purpose}-setup-1" in known and f"{purpose}-cache-miss" not in known
+        if done not in known and not is_older:
             try:
+                if self._is_off:
+                    raise CacheMissError(misses.DISABLED)
                 with refusals_as_misses():
                     found = await self._keys.for_result(fresh, with_secrets=self._has_secrets)
             except CacheMissError as error:
-                miss = error.miss
+                await self._note_miss(fresh, error.miss, done, is_contained=False)
             else:
                 return await self._in_turn(fresh, *found, offline=offline)
-        if not is_past_storing:
-            await self.note_miss(fresh, miss, is_contained=False)
         return (await self._setup.run(fresh)).snapshot
 
     async def _in_turn(self, fresh: Chosen, keys: Keys, content: str, *, offline: bool) -> str:
@@ -211,15 +211,16 @@ class SetupCache:
             except TaskFailedError:
                 turn.was_in_vain = True
                 raise
-            turn.was_in_vain = not await self._store(fresh, keys, outcome)
+            assert outcome.record
+            turn.was_in_vain = not await self._store(fresh, keys, outcome.record)
         return outcome.snapshot
 
     async def _look_up(self, fresh: Chosen, keys: Keys, content: str, *, offline: bool) -> Miss:
         """Raises `_FoundError`, or else says why the nearest entry does not serve."""
         try:
             with refusals_as_misses():
-                entries = await Entries(fresh.sandbox, self._shared.settings).newest_first()
-                entry = await self._match(fresh, keys, entries, offline)
+                entries = await self._entries(fresh).newest_first()
+                entry = await self._matcher.match(fresh, keys, entries, offline=offline)
         except CacheMissError as error:
             return error.miss
         self._found = CachedSetup(
@@ -230,84 +231,28 @@ class SetupCache:
         await self._provisioner.release(fresh.sandbox)
         raise _FoundError
 
-    async def _match(self, fresh: Chosen, keys: Keys, entries: list[Entry], offline: bool) -> Entry:
-        same_recipe = [each for each in entries if each.keys.recipe == keys.recipe]
-        same_layout = [each for each in same_recipe if each.keys.layout == keys.layout]
-        usable = [e for e in same_layout if not (e.is_expired or e.checkpoint_id in self._unusable)]
-        if exact := next((each for each in usable if each.keys.content == keys.content), None):
-            return exact
-        reasons = []
-        for entry in usable[:MAX_CANDIDATES]:
-            if not (miss := await self._difference(fresh, entry, offline)):
-                return entry
-            reasons.append(miss)
-        reasons += [self._unusable.get(each.checkpoint_id, misses.EXPIRED) for each in same_layout]
-        reasons += [
-            misses.LAYOUT_CHANGED if each in same_recipe else misses.SETTINGS_CHANGED
-            for each in [*same_recipe, *entries]
-            if each.keys.project == keys.project or each in same_recipe
-        ]
-        raise CacheMissError(next(iter(reasons), misses.NO_ENTRY))
-
-    async def _difference(self, fresh: Chosen, entry: Entry, offline: bool) -> Miss | None:
-        """If there is none, its fork stays, and `with_fork` gets that one."""
-        # Tasks that each hold a sandbox must not all wait for a second.
-        fork = await self._provisioner.fork(
-            fresh.purpose, entry.checkpoint_id, offline=offline, may_wait=False
-        )
-        miss: Miss | None = misses.ANY_FILE_COUNTS
-        try:
-            if (theirs := (await Facts.read(fork)).depends_on) is not None:
-                key = f"compare-{entry.checkpoint_id}"
-                ours = await call(fresh.sandbox, key, inventory.fingerprints, list(theirs))
-                changed = [name for name in theirs if ours.get(name) != theirs[name]]
-                miss = misses.was_read(changed) if changed else None
-        except SandboxLostError:  # if it is the fresh one, its next call finds that out
-            miss = misses.MISMATCH
-        finally:
-            if miss:
-                await self._provisioner.release(fork)
-        return miss
-
     async def _reuse_downloads(self, fresh: Chosen, with_secrets: bool) -> bool:
-        entries = await Entries(fresh.sandbox, self._shared.settings).newest_first()
+        entries = await self._entries(fresh).newest_first()
         if not any(each.has_downloads for each in entries):
             return False
         keys = await self._keys.for_downloads(fresh, with_secrets=with_secrets)
         donor = best_donor(entries, keys)
         return bool(donor and await copy_downloads(self._provisioner, donor, fresh))
 
-    async def _store(self, fresh: Chosen, keys: Keys, outcome: SetupOutcome) -> bool:
+    async def _store(self, fresh: Chosen, keys: Keys, record: SetupRecord) -> bool:
         """Nothing else runs in the sandbox until this has written its event."""
-        metadata = EventMetadata(key=f"{fresh.purpose}-cache-stored")
+        metadata = EventMetadata(key=f"{fresh.purpose}-cache-done")
         event = _event(pb.SETUP_CACHE_OUTCOME_STORED)
         try:
+            if self._state.initial.base_is_patched:
+                raise CacheMissError(misses.PATCHED)
             with refusals_as_misses():
-                checkpoint_id = await self._save(fresh, keys, outcome)
+                checkpoint_id = await save(fresh, keys, record, self._entries(fresh))
             metadata.cached_setup = CachedSetup(checkpoint_id=checkpoint_id, base=fresh.base)
         except CacheMissError as error:
             event = _event(pb.SETUP_CACHE_OUTCOME_NOT_STORED, error.miss)
         await self._journal.append(event, metadata)
         return bool(metadata.cached_setup)
-
-    async def _save(self, fresh: Chosen, keys: Keys, outcome: SetupOutcome) -> str:
-        sandbox, record = fresh.sandbox, outcome.record
-        assert record
-        if self._state.initial.base_is_patched:
-            raise CacheMissError(misses.PATCHED)
-        if record.killed_processes:
-            raise CacheMissError(misses.PROCESSES_LEFT)
-        if await call(sandbox, "memory", traces.has_shared_memory):
-            raise CacheMissError(misses.SHARED_MEMORY)
-        facts = Facts(record=record, depends_on=None)
-        if (reads := record.reads) is not None:
-            more = await call(sandbox, "looked-at", traces.looked_at, fresh.setup.commands, reads)
-            if more is not None:
-                names = sorted({*reads, *more})
-                facts.depends_on = await call(sandbox, "reads", inventory.fingerprints, names)
-        await facts.write(sandbox)
-        has_downloads = await call(sandbox, "downloads", downloads.has_any)
-        return await Entries(sandbox, self._shared.settings).add(keys, has_downloads=has_downloads)
 
     async def _note_hit(self, fork: Fork) -> None:
         metadata = EventMetadata(key=f"{fork.purpose}-cache-hit", cached_setup=fork.source)

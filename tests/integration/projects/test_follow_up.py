@@ -282,6 +282,7 @@ async def test_the_agents_work_gets_no_secrets_when_it_comes_back_as_the_base(st
         setup=[setup],
         setup_secrets={"TOKEN": "ten-chars!"},
         setup_allowed_hosts=["*"],
+        no_setup_cache=True,
     )
     repository.commit("echo b >>run.bat")
     on_main = await stack.run([DONE], continue_task_id=first.id, workspace=on("main"))

@@ -32,6 +32,7 @@ async def test_a_setup_that_is_refused_only_for_that_run_leaves_the_patch_unveri
             setup=f"if curl -f 127.0.0.1:{site.server_port}; then cat tests/test_calc.py; fi",
             setup_secrets={"KEY": KEY},
             setup_allowed_hosts=["127.0.0.1"],
+            no_setup_cache=True,
         )
 
     assert "one of the set-up's secrets" in assert_verdict(task, "CHECKS_FAILED").error.message

@@ -5,7 +5,7 @@ import pytest
 from tests.integration.cluster.support import as_tenant
 from tests.integration.projects.forge import serving_git
 from tests.integration.setup_cache.support import FIX, INSTALL, Project, entries, output, uses
-from tests.support.stack import DONE, bash, call, workspace
+from tests.support.stack import DONE, another_agent, bash, call, workspace
 
 pytestmark = pytest.mark.slow
 
@@ -128,3 +128,16 @@ async def test_a_set_up_that_has_to_run_gets_the_downloads_and_nothing_else(stac
     result = task.result.checks[0]
     assert (result.before.output, result.after.output) == ("one two two\n", "one two three three\n")
     assert not unrelated.of("setup_cache")[0].downloads_reused
+
+
+async def test_a_cache_that_is_turned_on_in_mid_task_does_not_store_a_used_sandbox(stack, tmp_path):
+    async with another_agent(stack, tmp_path, WORKCELL_SETUP_CACHE_ENTRIES=0) as own:
+        task = Project(own).start(checks=["echo checking | tee ~/left; sleep 1"])
+        await task.until("tool_output", lambda piece: "checking" in piece.text)
+        await own.agent.kill()
+        del own.agent.environment["WORKCELL_SETUP_CACHE_ENTRIES"]
+        await own.agent.start()
+        task.reconnect()
+        await task.finish()
+
+    assert uses(task) == ["MISS DISABLED", "MISS NO_ENTRY"]
