@@ -29,7 +29,7 @@ from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 from workcell.errors import InvalidArgumentError
 
 # Raise it when the layer changes, so that no older derived image is taken for a current one.
-VERSION = 5
+VERSION = 6
 USER_ID = 1000
 USER_LABEL, HOME_LABEL = "workcell.user", "workcell.home"
 OWN_WORKDIR_LABEL = "workcell.own-workdir"
@@ -151,6 +151,9 @@ class _Layer:
         parent = posixpath.dirname(overlays.SKELETON)
         for path in (parent, overlays.SKELETON, *overlays.skeleton_folders(folders)):
             self._add_folder(path)
+        closed = tarfile.TarInfo(overlays.ROOTS_FOLDER[1:])
+        closed.type, closed.mode = tarfile.DIRTYPE, 0o700
+        self._archive.addfile(closed)
 
     def _take_over(self, path: str) -> None:
         """What the image has in this folder becomes the sandbox user's."""

@@ -33,6 +33,7 @@ from sandbox_service.drivers.docker.host import Host
 from sandbox_service.drivers.docker.images import Images
 from sandbox_service.drivers.docker.inspection import Inspector
 from sandbox_service.drivers.docker.layers import Layers
+from sandbox_service.drivers.docker.overlays import LAYER_MOUNT
 from sandbox_service.drivers.docker.saved_images import SavedImages, saved_name
 from sandbox_service.drivers.docker.toolbox import Toolbox
 from sandbox_service.drivers.docker.volumes import Volumes
@@ -332,6 +333,8 @@ class DockerDriver(Driver):
         await self._caches.note_use(toolbox.name, derived.name)
         writable = writable_folders(image, spec, derived.home)
         mounts = [toolbox.mount(), *await mounts_for(writable)]
+        if spec.run_as_root:  # Nothing can be hidden from it.
+            mounts = [each for each in mounts if each["Target"] != LAYER_MOUNT]
         if skips_networking := self._can_skip_networking and not spec.writable_root:
             mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
         # Commands get the image's values back.

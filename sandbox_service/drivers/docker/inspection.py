@@ -29,7 +29,7 @@ def for_helper(mounts: list[Mount]) -> dict[str, Mount]:
     """By the sandbox's folder. They are side by side, and reading leaves no access time."""
     moved = {}
     for mount in mounts:
-        if (folder := mount["Target"]) != overlays.SKELETON:
+        if (folder := mount["Target"]) not in (overlays.SKELETON, overlays.LAYER_MOUNT):
             moved[folder] = Mount(path_in_helper(folder), mount["Source"], read_only=True)
             moved[folder]["VolumeOptions"] = mount["VolumeOptions"]
     return moved

@@ -97,7 +97,7 @@ class Layers:
         ]
 
     async def remove(self, layer_id: str) -> bool:
-        """The engine doesn't know that forks need it, so their labels say."""
+        """The engine doesn't know that stopped forks need it, so their labels say."""
         api, name = self._engine.api, _name(layer_id)
         try:
             forks = await self._engine.call(api.volumes, {"label": f"{overlays.BASE_LABEL}={name}"})

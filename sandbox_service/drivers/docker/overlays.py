@@ -13,6 +13,10 @@ from pathlib import PurePosixPath
 from docker.types import DriverConfig, Mount
 
 SKELETON = "/.workcell/changes"
+# Mounting the layer tells the engine that it is in use, so that no prune takes it. Only root can
+# enter the folder above, or commands could read the files that their fork has deleted.
+ROOTS_FOLDER = "/.workcell/root-only"
+LAYER_MOUNT = f"{ROOTS_FOLDER}/layer"
 BASE_LABEL, FOLDERS_LABEL = "workcell.base", "workcell.folders"
 # Without these, renaming one of the layer's folders gives EXDEV, setting a file's time copies its
 # data, and a write through a hard link separates it from the file's other names.
@@ -52,6 +56,7 @@ def mounts(changes_path: str, labels: dict[str, str]) -> list[Mount]:
     own_labels = {key: labels[key] for key in labels.keys() - {BASE_LABEL, FOLDERS_LABEL}}
     # Read-only: the engine trusts these paths, so no command may turn one into a link.
     made = [Mount(SKELETON, name, read_only=True, labels=labels)]
+    made.append(Mount(LAYER_MOUNT, labels[BASE_LABEL], read_only=True, no_copy=True))
     for folder in json.loads(labels[FOLDERS_LABEL]):
         key = folder_key(folder)
         changes = f"{changes_path}/{key}"

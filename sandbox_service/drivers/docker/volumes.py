@@ -58,7 +58,7 @@ class Volumes:
             labels = volume["Labels"]
             if FOLDER_LABEL in labels:  # Even if it is empty now, the image must not fill it.
                 mounts.append(Mount(labels[FOLDER_LABEL], volume["Name"], no_copy=True))
-            elif overlays.BASE_LABEL in labels:
+            elif (layer := labels.get(overlays.BASE_LABEL)) and await self._exists(layer):
                 mounts += overlays.mounts(volume["Mountpoint"], labels)
         return mounts
 
@@ -116,6 +116,9 @@ class Volumes:
         except APIError as error:
             raise UnavailableError("ENGINE_UNAVAILABLE", explain(error)) from None
         return list(found["Volumes"] or [])
+
+    async def _exists(self, name: str) -> bool:
+        return bool(await self._engine.find(self._engine.api.inspect_volume, name))
 
     async def _remove(self, name: str) -> None:
         with suppress(NotFound):

@@ -4,6 +4,7 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from docker.errors import APIError
 
 from tests.integration.checkpoints.support import (
     checkpoint,
@@ -11,7 +12,9 @@ from tests.integration.checkpoints.support import (
     delete_checkpoint,
     fork,
     leftovers,
+    pause,
     peek,
+    resume,
     volumes_of,
 )
 from tests.support.sandboxes import MIB, Box, Stub, collect, create, private_service, refused
@@ -150,10 +153,18 @@ async def test_it_expires_unless_sandboxes_start_from_it(with_overlays, stub):
     assert [each.id for each in await checkpoints(stub)] == [kept.id]
 
 
-async def test_one_whose_volume_was_pruned_is_not_found(stub, engine):
+async def test_a_prune_spares_a_running_forks_files_and_is_otherwise_reported(stub, engine):
     async with await create(stub) as box:
+        await box.output("echo secret >taken-back")
         made = await checkpoint(box)
-    engine.api.remove_volume(f"workcell-layer-{made.id}")
+    async with await fork(stub, made) as child:
+        with pytest.raises(APIError, match="in use"):
+            engine.api.remove_volume(f"workcell-layer-{made.id}")
+        assert await child.output("rm taken-back; find / -name taken-back -type f 2>&-; true") == ""
+        await pause(child)
+        engine.api.remove_volume(f"workcell-layer-{made.id}")
+        with refused("FAILED_PRECONDITION", "FILES_LOST"):
+            await resume(child)
     with refused("NOT_FOUND", "CHECKPOINT_NOT_FOUND"):
         await fork(stub, made)
     assert await checkpoints(stub) == []

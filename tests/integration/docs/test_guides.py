@@ -64,6 +64,7 @@ RUN_ELSEWHERE = {
     "http": "frontends/test_recipes.py",
     "sandbox": "frontends/test_recipes.py",
     "inspect": "inspect/test_evals.py",
+    "checkpoints": "checkpoints/test_guide.py",
     "code": "code/test_guide.py",
     "previews": "previews/test_guide.py",
     "images": "projects/test_installs.py",
