@@ -26,8 +26,6 @@ from workcell.sandbox import v1 as sandbox_pb
 T = TypeVar("T")
 
 DEFAULT_COMMAND_LIMIT = Duration(seconds=15 * 60)
-# In case no janitor ever comes for it.
-LEASED_CHECKPOINT_TTL = Duration(seconds=24 * 3600)
 MAX_TRIES = 3
 FULL_RETRY_SECONDS = 1.0
 
@@ -115,9 +113,7 @@ class Provisioner:
         """It lasts no longer than the task, and is refused if a process runs there."""
         claim = self._journal.claim
         request = sandbox_pb.CreateCheckpointRequest(
-            request_id=f"{claim.task_id}-{sandbox.ref.id}",
-            ttl=LEASED_CHECKPOINT_TTL,
-            require_no_processes=True,
+            request_id=f"{claim.task_id}-{sandbox.ref.id}", require_no_processes=True
         )
         return await self._to_the_end(self._sandboxes.leased_checkpoint(claim, sandbox, request))
 
