@@ -3,7 +3,7 @@
 It takes one request on each connection, as a line of JSON, and answers with events. An event is a
 line with its kind and the sizes of its fields, and then the fields in UTF-8. The process outlives a
 restart or an upgrade of the service, so a key or a kind keeps its meaning. The image chooses the
-Python, so this must run on 3.8.
+Python, so this must run on 3.8. It is one file, because the service sends it to `python -`.
 """
 
 from __future__ import annotations
