@@ -149,7 +149,7 @@ class Driver(Protocol):
     async def is_running(self, sandbox_id: str) -> bool: ...
 
     async def was_killed(self, sandbox_id: str) -> bool:
-        """Whether somebody had the engine end it. False in doubt, and for a shutdown."""
+        """Whether somebody had the engine end it. False in doubt, and if the engine chose to."""
 
     async def host_networks(self) -> list[IPv4Network | IPv6Network]:
         """The addresses of the machine that runs the containers, which the gate must refuse."""

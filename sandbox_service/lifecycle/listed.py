@@ -195,7 +195,7 @@ class ListedSandbox:
     async def _lost(self, ended: SandboxEndedError) -> None:
         sandbox, driver = self.sandbox, self._services.driver
         # Whoever kills a container on purpose means to be rid of it.
-        if ended.has_stopped and await sandbox.insist(partial(driver.was_killed, self.id)):
+        if ended.may_be_killed and await sandbox.insist(partial(driver.was_killed, self.id)):
             return
         if pause := await sandbox.insist(partial(self._salvage, ended)):
             self._stop(sandbox, pause)

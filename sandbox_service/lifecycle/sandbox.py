@@ -42,12 +42,12 @@ class SandboxEndedError(Exception):
         self,
         fate: str,
         *,
-        has_stopped: bool = False,
+        may_be_killed: bool = False,
         has_expired: bool = False,
         is_forfeit: bool = False,
     ) -> None:
         super().__init__(fate)
-        self.has_stopped = has_stopped  # Its container had, before the service gave it up.
+        self.may_be_killed = may_be_killed  # Its container stopped while the engine ran on.
         self.has_expired = has_expired  # By the service's clock, with its guest still running.
         self.is_forfeit = is_forfeit  # Its guest can't be trusted, so nothing of it is kept.
 
@@ -310,12 +310,12 @@ class LiveSandbox:
 
     async def _reconnect(self) -> None:
         """The end of a connection doesn't say whether the guest died or the engine went away."""
-        deadline = time.monotonic() + ANSWER_SECONDS
+        deadline, had_outage = time.monotonic() + ANSWER_SECONDS, False
         while time.monotonic() < deadline:
             try:
                 if not await self._driver.is_running(self.id):
                     raise SandboxEndedError(
-                        "has expired, or its container has stopped", has_stopped=True
+                        "has expired, or its container has stopped", may_be_killed=not had_outage
                     )
                 await self._driver.connect(self.id, channel := Channel(is_new=False))
                 with suppress(TimeoutError):
@@ -330,7 +330,7 @@ class LiveSandbox:
                     return
             except UnavailableError as error:
                 self._channel.fail(error)
-                deadline = time.monotonic() + ANSWER_SECONDS
+                deadline, had_outage = time.monotonic() + ANSWER_SECONDS, True
             await asyncio.sleep(RECONNECT_SECONDS)
         raise SandboxEndedError("stopped answering")
 

@@ -247,7 +247,9 @@ class DockerDriver(Driver):
         return bool(found and found["State"]["Running"])
 
     async def was_killed(self, sandbox_id: str) -> bool:
-        ask = partial(self._engine.recent_actions, NAME_PREFIX + sandbox_id, ["start", "kill"])
+        """An engine kills too, as it shuts down or starts after a crash, but then logs a stop."""
+        actions = ["start", "kill", "stop"]
+        ask = partial(self._engine.recent_actions, NAME_PREFIX + sandbox_id, actions)
         try:
             return (await self._engine.call(ask))[-1:] == ["kill"]
         except APIError:  # A proxy in front of the engine may not allow it.

@@ -24,7 +24,17 @@ from tests.integration.checkpoints.support import (
     start_again,
     volumes_of,
 )
-from tests.support.sandboxes import MIB, Box, Stub, containers_of, create, has_stopped, refused
+from tests.support.engine_relay import EngineRelay
+from tests.support.sandboxes import (
+    MIB,
+    Box,
+    Stub,
+    containers_of,
+    create,
+    has_stopped,
+    private_service,
+    refused,
+)
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
 from workcell.sandbox import v1 as pb
 
@@ -170,6 +180,27 @@ async def test_a_reboot_pauses_what_was_running_and_an_upgrade_harms_nothing(
         await asyncio.gather(*(box.delete() for box in [*files.values(), child]))
         await eventually(lambda: not leftovers(service))
         toolbox.remove()
+
+
+async def test_a_container_that_is_killed_while_the_engine_is_away_keeps_its_files(
+    tmp_path_factory, engine
+):
+    """So does an engine that starts after a crash, to those that it finds running."""
+    folder = tmp_path_factory.mktemp("relay")
+    await (relay := EngineRelay(folder / "sock", engine)).start()
+    async with private_service(folder, DOCKER_HOST=f"unix://{relay.path}") as (_, stub):
+        box = await create(stub)
+        running = box.exec("echo kept >file; echo; sleep 300")
+        await running.read()
+        relay.stop()
+        with refused("UNAVAILABLE"):
+            await running.read()
+        engine.api.kill(f"workcell-{box.id}")
+        await relay.start()
+        await eventually(partial(is_paused, box))
+        await resume(box)
+        assert await box.output("cat file") == "kept\n"
+    relay.stop()
 
 
 async def test_a_paused_one_expires_and_says_so_if_its_files_were_pruned(tmp_path, engine):

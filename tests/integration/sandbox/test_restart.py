@@ -4,12 +4,13 @@ import asyncio
 import hashlib
 import json
 import sys
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
 import grpc
 import pytest
 
+from tests.support.engine_relay import EngineRelay
 from tests.support.sandboxes import (
     MIB,
     Box,
@@ -106,33 +107,6 @@ async def test_an_ephemeral_service_clears_up_after_itself_and_the_dead_alone(tm
             assert await following.process.wait() == 0
         assert containers_of(dead) == containers_of(following) == []
         assert await bystander.output("echo ok") == "ok\n"
-
-
-class EngineRelay:
-    """A socket in front of the engine, which can go away while the engine runs on."""
-
-    def __init__(self, path, engine):
-        self.path = path
-        self._target = engine.api.get_adapter(engine.api.base_url).socket_path
-        self._writers = []
-
-    async def start(self):
-        self._server = await asyncio.start_unix_server(self._relay, self.path)
-
-    def stop(self):
-        self._server.close()
-        for writer in self._writers:
-            writer.close()
-
-    async def _relay(self, reader, writer):
-        far_reader, far_writer = await asyncio.open_unix_connection(self._target)
-        self._writers += [writer, far_writer]
-        await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
-
-    async def _copy(self, reader, writer):
-        with suppress(OSError), closing(writer):
-            while data := await reader.read(MIB):
-                writer.write(data)
 
 
 async def test_an_engine_named_by_a_context_may_be_away_for_a_while(tmp_path_factory, engine):
