@@ -94,7 +94,7 @@ async def test_a_task_whose_setup_cache_is_on_a_dead_machine_moves_and_runs_it_a
     project = Project(None)
     task, worker, _ = await under_way(
         cluster,
-        [FIX, bash(GATED), DONE, DONE],
+        [FIX, bash(GATED), bash("true"), DONE],
         workspace=workspace(project.files),
         setup=[project.setup],
         checks=[CHECK],

@@ -12,6 +12,7 @@ _FOLDERS = (
     *(".cache/pip/http*", ".cache/pdm/http", ".cache/pypoetry/artifacts", ".cache/pypoetry/cache"),
     *(".cache/uv/simple-v*", ".cache/uv/wheels-v*/pypi", ".cache/uv/wheels-v*/index"),
     *(".npm/_cacache", ".cache/pnpm-store", ".local/share/pnpm/store"),
+    *(".cache/pnpm/metadata*", ".cache/pnpm/v*/metadata*"),
     *(".cache/yarn/v*/npm-*", ".yarn/berry/cache"),
     "go/pkg/mod/cache/download",
     *(".cargo/registry/cache", ".cargo/registry/index", ".cargo/git/db"),
