@@ -1,13 +1,19 @@
 """Creates, reaches and deletes sandboxes, at whichever sandbox service each is placed."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Protocol
 
 from agent_service.settings import AgentSettings
 from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxLeases, SandboxRef
 from agent_service.workspace.sandbox_client import SandboxHandle
-from agent_service.workspace.sandbox_connection import Confirm, Link, SandboxService
+from agent_service.workspace.sandbox_connection import (
+    Confirm,
+    Link,
+    SandboxLostError,
+    SandboxService,
+)
 from workcell import errors
 from workcell._server.auth import TENANT_HEADER
 from workcell.sandbox import v1 as sandbox_pb
@@ -90,11 +96,10 @@ class SandboxClients:
             pending = SandboxRef(PENDING + request.request_id, address)
             await self.leases.acquire(claim, pending)
             try:
-                reply = await service.call(service.link.stub.CreateSandbox, request)
+                created = SandboxRef(await _create_running(service, request), address)
             except _REFUSALS:
                 await self.leases.drop(claim, pending)
                 raise
-            created = SandboxRef(reply.sandbox.id, address)
             await self.leases.acquire(claim, created, replacing=pending)
             return created
 
@@ -137,3 +142,16 @@ class SandboxClients:
                 if PENDING + sandbox.request_id == pending.id:
                     return str(sandbox.id)
         return ""
+
+
+async def _create_running(service: SandboxService, request: sandbox_pb.CreateSandboxRequest) -> str:
+    """A repeat after a reboot finds its sandbox paused, with some command cut short in it."""
+    stub = service.link.stub
+    sandbox = (await service.call(stub.CreateSandbox, request)).sandbox
+    if sandbox.state == sandbox_pb.SANDBOX_STATE_PAUSED:
+        with suppress(SandboxLostError):
+            await service.call(
+                stub.DeleteSandbox, sandbox_pb.DeleteSandboxRequest(sandbox_id=sandbox.id)
+            )
+        sandbox = (await service.call(stub.CreateSandbox, request)).sandbox
+    return sandbox.id

@@ -11,7 +11,7 @@ import grpc
 
 from tests.chaos.branches import branched_request, judge_branches, leased_checkpoints
 from tests.support.services import eventually
-from tests.support.stack import DONE, Task, bash, call, containers_of, workspace
+from tests.support.stack import DONE, Task, bash, call, containers_of, volumes_of, workspace
 from workcell.agent import v1 as pb
 
 STEPS = 4
@@ -78,6 +78,9 @@ class Workload:
             self.tally.leaked = []
             for stack in stacks:
                 self.tally.leaked += await containers_of(stack.sandbox.data_dir)
+                volumes = await volumes_of(stack.sandbox.data_dir)
+                # The setup cache's checkpoints are meant to stay.
+                self.tally.leaked += [name for name in volumes if "-layer-" not in name]
                 self.tally.leaked += await leased_checkpoints(stack)
             return not self.tally.leaked
 

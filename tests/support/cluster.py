@@ -9,7 +9,7 @@ import psycopg
 
 from tests.support.servers import sql
 from tests.support.services import AUTH, ServiceProcess
-from tests.support.stack import Stack, agent_process, containers_of, docker
+from tests.support.stack import Stack, agent_process, remove_from_engine
 from workcell.agent import v1 as pb
 from workcell.testing import ScriptedModel
 
@@ -101,12 +101,8 @@ def frozen(*services):
 async def running_cluster(postgres, temporal, folder, size=2, **variables):
     variables = cluster_variables(postgres.new_database(), temporal) | variables
 
-    async def remove_containers(data_dir):
-        if left := await containers_of(data_dir):
-            await docker("rm", "--force", "--volumes", *left)
-
     async def start_replica(data_dir):
-        ending.push_async_callback(remove_containers, data_dir)
+        ending.push_async_callback(remove_from_engine, data_dir)
         sidecar = ServiceProcess("sandbox_service", data_dir, WORKCELL_POOL_SIZE=0)
         await ending.enter_async_context(sidecar)
         agent = agent_process(model, sidecar, data_dir, **variables)

@@ -199,9 +199,7 @@ async def running_stack(data_dir, sandbox_variables=None, **variables):
                 finally:
                     await stack.close()
         finally:
-            # Claimed sandboxes outlive their service.
-            if left := await containers_of(data_dir):
-                await docker("rm", "--force", "--volumes", *left)
+            await remove_from_engine(data_dir)
 
 
 async def docker(*arguments):
@@ -212,6 +210,19 @@ async def docker(*arguments):
 async def containers_of(data_dir):
     label = f"label=workcell.data-dir={Path(data_dir).resolve()}"  # noqa: ASYNC240
     return (await docker("ps", "--all", "--quiet", "--filter", label)).split()
+
+
+async def volumes_of(data_dir):
+    label = f"label=workcell.data-dir={Path(data_dir).resolve()}"  # noqa: ASYNC240
+    return (await docker("volume", "ls", "--quiet", "--filter", label)).split()
+
+
+async def remove_from_engine(data_dir):
+    """Claimed sandboxes and checkpoints outlive their service."""
+    if left := await containers_of(data_dir):
+        await docker("rm", "--force", "--volumes", *left)
+    if left := await volumes_of(data_dir):
+        await docker("volume", "rm", "--force", *left)
 
 
 async def refusal(awaitable):
