@@ -133,7 +133,7 @@ async def _serve(
                 TasksApi(services, admission, dispatcher),
                 StorageApi(store, settings.max_upload_bytes, services.masker),
                 models_api,
-                CommandsApi(sandboxes),
+                CommandsApi(relay),
                 ScopedTokensApi(authenticator, store.tasks, relay),
                 DetectionApi(store.artifacts, sandboxes, janitor),
             ],

@@ -39,10 +39,13 @@ class DetectionApi:
             request_id=f"detect-{uuid.uuid4().hex}", spec=request.sandbox
         )
         creation.spec.ttl.CopyFrom(SANDBOX_TTL)
-        service = self._sandboxes.service(caller.tenant)
+        address = ""
+        if creation.spec.checkpoint_id:
+            address = await self._sandboxes.locator.address_for(caller.tenant, creation)
+        service = self._sandboxes.service(caller.tenant, address)
         create = partial(service.call, service.link.stub.CreateSandbox, creation)
         created = await with_room(create, self._janitor, WAIT_FOR_ROOM_SECONDS)
-        sandbox = self._sandboxes.sandbox(caller.tenant, SandboxRef(created.sandbox.id, ""))
+        sandbox = self._sandboxes.sandbox(caller.tenant, SandboxRef(created.sandbox.id, address))
         try:
             upload = sandbox_pb.UploadArchiveRequest(unwrap=True, operation_id="workspace")
             await sandbox.upload_archive(upload, archive)

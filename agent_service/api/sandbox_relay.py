@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 
-from agent_service.api.sandbox_locator import LISTS, SandboxLocator, relayed_error
+from agent_service.workspace.sandbox_locator import LISTS, relayed_error
 from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._server.auth import Caller
 from workcell.errors import InvalidArgumentError, UnavailableError
@@ -25,7 +25,7 @@ class SandboxRelay:
 
     def __init__(self, sandboxes: SandboxClients) -> None:
         self._sandboxes = sandboxes
-        self._locator = SandboxLocator(sandboxes)
+        self._locator = sandboxes.locator
 
     def handler(self, method: MethodDescriptor) -> Any:
         if method.name in LISTS:

@@ -13,7 +13,9 @@ from agent_service.workspace.sandbox_connection import (
     Link,
     SandboxLostError,
     SandboxService,
+    SidecarSilentError,
 )
+from agent_service.workspace.sandbox_locator import SandboxLocator
 from workcell import errors
 from workcell._server.auth import TENANT_HEADER
 from workcell.sandbox import v1 as sandbox_pb
@@ -70,7 +72,7 @@ class SandboxClients:
     ) -> None:
         self.leases = leases
         self.own_address = placement.own_address
-        self.addresses = placement.addresses
+        self.locator = SandboxLocator(self.own_address, placement.addresses, self.service)
         self.timeout_seconds = settings.sandbox_patience_seconds
         self._placement = placement
         self._token = settings.sandbox_service_token()
@@ -103,7 +105,14 @@ class SandboxClients:
             await self.leases.acquire(claim, created, replacing=pending)
             return created
 
-        return await self._placement.place(claim, create_at)
+        try:
+            return await self._placement.place(claim, create_at)
+        except errors.NotFoundError:
+            # In a cluster, a checkpoint that the caller names may be at any other service.
+            if request.spec.checkpoint_id and self.own_address:
+                with suppress(errors.UnavailableError, SidecarSilentError):
+                    return await create_at(await self.locator.address_for(claim.tenant, request))
+            raise
 
     async def leased_checkpoint(
         self, claim: TaskClaim, sandbox: SandboxHandle, request: sandbox_pb.CreateCheckpointRequest

@@ -52,6 +52,22 @@ async def test_any_replica_reaches_every_sidecars_sandboxes(cluster, clients):
             await one.connect(checkpoint.sandbox_id)
 
 
+async def test_tasks_and_commands_start_from_any_sidecars_checkpoint(cluster, clients):
+    replica = cluster.replicas[0]
+    for sidecar in clients[2:]:
+        async with sidecar.sandbox() as sandbox:
+            await sandbox.write_file("/tmp/note", "saved", allow_outside_workspace=True)
+            spec = {"checkpoint_id": (await sandbox.checkpoint()).id}
+        task = await replica.run([bash("cat /tmp/note"), DONE], sandbox=spec)
+        async with workcell.Client(replica.agent.address, token=TOKEN) as client:
+            pieces = [each async for each in client.run_command("cat /tmp/note", sandbox=spec)]
+        await sidecar.delete_checkpoint(spec["checkpoint_id"])
+
+        assert (
+            task.assert_succeeded().result.trace[0].output == pieces[0].stdout.decode() == "saved"
+        )
+
+
 async def test_a_repeated_request_finds_its_sandbox_wherever_that_is(clients):
     one, two, *sidecars = clients
     request_id = uuid.uuid4().hex

@@ -136,7 +136,8 @@ async def test_a_later_message_cannot_name_another_sandbox(frontend, http, box):
 
 
 async def test_it_reads_the_patch_but_no_upload_and_no_secret(frontend, http):
-    upload = (await http.post("/artifacts", content=tar_of(FILES))).json()["artifact_id"]
+    archive = tar_of({name: text.encode() for name, text in FILES.items()})
+    upload = (await http.post("/artifacts", content=archive)).json()["artifact_id"]
     plain = await frontend.start(FIX, workspace={"artifact_id": upload})
     leak = [bash("printf %s%s hunter2 -hunter3 >key"), DONE]
     leaky = await frontend.start(leak, secrets=["hunter2-hunter3"])

@@ -25,7 +25,8 @@ from tests.integration.tenants.walk import (
     walk_rpcs,
 )
 from tests.support.sandboxes import Box, create
-from tests.support.stack import DONE, call, together
+from tests.support.stack import DONE, bash, call, together
+from workcell.sandbox import v1 as sandbox_pb
 
 NEEDS_A_CLUSTER = dict.fromkeys(
     ("CreateSchedule", "ListSchedules", "DeleteSchedule"), "FAILED_PRECONDITION"
@@ -171,6 +172,16 @@ async def test_a_task_cannot_read_another_tenants_artifact_or_memory(owner, stra
 
     assert PRIVATE in own.of("tool_result")[-1].output + own.of("tool_result")[0].output
     assert PRIVATE not in other.told
+
+
+async def test_a_task_cannot_start_from_another_tenants_checkpoint(owner, stranger):
+    async with await create(owner.sandboxes) as box:
+        saving = sandbox_pb.CreateCheckpointRequest(sandbox_id=box.id)
+        spec = {"checkpoint_id": (await owner.sandboxes.CreateCheckpoint(saving)).checkpoint.id}
+
+    (await owner.agent.run([bash("true"), DONE], sandbox=spec)).assert_succeeded()
+    other = await stranger.agent.run([bash("true"), DONE], sandbox=spec)
+    assert other.result.error.reason == "CHECKPOINT_NOT_FOUND"
 
 
 async def test_request_ids_are_each_tenants_own(owner, stranger):

@@ -6,13 +6,12 @@ The services themselves are asked, so no record of a sandbox's place can be lost
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 
-from agent_service.workspace.sandbox_connection import SidecarSilentError
-from agent_service.workspace.sandbox_services import SandboxClients
+from agent_service.workspace.sandbox_connection import SandboxService, SidecarSilentError
 from workcell._common.retries import is_outage
 from workcell._server.auth import Caller
 from workcell._server.paging import Page
@@ -57,21 +56,29 @@ def _out_of_reach() -> UnavailableError:
 
 
 class SandboxLocator:
-    def __init__(self, sandboxes: SandboxClients) -> None:
-        self._sandboxes = sandboxes
+    def __init__(
+        self,
+        own_address: str,
+        addresses: Callable[[], Awaitable[list[str]]],
+        service: Callable[[str, str], SandboxService],
+    ) -> None:
+        """`service` takes a tenant and an address."""
+        self._own_address = own_address
+        self._addresses = addresses
+        self._service = service
         self._places: dict[tuple[str, str], str] = {}
 
     async def address_for(self, tenant: str, request: Any) -> str:
         """If no service has what the request names, any one of them can say so."""
         if (key := (tenant, _named_id(request))) in self._places:
             return self._places[key]
-        addresses = await self._sandboxes.addresses()
+        addresses = await self._addresses()
         if len(addresses) == 1:
             return addresses[0]
-        if not key[1]:
+        if not key[1] and isinstance(request, pb.CreateSandboxRequest):
             return await self._choose(tenant, request, addresses)
-        if not (address := await self._find(tenant, request, addresses)):
-            return addresses[0]
+        if not (key[1] and (address := await self._find(tenant, request, addresses))):
+            return self._own_address if self._own_address in addresses else addresses[0]
         if len(self._places) >= MAX_REMEMBERED:
             del self._places[next(iter(self._places))]
         self._places[key] = address
@@ -84,7 +91,7 @@ class SandboxLocator:
         """It fails while a service is silent, or its sandboxes would seem to have ended."""
         field, key = LISTS[method]
         page: Page[Any] = Page(request, DEFAULT_PAGE_SIZE, reason="BAD_PAGE_SIZE")
-        addresses = await self._sandboxes.addresses()
+        addresses = await self._addresses()
         walks = (self._walk(caller.tenant, address, method, request) for address in addresses)
         for item in sorted(
             (item for each in await asyncio.gather(*walks) for item in each), key=key
@@ -151,7 +158,7 @@ class SandboxLocator:
             request.page_token = page.next_page_token
 
     async def _ask(self, tenant: str, address: str, method: str, request: Any) -> Any:
-        service = self._sandboxes.service(tenant, address)
+        service = self._service(tenant, address)
         try:
             async with service.link.watched():
                 return await getattr(service.link.stub, method)(request, metadata=service.metadata)
