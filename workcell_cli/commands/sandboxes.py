@@ -50,7 +50,8 @@ def main(argv: list[str]) -> int:
     parser.add_server("either service (this machine's)")
     end = argv.index("--") if "--" in argv and action in (_exec, _shell) else len(argv)
     options = parser.parse_intermixed_args(argv[:end])
-    options.command = argv[end + 1 :]
+    if end < len(argv):
+        options.command += argv[end + 1 :]
 
     async def act(_: object) -> int:
         async with sandbox_client(options) as client:
@@ -327,6 +328,7 @@ def _add_id(parser: Parser) -> None:
 
 def _add_command_options(parser: Parser) -> None:
     _add_id(parser)
+    parser.add_argument("command", nargs="*", default=[], help=argparse.SUPPRESS)
     parser.add_argument("--cwd", metavar="PATH", help="the working folder (the workspace)")
     parser.add_pairs("-e", "--env", help="a variable")
     parser.add_argument("--user", help="run as this user, in a sandbox made with --root")

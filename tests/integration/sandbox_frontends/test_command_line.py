@@ -119,6 +119,7 @@ async def test_a_commands_input_output_and_code_are_its_own(sandboxes, box):
     data = bytes(range(256)) * 10_000
     ended = await sandboxes("exec", id_of(box), "-e", "A=7", "--", "cat; exit $A", stdin=data)
     assert (ended.code, ended.output == data) == (7, True)
+    assert (await sandboxes("exec", id_of(box), "echo", "plain")).out == "plain\n"
 
 
 async def test_an_interrupt_kills_the_command(line, options, http, box):
