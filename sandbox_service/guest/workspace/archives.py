@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any, BinaryIO
 from ..frames import RpcError
 from ..layout import DRAFT_PREFIX, STATE
 from .context import CHUNK_BYTES, Context, Json, open_folder, resolve, shown
-from .files import copy, open_regular
+from .files import copy, keep_owner, open_regular
 
 if TYPE_CHECKING:
     from workcell.sandbox import v1 as pb
@@ -66,6 +66,7 @@ def upload_archive(request: "pb.UploadArchiveRequest", context: Context) -> Json
                     unpacked.add(member)
             top = unpacked.lone_folder() if request.unwrap else None
             for old, new in list(_moves(top or draft, folder)):
+                keep_owner(old, new)
                 os.rename(old, new)
     return {"files": len(unpacked.sizes), "size_bytes": sum(unpacked.sizes.values())}
 

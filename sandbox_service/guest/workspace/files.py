@@ -138,6 +138,7 @@ def replacing(real: str, mode: int | None = None) -> Iterator[BinaryIO]:
                 yield file
                 os.fchmod(descriptor, kept_mode if mode is None else mode)
             postdate(f"{parent}/{draft}", real)
+            keep_owner(f"{parent}/{draft}", real)
             os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             os.unlink(draft, dir_fd=folder)
@@ -158,6 +159,13 @@ def postdate(draft: str | bytes, replaced: str | bytes) -> None:
         # Only if it must be, since `make` warns of a time in the future.
         if new.st_size == old.st_size and new[stat.ST_MTIME] < later:
             os.utime(draft, (later, later), follow_symlinks=False)
+
+
+def keep_owner(draft: str | bytes, replaced: str | bytes) -> None:
+    """Or what root replaces would be lost to its user. Only root may give a file away."""
+    with suppress(OSError):
+        old = os.lstat(replaced)
+        os.chown(draft, old.st_uid, old.st_gid, follow_symlinks=False)
 
 
 def _require_regular(real: str, status: os.stat_result) -> None:

@@ -14,7 +14,7 @@ from ..frames import DIFF_HEADER, RpcError
 from ..layout import DRAFT_PREFIX, STATE, WORKSPACE
 from .context import CHUNK_BYTES, Context, Json, lock, shown
 from .excluded_edits import version_for_disk
-from .files import copy, postdate
+from .files import copy, keep_owner, postdate
 from .objects import ObjectWriter
 from .programs import Program, ProgramError, git
 from .snapshots import EXECUTABLE, FILE, SYMLINK, History, record
@@ -167,6 +167,7 @@ def _check_out(changes: list[Change]) -> None:
             _remove_obstacle(top, change.path)
             draft, target = f"{drafts}/{number}", os.path.join(top, change.path)
             postdate(draft, target)
+            keep_owner(draft, target)
             os.rename(draft, target)
 
 

@@ -7,7 +7,8 @@ import pytest
 from sandbox_service.drivers.docker.images import MAX_WORKDIR_IMAGES
 from tests.support.images import BUILD_LABEL
 from tests.support.sandboxes import MIB, create, has_stopped, private_service, refused
-from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE
+from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN
+from workcell import SandboxClient
 
 ROOT = {"run_as_root": True, "writable_root": True}
 WITH_DEV = f"""FROM {DEBIAN_IMAGE}
@@ -22,10 +23,15 @@ RUN cd /root && mkdir -p conda/bin .ssh && printf '#!/bin/sh\\necho conda' >cond
 
 
 @pytest.fixture(scope="module")
-async def stub(tmp_path_factory):
+async def served(tmp_path_factory):
     allowed = {"WORKCELL_ALLOW_ROOT": 1, "WORKCELL_ALLOW_WRITABLE_ROOT": 1}
-    async with private_service(tmp_path_factory.mktemp("images"), **allowed) as (_, stub):
-        yield stub
+    async with private_service(tmp_path_factory.mktemp("images"), **allowed) as both:
+        yield both
+
+
+@pytest.fixture(scope="module")
+def stub(served):
+    return served[1]
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +128,27 @@ async def test_an_images_volumes_keep_their_files_and_can_be_written(stub, build
 async def test_root_can_change_owners_and_users(as_root):
     script = "echo ~; touch f; chown dev f; chmod 600 f; cat f; su dev -c 'whoami; echo a >f'"
     assert await as_root.output(script) == "/root\ndev\n"
+
+
+async def test_a_file_that_root_replaces_keeps_its_owner(served, tmp_path):
+    (tmp_path / "unpacked").write_text("new")
+    async with (
+        SandboxClient(served[0].address, token=TOKEN) as client,
+        client.sandbox(**ROOT) as box,
+    ):
+        await box.write_file("patched", "old")
+        base = (await box.snapshot()).snapshot_id
+        await box.write_file("patched", "new")
+        patch = await box.diff(base)
+        await box.run("printf old | tee edited patched unpacked written; chown 7:8 *")
+
+        await box.apply_patch(base, patch)
+        await box.edit_file("edited", {"old_string": "old", "new_string": "new"})
+        await box.upload(tmp_path)
+        await box.write_file("written", "new")
+
+        seen = await box.run("cat *; stat -c %u:%g *")
+        assert seen.stdout == b"new" * 4 + b"7:8\n" * 4
 
 
 @pytest.mark.parametrize(
