@@ -50,6 +50,8 @@ class ModelInfo:
 class ModelCatalog:
     def __init__(self, base_url: str, connections: Connections, settings: ModelSettings) -> None:
         self.listed: dict[str, ModelInfo] = {}
+        self.has_answered = False
+        """The endpoint has given its list, or said that it has none."""
         self.is_openrouter = httpx.URL(base_url).host == "openrouter.ai"
         self._base_url, self._connections = base_url, connections
         self._windows, self._prices = settings.windows(), settings.prices()
@@ -147,11 +149,12 @@ class ModelCatalog:
             ):
                 body = await response.read(MAX_LISTING_BYTES)
             if response.status_code != 200:
+                self.has_answered |= response.status_code == 404
                 raise ValueError(f"HTTP {response.status_code}")
             entries = (await asyncio.to_thread(json.loads, body))["data"]
             self.listed = {entry["id"]: _read_entry(entry) for entry in entries}
             self.is_openrouter |= any("canonical_slug" in entry for entry in entries)
-            self._current = bool(entries)
+            self._current, self.has_answered = bool(entries), True
             self._reported_windows.clear()
         except (httpx.HTTPError, OSError, ValueError, LookupError, TypeError, AttributeError) as e:
             log.info("model_list_unavailable", url=self._base_url, error=repr(e))

@@ -85,6 +85,10 @@ class Models:
             for candidate in filter(None, self._candidates(request))
         ]
 
+    def awaits_prices(self, request: ModelRequest) -> bool:
+        candidates = filter(None, self._candidates(request))
+        return not all(candidate.endpoint.catalog.has_answered for candidate in candidates)
+
     async def input_limit(self, request: ModelRequest) -> int:
         """The prompt tokens that fit the model that would answer now, with room for its reply."""
         primary, fallback = self._candidates(request)

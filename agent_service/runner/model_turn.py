@@ -126,9 +126,11 @@ async def _fit_and_ask(
 
 async def _require_price(run: Run, request: ModelRequest) -> None:
     """The default models were priced when the task was admitted, but may have changed since."""
-    is_uncounted = run.state.spending.total.cost_usd is None
-    has_limit = run.request.budget.HasField("max_cost_usd")
-    if is_uncounted and has_limit and not await run.services.models.priced(request):
+    models = run.services.models
+    if not run.request.budget.HasField("max_cost_usd") or await models.priced(request):
+        return
+    # After a restart the list of prices may be late, and the reply may state its own cost.
+    if run.state.spending.total.cost_usd is None or not models.awaits_prices(request):
         raise TaskFailedError(
             "PRICE_UNKNOWN",
             "The price of this task's models is no longer known, so max_cost_usd can't be "

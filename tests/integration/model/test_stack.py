@@ -85,6 +85,14 @@ async def test_a_budget_needs_the_price_of_both_models(connect, models):
     assert await (await connect(model_prices=[f"{unpriced}=0/0"])).priced(request(model=unpriced))
 
 
+@pytest.mark.parametrize(("status", "is_awaited"), [(503, True), (404, False)])
+async def test_a_list_that_is_down_may_yet_bring_prices(server, connect, status, is_awaited):
+    server.routes["GET /models"] = lambda exchange: exchange.reply(status, {})
+    models = await connect()
+    assert not await models.priced(request())
+    assert models.awaits_prices(request()) == is_awaited
+
+
 async def test_the_bundled_table_goes_by_the_providers_url(monkeypatch):
     monkeypatch.setattr("agent_service.model.catalog.ModelCatalog._refresh", lambda self: None)
 

@@ -143,6 +143,7 @@ async def test_a_cost_limit_does_not_lapse_when_the_new_model_has_no_price(agent
     pause.go.set()
 
     assert (await task.finish()).result.error.reason == "PRICE_UNKNOWN"
+    assert answered_by(task) == [PRIMARY]
 
 
 @pytest.mark.parametrize(
