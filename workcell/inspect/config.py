@@ -10,6 +10,17 @@ from workcell.errors import ConfigurationError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
 
 CONFIG_FILE = "workcell.json"
+# Claimed only to be refused. Inspect would otherwise drop them, and score an eval that needs its
+# own image on the default one.
+DOCKER_FILES = [
+    *("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"),
+    "Dockerfile",
+]
+_CURE = (
+    "The workcell sandbox is one container, and reads no Dockerfile or compose file. Name a built "
+    f'image in a {CONFIG_FILE} beside the task, as in {{"image": "python:3.13"}}, or write {{}} '
+    "there for the default one."
+)
 
 
 class WorkcellConfig(BaseModel):
@@ -57,9 +68,7 @@ def read_config(given: BaseModel | str | None) -> WorkcellConfig:
     if given is None or isinstance(given, WorkcellConfig):
         return given or WorkcellConfig()
     if not isinstance(given, str):
-        raise ConfigurationError(
-            f"The workcell sandbox takes a WorkcellConfig, and not a {type(given).__name__}."
-        )
+        raise ConfigurationError(f"A {type(given).__name__} is no WorkcellConfig. {_CURE}")
     try:
         return WorkcellConfig.model_validate_json(Path(given).read_text(encoding="utf-8-sig"))
     except ValidationError as error:
@@ -67,7 +76,4 @@ def read_config(given: BaseModel | str | None) -> WorkcellConfig:
         cause = ": ".join([*map(str, problem["loc"]), problem["msg"]])
     except (OSError, UnicodeDecodeError) as error:
         cause = str(error)
-    raise ConfigurationError(
-        f'The workcell sandbox takes a JSON file such as {{"image": "python:3.13"}}, and no '
-        f"Dockerfile or compose file. {given}: {cause}."
-    )
+    raise ConfigurationError(f"Can't use {given}: {cause}. {_CURE}")

@@ -21,7 +21,7 @@ from inspect_ai.util import (
 from workcell._client.sandbox import Sandbox
 from workcell.errors import ConfigurationError, InvalidArgumentError
 from workcell.inspect import commands, files
-from workcell.inspect.config import CONFIG_FILE, WorkcellConfig, read_config
+from workcell.inspect.config import CONFIG_FILE, DOCKER_FILES, WorkcellConfig, read_config
 from workcell.inspect.session import InspectSettings, Session, sandboxes_of_runs
 
 # Half of a tenant's default quota. `--max-sandboxes` changes it.
@@ -71,7 +71,7 @@ class WorkcellSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return [CONFIG_FILE]
+        return [CONFIG_FILE, *DOCKER_FILES]
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> WorkcellConfig:

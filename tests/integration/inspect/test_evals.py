@@ -148,3 +148,17 @@ async def test_a_run_that_is_stopped_leaves_no_container(service, tmp_path, endi
         running.send_signal(ending)
         await command.finish(running)
     await eventually(is_gone)
+
+
+@pytest.mark.parametrize(
+    ("declared", "name"),
+    [('"docker"', "Dockerfile"), ('("docker", "a/compose.yaml")', "a/compose.yaml")],
+)
+async def test_an_eval_for_docker_is_refused_and_never_scored_on_another_image(
+    service, tmp_path, declared, name
+):
+    files = {"task.py": COUNT_LINES.replace('"workcell"', declared), name: "# Its own image\n"}
+    with pytest.raises(AssertionError, match="reads no Dockerfile or compose file"):
+        await evaluate(tmp_path / "bare", files, "--sandbox", "workcell")
+
+    await evaluate(tmp_path / "mended", files | {"workcell.json": "{}"}, "--sandbox", "workcell")

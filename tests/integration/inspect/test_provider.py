@@ -184,7 +184,7 @@ def test_the_guides_file_is_read_however_it_is_saved(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("FROM debian", "no Dockerfile.*Invalid JSON"),
+        ("FROM debian", "Invalid JSON.*no Dockerfile"),
         ('{"imag": "debian"}', "imag: Extra"),
         ('{"limits": {"memory": 1}}', "memory"),
         ('{"user": "agent"}', "needs run_as_root"),
