@@ -5,6 +5,7 @@ a loop is already running, as in a notebook.
 """
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
@@ -16,6 +17,7 @@ from workcell._client.connection import RECONNECT_SECONDS
 from workcell._client.sandbox import Sandbox
 from workcell._client.sandbox_client import SandboxClient
 from workcell._common.channels import DEFAULT_SANDBOX_ADDRESS
+from workcell.errors import ConfigurationError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,10 +29,11 @@ _starting = threading.Lock()
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
+def _loop() -> tuple[asyncio.AbstractEventLoop, int]:
+    """The loop, and the process in which it runs."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="workcell", daemon=True).start()
-    return loop
+    return loop, os.getpid()
 
 
 def _wait(work: Awaitable[T]) -> T:
@@ -43,7 +46,13 @@ def _wait(work: Awaitable[T]) -> T:
             ended.set()
 
     with _starting:
-        future = asyncio.run_coroutine_threadsafe(run(), _loop())
+        loop, pid = _loop()
+    if pid != os.getpid():  # A fork has neither the loop's thread nor gRPC's.
+        raise ConfigurationError(
+            "This process was forked from one that had used a blocking client, so it can't use "
+            "one. Use threads, or multiprocessing's start method 'spawn'."
+        )
+    future = asyncio.run_coroutine_threadsafe(run(), loop)
     try:
         return future.result()
     finally:

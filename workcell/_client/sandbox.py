@@ -83,7 +83,7 @@ class Sandbox:
         self, command: Command, *, stdin: Input | None = None, **fields: Any
     ) -> AsyncGenerator[pb.ExecResponse]:
         """Yields output, then the exit. The command runs once, even if the service restarts."""
-        fields = {"sandbox_id": self.id, "exec_id": new_id()} | fields
+        fields = {"sandbox_id": self.id} | fields | {"exec_id": fields.get("exec_id") or new_id()}
         request = commands.exec_request(command, **fields)
         return commands.execute(self.client, request, stdin or b"")
 
@@ -208,4 +208,6 @@ class Sandbox:
         return await self.client.call(self.client.stub.CreatePreview, request)
 
     def _request(self, kind: type[Request], fields: dict[str, Any], **defaults: Any) -> Request:
-        return build(kind, sandbox_id=self.id, **defaults | fields)
+        """A blank id gives way to its default, without which a retry would take effect twice."""
+        filled = {name: fields.get(name) or value for name, value in defaults.items()}
+        return build(kind, sandbox_id=self.id, **fields | filled)

@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import random
+import sys
 import tarfile
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -12,9 +13,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import workcell
+from tests.integration.sdk.support import succeed
 from tests.support.cable import Cable
 from tests.support.folders import write
-from tests.support.services import eventually
+from tests.support.services import ROOT, eventually
 from workcell import errors
 from workcell.sandbox import v1 as pb
 
@@ -288,3 +290,26 @@ async def test_the_blocking_client_works_where_a_loop_is_running(stack):
             with pytest.raises(errors.NotFoundError):
                 sandbox.read_file("missing")
         assert sandbox.id not in [each.id for each in client.sandboxes()]
+
+
+async def test_the_blocking_client_refuses_a_forked_child_where_it_would_hang(stack):
+    script = """
+import os, signal, sys, workcell
+with workcell.BlockingSandboxClient(sys.argv[1]):
+    if os.fork():
+        os.wait()
+    else:
+        signal.alarm(10)
+        try:
+            workcell.BlockingSandboxClient(sys.argv[1])
+        except workcell.WorkcellError as error:
+            print(error, flush=True)
+        os._exit(0)
+"""
+    assert "spawn" in await succeed(sys.executable, "-c", script, stack.sandbox.address, cwd=ROOT)
+
+
+@pytest.mark.parametrize("blank", ["", None])
+async def test_a_blank_id_is_as_good_as_none(sandbox, blank):
+    replies = [each async for each in sandbox.stream("true", exec_id=blank, background=True)]
+    assert replies[0].HasField("started")
