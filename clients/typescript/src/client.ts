@@ -3,7 +3,7 @@
 import { createHash, randomUUID } from "node:crypto";
 import { Connection, gather } from "./connection.js";
 import { withSource, type Content, type Source } from "./content.js";
-import { withFolder } from "./folder.js";
+import { withWorkspace } from "./folder.js";
 import * as pb from "./gen/agent.js";
 import type { ExecResponse } from "./gen/sandbox.js";
 import type { CallOptions, Init, Options } from "./messages.js";
@@ -138,7 +138,7 @@ export class Client {
 
   /** Gives an artifact for `workspace.artifactId`, of what git would track or add there. */
   uploadFolder(folder: string, { signal }: CallOptions = {}): Promise<string> {
-    return withFolder(folder, (archive) => this.#store(archive, signal));
+    return withWorkspace(folder, (archive) => this.#store(archive, signal));
   }
 
   readArtifact(artifactId: string, { signal }: CallOptions = {}): Promise<Buffer> {
@@ -231,7 +231,7 @@ export class Client {
   /** A repeated request must name the first one's upload, which two labels lead back to. */
   #upload(folder: string, options: TaskOptions): Promise<Init<pb.RunTaskRequest>> {
     const { requestId, labels, signal } = options;
-    return withFolder(folder, async (archive, digest) => {
+    return withWorkspace(folder, async (archive, digest) => {
       if (!requestId) return { workspace: { artifactId: await this.#store(archive, signal) } };
       const own = {
         [FOLDER_LABEL]: createHash("sha256")

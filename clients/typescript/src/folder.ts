@@ -10,6 +10,7 @@ import { promisify } from "node:util";
 import { pack, type Pack } from "tar-stream";
 import { withSource, type Source } from "./content.js";
 import { hasReason, messageOf, misconfigured, WorkcellError } from "./errors.js";
+import { outerIgnores } from "./outer-ignores.js";
 
 const MAX_FOLDER_BYTES = 1024 ** 3;
 const MAX_LISTING_BYTES = 256 * 1024 ** 2;
@@ -20,11 +21,22 @@ const LEFT_OUT = /(^|\/)((__pycache__|\.venv)\/|\.env(\/|$|\.(?!(example|sample|
 // Nothing that the folder's repository names is run, and nothing is fetched.
 const INERT = ["-c", "core.fsmonitor=", "-c", `core.hooksPath=${devNull}`];
 const OFFLINE = { LC_ALL: "C", GIT_NO_LAZY_FETCH: "1", GIT_ALLOW_PROTOCOL: "" };
+// A sandbox's snapshots read it once, before any command has run.
+const OUTER_IGNORE = ".git/info/outer-ignore";
+
+/** For a task, whose patch must leave out what the repository around the folder ignores. */
+export function withWorkspace<T>(
+  folder: string,
+  use: (archive: Source, digest: string) => Promise<T>,
+): Promise<T> {
+  return withFolder(folder, use, { withOuterIgnores: true });
+}
 
 /** `digest` is of the files' names, modes and contents. */
 export async function withFolder<T>(
   folder: string,
   use: (archive: Source, digest: string) => Promise<T>,
+  { withOuterIgnores = false } = {},
 ): Promise<T> {
   if (!(await stat(folder).catch(() => undefined))?.isDirectory()) {
     const message = `${folder} is not a folder. Check its path.`;
@@ -38,10 +50,13 @@ export async function withFolder<T>(
       "own folder, or list the large files in its .gitignore.";
     throw new WorkcellError("INVALID_ARGUMENT", "FOLDER_TOO_LARGE", message);
   }
+  const rules = withOuterIgnores
+    ? await inheritedRules(top).catch((error: unknown) => Promise.reject(unreadable(error)))
+    : "";
   let digest = "";
   async function* pieces() {
     const archive = pack();
-    const filled = fill(archive, top, files);
+    const filled = fill(archive, top, files, rules);
     filled.catch((error: unknown) => archive.destroy(unreadable(error)));
     yield* archive as AsyncIterable<Buffer>;
     digest = await filled;
@@ -49,10 +64,16 @@ export async function withFolder<T>(
   return withSource(pieces(), (source) => use(source, digest));
 }
 
-async function fill(archive: Pack, top: string, files: Map<string, Stats>): Promise<string> {
+async function fill(
+  archive: Pack,
+  top: string,
+  files: Map<string, Stats>,
+  rules: string,
+): Promise<string> {
   const hash = createHash("sha256");
   // This member tells the service not to unwrap a lone top folder.
   archive.entry({ name: ".", type: "directory" });
+  if (rules) archive.entry({ name: OUTER_IGNORE }, rules);
   for (const name of [...files.keys()].sort()) {
     const [status, path] = [files.get(name)!, join(top, name)];
     const linkname = status.isSymbolicLink() ? await readlink(path) : "";
@@ -101,7 +122,7 @@ async function namesIn(folder: string): Promise<Set<string>> {
     return names.filter((name) => !LEFT_OUT.test(name));
   };
 
-  if (await isInRepository(folder)) {
+  if ((await repositoryPrefix(folder)) !== undefined) {
     const names = [...(await listed("ls-files", "-z", "--cached")), ...(await addable())];
     if (names.length || !(await isIgnored(folder))) return new Set(names);
   }
@@ -114,13 +135,18 @@ async function namesIn(folder: string): Promise<Set<string>> {
   }
 }
 
-async function isInRepository(folder: string): Promise<boolean> {
+async function inheritedRules(folder: string): Promise<string> {
+  const prefix = await repositoryPrefix(folder);
+  return prefix && !(await isIgnored(folder)) ? outerIgnores(folder, prefix) : "";
+}
+
+/** The folder's path in its repository, if it is in one. */
+async function repositoryPrefix(folder: string): Promise<string | undefined> {
   try {
-    await git(folder, "rev-parse", "--show-prefix");
-    return true;
+    return (await git(folder, "rev-parse", "--show-prefix")).replace(/\n$/, "");
   } catch (error) {
     // Any other failure must stop us: that repository's ignore rules may be guarding secrets.
-    if (messageOf(error).includes("not a git repository")) return false;
+    if (messageOf(error).includes("not a git repository")) return undefined;
     throw error;
   }
 }

@@ -1,6 +1,7 @@
 // tests/integration/sdk/test_typescript.py has the model's turns for each goal.
 
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { writeFile } from "node:fs/promises";
 import { test } from "node:test";
 import { Client, SandboxClient, tool, type agent } from "workcell";
@@ -110,6 +111,18 @@ test("a retried job with a folder finds its first task", async () => {
   await assert.rejects(client.run("Read src/a", options), { code: "ALREADY_EXISTS" });
   await client.delete(last.taskId);
   await assert.rejects(client.get(last.taskId), { reason: "TASK_NOT_FOUND" });
+});
+
+test("a patch for part of a repository leaves out what its top ignores", async () => {
+  const top = await folderWith({
+    ".gitignore":
+      "\ufeff*.log\r\n!kept.log\r\n/p*/å/out/\r\n**/å/made \r\n/top\r\n/other/å/new\r\n",
+    "packages/.gitignore": "å/near\n",
+    "packages/å/a": "",
+  });
+  execFileSync("git", ["-C", top, "init", "--quiet"]);
+  const { patch } = await client.run("Build it", { workspace: `${top}/packages/å` });
+  assert.deepEqual(patch!.changedFiles, ["kept.log", "new", "top"]);
 });
 
 test("aborting a stream leaves the task, and cancelling ends it", async () => {

@@ -19,6 +19,7 @@ SCRIPTS = {
         {"text": "12345678\n" * 130_000},
     ],
     "Read src/a": [bash("cat src/a"), DONE],
+    "Build it": [bash("mkdir out; touch a.log kept.log out/a made near new top"), DONE],
     "Sleep": [bash("sleep 100"), DONE],
     "Take notes": [
         call("governance_note", proposal_id="typescript", note="Seen"),
