@@ -9,8 +9,9 @@ import pytest
 from temporalio.service import RPCError
 
 from tests.integration.cluster.support import ASK, ASKS, as_tenant
-from tests.support.services import eventually
+from tests.support.services import TOKEN, eventually
 from tests.support.stack import DONE, bash, refusal
+from workcell import Client
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 
@@ -153,3 +154,15 @@ async def test_a_bad_schedule_is_refused_at_once(callers, timing, task, said):
 
     assert isinstance(error, InvalidArgumentError) and said in error.message, error
     assert not (await one.rpc("ListSchedules")).schedules
+
+
+async def test_the_python_client_makes_lists_and_deletes_a_schedule(cluster):
+    async with Client(cluster.replicas[0].agent.address, token=TOKEN) as client:
+        task = {"goal": "Goal.", "budget": {"max_duration": 60}}
+        made = await client.create_schedule(task, request_id="python", interval=86_400)
+        again = await client.create_schedule(task, request_id="python", interval=86_400)
+        [listed] = [each for each in await client.schedules() if each.id == made.id]
+        await client.delete_schedule(made.id)
+
+        assert (again.id, listed.timing.interval.seconds) == (made.id, 86_400)
+        assert made.id not in [each.id for each in await client.schedules()]
