@@ -6,6 +6,7 @@ import pytest
 from tests.support import command
 from tests.support.folders import write
 from tests.support.services import TOKEN, clean_environment
+from tests.support.stack import remove_from_engine
 
 
 class User:
@@ -47,7 +48,7 @@ def server(stack):
 
 
 @pytest.fixture
-def user(model, tmp_path):
+async def user(model, tmp_path):
     with tempfile.TemporaryDirectory() as temp:  # short enough for a socket's path
         yield User(
             write(tmp_path / "project", {"answer.txt": "41\n"}),
@@ -58,3 +59,4 @@ def user(model, tmp_path):
                 TMPDIR=temp,
             ),
         )
+    await remove_from_engine(tmp_path / "data/private-cache/checkpoints")

@@ -8,7 +8,7 @@ from tests.integration.setup_cache.support import CHECK, FIX, INSTALL
 from tests.support import command
 from tests.support.folders import commit, repository
 from tests.support.services import clean_environment
-from tests.support.stack import DONE, docker
+from tests.support.stack import DONE, remove_from_engine
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +30,7 @@ async def run(stack, tmp_path):
         return ended.out.count("Set-up: cp"), ended.out.count("Set-up: from the cache")
 
     yield run
-    label = f"label=workcell.data-dir={data_dir}/private-cache/checkpoints"
-    if layers := (await docker("volume", "ls", "--quiet", "--filter", label)).split():
-        await docker("volume", "rm", *layers)
+    await remove_from_engine(data_dir / "private-cache/checkpoints")
 
 
 async def test_later_runs_start_from_the_first_ones_set_up(run, tmp_path):
