@@ -1,6 +1,5 @@
 """The RPC that runs code on a Jupyter kernel, through the kernel server in the sandbox."""
 
-import asyncio
 import hashlib
 import json
 import re
@@ -18,7 +17,7 @@ from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.launcher import Lease
 from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.settings import MIB, SandboxSettings
-from sandbox_service.transport.cell_events import NoServerError, read_events
+from sandbox_service.transport.cell_events import NoServerError, send_cell
 from workcell._server.auth import Caller
 from workcell._server.workdir import workdir_of
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
@@ -105,18 +104,12 @@ async def _run(
     connect = messages.Connect(op="connect", port=_PORT, epoch=epoch)
     line = json.dumps(cell, ensure_ascii=False).encode() + b"\n"
     most, quiet = MAX_OUTPUT_BYTES + OUTPUT_SLACK_BYTES, cell["timeout"] + ANSWER_SLACK_SECONDS
-    with lease.sandbox.call(connect) as stream, stream.feeding(_without_end(line)):
-        async with aclosing(read_events(stream, most, quiet)) as events:
+    with lease.sandbox.call(connect) as stream:
+        async with aclosing(send_cell(stream, line, most, quiet)) as events:
             async for event in events:
                 if event.error.reason == pb.CODE_ERROR_REASON_TIMEOUT:
                     metrics.note_limit_hit(lease.sandbox.id, "TIMEOUT")
                 yield event
-
-
-async def _without_end(data: bytes) -> AsyncIterator[bytes]:
-    """The server takes the end of its input for the caller's hanging up."""
-    yield data
-    await asyncio.Event().wait()
 
 
 def _cell(request: pb.RunCodeRequest, settings: SandboxSettings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads a cell's events from the kernel server in a sandbox, whose every byte is taken as hostile.
+"""Sends a cell to a sandbox's kernel server, and reads its events, taking every byte as hostile.
 
 `image/kernel_server.py` describes the format. It has no nesting, so it is cheap to parse.
 """
@@ -6,6 +6,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 
 from sandbox_service.transport.channel import GuestStream
 from workcell import errors
@@ -40,12 +41,16 @@ class NoServerError(Exception):
     """No kernel server took the cell, so it has not run."""
 
 
-async def read_events(
-    stream: GuestStream, max_bytes: int, quiet_seconds: float
+async def send_cell(
+    stream: GuestStream, request: bytes, max_bytes: int, quiet_seconds: float
 ) -> AsyncGenerator[pb.RunCodeResponse, None]:
     """The stream is a new connection to the server's port."""
     reader = _Reader(stream, max_bytes, quiet_seconds)
     try:
+        # With no end of input, which the server takes for hanging up. A read tells why it failed.
+        with suppress(BrokenPipeError, TimeoutError):
+            async with asyncio.timeout(quiet_seconds):
+                await stream.write(request)
         await stream.read()
         if await reader.event() != ("received", []):
             raise _broken("sent nonsense")

@@ -33,6 +33,11 @@ async def test_variables_last_between_calls_and_output_keeps_its_stream(box):
     assert (await run(box, "")).events == []
 
 
+async def test_the_largest_cell_can_be_a_sandboxs_first(stub):
+    async with await create(stub) as own:
+        assert (await run(own, f"len('{chr(1) * (MIB - 7)}')")).value == str(MIB - 7)
+
+
 async def test_a_cell_has_the_files_user_and_confinement_of_a_command(box):
     await box.output("echo 'raise SystemExit' | tee json.py >zmq.py; echo 'n = 7' >mine.py")
     await run(box, "", restart=True)
