@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from agent_service.frontends.json_format import TEXT_TWINS, Json, to_json
+from agent_service.text import head_and_tail
 from workcell._server.gateway import Gateway, Headers
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
@@ -100,8 +101,7 @@ class RpcClient(ABC):
         async with aclosing(self.stream("WatchTask", request)) as replies:
             async for reply in replies:
                 if line := _describe(reply.event):
-                    whose = f"Branch {reply.event.branch}: " if reply.event.branch else ""
-                    yield reply.event, (whose + line)[:PROGRESS_CHARS]
+                    yield reply.event, of_branch(reply.event.branch, line)[:PROGRESS_CHARS]
                 if reply.event.HasField("input_needed"):  # noqa: SIM102
                     if (await self.task(task.id)).pending_inputs:  # or it has been answered since
                         return
@@ -142,6 +142,20 @@ def brief_check(check: pb.CheckResult) -> pb.CheckResult:
     return brief
 
 
+def brief_branch(branch: pb.BranchResult) -> pb.BranchResult:
+    """The chosen one's whole error is the task's."""
+    brief = pb.BranchResult()
+    brief.CopyFrom(branch)
+    brief.plan = head_and_tail(branch.plan, PROGRESS_CHARS)
+    if branch.HasField("error"):
+        brief.error.message = head_and_tail(branch.error.message, PROGRESS_CHARS)
+    return brief
+
+
+def of_branch(branch: int, text: str) -> str:
+    return f"Branch {branch}: {text}" if branch else text
+
+
 def _describe(event: pb.Event) -> str:
     match event.WhichOneof("kind"):
         case "model_turn":
@@ -159,6 +173,12 @@ def _describe(event: pb.Event) -> str:
             return f"Check {'passed' if run.passed else 'failed'}: {run.command}"
         case "branch_started":
             return event.branch_started.plan
+        case "branch_ended" if (ended := event.branch_ended).HasField("error"):
+            return f"{ended.error.reason}: {ended.error.message}"
+        case "branch_ended":
+            return "Verified" if event.branch_ended.verified else "Changed nothing"
+        case "branch_chosen":
+            return f"Going on with branch {event.branch_chosen.branch}"
         case "attempt_started":
             return f"Attempt {event.attempt_started.attempt}, on {event.attempt_started.model}"
     return ""

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Value
 
 from agent_service.frontends.json_format import Json, from_json, to_json
-from agent_service.frontends.rpc import brief_check
+from agent_service.frontends.rpc import brief_branch, brief_check, of_branch
 from workcell.agent import v1 as pb
 
 CONTEXT_LABEL = "a2a-context"
@@ -108,7 +108,10 @@ def a2a_task(task: pb.Task, base_url: str) -> a2a.Task:
             "changedTests": list(result.changed_tests),
             "published": to_json(result.published) if result.HasField("published") else None,
             "checks": [to_json(brief_check(check), camel=True) for check in result.checks],
+            "branches": [to_json(brief_branch(each), camel=True) for each in result.branches],
         }
+        if len(by_model := result.usage_by_model) > 1:
+            findings["usageByModel"] = {m: to_json(by_model[m], camel=True) for m in by_model}
         described.metadata.update({name: value for name, value in findings.items() if value})
     return described
 
@@ -144,7 +147,7 @@ def _question(needed: pb.InputNeeded) -> list[a2a.Part]:
         text = f"May I use {needed.name}? Reply `approve`, or say why not.\n\n{needed.preview}"
     else:
         text = f"Run your tool {needed.name}, and reply with its output."
-    return [a2a.Part(text=text), _data_part(needed)]
+    return [a2a.Part(text=of_branch(needed.branch, text)), _data_part(needed)]
 
 
 def _artifacts(result: pb.Result, base_url: str) -> list[a2a.Artifact]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from agent_service.frontends.json_format import Json, error_json, from_json, to_json
-from agent_service.frontends.rpc import PROGRESS_CHARS, RpcClient, brief_check
+from agent_service.frontends.rpc import PROGRESS_CHARS, RpcClient, brief_branch, brief_check
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
@@ -241,6 +241,10 @@ def _summary(task: pb.Task) -> Json:
             name: result[name] for name in ("unverified_reason", "changed_tests") if result[name]
         }
         summary["checks"] = [to_json(brief_check(check)) for check in task.result.checks]
+        if task.result.branches:
+            summary["branches"] = [to_json(brief_branch(each)) for each in task.result.branches]
+        if len(task.result.usage_by_model) > 1:
+            summary["usage_by_model"] = result["usage_by_model"]
         if "diff_text" in summary.get("patch", ()):
             del summary["patch"]["diff"]
     return summary
