@@ -100,9 +100,8 @@ class Inbox:
         key = answer_key(call.id, kind)
         if key not in self.messages:
             # Through the inbox, so that it can't cross with an answer at the last moment.
-            denial = pb.AnswerToolCallRequest(deny=why_not)
-            task_id = self._journal.claim.task_id
-            await self._inboxes.post(task_id, InboxMessage(key, denial.SerializeToString()))
+            denial = InboxMessage(key, pb.AnswerToolCallRequest(deny=why_not).SerializeToString())
+            await self._inboxes.post(self._journal.claim.task_id, denial, refusable=False)
             await self.refresh()
         answer = pb.AnswerToolCallRequest.FromString(self.messages[key])
         if kind not in call.answered:

@@ -240,6 +240,8 @@ class State:
 
     def _start_over(self, event: pb.Event, metadata: EventMetadata) -> None:
         self.attempt = event.attempt_started.attempt
+        if self.branch or metadata.tier != self.tier.number:  # it is meant to take another way
+            self.plan_approved = self.initial.plan_approved
         if metadata.tier == self.tier.number:
             self.tier = self.tier._replace(attempts=self.tier.attempts + 1)
         else:

@@ -2,12 +2,13 @@
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.journal.metadata import EventMetadata
-from agent_service.journal.spending import DEFAULT_MAX_STEPS, max_steps
+from agent_service.journal.spending import max_steps
 from agent_service.request_rules import models_of
 from agent_service.runner.lessons import lessons_for
 from agent_service.runner.run import Run
 from workcell.agent import v1 as pb
 
+MIN_SHARE_OF_STEPS = 20
 _WORTH_ANOTHER_ATTEMPT = (
     *("CHECKS_FAILED", "TESTS_CHANGED", "GAVE_UP"),
     *("STUCK", "INVALID_OUTPUT", "PATCH_TOO_LARGE", "UNRESOLVED_CONFLICTS"),
@@ -22,12 +23,13 @@ async def start_over(run: Run, error: TaskFailedError) -> None:
     """Raises the error if no attempt is left that could do better."""
     if (tier := _next_tier(run, error.reason)) is None:
         raise error
-    run.check_budget()  # now, while the result can still have this attempt's patch
+    await run.check_budget()  # now, while the result can still have this attempt's patch
     await run.workspace.stop_saving()
     await run.workspace.save_if_possible()
     await run.journal.flush()
     model = models_of(run.request)[tier]
-    lessons = await lessons_for(model, run, error) if run.request.model.escalation else ""
+    has_strategy = run.request.model.escalation or run.request.branches > 1
+    lessons = await lessons_for(model, run, error) if has_strategy else ""
     sandbox = run.workspace.current()
     started = pb.AttemptStarted(
         attempt=run.state.attempt + 1,
@@ -68,5 +70,5 @@ def _has_used_its_share(run: Run) -> bool:
 def _share(run: Run) -> int:
     """A small budget is not divided, or each model could be stopped just short of its answer."""
     request = run.request
-    least = DEFAULT_MAX_STEPS * max(request.branches, 1)
+    least = MIN_SHARE_OF_STEPS * max(request.branches, 1)
     return max(max_steps(request) // len(request.model.escalation), least)

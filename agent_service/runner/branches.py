@@ -49,13 +49,18 @@ async def remind_to_propose(run: Run) -> bool:
     return True
 
 
+def are_due(state: State) -> bool:
+    """The turn that proposed them must be over, or each branch would inherit its open calls."""
+    return bool(state.main.plans) and not (state.main.calls or state.main.gave_up)
+
+
 async def try_plans(run: Run) -> None:
     """Returns once the task's state is that of the chosen branch."""
     await _start_branches(run)
     await _Race(run).until_decided()
-    winner = _closest(run.state)
+    winner = _closest(run.state, may_succeed=True)
     stopped = pb.TaskError(reason="BRANCH_STOPPED", message=f"Branch {winner} was verified first.")
-    await stop_branches(run, stopped)
+    await stop_branches(run, stopped, may_succeed=True)
 
 
 def check_chosen_branch(state: State) -> None:
@@ -67,12 +72,12 @@ def check_chosen_branch(state: State) -> None:
         )
 
 
-async def stop_branches(run: Run, error: pb.TaskError) -> None:
+async def stop_branches(run: Run, error: pb.TaskError, *, may_succeed: bool = False) -> None:
     """Ends those that are still open with this error, and chooses. None may still be running."""
     if not run.state.forks:
         return
     await _all(_end(run.branch(number), error, keep_sandbox=True) for number in _open(run.state))
-    chosen = run.branch(_closest(run.state))
+    chosen = run.branch(_closest(run.state, may_succeed=may_succeed))
     await run.workspace.provisioner.release_all_but(chosen.workspace.current())
     run.workspace.excluded_paths = chosen.workspace.excluded_paths
     await run.journal.append(pb.Event(branch_chosen=pb.BranchChosen(branch=chosen.state.branch)))
@@ -230,14 +235,16 @@ def _has_changes(fork: State) -> bool:
     return bool(fork.files) and fork.files != fork.initial.files
 
 
-def _closest(state: State) -> int:
+def _closest(state: State, *, may_succeed: bool) -> int:
+    """A branch that passed with no changes is of no use to a task that is ending anyway."""
+
     def merit(number: int) -> tuple[int, ...]:
         branch, fork = state.branches[number], state.forks[number]
         checks = (fork.trials.get(fork.trial) or Trial()).patched.checks
         return (
             branch.verified,
             -branch.last_sequence if branch.verified else 0,
-            not branch.HasField("error"),
+            may_succeed and not branch.HasField("error"),
             _has_changes(fork),
             sum(check.run.passed for check in checks),
             sum(check.tests.passed_count for check in checks),

@@ -30,13 +30,14 @@ async def lessons_for(model: str, run: Run, error: TaskFailedError) -> str:
 
 async def _account(run: Run, error: TaskFailedError) -> str:
     state = run.state
+    model = state.main.model(run.request) or run.services.models.primary
 
     async def quoted(text: str, limit: int = MAX_QUOTED_CHARS) -> str:
         # Masked before it is clipped, or a cut could leave half of a secret behind.
         return head_and_tail(await offload_if_long(run.journal.masker.text, text.strip()), limit)
 
     parts = [
-        f"An earlier attempt at this goal, by {state.main.model(run.request)}, failed "
+        f"An earlier attempt at this goal, by {model}, failed "
         f"({error.reason}). Its changes were discarded. Use what it found, but trust none of its "
         "conclusions without checking them.",
         fenced(await quoted(error.message, MAX_ERROR_CHARS)),

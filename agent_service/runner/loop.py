@@ -34,8 +34,7 @@ async def run_agent(run: Run, conversation: Conversation) -> str:
             return conversation.answer or ""
         await project.update()
         run.workspace.save_soon()
-        await run.services.store.accounts.check(run.journal.claim.tenant)
-        run.check_budget()
+        await run.check_budget()
         check_share_of_steps(run)
         await take_model_turn(run, conversation)
 

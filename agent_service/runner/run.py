@@ -92,7 +92,9 @@ class Run:
             )
         return self._branches[number]
 
-    def check_budget(self) -> None:
+    async def check_budget(self) -> None:
+        """The task's comes last, so that no other branch can take its last step meanwhile."""
+        await self.services.store.accounts.check(self.journal.claim.tenant)
         self.state.spending.check(self.request)
 
     async def prepare_to_wait(self, wait: Waiting) -> None:

@@ -179,7 +179,7 @@ async def _run_to_end(run: Run) -> None:
     await _prepare(run)
     while not run.state.finished:
         try:
-            if run.state.main.plans:
+            if branches.are_due(run.state):
                 await branches.try_plans(run)
             branches.check_chosen_branch(run.state)
             answer = await run_agent(run, run.state.main)

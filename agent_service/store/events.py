@@ -89,7 +89,8 @@ class Events:
     async def append(self, claim: TaskClaim, stored: StoredEvent, ending: Ending | None) -> None:
         event = stored.event
         changes: dict[str, Any] = {"last_sequence": event.sequence}
-        if status := _STATUS_AFTER.get(event.WhichOneof("kind") or ""):
+        status = _STATUS_AFTER.get(event.WhichOneof("kind") or "")
+        if status and not event.input_needed.branch:  # the other branches keep the task's slot
             changes["status"] = status
         if ending:
             changes |= {"status": event.finished.result.status, "finished_at": time.time()}

@@ -25,8 +25,13 @@ class Inboxes:
         self._database = database
         self._accounts = accounts
 
-    async def post(self, task_id: str, message: InboxMessage) -> InboxMessage:
-        """Gives the message that holds the key: this one, or the first if it is a repeat."""
+    async def post(
+        self, task_id: str, message: InboxMessage, *, refusable: bool = True
+    ) -> InboxMessage:
+        """Gives the message that holds the key: this one, or the first if it is a repeat.
+
+        No limit refuses the worker's own, which it needs in order to end a wait.
+        """
 
         def transaction(connection: Connection) -> InboxMessage:
             if message.body:
@@ -47,14 +52,14 @@ class Inboxes:
                     "TASK_FINISHED", "The task has finished. Go on from it with continue_task_id."
                 )
             position = connection.scalar(select(func.count()).where(own)) or 0
-            if position >= MAX_MESSAGES and message.key != CANCEL_KEY:
+            if refusable and position >= MAX_MESSAGES and message.key != CANCEL_KEY:
                 raise ResourceExhaustedError(
                     "INBOX_FULL", f"A task takes {MAX_MESSAGES:,} messages and answers at most."
                 )
             row = {"task_id": task_id, "position": position} | vars(message)
             connection.execute(insert(inbox), row)
             if message.body:
-                self._accounts.store(connection, tenant, len(message.body), refusable=True)
+                self._accounts.store(connection, tenant, len(message.body), refusable=refusable)
             return message
 
         run = self._database.run if message.body else self._database.run_ending

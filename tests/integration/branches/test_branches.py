@@ -23,7 +23,8 @@ from tests.integration.branches.support import (
     until_tidy,
 )
 from tests.integration.projects.forge import serving_git
-from tests.support.stack import DONE, bash, call, refusal, workspace
+from tests.support.services import eventually
+from tests.support.stack import DONE, bash, call, refusal, together, workspace
 from workcell.agent import v1 as pb
 
 pytestmark = pytest.mark.slow
@@ -179,6 +180,29 @@ async def test_cancelling_stops_every_branch_and_keeps_a_patch(stack):
     await until_tidy(stack, task)
 
 
+async def test_a_cancelled_task_prefers_a_patch_to_a_branch_that_changed_nothing(stack):
+    task = branched(stack, [DONE], [ENDLESS], checks=["true"])
+    await until_seen(task, "branch_ended")
+    await until_seen(task, "tool_output", condition=is_waiting)
+    await stack.rpc("CancelTask", task_id=task.id)
+
+    assert (await task.finish()).result.patch.changed_files == ["tried"]
+
+
+async def test_the_turn_that_proposes_is_finished_before_any_branch_starts(stack):
+    turn = together(propose(stack, SOLVES, [GIVE_UP]), call("lookup"), bash("touch early"))
+    lookup = {"name": "lookup", "read_only": True}
+    task = stack.start(
+        [turn], workspace=workspace(FILES), checks=[CHECK], branches=2, client_tools=[lookup]
+    )
+    await task.answer(await task.until("input_needed"), output="Found.")
+    await task.until("branch_started")
+
+    names = [each.name for each in of_branch(task, 0, "tool_result")]
+    assert names == ["propose_plans", "lookup", "bash"]
+    assert (await task.finish()).assert_succeeded().result.patch.changed_files == ["answer"]
+
+
 async def test_a_message_reaches_every_branch(stack):
     go = Gate()
     task = branched(stack, [bash("true"), go(WRONG), GIVE_UP], [FIX, go(DONE), DONE])
@@ -208,6 +232,26 @@ async def test_a_branch_waits_for_its_approval_while_the_others_go_on(stack):
     assert [answer.accepted for answer in of_branch(task, 1, "input_answered")] == [False]
     assert "effect" not in of_branch(task, 1, "tool_result")[0].error
     assert (await refusal(task.answer(asked[1], approve=True))).reason == "ALREADY_ANSWERED"
+
+
+async def test_a_task_counts_as_waiting_only_while_all_its_branches_do(stack):
+    asks, answers, lookup = Gate(), Gate(), call("lookup")
+    turns = [asks(lookup), answers(FIX), DONE]
+    task = branched(stack, [lookup], turns, client_tools=[{"name": "lookup"}])
+
+    async def is_asleep():
+        return (await stack.rpc("GetTask", task_id=task.id)).task.status == pb.TASK_STATUS_WAITING
+
+    await task.until("input_needed")
+    assert not await is_asleep()
+    asks.set()
+    needed = await task.until("input_needed")
+    await eventually(is_asleep)
+    await task.answer(needed, output="Found.")
+    await task.until("input_answered")
+    assert not await is_asleep()
+    answers.set()
+    assert (await task.finish()).result.verified
 
 
 async def test_in_plan_mode_the_caller_approves_the_plans_and_runs_each_branchs_tools(stack):

@@ -89,13 +89,48 @@ async def test_each_model_has_its_attempts_and_the_last_failure_is_the_tasks(sta
     assert task.result.error.reason == "GAVE_UP"
 
 
-async def test_a_model_that_wanders_leaves_the_next_its_share_of_the_steps(stack):
+@pytest.mark.parametrize(("max_steps", "share"), [(0, 100), (60, 30), (25, 20)])
+async def test_a_model_that_wanders_leaves_the_next_its_share_of_the_steps(stack, max_steps, share):
     wanders = [call("math", expression=f"{n} + 1") for n in range(200)]
     turns = by_model(cheap=wanders, strong=[DONE])
-    task = await stack.run(turns, model={"escalation": [CHEAP, STRONG]}, tools=["math"])
+    fields = {"tools": ["math"], "budget": {"max_steps": max_steps}}
+    task = await stack.run(turns, model={"escalation": [CHEAP, STRONG]}, **fields)
 
     assert attempts(task) == [(STRONG, "STUCK")]
-    assert task.assert_succeeded().result.steps == 101
+    assert task.assert_succeeded().result.steps == share + 1
+
+
+async def test_the_next_model_needs_its_own_plan_approved(stack):
+    turns = by_model(
+        cheap=[call("exit_plan", plan="Add one."), GIVE_UP],
+        strong=[WRONG, call("exit_plan", plan="Write it anew."), *SOLVES],
+    )
+    mode = {"permission_mode": pb.PERMISSION_MODE_PLAN, "workspace": workspace(FILES)}
+    task = stack.start(turns, model={"escalation": [CHEAP, STRONG]}, **mode)
+    await task.answer(await task.until("input_needed"), approve=True)
+    await task.until("attempt_started")
+
+    assert "can only read" in (await task.until("tool_result")).error
+    await task.answer(await task.until("input_needed"), approve=True)
+    assert b"+42" in (await task.finish()).assert_succeeded().result.patch.diff
+
+
+async def test_a_second_attempt_hears_which_plans_failed_and_needs_its_own_approved(stack):
+    rounds = [propose(stack, [GIVE_UP], [GIVE_UP]), propose(stack, SOLVES, [GIVE_UP])]
+    failed = rounds[0]["tool_calls"][0]["arguments"]["plans"]
+    goal = f"{stack.script([])} Make the answer right, whatever it takes."
+    stack.model.script(goal, [lambda _: rounds.pop(0)])
+    request = {"workspace": workspace(FILES), "checks": [CHECK], "branches": 2, "attempts": 2}
+    task = stack.submit(
+        pb.RunTaskRequest(goal=goal, permission_mode=pb.PERMISSION_MODE_PLAN, **request)
+    )
+    await task.answer(await task.until("input_needed"), approve=True)
+    await task.until("attempt_started")
+
+    assert (await task.until("tool_call")).decision == pb.PERMISSION_ACTION_ASK
+    await task.answer(await task.until("input_needed"), approve=True)
+    assert (await task.finish()).result.verified
+    assert all(plan in opening(task.requests[-1]) for plan in failed)
 
 
 async def test_a_spent_budget_keeps_the_patch_and_asks_no_further_model(stack):

@@ -27,12 +27,17 @@ from tests.integration.tenants.support import Operator, audit
 from tests.support import command
 from tests.support.folders import write
 from tests.support.services import TOKEN, clean_environment, eventually
-from tests.support.stack import DONE, bash, docker, running_stack
+from tests.support.stack import DONE, bash, call, docker, running_stack, together, workspace
 from workcell.agent import v1 as pb
 
 pytestmark = pytest.mark.slow
 GATED = "echo ran >>runs; echo waiting; until [ -e /tmp/go ]; do sleep 0.05; done; cat runs"
-LIMITS = {"WORKCELL_TENANT_LIMITS": json.dumps({"*": {"sandboxes": 2, "checkpoints": 0}})}
+TENANTS = {
+    "*": {"sandboxes": 2, "checkpoints": 0},
+    "full": {"stored_bytes": 300_000},
+    "poor": {"daily_usd": 1e-9},
+}
+LIMITS = {"WORKCELL_TENANT_LIMITS": json.dumps(TENANTS)}
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +137,26 @@ async def test_a_branch_that_has_no_room_until_the_caller_answers_lets_the_task_
         await task.answer(task.of("input_needed")[number], deny="No.")
 
     assert endings(await task.finish()) == ["GAVE_UP"] * 3
+
+
+async def test_a_waiting_branch_is_stopped_in_a_tenant_whose_storage_is_full(own):
+    tenant, go = (await Operator(own).tenant("full")).agent, Gate()
+    fills = [go(bash("head -c 600000 /dev/urandom | base64 >big")), Gate()(DONE)]
+    task = branched(tenant, [call("lookup")], fills, client_tools=[{"name": "lookup"}])
+    await task.until("input_needed")
+    go.set()
+    await task.until("files_changed")
+    await tenant.rpc("CancelTask", task_id=task.id)
+
+    assert (await task.finish()).result.patch.changed_files == ["big"]
+
+
+async def test_a_tenant_that_cannot_pay_for_the_next_model_keeps_the_patch(own):
+    tenant = (await Operator(own).tenant("poor")).agent
+    model = {"escalation": ["openai/gpt-6-luna", "anthropic/claude-sonnet-5.5"]}
+    task = await tenant.run([together(WRONG, GIVE_UP)], workspace=workspace(FILES), model=model)
+
+    assert b"+43" in task.result.patch.diff and not task.of("attempt_started")
 
 
 async def test_the_command_line_says_whose_each_line_is(own, tmp_path):
