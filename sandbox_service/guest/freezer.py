@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -17,6 +18,9 @@ from .processes import Processes
 _SILENCE_SECONDS = 60
 # A sweep can miss a fresh child, but each leaves fewer processes that can make one.
 _MAX_SWEEPS = 100
+# For each process to stop, and for all. One that waits in the kernel stops when it comes out.
+_STOP_SECONDS, _ALL_STOPS_SECONDS = 0.5, 5.0
+_POLL_SECONDS = 0.001
 
 
 class Freezer:
@@ -49,6 +53,7 @@ class Freezer:
     def _stop_all(self) -> int:
         """Parents stop first and go on last, so that no shell sees its job stopped."""
         states: dict[int, bytes] = {}
+        deadline = time.monotonic() + _ALL_STOPS_SECONDS
         for _ in range(_MAX_SWEEPS):
             if not (fresh := self._processes.tagged().keys() - states.keys()):
                 break
@@ -56,8 +61,7 @@ class Freezer:
                 states[pid] = _state_of(pid)
                 if states[pid] != b"T":  # Else it must stay stopped afterwards.
                     self._stopped.append(pid)
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGSTOP)
+                    _stop(pid, min(deadline, time.monotonic() + _STOP_SECONDS))
         return sum(state != b"Z" for state in states.values())
 
     def _finish(self, stream: Stream, _: bytes) -> None:
@@ -81,6 +85,14 @@ class Freezer:
             if not stream.ended:
                 with suppress(Exception):  # Its stream has been told, and the others must run.
                     stream.attempt(action)
+
+
+def _stop(pid: int, deadline: float) -> None:
+    """Until the signal has taken effect, it could still write, or notice that a child stops."""
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGSTOP)
+    while _state_of(pid) not in (b"T", b"t", b"Z") and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _state_of(pid: int) -> bytes:

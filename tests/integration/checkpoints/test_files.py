@@ -148,3 +148,16 @@ async def test_the_files_are_of_one_moment_and_the_processes_go_on(either):
             assert in_workspace - in_tmp in (0, 1)
             assert (await checkpoint(box, require_no_processes=True)).process_count == 0
         await origin.output(f"while [ -e {in_workspace} ]; do sleep 0.01; done")
+
+
+async def test_a_shell_with_job_control_never_sees_its_job_stopped(with_archives):
+    async with await create(with_archives[1]) as box:
+        job = "sh -c 'echo; until [ -e go ]; do sleep 0.05; done'"
+        shell = box.exec(
+            f"set -m; {job}; echo status $?; true", exec_id="shell", terminal={"rows": 24}
+        )
+        await shell.read()
+        for _ in range(20):
+            await checkpoint(box)
+        await box.run("touch go")
+        assert (await box.run(exec_id="shell")).stdout.split() == [b"status", b"0"]
