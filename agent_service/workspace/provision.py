@@ -26,6 +26,8 @@ from workcell.sandbox import v1 as sandbox_pb
 T = TypeVar("T")
 
 DEFAULT_COMMAND_LIMIT = Duration(seconds=15 * 60)
+# For a task whose store is gone, so that nobody deletes it. A branch can do without it.
+LEASED_CHECKPOINT_TTL = Duration(seconds=60 * 60)
 MAX_TRIES = 3
 FULL_RETRY_SECONDS = 1.0
 
@@ -113,7 +115,9 @@ class Provisioner:
         """It lasts no longer than the task, and is refused if a process runs there."""
         claim = self._journal.claim
         request = sandbox_pb.CreateCheckpointRequest(
-            request_id=f"{claim.task_id}-{sandbox.ref.id}", require_no_processes=True
+            request_id=f"{claim.task_id}-{sandbox.ref.id}",
+            ttl=LEASED_CHECKPOINT_TTL,
+            require_no_processes=True,
         )
         return await self._to_the_end(self._sandboxes.leased_checkpoint(claim, sandbox, request))
 

@@ -18,6 +18,7 @@ from agent_service.workspace.sandbox_connection import (
 from agent_service.workspace.sandbox_locator import SandboxLocator
 from workcell import errors
 from workcell._server.auth import TENANT_HEADER
+from workcell._server.labels import LEASE_LABEL
 from workcell.sandbox import v1 as sandbox_pb
 
 CreateAt = Callable[[str], Awaitable[SandboxRef]]
@@ -27,7 +28,6 @@ PENDING = "request/"
 """With a request's id, stands in the leases for a sandbox that a service may have made."""
 CHECKPOINT = "checkpoint/"
 """The same, for a checkpoint that must not outlast its task."""
-LEASE_LABEL = "workcell/lease"
 _REFUSALS = (
     errors.FailedPreconditionError,
     errors.InvalidArgumentError,

@@ -26,6 +26,7 @@ from sandbox_service.lifecycle.records import PinnedImage, data_folder_error
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import DAY_SECONDS, SandboxSettings
 from workcell._server.auth import OPERATOR_TENANT
+from workcell._server.labels import LEASE_LABEL
 from workcell._server.logs import log
 from workcell.errors import (
     AlreadyExistsError,
@@ -70,7 +71,8 @@ class Checkpoints:
         self._settings = settings
         self._tasks = tasks
         self._store = CheckpointStore(settings.checkpoint_dir or instance.folder / "checkpoints")
-        self._end_with_service = instance.is_ephemeral and not settings.checkpoint_dir
+        self._is_ephemeral = instance.is_ephemeral
+        self._leased: set[str] = set()  # An ephemeral service's tasks end with it.
         self._requests: dict[tuple[str, str], asyncio.Task[StoredCheckpoint]] = {}
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._copies = asyncio.Semaphore(MAX_COPIES)
@@ -85,9 +87,10 @@ class Checkpoints:
 
     async def close(self) -> None:
         """After the sandboxes that won't be kept have gone."""
-        if self._end_with_service:
+        if self._is_ephemeral:
             for record, _ in await asyncio.to_thread(self._store.find_all):
-                await asyncio.to_thread(self._store.delete, record.id)
+                if record.id in self._leased or not self._settings.checkpoint_dir:
+                    await asyncio.to_thread(self._store.delete, record.id)
         await self._sweep()
 
     async def create(
@@ -156,6 +159,8 @@ class Checkpoints:
         self, request: pb.CreateCheckpointRequest, ttl: float, tenant: str, hold_source: HoldSource
     ) -> StoredCheckpoint:
         checkpoint_id = secrets.token_hex(12)
+        if self._is_ephemeral and LEASE_LABEL in request.labels:
+            self._leased.add(checkpoint_id)
         async with self._turn(tenant), self._drafting(checkpoint_id, tenant):
             room = await self._room_for(tenant)
             async with hold_source() as source:

@@ -4,9 +4,9 @@ import time
 import uuid
 from collections import Counter
 
-from agent_service.workspace.sandbox_services import LEASE_LABEL
 from tests.support.services import AUTH
 from tests.support.stack import DONE, bash, call, workspace
+from workcell._server.labels import LEASE_LABEL
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 

@@ -1,0 +1,4 @@
+"""The labels that both services know."""
+
+LEASE_LABEL = "workcell.lease"
+"""Marks a checkpoint that must not outlast its task."""
