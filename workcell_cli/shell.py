@@ -1,16 +1,19 @@
 """Connects the user's terminal to one in a sandbox."""
 
 import asyncio
+import itertools
 import os
 import signal
 import sys
 import termios
 import tty
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from workcell._client.commands import ABANDON_SECONDS, Command, Process
+from workcell._client.connection import new_id
 from workcell._client.sandbox import Sandbox
 from workcell.errors import FailedPreconditionError, WorkcellError
 from workcell.sandbox import v1 as pb
@@ -26,13 +29,16 @@ _SIGHUP = 1  # Linux's, whatever this system is
 async def run_on_terminal(sandbox: Sandbox, command: Command, **fields: Any) -> pb.Exit | None:
     """Gives None if the user left with `~.`. Leaving in any way hangs up the command."""
     ttl = (await sandbox.describe()).spec.ttl.ToMilliseconds() / 1000
-    process = await sandbox.start(command, terminal=_size(), **fields)
+    start = partial(sandbox.start, command, new_id(), terminal=_size(), **fields)
+    process = await start()
     typed: asyncio.Queue[bytes] = asyncio.Queue(MAX_WAITING_READS)
     ending = None
     try:
         with _raw_terminal():
             jobs = [
-                showing := asyncio.create_task(_show(process)),
+                showing := asyncio.create_task(
+                    _show(process, start if fields.get("allowed_hosts") else None)
+                ),
                 asyncio.create_task(_read_keys(typed)),
                 asyncio.create_task(_send_keys(process, typed)),
                 asyncio.create_task(_follow_size(process)),
@@ -90,10 +96,23 @@ def _raw_terminal() -> Iterator[None]:
             termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, before)
 
 
-async def _show(process: Process) -> pb.Exit | None:
-    escapes = EscapeFilter()
-    async with aclosing(process.stream()) as replies:
+async def _show(
+    process: Process, regrant: Callable[[], Awaitable[object]] | None
+) -> pb.Exit | None:
+    """A restarted service has forgotten the command's hosts, until its request is repeated."""
+    client, escapes, attempts = process.client, EscapeFilter(), itertools.count()
+    request = pb.ExecRequest(sandbox_id=process.sandbox_id, exec_id=process.id)
+
+    async def attach() -> AsyncGenerator[pb.ExecResponse]:
+        if next(attempts) and regrant:
+            await regrant()
+        async with aclosing(client.replies(client.stub.Exec, request)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async with aclosing(client.resume(attach)) as replies:
         async for reply in replies:
+            request.offset += len(reply.stdout) + len(reply.stderr)
             if reply.HasField("exit"):
                 return reply.exit
             _write(escapes.feed(reply.stdout + reply.stderr))
