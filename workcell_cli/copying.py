@@ -46,12 +46,15 @@ async def copy_out(sandbox: Sandbox, source: str, target: str) -> None:
         await _print_file(sandbox, source)
         return
     path = Path(target)
+    if not target.endswith("/") and await asyncio.to_thread(path.is_symlink):
+        # An earlier copy may have brought it from the sandbox.
+        cure = "To copy into the folder that it leads to, end it with a slash"
+        raise FailedPreconditionError("BAD_PATH", f"{path} is a link. {cure}.")
     if target.endswith("/") or await asyncio.to_thread(path.is_dir):
         await asyncio.to_thread(path.mkdir, exist_ok=True)
         path /= _name_of(source)
         is_link = await asyncio.to_thread(path.is_symlink)
         if is_link and _name_of(source):
-            # An earlier copy may have brought it from the sandbox.
             raise FailedPreconditionError("BAD_PATH", f"{path} is a link. Name another target.")
     if not is_folder:
         await sandbox.download_file(source, path, **_reach(source))

@@ -61,11 +61,11 @@ class Terminal:
 @pytest.fixture
 def shell(line, options):
     @asynccontextmanager
-    async def opened(sandbox_id):
+    async def opened(*arguments):
         terminal, loop = Terminal(), asyncio.get_running_loop()
         settings = termios.tcgetattr(terminal.slave)
         process = await command.start(
-            *line("shell", sandbox_id),
+            *line("shell", *arguments),
             **dict.fromkeys(("stdin", "stdout", "stderr"), terminal.slave) | options,
             start_new_session=True,
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
@@ -162,6 +162,19 @@ async def test_a_folder_comes_back_as_it_went(sandboxes, http, box, tmp_path):
     assert (await sandboxes("cp", f"{id_of(box)}:piped", "-")).output == b"\xff\x00"
 
 
+async def test_a_link_that_one_copy_brought_does_not_lead_the_next(sandboxes, http, box, tmp_path):
+    private = write(tmp_path / "private", {"key": "mine"})
+    links = f"mkdir d; ln -s {private}/key d/file; ln -s {private} d/folder; echo theirs >key"
+    await output(http, box, links)
+    await sandboxes("cp", f"{id_of(box)}:d", "out")
+
+    for target in ("out/file", "out/folder"):
+        ended = await sandboxes("cp", f"{id_of(box)}:key", target)
+        assert ended.code and "is a link" in ended.err
+    assert (private / "key").read_text() == "mine"
+    assert (await sandboxes("cp", f"{id_of(box)}:key", "out/folder/")).code == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -200,6 +213,19 @@ async def test_a_shell_is_a_real_terminal_that_outlasts_a_restart(frontend, shel
         assert await process.wait() == 5
         assert b"\x1b]" not in terminal.shown and b"\x1b[21t" not in terminal.shown
         assert terminal.shown.count(b"42go") == 1
+
+
+async def test_a_shell_keeps_its_hosts_across_a_restart(frontend, shell, box, site):
+    """The gate refuses loopback either way, but says so only of a host that is allowed."""
+    ask = f"curl -s --noproxy '' -x $http_proxy http://127.0.0.1:{site}"
+    async with shell(id_of(box), "--allow-host", "127.0.0.1") as (terminal, process):
+        await frontend.stack.sandbox.stop()
+        await frontend.stack.sandbox.start()
+        await terminal.type("echo back$((1 + 1))\r", until="back2")
+        await terminal.type(f"{ask}; exit\r")
+        await process.wait()
+        await terminal.type("", until="exit")
+        assert b"is not allowed" in terminal.shown and b"allowed_hosts" not in terminal.shown
 
 
 async def test_an_open_shell_keeps_its_sandbox_and_leaving_hangs_it_up(shell, sandboxes, http):

@@ -50,3 +50,8 @@ def test_a_link_from_an_earlier_copy_is_replaced_and_not_followed(tmp_path, outs
     assert unpack(archive(*members), target) == ["pipe"]
     assert [path.read_text() for path in target.iterdir()] == ["new", "new"]
     assert not (target / "a").stat().st_mode & 0o7000
+
+
+def test_hard_links_take_no_more_room_than_in_the_sandbox(tmp_path):
+    unpack(archive(("./a",), *((f"./{n}", tarfile.LNKTYPE, "./a") for n in range(9))), tmp_path)
+    assert [path.stat().st_nlink for path in tmp_path.iterdir()] == [10] * 10
