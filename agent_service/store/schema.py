@@ -306,6 +306,16 @@ sidecars = sa.Table(
     sa.Column("seen_at", sa.Double, nullable=False),
 )
 
+# The sidecar that each recent CreateSandbox went to, by a hash of its tenant and request id.
+sandbox_requests = sa.Table(
+    "sandbox_requests",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("address", sa.Text, nullable=False),
+    sa.Column("chosen_at", sa.Double, nullable=False),
+    sa.Index("sandbox_requests_by_time", "chosen_at"),
+)
+
 # At most one row: what SetModels chose, and the settings' models at that time.
 model_choice = sa.Table(
     "model_choice",

@@ -196,9 +196,13 @@ class Provisioner:
         request = sandbox_pb.CreateSandboxRequest(
             request_id=f"{claim.task_id}{claim.generation}-{purpose}", spec=spec
         )
+        named = self._request.sandbox.checkpoint_id
+        is_callers_fork = bool(named) and named == spec.checkpoint_id
 
         async def create() -> SandboxRef:
-            creating = self._sandboxes.create(claim, request, self._journal.confirm)
+            creating = self._sandboxes.create(
+                claim, request, self._journal.confirm, is_callers_fork=is_callers_fork
+            )
             return await self._to_the_end(creating)
 
         patience = (self._sandboxes.timeout_seconds, self.when_full) if may_wait else (0, None)

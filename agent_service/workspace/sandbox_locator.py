@@ -1,16 +1,22 @@
 """Finds the sandbox service that a request is for. A cluster has one beside each replica.
 
 The services themselves are asked, so no record of a sandbox's place can be lost or left over.
+Only where a request to create one went is recorded, since a silent service can't be asked.
 """
 
 import asyncio
-import hashlib
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
+from agent_service.workspace.reserved import (
+    has_reserved_label,
+    is_tasks_request,
+    reserved,
+    reserved_checkpoint,
+)
 from agent_service.workspace.sandbox_connection import SandboxService, SidecarSilentError
 from workcell._common.retries import is_outage
 from workcell._server.auth import Caller
@@ -55,34 +61,58 @@ def _out_of_reach() -> UnavailableError:
     )
 
 
+class _Place(NamedTuple):
+    address: str
+    is_reserved: bool
+
+
 class SandboxLocator:
     def __init__(
         self,
         own_address: str,
         addresses: Callable[[], Awaitable[list[str]]],
         service: Callable[[str, str], SandboxService],
+        choose_once: Callable[[str, str, str], Awaitable[str]],
     ) -> None:
-        """`service` takes a tenant and an address."""
+        """`service` takes a tenant and an address. The others are `Placement`'s."""
         self._own_address = own_address
         self._addresses = addresses
         self._service = service
-        self._places: dict[tuple[str, str], str] = {}
+        self._choose_once = choose_once
+        self._places: dict[tuple[str, str], _Place] = {}
 
     async def address_for(self, tenant: str, request: Any) -> str:
-        """If no service has what the request names, any one of them can say so."""
-        if (key := (tenant, _named_id(request))) in self._places:
-            return self._places[key]
+        """For a caller's request, which is refused if it reaches for what is reserved for tasks.
+
+        If no service has what the request names, any one of them can say so.
+        """
+        _check_names(request)
+        if place := await self._place_of(tenant, request):
+            names_sandbox = getattr(request, "sandbox_id", "")
+            if place.is_reserved and names_sandbox:
+                raise reserved("That sandbox", "To end it, cancel or delete its task")
+            if place.is_reserved and hasattr(request, "spec"):
+                raise reserved_checkpoint()
+            return place.address
         addresses = await self._addresses()
-        if len(addresses) == 1:
-            return addresses[0]
-        if not key[1] and isinstance(request, pb.CreateSandboxRequest):
+        if self._own_address and isinstance(request, pb.CreateSandboxRequest):
             return await self._choose(tenant, request, addresses)
-        if not (key[1] and (address := await self._find(tenant, request, addresses))):
-            return self._own_address if self._own_address in addresses else addresses[0]
-        if len(self._places) >= MAX_REMEMBERED:
-            del self._places[next(iter(self._places))]
-        self._places[key] = address
-        return address
+        return self._own_address if self._own_address in addresses else addresses[0]
+
+    async def holder_of(self, tenant: str, request: Any) -> str | None:
+        """The address of the service that has what a task's own request names."""
+        place = await self._place_of(tenant, request)
+        return place.address if place else None
+
+    async def _place_of(self, tenant: str, request: Any) -> _Place | None:
+        key = (tenant, _named_id(request))
+        if not key[1] or key in self._places:
+            return self._places.get(key)
+        if place := await self._find(tenant, request, await self._addresses()):
+            if len(self._places) >= MAX_REMEMBERED:
+                del self._places[next(iter(self._places))]
+            self._places[key] = place
+        return place
 
     def forget(self, tenant: str, request: Any) -> None:
         self._places.pop((tenant, _named_id(request)), None)
@@ -96,21 +126,22 @@ class SandboxLocator:
         for item in sorted(
             (item for each in await asyncio.gather(*walks) for item in each), key=key
         ):
-            if key(item) > request.page_token and not page.add(item, key(item)):
+            is_hidden = isinstance(item, pb.Sandbox) and is_tasks_request(item.request_id)
+            if not is_hidden and key(item) > request.page_token and not page.add(item, key(item)):
                 break
         return getattr(pb, f"{method}Response")(
             **{field: page.items}, next_page_token=page.next_token
         )
 
-    async def _find(self, tenant: str, request: Any, addresses: list[str]) -> str | None:
-        async def holder(address: str) -> str:
+    async def _find(self, tenant: str, request: Any, addresses: list[str]) -> _Place | None:
+        async def holder(address: str) -> _Place:
             if sandbox_id := getattr(request, "sandbox_id", ""):
                 look = pb.GetSandboxRequest(sandbox_id=sandbox_id, peek=True)
-                await self._ask(tenant, address, "GetSandbox", look)
-            else:
-                get = pb.GetCheckpointRequest(checkpoint_id=_named_id(request))
-                await self._ask(tenant, address, "GetCheckpoint", get)
-            return address
+                sandbox = (await self._ask(tenant, address, "GetSandbox", look)).sandbox
+                return _Place(address, is_tasks_request(sandbox.request_id))
+            get = pb.GetCheckpointRequest(checkpoint_id=_named_id(request))
+            checkpoint = (await self._ask(tenant, address, "GetCheckpoint", get)).checkpoint
+            return _Place(address, has_reserved_label(checkpoint.labels))
 
         searches = [asyncio.create_task(holder(address)) for address in addresses]
         failure = None
@@ -131,20 +162,26 @@ class SandboxLocator:
         return None
 
     async def _choose(self, tenant: str, request: Any, addresses: list[str]) -> str:
-        """Every replica ranks the services alike, so a repeated request meets its first attempt."""
-        request_id = getattr(request, "request_id", "")
-        seed = f"{tenant} {request_id or secrets.token_hex()}"
-        ranked = sorted(
-            addresses, key=lambda each: hashlib.sha256(f"{seed} {each}".encode()).digest()
-        )
+        """A repeated request goes where its first attempt went, and nowhere else."""
         everything = pb.ListSandboxesRequest()
-        walks = (self._walk(tenant, address, "ListSandboxes", everything) for address in ranked)
-        found = zip(ranked, await asyncio.gather(*walks, return_exceptions=True), strict=True)
+        walks = (self._walk(tenant, address, "ListSandboxes", everything) for address in addresses)
+        found = zip(addresses, await asyncio.gather(*walks, return_exceptions=True), strict=True)
         answers = {address: each for address, each in found if isinstance(each, list)}
-        for address, sandboxes in answers.items():  # The ranking changes when a replica is added.
-            if request_id and any(sandbox.request_id == request_id for sandbox in sandboxes):
+        if not answers:
+            raise _out_of_reach()
+        chosen = secrets.choice([*answers])
+        if not request.request_id:
+            return chosen
+        for address, sandboxes in answers.items():
+            if any(sandbox.request_id == request.request_id for sandbox in sandboxes):
                 return address
-        return next(iter(answers), ranked[0])
+        if (chosen := await self._choose_once(tenant, request.request_id, chosen)) not in answers:
+            raise UnavailableError(
+                "SANDBOX_UNAVAILABLE",
+                "This request_id went to a sandbox service that is now out of reach. Try again "
+                "once that is back, or use a new request_id for another sandbox.",
+            )
+        return chosen
 
     async def _walk(self, tenant: str, address: str, method: str, filters: Any) -> list[Any]:
         request, items = type(filters)(), []
@@ -166,6 +203,14 @@ class SandboxLocator:
             raise relayed_error(failure) from None
         except SidecarSilentError:
             raise _out_of_reach() from None
+
+
+def _check_names(request: Any) -> None:
+    """Or a task would take the caller's sandbox or checkpoint for its own."""
+    if isinstance(request, pb.CreateSandboxRequest) and is_tasks_request(request.request_id):
+        raise reserved("A request_id that starts with a task's id", "Put a word before it")
+    if isinstance(request, pb.CreateCheckpointRequest) and has_reserved_label(request.labels):
+        raise reserved("A label that starts with `workcell.` or `workcell/`", "Rename it")
 
 
 def _named_id(request: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Protocol
 from agent_service.settings import AgentSettings
 from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxLeases, SandboxRef
+from agent_service.workspace.reserved import has_reserved_label, reserved_checkpoint
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import (
     Confirm,
@@ -47,6 +48,9 @@ class Placement(Protocol):
     async def addresses(self) -> list[str]:
         """Every sandbox service that may be running. There is always one."""
 
+    async def choose_once(self, tenant: str, request_id: str, address: str) -> str:
+        """The address for a caller's new sandbox: this one, unless the request has had another."""
+
     async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef: ...
 
 
@@ -62,6 +66,9 @@ class LocalPlacement:
     async def addresses(self) -> list[str]:
         return [self.own_address]
 
+    async def choose_once(self, tenant: str, request_id: str, address: str) -> str:
+        return address
+
     async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef:
         return await create_at(self.own_address)
 
@@ -72,7 +79,9 @@ class SandboxClients:
     ) -> None:
         self.leases = leases
         self.own_address = placement.own_address
-        self.locator = SandboxLocator(self.own_address, placement.addresses, self.service)
+        self.locator = SandboxLocator(
+            self.own_address, placement.addresses, self.service, placement.choose_once
+        )
         self.timeout_seconds = settings.sandbox_patience_seconds
         self._placement = placement
         self._token = settings.sandbox_service_token()
@@ -89,12 +98,19 @@ class SandboxClients:
         return SandboxHandle(self.service(tenant, ref.address, confirm), ref, epoch)
 
     async def create(
-        self, claim: TaskClaim, request: sandbox_pb.CreateSandboxRequest, confirm: Confirm
+        self,
+        claim: TaskClaim,
+        request: sandbox_pb.CreateSandboxRequest,
+        confirm: Confirm,
+        *,
+        is_callers_fork: bool = False,
     ) -> SandboxRef:
         """Leases the request first: if this worker dies, its successor may never repeat it."""
 
         async def create_at(address: str) -> SandboxRef:
             service = self.service(claim.tenant, address, confirm)
+            if is_callers_fork:
+                await _check_forkable(service, request.spec.checkpoint_id)
             pending = SandboxRef(PENDING + request.request_id, address)
             await self.leases.acquire(claim, pending)
             try:
@@ -111,7 +127,8 @@ class SandboxClients:
             # In a cluster, a checkpoint that the caller names may be at any other service.
             if request.spec.checkpoint_id and self.own_address:
                 with suppress(errors.UnavailableError, SidecarSilentError):
-                    return await create_at(await self.locator.address_for(claim.tenant, request))
+                    if address := await self.locator.holder_of(claim.tenant, request):
+                        return await create_at(address)
             raise
 
     async def leased_checkpoint(
@@ -151,6 +168,14 @@ class SandboxClients:
                 if PENDING + sandbox.request_id == pending.id:
                     return str(sandbox.id)
         return ""
+
+
+async def _check_forkable(service: SandboxService, checkpoint_id: str) -> None:
+    request = sandbox_pb.GetCheckpointRequest(checkpoint_id=checkpoint_id)
+    with suppress(errors.NotFoundError):  # A repeat finds its sandbox even so.
+        found = await service.call(service.link.stub.GetCheckpoint, request)
+        if has_reserved_label(found.checkpoint.labels):
+            raise reserved_checkpoint()
 
 
 async def _create_running(service: SandboxService, request: sandbox_pb.CreateSandboxRequest) -> str:

@@ -106,6 +106,9 @@ class SidecarPlacement:
         recent = [address for address, seconds in silences.items() if seconds < GONE_SECONDS]
         return recent or [self.own_address]
 
+    async def choose_once(self, tenant: str, request_id: str, address: str) -> str:
+        return await self._store.sidecars.choose_once(tenant, request_id, address)
+
     async def keep_announcing(self) -> None:
         """A sidecar can outlive its replica, so the others vouch for one that nobody announces."""
         while True:

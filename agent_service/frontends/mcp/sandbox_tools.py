@@ -65,7 +65,7 @@ class CreateSandbox(InSandbox):
 
 
 class ListSandboxes(ServedTool):
-    """List your sandboxes, running and paused. Those of running tasks are among them."""
+    """List your sandboxes, running and paused."""
 
     labels: dict[str, str] | None = optional("Only those with all of these labels.")
     page_token: str | None = optional("The next_page_token of the page before.")

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
@@ -75,6 +75,29 @@ async def test_a_repeated_request_finds_its_sandbox_wherever_that_is(clients):
         made = await first.create(request_id=request_id)
         assert (await two.create(request_id=request_id)).id == made.id
         await made.delete()
+
+
+async def test_a_repeat_makes_no_second_sandbox_while_the_first_is_out_of_reach(cluster, clients):
+    request_id = uuid.uuid4().hex
+    made = await clients[0].create(request_id=request_id)
+    at = 0 if made.id in {each.id for each in await clients[2].sandboxes()} else 1
+    sidecar, other = cluster.replicas[at].sandbox, clients[1 - at]
+    await sidecar.stop()
+
+    for silence in (0, 600):  # and after it has been left out of lists
+        aging = "UPDATE sidecars SET seen_at = seen_at - %s WHERE address = %s RETURNING address"
+        assert cluster.sql(aging, silence, sidecar.address)
+        with pytest.raises(UnavailableError):
+            await other.create(request_id=request_id)
+    await sidecar.start()
+
+    async def repeat():
+        with suppress(UnavailableError):
+            return await other.create(request_id=request_id)
+
+    found = await eventually(repeat)
+    assert found.id == made.id
+    await found.delete()
 
 
 async def test_a_sandbox_and_its_token_outlive_a_replica_but_wait_for_a_sidecar(cluster, clients):

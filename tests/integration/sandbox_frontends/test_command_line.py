@@ -217,7 +217,7 @@ async def test_a_shell_is_a_real_terminal_that_outlasts_a_restart(frontend, shel
 
 async def test_a_shell_keeps_its_hosts_across_a_restart(frontend, shell, box, site):
     """The gate refuses loopback either way, but says so only of a host that is allowed."""
-    ask = f"curl -s --noproxy '' -x $http_proxy http://127.0.0.1:{site}"
+    ask = f"curl -s -m 20 --noproxy '' -x $http_proxy http://127.0.0.1:{site}"
     async with shell(id_of(box), "--allow-host", "127.0.0.1") as (terminal, process):
         await frontend.stack.sandbox.stop()
         await frontend.stack.sandbox.start()

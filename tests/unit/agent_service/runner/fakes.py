@@ -89,7 +89,7 @@ class FakeSandboxes:
         self.all = [FakeSandbox(SandboxRef(f"sandbox{number}", "")) for number in range(3)]
         self.created = {}
 
-    async def create(self, claim, request, confirm):
+    async def create(self, claim, request, confirm, **_):
         ref = self.created.setdefault(request.request_id, self.all[len(self.created)]).ref
         await self.leases.acquire(claim, ref)
         return ref

@@ -8,6 +8,7 @@ from agent_service.interruptions import TaskFailedError
 from agent_service.store.claims import TaskClaim
 from agent_service.workspace.provision import MAX_TRIES, Provisioner
 from agent_service.workspace.sandbox_connection import SandboxLostError
+from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError
 
 
@@ -20,7 +21,7 @@ class FakeSandboxes:
         self.failures = list(failures)
         """What work raises in each sandbox."""
 
-    async def create(self, claim, request, confirm):
+    async def create(self, claim, request, confirm, **_):
         pass
 
     def sandbox(self, tenant, ref, epoch, confirm):
@@ -39,7 +40,7 @@ class FakeSandboxes:
 
 async def work_in(sandboxes):
     journal = SimpleNamespace(claim=TaskClaim("task", "tenant", 1), confirm=None, branch=0)
-    provisioner = Provisioner(journal, None, sandboxes, None)
+    provisioner = Provisioner(journal, pb.RunTaskRequest(), sandboxes, None)
     return await provisioner.with_empty("check", None, FakeSandboxes.work)
 
 
