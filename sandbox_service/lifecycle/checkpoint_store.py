@@ -6,7 +6,8 @@ A checkpoint has up to three files:
                  shared lock on it, and whoever removes its data an exclusive one.
     ID.archive   has the sandbox's files, unless the driver keeps them as a layer.
     ID.json      is its record. The checkpoint exists while this does, which is written once the
-                 data is on disk. Its time is that of the last use.
+                 data is on disk. Its time is that of the last use. A deletion renames it to
+                 ID.deleted, which says whose the data is for as long as forks need that.
 
 So a lock with no record and no holder marks data to remove, whether a crash or a deletion left it.
 """
@@ -23,7 +24,7 @@ from pydantic import BaseModel, ConfigDict
 from sandbox_service.lifecycle.durable_files import (
     DRAFT_SUFFIX,
     private,
-    remove_durably,
+    rename_durably,
     write_durably,
 )
 from sandbox_service.lifecycle.records import PinnedImage
@@ -100,7 +101,16 @@ class CheckpointStore:
         return None
 
     def delete(self, checkpoint_id: str) -> None:
-        remove_durably(self._path(checkpoint_id, ".json"))
+        with suppress(FileNotFoundError):
+            rename_durably(*(self._path(checkpoint_id, each) for each in (".json", ".deleted")))
+
+    def find_deleted(self) -> list[CheckpointRecord]:
+        """Those whose data has not been removed yet."""
+        records = []
+        for path in self.folder.glob("*.deleted"):
+            with suppress(FileNotFoundError):
+                records.append(self._record_at(path))
+        return [record for record in records if record]
 
     def list_unwanted(self) -> list[str]:
         ids = self._ids()
@@ -117,7 +127,7 @@ class CheckpointStore:
         return None
 
     def finish_removal(self, checkpoint_id: str) -> None:
-        for suffix in (".archive", DRAFT_SUFFIX, ".lock"):
+        for suffix in (".archive", ".deleted", DRAFT_SUFFIX, ".lock"):
             self._path(checkpoint_id, suffix).unlink(missing_ok=True)
 
     def _is_unwanted(self, checkpoint_id: str) -> bool:
@@ -129,13 +139,16 @@ class CheckpointStore:
     def _read(self, checkpoint_id: str) -> StoredCheckpoint | None:
         path = self._path(checkpoint_id, ".json")
         try:
-            last_use = path.stat().st_mtime
-            if checkpoint_id not in self._parsed:
-                self._parsed[checkpoint_id] = _parse(path)
+            last_use, record = path.stat().st_mtime, self._record_at(path)
         except FileNotFoundError:
             return None
-        record = self._parsed.get(checkpoint_id)
         return StoredCheckpoint(record, last_use + record.ttl) if record else None
+
+    def _record_at(self, path: Path) -> CheckpointRecord | None:
+        parsed = self._parsed  # A sweep, in another thread, may replace it meanwhile.
+        if path.stem not in parsed:
+            parsed[path.stem] = _parse(path)
+        return parsed[path.stem]
 
     def _lock(self, checkpoint_id: str, kind: int) -> BinaryIO | None:
         try:

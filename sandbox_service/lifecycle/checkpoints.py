@@ -202,7 +202,9 @@ class Checkpoints:
             if error.is_disk_low:
                 raise metrics.host_disk_low() from None
             allowed = self._settings.limits_of(tenant)
-            raise allowed.exceeded("checkpoint_bytes", "Delete a checkpoint") from None
+            raise allowed.exceeded(
+                "checkpoint_bytes", "Delete a checkpoint and its forks"
+            ) from None
 
     async def _room_for(self, tenant: str) -> int:
         if tenant == OPERATOR_TENANT:
@@ -210,7 +212,13 @@ class Checkpoints:
         allowed, owned = self._settings.limits_of(tenant), await self.owned_by(tenant)
         if len(owned) >= allowed.checkpoints:
             raise allowed.exceeded("checkpoints", "Delete one")
-        return allowed.checkpoint_bytes - sum(each.record.size_bytes for each in owned)
+        stored = [each.record for each in owned] + await self._kept_for_forks(tenant)
+        return allowed.checkpoint_bytes - sum({r.id: r.size_bytes for r in stored}.values())
+
+    async def _kept_for_forks(self, tenant: str) -> list[CheckpointRecord]:
+        """Its deleted checkpoints that still take up disk. The last fork may have just gone."""
+        deleted = await asyncio.to_thread(self._store.find_deleted)
+        return [r for r in deleted if r.tenant == tenant and not await self._remove_data(r.id)]
 
     async def _copy(self, sandbox_id: str, source: Source, checkpoint_id: str, room: int) -> int:
         if not source.guest:
@@ -230,8 +238,11 @@ class Checkpoints:
         except (UnavailableError, OSError) as error:
             log.warning("checkpoints_not_swept", cause=str(error))
 
-    async def _remove_data(self, checkpoint_id: str) -> None:
+    async def _remove_data(self, checkpoint_id: str) -> bool:
+        """False if it has to stay for now."""
         if lock := await asyncio.to_thread(self._store.begin_removal, checkpoint_id):
             with lock:
                 if await self._driver.remove_layer(checkpoint_id):
                     await asyncio.to_thread(self._store.finish_removal, checkpoint_id)
+                    return True
+        return False

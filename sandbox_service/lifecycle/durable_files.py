@@ -12,12 +12,16 @@ def write_durably(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    draft.rename(path)
-    _sync_folder(path.parent)
+    rename_durably(draft, path)
 
 
 def remove_durably(path: Path) -> None:
     path.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def rename_durably(path: Path, new_path: Path) -> None:
+    path.rename(new_path)
     _sync_folder(path.parent)
 
 
