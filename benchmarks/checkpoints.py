@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.measure import Figure, mib, ms, seconds
 from benchmarks.sandbox import START_RUNS, TRUE, Figures, engine, service
+from sandbox_service.drivers.docker.overlays import is_overlay
 from tests.integration.checkpoints.support import checkpoint, fork, pause, resume
 from tests.support.sandboxes import Box, Stub, containers_of, create
 from tests.support.services import DEBIAN_IMAGE
@@ -71,7 +72,7 @@ def stored_bytes(data_dir: Path, container_ids: list[str]) -> int:
     """
     api = engine().api
     volumes = api.volumes({"label": f"workcell.data-dir={data_dir.resolve()}"})["Volumes"]
-    paths = [each["Mountpoint"] for each in volumes if not each["Options"]]
+    paths = [each["Mountpoint"] for each in volumes if not is_overlay(each)]
     for each in container_ids:
         paths.append(api.inspect_container(each)["GraphDriver"]["Data"]["UpperDir"])
         paths.append(f"{engine().info()['DockerRootDir']}/containers/{each}")

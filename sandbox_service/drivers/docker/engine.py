@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import docker
 from docker import auth
 from docker.errors import APIError, DockerException, NotFound
+from docker.types import DriverConfig
 
 from sandbox_service.drivers.base import engine_down
 from sandbox_service.instance import Instance
@@ -24,6 +25,8 @@ INSTANCE_LABEL, LOCK_LABEL = "workcell.instance", "workcell.ephemeral-lock"
 DATA_DIR_LABEL = "workcell.data-dir"  # For people who ask the engine what is whose.
 # What has one of the first two is removed only when the service asks for that.
 SANDBOX_LABEL, LAYER_LABEL, FOLDER_LABEL = "workcell.sandbox", "workcell.layer", "workcell.folder"
+# `docker volume prune` skips every volume that has an option, and this one asks for nothing.
+NEVER_PRUNED = DriverConfig("local", {"size": "0"})
 CALL_TIMEOUT_SECONDS = 120
 # For copying and committing gigabytes, during which the engine says nothing.
 SLOW_CALL_TIMEOUT_SECONDS = 30 * 60

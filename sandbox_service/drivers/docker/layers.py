@@ -18,6 +18,7 @@ from sandbox_service.drivers.docker import overlays
 from sandbox_service.drivers.docker.engine import (
     DATA_DIR_LABEL,
     LAYER_LABEL,
+    NEVER_PRUNED,
     SANDBOX_LABEL,
     Engine,
     explain,
@@ -65,7 +66,13 @@ class Layers:
             raise files_lost("The sandbox")
         folders = {f: [mount["Target"], overlays.folder_key(f)] for f, mount in sources.items()}
         labels = {LAYER_LABEL: layer_id, overlays.FOLDERS_LABEL: json.dumps(sorted(folders))}
-        layer = Mount(_LAYER, _name(layer_id), no_copy=True, labels=self._labels | labels)
+        layer = Mount(
+            _LAYER,
+            _name(layer_id),
+            no_copy=True,
+            labels=self._labels | labels,
+            driver_config=NEVER_PRUNED,
+        )
         job = {"layer": _LAYER, "folders": folders, "most_bytes": most_bytes}
         arguments = [json.dumps(job | {"reserve_bytes": self._reserve_bytes})]
         try:

@@ -9,11 +9,14 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import PurePosixPath
+from typing import Any
 
 from docker.types import DriverConfig, Mount
 
+from sandbox_service.drivers.docker.engine import NEVER_PRUNED
+
 SKELETON = "/.workcell/changes"
-# Mounting the layer tells the engine that it is in use, so that no prune takes it. Only root can
+# Mounting the layer tells the engine that it is in use, so that nobody can remove it. Only root can
 # enter the folder above, or commands could read the files that their fork has deleted.
 ROOTS_FOLDER = "/.workcell/root-only"
 LAYER_MOUNT = f"{ROOTS_FOLDER}/layer"
@@ -55,7 +58,7 @@ def mounts(changes_path: str, labels: dict[str, str]) -> list[Mount]:
     )
     own_labels = {key: labels[key] for key in labels.keys() - {BASE_LABEL, FOLDERS_LABEL}}
     # Read-only: the engine trusts these paths, so no command may turn one into a link.
-    made = [Mount(SKELETON, name, read_only=True, labels=labels)]
+    made = [Mount(SKELETON, name, read_only=True, labels=labels, driver_config=NEVER_PRUNED)]
     made.append(Mount(LAYER_MOUNT, labels[BASE_LABEL], read_only=True, no_copy=True))
     for folder in json.loads(labels[FOLDERS_LABEL]):
         key = folder_key(folder)
@@ -64,6 +67,10 @@ def mounts(changes_path: str, labels: dict[str, str]) -> list[Mount]:
         volume = name.removesuffix(_CHANGES_SUFFIX) + key
         made.append(Mount(folder, volume, no_copy=True, labels=own_labels, driver_config=config))
     return made
+
+
+def is_overlay(volume: dict[str, Any]) -> bool:
+    return "device" in (volume["Options"] or {})
 
 
 def overlay(lower: str, upper: str, work: str) -> DriverConfig:

@@ -19,6 +19,7 @@ from sandbox_service.drivers.docker.engine import (
     INSTANCE_LABEL,
     LAYER_LABEL,
     LOCK_LABEL,
+    NEVER_PRUNED,
     SANDBOX_LABEL,
     Engine,
     explain,
@@ -46,7 +47,10 @@ class Volumes:
         labels = self._engine.labels | {SANDBOX_LABEL: sandbox_id}
         return [
             Mount(
-                each, overlays.volume_name(sandbox_id, each), labels=labels | {FOLDER_LABEL: each}
+                each,
+                overlays.volume_name(sandbox_id, each),
+                labels=labels | {FOLDER_LABEL: each},
+                driver_config=NEVER_PRUNED,
             )
             for each in sorted(folders)
         ]
@@ -69,8 +73,8 @@ class Volumes:
 
     async def remove(self, sandbox_id: str, *, only_overlays: bool = False) -> None:
         found = await self._list(f"{SANDBOX_LABEL}={sandbox_id}")
-        mounted = [each for each in found if each["Options"]]
-        stored = [] if only_overlays else [each for each in found if not each["Options"]]
+        mounted = [each for each in found if overlays.is_overlay(each)]
+        stored = [] if only_overlays else [each for each in found if each not in mounted]
         try:
             for volumes in (mounted, stored):  # An overlay's folders must outlast it.
                 await asyncio.gather(*(self._remove(each["Name"]) for each in volumes))

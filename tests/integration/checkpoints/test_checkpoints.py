@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import pytest
 from docker.errors import APIError
+from docker.utils import version_gte
 
 from tests.integration.checkpoints.support import (
     checkpoint,
@@ -141,6 +142,19 @@ async def test_a_tenants_checkpoints_stay_within_its_quota(either):
     await eventually(has_no_draft)
 
 
+async def test_a_deleted_one_counts_for_as_long_as_a_fork_keeps_it_on_disk(with_overlays):
+    stub = Stub(with_overlays[1].channel, "frugal")
+    async with await create(stub) as box:
+        await box.output(f"head -c {7 * MIB} /dev/urandom >file")
+        made = await checkpoint(box)
+        async with await fork(stub, made) as child:
+            await child.output("rm file")
+            await delete_checkpoint(stub, made)
+            with refused("RESOURCE_EXHAUSTED", "TENANT_CHECKPOINT_BYTES"):
+                await checkpoint(box)
+        await checkpoint(box)
+
+
 async def test_it_expires_unless_sandboxes_start_from_it(with_overlays, stub):
     service, _ = with_overlays
     async with await create(stub) as box:
@@ -153,7 +167,22 @@ async def test_it_expires_unless_sandboxes_start_from_it(with_overlays, stub):
     assert [each.id for each in await checkpoints(stub)] == [kept.id]
 
 
-async def test_a_prune_spares_a_running_forks_files_and_is_otherwise_reported(stub, engine):
+async def test_a_prune_spares_checkpoints_and_paused_sandboxes(with_overlays, stub, engine):
+    async with await create(stub) as box:
+        await box.output("echo kept >file")
+        made = await checkpoint(box)
+        async with await fork(stub, made) as child:
+            await child.output("echo forked >>file")
+            await asyncio.gather(pause(box), pause(child))
+            own = {"label": f"workcell.data-dir={with_overlays[0].data_dir.resolve()}"}
+            takes_all = version_gte(engine.api.api_version, "1.42")  # Else it takes them anyway.
+            engine.api.prune_volumes(own | ({"all": True} if takes_all else {}))
+            await asyncio.gather(resume(box), resume(child))
+            assert await box.output("cat file") == "kept\n"
+            assert await child.output("cat file") == "kept\nforked\n"
+
+
+async def test_a_volume_that_is_removed_by_name_is_refused_in_use_and_else_reported(stub, engine):
     async with await create(stub) as box:
         await box.output("echo secret >taken-back")
         made = await checkpoint(box)
