@@ -10,14 +10,21 @@ MAX_LOOKED_AT = 2000
 
 _STATUS_IN_SHELL = re.compile(
     r"""
-      (?<![\w.-]) (?: (?:stat|du|rsync)\s | ls\ +-\w*[lSt] | wc\ +-\w*c | cp\ +-\w*u )
+      (?<![\w.-]) (?: (?:stat|du|rsync)\s | ls\ +-\w*[lSt] | wc\ +(?:-\w*c|--bytes) | cp\ +-\w*u )
     | \s -(?: [no]t | size | newer\w* | [acm](?:time|min) | printf ) \s
     """,
     re.VERBOSE,
 )
-_STATUS_IN_CODE = re.compile(r"\b(?:get(?:mtime|size)|st_(?:mtime|size)\w*)\b|\.mtime(?:Ms)?\b")
+_STATUS_IN_CODE = re.compile(
+    r"""
+      \b (?: (?:get|file)(?:mtime|size) | st_(?:mtime|size)\w* | File\.size | ModTime ) \b
+    | \b (?: l?stat(?:Sync)? | os\.(?:Stat|Lstat) | fs::metadata ) \(
+    | \.mtime(?:Ms)?\b
+    """,
+    re.VERBOSE,
+)
 _SHELL_ENDINGS = (".sh", ".bash", "package.json")
-_CODE_ENDINGS = (".py", ".js", ".cjs", ".mjs")
+_CODE_ENDINGS = (".py", ".js", ".cjs", ".mjs", ".ts", ".rb", ".php", ".pl", ".go", "build.rs")
 _MAKEFILE = re.compile(r"(?i)(?:^|/)(?:(?:gnu)?makefile(?:\.\w+)?|rakefile)$|\.(?:mk|ninja)$")
 _LISTS_ANY_FILE = re.compile(r"\$[({]shell +(?:find|ls|git ls-files)\b|(?:/|wildcard )\*(?![.*/])")
 
@@ -25,7 +32,8 @@ _LISTS_ANY_FILE = re.compile(r"\$[({]shell +(?:find|ls|git ls-files)\b|(?:/|wild
 def looked_at(commands: list[str], reads: list[str]) -> list[str] | None:
     """The files whose size or time it may have gone by, as make does. None if that may be any."""
     makefiles = "\n".join(_text(path) for path in reads if _MAKEFILE.search(path))
-    shell = [*commands, *(_text(p) for p in reads if p.endswith(_SHELL_ENDINGS) or _is_script(p))]
+    named = {os.path.normpath(word) for word in re.findall(r"[\w./-]+", "\n".join(commands))}
+    shell = [*commands, makefiles, *(_text(path) for path in reads if _is_script(path, named))]
     code = [*shell, *(_text(path) for path in reads if path.endswith(_CODE_ENDINGS))]
     if any(map(_STATUS_IN_SHELL.search, shell)) or any(map(_STATUS_IN_CODE.search, code)):
         return None
@@ -60,8 +68,10 @@ def _stem(path: str) -> str:
     return word[0] if word else ""
 
 
-def _is_script(path: str) -> bool:
-    return _text(path, 2) == "#!"
+def _is_script(path: str, named: set[str]) -> bool:
+    """One with no ending needs no `#!` if a command gives it to a shell."""
+    is_given = path in named and not os.path.splitext(path)[1]
+    return is_given or path.endswith(_SHELL_ENDINGS) or _text(path, 2) == "#!"
 
 
 def _text(path: str, most_bytes: int = MAX_SCRIPT_BYTES) -> str:
