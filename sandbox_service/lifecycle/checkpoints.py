@@ -26,7 +26,7 @@ from sandbox_service.lifecycle.records import PinnedImage, data_folder_error
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 from sandbox_service.settings import DAY_SECONDS, SandboxSettings
 from workcell._server.auth import OPERATOR_TENANT
-from workcell._server.labels import LEASE_LABEL
+from workcell._server.labels import EVICTABLE_LABEL, LEASE_LABEL
 from workcell._server.logs import log
 from workcell.errors import (
     AlreadyExistsError,
@@ -179,6 +179,7 @@ class Checkpoints:
                 create_time=time.time(),
                 ttl=ttl,
             )
+            await self._evict_for(record)
             await asyncio.to_thread(self._store.commit, record)
         log.info("checkpoint_made", checkpoint_id=record.id, tenant=tenant, size_bytes=size)
         return await self.find(checkpoint_id, tenant)
@@ -210,15 +211,30 @@ class Checkpoints:
         if tenant == OPERATOR_TENANT:
             return sys.maxsize
         allowed, owned = self._settings.limits_of(tenant), await self.owned_by(tenant)
-        if len(owned) >= allowed.checkpoints:
+        lasting = [record for record, _ in owned if EVICTABLE_LABEL not in record.labels]
+        if len(lasting) >= allowed.checkpoints:
             raise allowed.exceeded("checkpoints", "Delete one")
-        stored = [each.record for each in owned] + await self._kept_for_forks(tenant)
+        stored = lasting + await self._kept_for_forks(tenant)
         return allowed.checkpoint_bytes - sum({r.id: r.size_bytes for r in stored}.values())
 
     async def _kept_for_forks(self, tenant: str) -> list[CheckpointRecord]:
         """Its deleted checkpoints that still take up disk. The last fork may have just gone."""
         deleted = await asyncio.to_thread(self._store.find_deleted)
         return [r for r in deleted if r.tenant == tenant and not await self._remove_data(r.id)]
+
+    async def _evict_for(self, new: CheckpointRecord) -> None:
+        """It comes after the copy, so that a checkpoint that can never fit costs no other."""
+        if new.tenant == OPERATOR_TENANT:
+            return
+        allowed = self._settings.limits_of(new.tenant)
+        owned = [record for record, _ in await self.owned_by(new.tenant)]
+        stored = [*owned, *await self._kept_for_forks(new.tenant), new]
+        count, size = len(owned) + 1, sum({r.id: r.size_bytes for r in stored}.values())
+        for record in sorted(owned, key=lambda each: each.create_time):
+            is_over = count > allowed.checkpoints or size > allowed.checkpoint_bytes
+            if is_over and EVICTABLE_LABEL in record.labels:
+                await asyncio.to_thread(self._store.delete, record.id)
+                count, size = count - 1, size - record.size_bytes
 
     async def _copy(self, sandbox_id: str, source: Source, checkpoint_id: str, room: int) -> int:
         if not source.guest:

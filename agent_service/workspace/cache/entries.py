@@ -16,12 +16,10 @@ from agent_service.workspace.cache.misses import CacheMissError
 from agent_service.workspace.cache.programs.inventory import FOLDER
 from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell._common.retries import source_of
+from workcell._server.labels import EVICTABLE_LABEL
 from workcell._server.offloading import offload
-from workcell.errors import ResourceExhaustedError
 from workcell.sandbox import v1 as sandbox_pb
 
-# For one new entry. If it can never fit the tenant's quota, it must not empty the cache.
-MAX_EVICTIONS_FOR_ROOM = 3
 _HAS_DOWNLOADS = "workcell.downloads"
 _FACTS = f"{FOLDER}/facts.json"
 
@@ -84,30 +82,19 @@ class Entries:
 
     async def add(self, keys: Keys, *, has_downloads: bool) -> str:
         """Saves the sandbox as it is now, and gives the checkpoint's id."""
+        labels = keys.labels | {EVICTABLE_LABEL: "true"}
         request = sandbox_pb.CreateCheckpointRequest(
             request_id=f"setup-cache-{self._sandbox.ref.id}",
-            labels=keys.labels | ({_HAS_DOWNLOADS: "true"} if has_downloads else {}),
+            labels=labels | ({_HAS_DOWNLOADS: "true"} if has_downloads else {}),
             ttl=duration(self._settings.setup_cache_seconds),
             require_no_processes=True,
         )
-        added = await self._checkpoint_with_room(request)
+        added = await self._sandbox.checkpoint(request)
         if added.size_bytes > self._settings.setup_cache_bytes:
             await self._sandbox.delete_checkpoint(added.id)
             raise CacheMissError(misses.TOO_LARGE)
         await self._evict()
         return added.id
-
-    async def _checkpoint_with_room(
-        self, request: sandbox_pb.CreateCheckpointRequest
-    ) -> sandbox_pb.Checkpoint:
-        for _ in range(MAX_EVICTIONS_FOR_ROOM):
-            try:
-                return await self._sandbox.checkpoint(request)
-            except ResourceExhaustedError:
-                if not (entries := await self.newest_first()):
-                    raise
-                await self._sandbox.delete_checkpoint(entries[-1].checkpoint_id)
-        return await self._sandbox.checkpoint(request)
 
     async def _evict(self) -> None:
         """Keeps the newest that fit the bounds, and only one for the same keys."""

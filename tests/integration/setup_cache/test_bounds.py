@@ -9,6 +9,7 @@ from tests.integration.cluster.support import as_tenant
 from tests.integration.setup_cache.support import CHECK, FIX, INSTALL, Project, entries, uses
 from tests.support.services import eventually
 from tests.support.stack import another_agent, running_stack
+from workcell.sandbox import v1 as sandbox_pb
 
 pytestmark = pytest.mark.slow
 
@@ -18,6 +19,7 @@ MIB = 1024**2
 @pytest.fixture(scope="module")
 async def small(tmp_path_factory):
     limits = {"one": {"checkpoints": 1}, "none": {"checkpoint_bytes": 1}, "tight": {"sandboxes": 1}}
+    limits |= {"single": {"checkpoints": 1}, "modest": {"checkpoint_bytes": 3 * MIB}}
     async with running_stack(
         tmp_path_factory.mktemp("small"),
         {"WORKCELL_TENANT_LIMITS": json.dumps(limits), "WORKCELL_POOL_SIZE": 0},
@@ -57,6 +59,27 @@ async def test_a_full_quota_costs_an_older_entry_or_the_caching_but_never_the_ta
 
     assert uses(replacing)[-1] == "STORED"
     assert "NOT_STORED TENANT_CHECKPOINT_BYTES" in uses(refused) and refused.result.verified
+
+
+async def test_an_entry_that_can_never_fit_the_quota_costs_no_other(small):
+    tenant = as_tenant(small, "modest")
+    await writing(tenant, 1).run()
+    large = await writing(tenant, 4).run()
+
+    assert uses(large)[-1] == "NOT_STORED TENANT_CHECKPOINT_BYTES"
+    assert len(await entries(tenant)) == 1
+
+
+async def test_entries_make_way_for_the_tenants_own_checkpoints_and_never_the_reverse(small):
+    tenant = as_tenant(small, "single")
+    await Project(tenant).run()
+    stub, metadata = tenant.sandbox_stub, tenant.metadata
+    made = await stub.CreateSandbox(sandbox_pb.CreateSandboxRequest(), metadata=metadata)
+    request = sandbox_pb.CreateCheckpointRequest(sandbox_id=made.sandbox.id)
+    await stub.CreateCheckpoint(request, metadata=metadata)
+
+    assert not await entries(tenant)
+    assert uses(await Project(tenant).run())[-1] == "NOT_STORED TENANT_CHECKPOINTS"
 
 
 async def test_a_tenant_with_room_for_one_sandbox_is_not_kept_waiting_for_a_second(small):
