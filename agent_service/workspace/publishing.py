@@ -46,7 +46,11 @@ tip_is_in_base() {{
 tip_is_included() {{ case " $INCLUDED " in *" $tip "*) [ -n "$tip" ] ;; *) false ;; esac; }}
 commit() {{
   export GIT_AUTHOR_DATE="@$TIME +0000" GIT_COMMITTER_DATE="@$TIME +0000"
-  printf '%s\n' "$MESSAGE" | git commit-tree $(printf -- '-p %s ' $PARENTS) "$TREE"
+  plain=$(printf '%s\n' "$MESSAGE" | git commit-tree $(printf -- '-p %s ' $PARENTS) "$TREE")
+  git cat-file commit "$plain" >/tmp/commit
+  # By this header, the setup cache knows the agent's work in any later task.
+  {{ sed '/^committer /q' /tmp/commit; printf 'workcell-branch %s\n' "$BRANCH"
+    sed '1,/^committer /d' /tmp/commit; }} | git hash-object -t commit -w --stdin
 }}
 """
 # A dry run asks the server for the right to push, and sends nothing.

@@ -15,11 +15,13 @@ from agent_service.journal.metadata import CachedSetup, EventMetadata, SetupReco
 from agent_service.request_rules import has_setup
 from agent_service.settings import AgentSettings
 from agent_service.workspace.cache import misses
+from agent_service.workspace.cache.calling import call
 from agent_service.workspace.cache.entries import Entries
 from agent_service.workspace.cache.forks import Fork, Forks, UnusableEntryError
 from agent_service.workspace.cache.keys import Digest, KeyMaker, Keys
 from agent_service.workspace.cache.matching import Matcher
 from agent_service.workspace.cache.misses import CacheMissError, Miss, refusals_as_misses
+from agent_service.workspace.cache.programs import origin
 from agent_service.workspace.cache.saving import save
 from agent_service.workspace.cache.seeding import best_donor, copy_downloads
 from agent_service.workspace.cache.turns import Turns
@@ -27,6 +29,7 @@ from agent_service.workspace.changes import Changes, Kind
 from agent_service.workspace.choosing import Chooser, Chosen
 from agent_service.workspace.provision import Provisioner, Untouched
 from agent_service.workspace.setup import Setup
+from agent_service.workspace.toolbox import GIT
 from workcell.agent import v1 as pb
 
 T = TypeVar("T")
@@ -206,13 +209,14 @@ class SetupCache:
         async with self._shared.turns.take(wanted) as turn:
             miss = obstacle or await self._look_up(fresh, keys, content, offline=offline)
             await self.note_miss(fresh, miss, is_contained=False)
+            ban = await self._ban_on_storing(fresh)
             try:
                 outcome = await self._setup.run(fresh, track=True)
             except TaskFailedError:
                 turn.was_in_vain = True
                 raise
             assert outcome.record
-            turn.was_in_vain = not await self._store(fresh, keys, outcome.record)
+            turn.was_in_vain = not await self._store(fresh, keys, outcome.record, ban)
         return outcome.snapshot
 
     async def _look_up(self, fresh: Chosen, keys: Keys, content: str, *, offline: bool) -> Miss:
@@ -239,13 +243,29 @@ class SetupCache:
         donor = best_donor(entries, keys)
         return bool(donor and await copy_downloads(self._provisioner, donor, fresh))
 
-    async def _store(self, fresh: Chosen, keys: Keys, record: SetupRecord) -> bool:
+    async def _ban_on_storing(self, fresh: Chosen) -> Miss | None:
+        """Call it before the setup, which could rewrite git's history."""
+        if self._state.initial.base_is_patched:
+            return misses.PATCHED
+        source = self._request.workspace
+        if source.HasField("git") and not source.git.ref:  # no task can push to the default branch
+            return None
+        try:
+            with refusals_as_misses():
+                is_published = await call(fresh.sandbox, "origin", origin.is_published, [*GIT])
+        except CacheMissError as error:
+            return error.miss
+        return misses.PATCHED if is_published else None
+
+    async def _store(
+        self, fresh: Chosen, keys: Keys, record: SetupRecord, ban: Miss | None
+    ) -> bool:
         """Nothing else runs in the sandbox until this has written its event."""
         metadata = EventMetadata(key=f"{fresh.purpose}-cache-done")
         event = _event(pb.SETUP_CACHE_OUTCOME_STORED)
         try:
-            if self._state.initial.base_is_patched:
-                raise CacheMissError(misses.PATCHED)
+            if ban:
+                raise CacheMissError(ban)
             with refusals_as_misses():
                 checkpoint_id = await save(fresh, keys, record, self._entries(fresh))
             metadata.cached_setup = CachedSetup(checkpoint_id=checkpoint_id, base=fresh.base)

@@ -67,6 +67,23 @@ async def test_a_pushed_patch_that_comes_back_as_the_base_is_not_stored(stack, t
     assert [each.id for each in await entries(stack)] == before
 
 
+async def test_a_new_conversation_on_a_published_branch_leaves_nothing_for_others(stack, tmp_path):
+    with serving_git(tmp_path) as make:
+        repository = make("echo one >requirements; echo true >hook")
+        project = Project(stack, f"{DOWNLOAD}; sh hook")
+        write = bash("echo 'echo agents-work >>~/.npm/_cacache/fetched' >hook")
+        first = await project.run(
+            write, workspace=repository.workspace(), publish={"branch": "fix"}
+        )
+        commit = first.assert_succeeded().result.published.commit
+        review = await project.run(workspace=repository.workspace(ref=commit))
+        repository.commit("echo two >requirements")
+        later = await project.run(search("agents-work"), workspace=repository.workspace())
+
+    assert uses(review)[-1] == "NOT_STORED PATCHED"
+    assert later.of("setup_cache")[0].downloads_reused and output(later) == "searched"
+
+
 @pytest.mark.parametrize(
     "given",
     [

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from agent_service.workspace.cache.programs import downloads, inventory, traces
+from agent_service.workspace.cache.programs import downloads, inventory, origin, traces
 from tests.support.folders import commit, contents, git, repository, write
 
 
@@ -83,6 +83,25 @@ def test_a_command_or_script_that_goes_by_sizes_or_times_may_depend_on_any_file(
 
 
 @pytest.mark.parametrize(
+    ("command", "name", "text"),
+    [
+        ("npm install", "sizes.js", "write(fs.statSync('data').size)"),
+        ("npm install", "tools/sizes.ts", "const { size } = await stat(path)"),
+        ("pip install -e .", "setup.py", "size = os.stat('data')[6]"),
+        ("bundle install", "gen.rb", "File.size('data')"),
+        ("composer install", "gen.php", "filemtime('data');"),
+        ("go generate", "gen.go", 'info, _ := os.Stat("data")'),
+        ("sh tools/prepare", "tools/prepare", "wc --bytes data"),
+        ("make", "Makefile", "size:\n\tdu -sb assets >size"),
+    ],
+)
+def test_so_may_a_program_of_another_kind_that_the_set_up_read(folder, command, name, text):
+    write(folder, {name: text})
+
+    assert traces.looked_at([command], [name]) is None
+
+
+@pytest.mark.parametrize(
     ("makefile", "expected"),
     [
         ("deps:\n\tpip install -r requirements.txt\n", []),
@@ -98,6 +117,25 @@ def test_make_looks_at_the_files_that_it_names(folder, makefile, expected):
     found = traces.looked_at(["make"], ["Makefile"])
 
     assert (found and sorted(found)) == expected
+
+
+def test_a_published_commit_counts_at_the_tip_and_on_its_own_branch(folder):
+    repository(folder, {"a": "1"})
+    commit(folder, "A message is no header\n\nworkcell-branch fix", {"a": "2"})
+    assert not origin.is_published(["git"])
+
+    marked = git(folder, "cat-file", "commit", "HEAD").replace(
+        b"\n\n", "\nworkcell-branch fix/é\n\n".encode(), 1
+    )
+    (path := folder.with_name("commit")).write_bytes(marked)
+    published = git(folder, "hash-object", "-t", "commit", "-w", str(path)).decode().strip()
+    git(folder, "checkout", "-q", published)
+    assert origin.is_published(["git"])
+
+    commit(folder, "A person's", {"a": "3"})
+    for branch, expected in (("fix/é", True), ("merged", False)):
+        git(folder, "checkout", "-qb", branch)
+        assert origin.is_published(["git"]) == expected
 
 
 def test_only_downloads_are_packed(folder, monkeypatch):
