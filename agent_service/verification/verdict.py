@@ -149,6 +149,8 @@ async def _require_that_containment_suffices(workspace: Workspace) -> None:
 
 def _cannot_be_contained(request: pb.RunTaskRequest, failure: pb.CommandRun) -> TaskFailedError:
     cause = _USE_CREDENTIALS if request.setup_secrets else _CONTAINED
+    if request.continue_task_id and request.credentials:
+        cause += f" {setup.EXPIRED_TOKEN}"
     return TaskFailedError(
         "SETUP_FAILED",
         "The patch is unverified. The set-up has to run again on it, and its command "

@@ -25,6 +25,9 @@ from workcell.sandbox import v1 as sandbox_pb
 
 MAX_HOSTS = 200
 OVERLAP_BYTES = 64 * 1024
+EXPIRED_TOKEN = (
+    "If an inherited token has expired, send a fresh one in setup_secrets or credentials."
+)
 KILLED_PROCESSES = (
     "The processes that the set-up left running were killed, because they could reveal "
     "setup_secrets. Start a server with `services` instead."
@@ -237,10 +240,7 @@ class Setup:
             )
         request = self._request
         if request.continue_task_id and (request.setup_secrets or request.credentials):
-            remedy += (
-                " If an inherited token has expired, send a fresh one in setup_secrets or "
-                "credentials."
-            )
+            remedy += f" {EXPIRED_TOKEN}"
         if ran.exit.killed_descendants:
             remedy += f" {KILLED_PROCESSES}"
         return TaskFailedError(

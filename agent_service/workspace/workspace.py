@@ -123,7 +123,7 @@ class Workspace:
         return True
 
     async def try_setup(self) -> None:
-        """Shows that it still works, even if the task has inherited a sandbox."""
+        """Shows that it is cached or still works, even if the task has inherited a sandbox."""
 
         async def discard(prepared: Prepared) -> None:
             await self.provisioner.release(prepared.sandbox)

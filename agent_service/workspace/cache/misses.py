@@ -42,9 +42,6 @@ ANY_FILE_COUNTS = Miss(
 )
 PATCHED = Miss("PATCHED", "The set-up runs on files that may hold the agent's work.")
 CONTROL = Miss("PATCHED", "The set-up failed with the patch, so it is tried likewise without.")
-TOKENS_UNTESTED = Miss(
-    "TOKENS_UNTESTED", "A continuation runs the set-up once, to show that its tokens still work."
-)
 PROCESSES_LEFT = Miss(
     "PROCESSES_RUNNING", "The set-up left processes running. Start servers with `services`."
 )

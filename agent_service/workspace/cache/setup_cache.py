@@ -124,7 +124,7 @@ class SetupCache:
             return
         miss = misses.DISABLED if self._is_off else miss
         reused = False
-        if miss not in (misses.DISABLED, misses.TOKENS_UNTESTED):
+        if miss != misses.DISABLED:
             with suppress(CacheMissError), refusals_as_misses():
                 reused = await self._reuse_downloads(fresh, self._has_secrets and not is_contained)
         event = _event(pb.SETUP_CACHE_OUTCOME_MISS, miss)
@@ -156,10 +156,6 @@ class SetupCache:
         begun = (f"{purpose}-{step}" for step in ("cache-miss", "cache-done", "setup-1"))
         if state.keys.intersection(begun) or not has_setup(request):
             return misses.NO_ENTRY
-        # A patch may need the setup to run, and by then the model has been paid.
-        has_tokens = request.setup_secrets or request.credentials
-        if request.continue_task_id and request.checks and has_tokens and not state.spending.steps:
-            return misses.TOKENS_UNTESTED
         return None
 
     def _foreseen_miss(self) -> Miss | None:

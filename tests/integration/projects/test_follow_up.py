@@ -215,6 +215,7 @@ async def test_a_setups_expired_token_fails_before_the_model_is_paid(
         setup_secrets={"TOKEN": WRITER},
         setup_allowed_hosts=["127.0.0.1"],
         checks=["true"],
+        no_setup_cache=True,
     )
     first.assert_succeeded()
     if not keeps_sandbox:  # the first continuation takes it

@@ -1,11 +1,13 @@
 """When an earlier setup's result stands in for running it, and when it must not."""
 
 import asyncio
+from urllib.parse import urlsplit
 
 import pytest
 
+from agent_service.request_rules import basic_credential
 from tests.integration.cluster.support import Pause
-from tests.integration.projects.forge import serving_git
+from tests.integration.projects.forge import WRITER, serving_git
 from tests.integration.setup_cache.support import (
     CHECK,
     FIX,
@@ -39,6 +41,24 @@ async def test_a_verification_a_later_task_and_a_follow_up_all_start_from_one_ru
     assert all(task.result.verified for task in tasks)
     assert output(first) == output(second) == output(kept)
     assert output(rebuilt) == f"fixed\n{output(first)}"
+
+
+async def test_a_follow_up_needs_its_tokens_only_once_the_set_up_has_to_run(stack, tmp_path):
+    with serving_git(tmp_path) as make:
+        repository = make("echo 1 >notes")
+        project = Project(stack, f"curl -fsS --noproxy none {repository.url}/HEAD")
+        host = f"http://{urlsplit(repository.url).netloc}"
+        credential = {"host": host, "value": f"Basic {basic_credential(WRITER)}"}
+        first = await project.run(
+            checks=["true"], credentials=[credential], setup_allowed_hosts=["127.0.0.1"]
+        )
+        repository.writers = {"the-next-token"}
+        edit = await stack.run([FIX, DONE], continue_task_id=first.id)
+        addition = await stack.run([bash("echo 1 >new"), DONE], continue_task_id=edit.id)
+
+    assert edit.result.verified and {*uses(edit)} == {"HIT"} and not edit.of("setup")
+    assert addition.result.error.reason == "SETUP_FAILED"
+    assert "send a fresh one" in addition.result.error.message
 
 
 async def test_what_a_cached_set_up_wrote_stays_out_of_a_later_commits_patch(stack):
