@@ -1,10 +1,10 @@
-"""The RPC that runs code on a Jupyter kernel, through the kernel server in the sandbox."""
+"""The RPCs that run code on a Jupyter kernel, through the kernel server in the sandbox."""
 
 import hashlib
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from importlib import resources
 from typing import Any
 
@@ -29,6 +29,7 @@ MAX_OUTPUT_BYTES = 16 * MIB
 OUTPUT_SLACK_BYTES = MIB
 # Past a cell's timeout, the server gets this long for a kernel's start and its end.
 ANSWER_SLACK_SECONDS = kernel_server.START_SECONDS + 2 * kernel_server.INTERRUPT_GRACE_SECONDS
+INTERRUPT_SECONDS = 30
 MAX_START_OUTPUT_BYTES = 8192
 QUOTED_CHARS = 400
 
@@ -58,11 +59,11 @@ class CodeApi:
     ) -> AsyncIterator[pb.RunCodeResponse]:
         cell = _cell(request, self._settings)
         lease = await self._registry.find(request.sandbox_id, caller)
-        # Any user in the sandbox can reach the server's port, and so can a preview of it.
-        cell["key"] = self._instance.sign(f"kernels of {lease.sandbox.id}")
+        cell["key"] = self._key_of(lease)
+        quiet_seconds = cell["timeout"] + ANSWER_SLACK_SECONDS
         for is_first_try in (True, False):
             try:
-                async with aclosing(_run(lease, cell, request.epoch)) as events:
+                async with aclosing(_send(lease, cell, request.epoch, quiet_seconds)) as events:
                     async for event in events:
                         yield event
                 return
@@ -70,6 +71,21 @@ class CodeApi:
                 if not is_first_try:
                     raise _not_started(f"it stopped, or another program has port {_PORT}") from None
             await self._start_server(lease, cell["key"], request.epoch)
+
+    async def interrupt_code(
+        self, request: pb.InterruptCodeRequest, caller: Caller
+    ) -> pb.InterruptCodeResponse:
+        order = _kernel_of(request) | {"interrupt": True, "id": _id_of(request)}
+        lease = await self._registry.find(request.sandbox_id, caller)
+        order["key"] = self._key_of(lease)
+        with suppress(NoServerError):  # Then no cell runs.
+            async with aclosing(_send(lease, order, request.epoch, INTERRUPT_SECONDS)) as events:
+                await anext(events, None)
+        return pb.InterruptCodeResponse()
+
+    def _key_of(self, lease: Lease) -> str:
+        """Any user in the sandbox can reach the server's port."""
+        return self._instance.sign(f"kernels of {lease.sandbox.id}")
 
     async def _start_server(self, lease: Lease, key: str, epoch: int) -> None:
         arguments = [str(_PORT), layout.KERNELS, workdir_of(lease.claim.spec)]
@@ -98,14 +114,14 @@ class CodeApi:
             raise _not_started(f"{' '.join(said)[-QUOTED_CHARS:]} ({reason})".strip())
 
 
-async def _run(
-    lease: Lease, cell: dict[str, Any], epoch: int
+async def _send(
+    lease: Lease, request: dict[str, Any], epoch: int, quiet_seconds: float
 ) -> AsyncGenerator[pb.RunCodeResponse, None]:
     connect = messages.Connect(op="connect", port=_PORT, epoch=epoch)
-    line = json.dumps(cell, ensure_ascii=False).encode() + b"\n"
-    most, quiet = MAX_OUTPUT_BYTES + OUTPUT_SLACK_BYTES, cell["timeout"] + ANSWER_SLACK_SECONDS
+    line = json.dumps(request, ensure_ascii=False).encode() + b"\n"
+    most = MAX_OUTPUT_BYTES + OUTPUT_SLACK_BYTES
     with lease.sandbox.call(connect) as stream:
-        async with aclosing(send_cell(stream, line, most, quiet)) as events:
+        async with aclosing(send_cell(stream, line, most, quiet_seconds)) as events:
             async for event in events:
                 if event.error.reason == pb.CODE_ERROR_REASON_TIMEOUT:
                     metrics.note_limit_hit(lease.sandbox.id, "TIMEOUT")
@@ -115,18 +131,15 @@ async def _run(
 def _cell(request: pb.RunCodeRequest, settings: SandboxSettings) -> dict[str, Any]:
     """The request as the kernel server takes it."""
     _check(request)
-    language = request.language.lower()
     what = {
         "code": request.code.removeprefix("\ufeff"),
-        "language": "python" if language in _NAMES_OF_PYTHON else language,
-        "context": request.context or "default",
+        **_kernel_of(request),
         "restart": request.restart,
     }
     timeout, default = specs.seconds(request.timeout), commands.DEFAULT_TIMEOUT_SECONDS
     cap = "max_output_bytes"
     return what | {
-        # With the sandbox's id, so that a fork starts with no run_id in use.
-        "id": request.run_id and _digest([request.sandbox_id, request.run_id]),
+        "id": _id_of(request),
         "fingerprint": request.run_id and _digest(what),
         "offset": request.offset,
         "timeout": specs.bounded("timeout", timeout, default, settings, "max_timeout_seconds"),
@@ -139,18 +152,30 @@ def _check(request: pb.RunCodeRequest) -> None:
         raise InvalidArgumentError(
             "TOO_LARGE", f"code is over {MAX_CODE_BYTES:,} bytes. Put the data in a file."
         )
-    for is_wrong, message in (
-        (not _NAME.fullmatch(request.context), "context takes up to 64 letters, digits and `._-`."),
-        (not _LANGUAGE.fullmatch(request.language), "language is a name, such as python."),
-        (request.offset and not request.run_id, "offset needs a run_id."),
-        (
-            request.max_output_bytes > MAX_OUTPUT_BYTES,
-            f"max_output_bytes is at most {MAX_OUTPUT_BYTES:,}. Write more to a file.",
-        ),
-    ):
-        if is_wrong:
-            raise InvalidArgumentError("BAD_CELL", message)
+    if request.offset and not request.run_id:
+        raise InvalidArgumentError("BAD_CELL", "offset needs a run_id.")
+    if request.max_output_bytes > MAX_OUTPUT_BYTES:
+        raise InvalidArgumentError(
+            "BAD_CELL", f"max_output_bytes is at most {MAX_OUTPUT_BYTES:,}. Write more to a file."
+        )
+
+
+def _kernel_of(request: pb.RunCodeRequest | pb.InterruptCodeRequest) -> dict[str, Any]:
+    if not _NAME.fullmatch(request.context):
+        raise InvalidArgumentError("BAD_CELL", "context takes up to 64 letters, digits and `._-`.")
+    if not _LANGUAGE.fullmatch(request.language):
+        raise InvalidArgumentError("BAD_CELL", "language is a name, such as python.")
+    language = request.language.lower()
+    return {
+        "language": "python" if language in _NAMES_OF_PYTHON else language,
+        "context": request.context or "default",
+    }
+
+
+def _id_of(request: pb.RunCodeRequest | pb.InterruptCodeRequest) -> str:
+    """With the sandbox's id, so that a fork starts with no run_id in use."""
     commands.check_id("run_id", request.run_id)
+    return request.run_id and _digest([request.sandbox_id, request.run_id])
 
 
 def _digest(value: object) -> str:

@@ -95,14 +95,18 @@ class Cell:
         self.events: list[bytes] = []
         self.size = 0
         self.is_finished = False
-        self.is_abandoned = False
-        self.deadline = time.monotonic() + request["timeout"]
+        self.is_interrupted = False
+        self.deadline: float = time.monotonic() + request["timeout"]
         self._is_full = False
         self._changed = asyncio.Event()
 
     @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    @property
     def must_stop(self) -> bool:
-        return self.is_abandoned or time.monotonic() >= self.deadline
+        return self.is_interrupted or self.seconds_left <= 0
 
     def add(self, event: bytes) -> None:
         self.events.append(event)
@@ -139,6 +143,14 @@ class Cell:
 
     def fail(self, kind: str, name: str, message: str, traceback: str = "") -> None:
         self.add(encode(kind, plain(name), plain(message), plain(traceback)))
+
+    def fail_unstarted(self) -> None:
+        if self.is_interrupted:
+            message = "The cell never started, because it was interrupted."
+            self.fail("interrupted", "KeyboardInterrupt", message)
+        else:
+            message = "The cell never started, because an earlier one in its context still runs."
+            self.fail("timeout", "TimeoutError", message)
 
     def finish(self) -> None:
         self.request["code"] = ""
@@ -181,6 +193,8 @@ class Kernel:
 
         self.fate = ""
         """Set once it has ended. It finishes the sentence "The kernel ..."."""
+        self.loss = ""
+        """What its first cell is told of the kernel before it."""
         self._is_python = language == "python"
         # With no folders to search, `python3` is the ipykernel of this very interpreter.
         specs = KernelSpecManager(kernel_dirs=[]) if self._is_python else KernelSpecManager()
@@ -245,38 +259,50 @@ class Kernel:
             self._client.context.destroy(linger=0)
 
     async def run(self, cell: Cell) -> None:
+        if self.loss:
+            cell.add(encode("state_lost", self.loss))
+            self.loss = ""
         sent = self._client.execute(cell.request["code"], allow_stdin=False, stop_on_error=False)
         self._running = running = Execution(sent, cell)
         try:
-            was_interrupted = await self._supervise(running)
+            was_signalled, was_late = await self._supervise(running)
         finally:
             self._running = None
         if running.asks_to_exit:
             await self.end("exited")
         name, message, traceback = running.error or ("", "", "")
         late = f"The cell ran past its timeout of {cell.request['timeout']:g} s"
-        if self.fate and was_interrupted:
+        if self.fate and was_late:
             message = f"{late}, and did not stop when interrupted. The variables are gone."
             cell.fail("killed", "TimeoutError", message)
         elif self.fate:
             cell.fail("died", "KernelDied", f"The kernel {self.fate}. The variables are gone.")
-        elif was_interrupted:
+        elif was_late:
             message = f"{late}, and was interrupted. The variables are kept."
             cell.fail("timeout", "TimeoutError", message, traceback)
+        elif was_signalled:
+            message = "The cell was interrupted. The variables are kept."
+            cell.fail("interrupted", "KeyboardInterrupt", message, traceback)
         elif running.error:
             cell.fail("exception", name, message, traceback)
 
-    async def _supervise(self, running: Execution) -> bool:
-        """Waits for the end of the cell or of the kernel. True if it had to interrupt the cell."""
-        first_signal = last_signal = 0.0
+    async def _supervise(self, running: Execution) -> tuple[bool, bool]:
+        """Waits for the end of the cell or of the kernel.
+
+        Says whether it signalled the cell, and whether it did so past the timeout. Only the timeout
+        kills a kernel: Ctrl-C during a long call of native code must not cost the variables.
+        """
+        first_late_signal = last_signal = 0.0
         while not await finishes(running.done.wait(), POLL_SECONDS) and await self.is_alive():
             now = time.monotonic()
-            if first_signal and now - first_signal >= INTERRUPT_GRACE_SECONDS:
+            if first_late_signal and now - first_late_signal >= INTERRUPT_GRACE_SECONDS:
                 await self.end("was killed, because a cell did not stop when interrupted")
             elif running.cell.must_stop and now - last_signal >= INTERRUPT_AGAIN_SECONDS:
-                first_signal, last_signal = first_signal or now, now
+                last_signal = now
+                if running.cell.seconds_left <= 0:
+                    first_late_signal = first_late_signal or now
                 await self._interrupt()
-        return bool(first_signal)
+        return bool(last_signal), bool(first_late_signal)
 
     async def _interrupt(self) -> None:
         await self._manager.interrupt_kernel()
@@ -397,20 +423,21 @@ class Contexts:
 
     async def run(self, cell: Cell, ids: CellIds) -> None:
         request = cell.request
-        name = f"{request['language']}@{request['context']}"
+        name = _context_of(request)
         if request["restart"] and (kernel := self._kernels.get(name)) and kernel.has_started:
             await kernel.end("was restarted")  # Out of turn, since a cell may be running.
         turn = self._turns.setdefault(name, asyncio.Lock())
-        if not await finishes(turn.acquire(), cell.deadline - time.monotonic()):
-            message = "The cell never started, because an earlier one in its context still runs."
-            cell.fail("timeout", "TimeoutError", message)
+        if not await _takes(turn, cell):
+            cell.fail_unstarted()
             return
         try:
             if request["restart"]:
                 await self._forget(name)
             kernel = await self._ready(name, cell) if request["code"] else None
             ids.remember(request["id"], request["fingerprint"])
-            if kernel and not cell.is_abandoned:
+            if cell.is_interrupted:
+                cell.fail_unstarted()
+            elif kernel:
                 await kernel.run(cell)
         finally:
             turn.release()
@@ -442,8 +469,9 @@ class Contexts:
         cell.deadline += time.monotonic() - started
         if mark.exists():
             fate = mark.read_text() or _UNEXPLAINED
-            message = f"The earlier kernel {fate}. Its variables are gone, and the files are kept."
-            cell.add(encode("state_lost", message))
+            kernel.loss = (
+                f"The earlier kernel {fate}. Its variables are gone, and the files are kept."
+            )
         mark.write_text("")
         return kernel
 
@@ -456,6 +484,19 @@ class Contexts:
 
     def _mark_of(self, name: str) -> Path:
         return self._folder / f"{name}.used"
+
+
+def _context_of(request: dict[str, Any]) -> str:
+    return f"{request['language']}@{request['context']}"
+
+
+async def _takes(turn: asyncio.Lock, cell: Cell) -> bool:
+    """False if the cell must stop before its turn comes."""
+    taking = asyncio.ensure_future(turn.acquire())
+    while True:
+        await asyncio.wait([taking], timeout=min(POLL_SECONDS, cell.seconds_left))
+        if taking.done() or cell.must_stop:
+            return not taking.cancel()
 
 
 class CellIds:
@@ -484,13 +525,18 @@ class Server:
         self._contexts = Contexts(folder, workspace)
         self._ids = CellIds(folder / "cells")
         self._named: dict[str, Cell] = {}
-        self._unfinished: set[asyncio.Task[None]] = set()
+        self._unfinished: dict[asyncio.Task[None], Cell] = {}
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             request = json.loads(await reader.readline())
-            if hmac.compare_digest(request["key"], self._key):
-                writer.write(encode("received"))
+            if not hmac.compare_digest(request["key"], self._key):
+                return
+            writer.write(encode("received"))
+            if request.get("interrupt"):
+                self._interrupt(request)
+                writer.write(encode("end"))
+            else:
                 await self._follow(self._cell_for(request), request["offset"], reader, writer)
         except RefusalError as refusal:
             writer.write(encode("refusal", *refusal.args))
@@ -505,7 +551,15 @@ class Server:
         await asyncio.wait([sending, hanging_up], return_when=asyncio.FIRST_COMPLETED)
         sending.cancel()
         hanging_up.cancel()
-        cell.is_abandoned = not cell.request["id"]
+        if not cell.request["id"]:
+            cell.is_interrupted = True
+
+    def _interrupt(self, request: dict[str, Any]) -> None:
+        for cell in self._unfinished.values():
+            if request["id"]:
+                cell.is_interrupted |= cell.request["id"] == request["id"]
+            else:
+                cell.is_interrupted |= _context_of(cell.request) == _context_of(request)
 
     def _cell_for(self, request: dict[str, Any]) -> Cell:
         cell = self._named.get(cell_id := request["id"])
@@ -527,8 +581,9 @@ class Server:
         cell = Cell(request)
         if cell_id:
             self._named[cell_id] = cell
-        self._unfinished.add(task := asyncio.create_task(self._run(cell)))
-        task.add_done_callback(self._unfinished.discard)
+        task = asyncio.create_task(self._run(cell))
+        self._unfinished[task] = cell
+        task.add_done_callback(self._unfinished.pop)
         return cell
 
     async def _run(self, cell: Cell) -> None:

@@ -29,6 +29,7 @@ _REFUSALS = {
 _FAILURES = {
     "exception": (pb.CODE_ERROR_REASON_EXCEPTION, False),
     "timeout": (pb.CODE_ERROR_REASON_TIMEOUT, False),
+    "interrupted": (pb.CODE_ERROR_REASON_INTERRUPTED, False),
     "killed": (pb.CODE_ERROR_REASON_TIMEOUT, True),
     "died": (pb.CODE_ERROR_REASON_KERNEL_DIED, True),
 }

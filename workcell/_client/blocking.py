@@ -131,6 +131,7 @@ class BlockingSandbox(_Blocking[Sandbox]):
     signal = _call(Sandbox.signal)
     run_code = _call(Sandbox.run_code)
     stream_code = _stream(Sandbox.stream_code)
+    interrupt_code = _call(Sandbox.interrupt_code)
     read_file = _call(Sandbox.read_file)
     download_file = _call(Sandbox.download_file)
     write_file = _call(Sandbox.write_file)

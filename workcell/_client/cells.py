@@ -2,9 +2,12 @@
 
 import base64
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
+import grpc
+
+from workcell._client.commands import ABANDON_SECONDS
 from workcell._client.sandbox_connection import SandboxConnection
 from workcell.sandbox import v1 as pb
 
@@ -40,6 +43,13 @@ async def cell_events(
         async for event in events:
             request.offset += 1
             yield event
+
+
+async def abandon_cell(client: SandboxConnection, sandbox_id: str, run_id: str) -> None:
+    """Interrupts a cell that nobody will read. If this one try fails, its timeout ends it."""
+    request = pb.InterruptCodeRequest(sandbox_id=sandbox_id, run_id=run_id)
+    with suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+        await client.stub.InterruptCode(request, metadata=client.metadata, timeout=ABANDON_SECONDS)
 
 
 async def collect_cell(events: AsyncIterator[pb.RunCodeResponse]) -> Cell:

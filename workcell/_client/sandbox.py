@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workcell._client import commands
-from workcell._client.cells import Cell, cell_events, collect_cell
+from workcell._client.cells import Cell, abandon_cell, cell_events, collect_cell
 from workcell._client.commands import Command, Completed, Process
 from workcell._client.connection import build, join_data, new_id
 from workcell._client.content import Content, Input, Target, repeatable, save
@@ -103,13 +103,28 @@ class Sandbox:
         await self.process("").signal(number)
 
     async def run_code(self, code: str, **fields: Any) -> Cell:
-        """Runs a cell on a kernel that keeps its variables. A failure is the cell's `error`."""
-        return await collect_cell(self.stream_code(code, **fields))
+        """Runs a cell on a kernel that keeps its variables. A failure is the cell's `error`.
+
+        Cancelling the call interrupts the cell, unless you gave it a `run_id`.
+        """
+        is_named = bool(fields.get("run_id"))
+        run_id = fields["run_id"] = fields.get("run_id") or new_id()
+        try:
+            return await collect_cell(self.stream_code(code, **fields))
+        except asyncio.CancelledError:
+            if not is_named:
+                await abandon_cell(self.client, self.id, run_id)
+            raise
 
     def stream_code(self, code: str, **fields: Any) -> AsyncGenerator[pb.RunCodeResponse]:
         """Yields a cell's events. It runs once, even if the service restarts."""
         request = self._request(pb.RunCodeRequest, fields, code=code, run_id=new_id())
         return cell_events(self.client, request)
+
+    async def interrupt_code(self, **fields: Any) -> None:
+        """Interrupts the cell with that `run_id`, or else every cell of the `context`."""
+        request = self._request(pb.InterruptCodeRequest, fields)
+        await self.client.call(self.client.stub.InterruptCode, request)
 
     # Files
 

@@ -42,6 +42,7 @@ _WRITES: dict[Kind, dict[str, str]] = {
         "Signal": "exec_id signal",
         "ResizeTerminal": "exec_id size",
         "RunCode": "code language context timeout run_id offset max_output_bytes restart",
+        "InterruptCode": "run_id language context",
         "ForwardPort": "port data",
         "ReadFile": "allow_outside_workspace allow_libraries",
         "DownloadArchive": "allow_outside_workspace",

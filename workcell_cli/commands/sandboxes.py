@@ -9,6 +9,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
+from workcell._client.cells import abandon_cell
 from workcell._client.commands import Command, abandon
 from workcell._client.connection import new_id
 from workcell._client.sandbox import Sandbox
@@ -205,8 +206,14 @@ def _code(parser: Parser) -> Work:
             data = b"".join([piece async for piece in command_io.input_pieces()])
             code = data.decode("utf-8-sig", "surrogateescape")
         fields = {n: getattr(options, n) for n in ("language", "context", "restart", "timeout")}
-        async with aclosing(Sandbox(client, options.id).stream_code(code, **fields)) as events:
-            return 0 if await show_cell(events, options.images) else FAILED
+        run_id = new_id()
+        events = Sandbox(client, options.id).stream_code(code, run_id=run_id, **fields)
+        try:
+            async with aclosing(events):
+                return 0 if await show_cell(events, options.images) else FAILED
+        except (asyncio.CancelledError, BrokenPipeError):
+            await abandon_cell(client, options.id, run_id)
+            raise
 
     return work
 

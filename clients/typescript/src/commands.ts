@@ -15,7 +15,7 @@ export const MAX_INLINE_BYTES = 16 * 1024 ** 2;
 // A background command's output has no limit of its own.
 const MAX_AWAITED_BYTES = 256 * 1024 ** 2;
 const START_POLL_MS = 10;
-const ABANDON_MS = 2000;
+export const ABANDON_MS = 2000;
 // Linux's, whatever the caller's system is.
 const SIGTERM = 15;
 const SIGKILL = 9;

@@ -3,7 +3,7 @@
 import { randomUUID } from "node:crypto";
 import { cellEvents, collectCell, type Cell } from "./cells.js";
 import { abandon, collect, commandFields, execute, inline, Process } from "./commands.js";
-import type { Command, Completed } from "./commands.js";
+import { ABANDON_MS, type Command, type Completed } from "./commands.js";
 import { gather, type Connection, type Method } from "./connection.js";
 import { holdErrors, joined, saveAs, withSource, type Content } from "./content.js";
 import { hasCode } from "./errors.js";
@@ -121,9 +121,21 @@ export class Sandbox implements AsyncDisposable {
     return this.process("").signal(number, options);
   }
 
-  /** Runs a cell on a kernel that keeps its variables. A failure is the cell's `error`. */
-  runCode(code: string, options: CodeOptions = {}): Promise<Cell> {
-    return collectCell(this.streamCode(code, options));
+  /**
+   * Runs a cell on a kernel that keeps its variables. A failure is the cell's `error`.
+   * Aborting the call interrupts the cell, unless you gave it a `runId`.
+   */
+  async runCode(code: string, options: CodeOptions = {}): Promise<Cell> {
+    const runId = options.runId || randomUUID();
+    try {
+      return await collectCell(this.streamCode(code, { ...options, runId }));
+    } catch (error) {
+      if (options.signal?.aborted && !options.runId) {
+        const signal = AbortSignal.timeout(ABANDON_MS);
+        await this.interruptCode({ runId, signal }).catch(() => {}); // Its timeout would end it.
+      }
+      throw error;
+    }
   }
 
   /** Yields a cell's events. It runs once, even if the service restarts. */
@@ -131,6 +143,11 @@ export class Sandbox implements AsyncDisposable {
     const [request, signal] = this.#split({ ...options, code });
     const runId = request.runId || randomUUID();
     return cellEvents(this.#connection, { ...request, runId }, signal);
+  }
+
+  /** Interrupts the cell with that `runId`, or else every cell of the `context`. */
+  async interruptCode(options: Own<pb.InterruptCodeRequest> = {}): Promise<void> {
+    await this.#call(rpc.interruptCode, options);
   }
 
   // Files

@@ -228,6 +228,14 @@ test("a cell runs once across a cut, and says when its variables are gone", asyn
   assert.deepEqual([Boolean(stateLost), error?.name], [true, "NameError"]);
 });
 
+test("aborting a call interrupts its cell, and keeps the variables", async () => {
+  await using sandbox = await new SandboxClient(KERNEL).create();
+  await sandbox.runCode("kept = 1");
+  const endless = sandbox.runCode("while True: pass", { signal: AbortSignal.timeout(500) });
+  await assert.rejects(endless);
+  assert.equal((await sandbox.runCode("kept", { timeout: 20 })).text, "1");
+});
+
 test("snapshots and patches", async () => {
   await using sandbox = await client.create();
   await sandbox.writeFile("a", "one\n");

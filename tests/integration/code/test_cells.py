@@ -7,11 +7,12 @@ import signal
 
 import pytest
 
+import workcell
 from sandbox_service.guest.layout import KERNEL_SERVER_PORT
-from sandbox_service.image.kernel_server import MAX_KERNELS
-from tests.integration.code.support import run, start
+from sandbox_service.image.kernel_server import INTERRUPT_GRACE_SECONDS, MAX_KERNELS
+from tests.integration.code.support import Ran, run, start
 from tests.support.sandboxes import MIB, Box, Stub, create, refused
-from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, ServiceProcess
+from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN, ServiceProcess, eventually
 from workcell.sandbox import v1 as pb
 
 pytestmark = pytest.mark.slow
@@ -245,6 +246,58 @@ async def test_hanging_up_interrupts_a_cell_with_no_run_id(box):
     call.cancel()
 
     assert (await run(box, "survivor", seconds=30)).value == "1"
+
+
+async def interrupt(box, **fields):
+    await box.stub.InterruptCode(pb.InterruptCodeRequest(sandbox_id=box.id, **fields))
+
+
+async def test_an_interrupt_reaches_the_cell_with_its_run_id_or_all_of_a_context(box):
+    busy = start(box, f"mine = 1\n{FOREVER}", run_id="busy")
+    await anext(rest := aiter(busy))
+    waiting = asyncio.create_task(run(box, "mine = 2", run_id="waiting"))
+
+    async def has_ended():
+        await interrupt(box, run_id="waiting")
+        return waiting.done()
+
+    await interrupt(box, context="another")
+    await eventually(has_ended)
+    assert "never started" in waiting.result().error.message
+    assert "still runs" in (await run(box, "1", seconds=0.3)).error.message
+    await interrupt(box)
+
+    error = Ran([event async for event in rest]).error
+    assert (error.reason, error.name) == (pb.CODE_ERROR_REASON_INTERRUPTED, "KeyboardInterrupt")
+    assert (await run(box, "mine")).value == "1"
+
+
+async def test_a_cell_that_is_slow_to_heed_an_interrupt_keeps_its_kernel(box):
+    await run(box, "import signal, time; slow = 1")
+    deaf = "signal.signal(2, signal.SIG_IGN); print(flush=True); time.sleep"
+    await start(box, f"{deaf}({INTERRUPT_GRACE_SECONDS + 1})", run_id="deaf").read()
+
+    await interrupt(box, run_id="deaf")
+
+    assert (await run(box, "slow")).value == "1"
+
+
+async def test_an_interrupt_needs_no_kernel_and_is_refused_to_another_tenant(stub):
+    async with await create(stub, image=BUSYBOX_IMAGE) as bare:
+        await interrupt(bare)
+        with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
+            await interrupt(Box(Stub(stub.channel, "other"), bare.id))
+
+
+async def test_cancelling_the_clients_call_interrupts_its_cell(service_and_stub, box):
+    async with workcell.SandboxClient(service_and_stub[0].address, token=TOKEN) as client:
+        sandbox = await client.connect(box.id)
+        call = asyncio.create_task(sandbox.run_code(f"left = 1; open('begun', 'w')\n{FOREVER}"))
+        await box.output("until rm begun; do sleep 0.05; done")
+        call.cancel()
+        await asyncio.wait([call])
+
+        assert (await sandbox.run_code("left", timeout=20)).text == "1"
 
 
 async def test_a_run_id_runs_once_even_if_the_kernels_are_killed(box):

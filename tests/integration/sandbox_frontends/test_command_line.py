@@ -131,6 +131,15 @@ async def test_an_interrupt_kills_the_command(line, options, http, box):
     await eventually(lambda: output(http, box, "kill -0 $(cat pid) || echo gone"))
 
 
+async def test_an_interrupt_stops_the_cell_and_keeps_its_variables(line, options, sandboxes, box):
+    cell = "kept = 3; print('go', flush=True)\nwhile True: pass"
+    process = await command.start(*line("code", id_of(box), cell), **options)
+    await command.read_until(process.stdout, "go")
+    process.send_signal(signal.SIGINT)
+    assert await process.wait() == 130
+    assert (await sandboxes("code", id_of(box), "kept", "--timeout", "20")).out == "3\n"
+
+
 async def test_a_cell_prints_its_value_and_saves_its_images(sandboxes, box, tmp_path):
     cell = f"x = 6; display({{'image/png': {PNG!r}}}, raw=True); x * 7"
     ended = await sandboxes("code", id_of(box), "-", "--images", "plots", stdin=cell.encode())

@@ -36,7 +36,10 @@ pytestmark = pytest.mark.slow
 
 WATCHING = {"GetTask", "WatchTask"}
 READING = set("GetSandbox ReadFile DownloadArchive ListDirectory Glob Grep".split())
-USING = "Exec WriteStdin Signal ResizeTerminal RunCode ForwardPort WriteFile EditFile UploadArchive"
+USING = (
+    "Exec WriteStdin Signal ResizeTerminal RunCode InterruptCode ForwardPort WriteFile EditFile "
+    "UploadArchive"
+)
 ALLOWED = {
     ("task_id", True): WATCHING,
     ("task_id", False): WATCHING | {"SendMessage", "AnswerToolCall", "CancelTask"},

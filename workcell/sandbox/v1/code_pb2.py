@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/sandbox/v1/code.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\"\xdb\x01\n\x0eRunCodeRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\t\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0e\n\x06offset\x18\x07 \x01(\r\x12\x18\n\x10max_output_bytes\x18\x08 \x01(\x04\x12\x0f\n\x07restart\x18\t \x01(\x08\x12\r\n\x05\x65poch\x18\n \x01(\x04\"\xd8\x01\n\x0fRunCodeResponse\x12\x10\n\x06stdout\x18\x01 \x01(\tH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\tH\x00\x12\x31\n\x06result\x18\x03 \x01(\x0b\x32\x1f.workcell.sandbox.v1.CodeResultH\x00\x12/\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x1e.workcell.sandbox.v1.CodeErrorH\x00\x12\x34\n\nstate_lost\x18\x05 \x01(\x0b\x32\x1e.workcell.sandbox.v1.StateLostH\x00\x42\x07\n\x05\x65vent\"\x84\x01\n\nCodeResult\x12\x37\n\x04\x64\x61ta\x18\x01 \x03(\x0b\x32).workcell.sandbox.v1.CodeResult.DataEntry\x12\x10\n\x08is_value\x18\x02 \x01(\x08\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\tCodeError\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\ttraceback\x18\x03 \x01(\t\x12\x34\n\x06reason\x18\x04 \x01(\x0e\x32$.workcell.sandbox.v1.CodeErrorReason\x12\x12\n\nstate_lost\x18\x05 \x01(\x08\"\x1c\n\tStateLost\x12\x0f\n\x07message\x18\x01 \x01(\t*\x97\x01\n\x0f\x43odeErrorReason\x12!\n\x1d\x43ODE_ERROR_REASON_UNSPECIFIED\x10\x00\x12\x1f\n\x1b\x43ODE_ERROR_REASON_EXCEPTION\x10\x01\x12\x1d\n\x19\x43ODE_ERROR_REASON_TIMEOUT\x10\x02\x12!\n\x1d\x43ODE_ERROR_REASON_KERNEL_DIED\x10\x03\x42I\n\x17\x64\x65v.workcell.sandbox.v1B\tCodeProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eworkcell/sandbox/v1/code.proto\x12\x13workcell.sandbox.v1\x1a\x1egoogle/protobuf/duration.proto\"\xdb\x01\n\x0eRunCodeRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\t\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0e\n\x06offset\x18\x07 \x01(\r\x12\x18\n\x10max_output_bytes\x18\x08 \x01(\x04\x12\x0f\n\x07restart\x18\t \x01(\x08\x12\r\n\x05\x65poch\x18\n \x01(\x04\"\xd8\x01\n\x0fRunCodeResponse\x12\x10\n\x06stdout\x18\x01 \x01(\tH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\tH\x00\x12\x31\n\x06result\x18\x03 \x01(\x0b\x32\x1f.workcell.sandbox.v1.CodeResultH\x00\x12/\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x1e.workcell.sandbox.v1.CodeErrorH\x00\x12\x34\n\nstate_lost\x18\x05 \x01(\x0b\x32\x1e.workcell.sandbox.v1.StateLostH\x00\x42\x07\n\x05\x65vent\"\x84\x01\n\nCodeResult\x12\x37\n\x04\x64\x61ta\x18\x01 \x03(\x0b\x32).workcell.sandbox.v1.CodeResult.DataEntry\x12\x10\n\x08is_value\x18\x02 \x01(\x08\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\tCodeError\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\ttraceback\x18\x03 \x01(\t\x12\x34\n\x06reason\x18\x04 \x01(\x0e\x32$.workcell.sandbox.v1.CodeErrorReason\x12\x12\n\nstate_lost\x18\x05 \x01(\x08\"\x1c\n\tStateLost\x12\x0f\n\x07message\x18\x01 \x01(\t\"l\n\x14InterruptCodeRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\t\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\"\x17\n\x15InterruptCodeResponse*\xba\x01\n\x0f\x43odeErrorReason\x12!\n\x1d\x43ODE_ERROR_REASON_UNSPECIFIED\x10\x00\x12\x1f\n\x1b\x43ODE_ERROR_REASON_EXCEPTION\x10\x01\x12\x1d\n\x19\x43ODE_ERROR_REASON_TIMEOUT\x10\x02\x12!\n\x1d\x43ODE_ERROR_REASON_KERNEL_DIED\x10\x03\x12!\n\x1d\x43ODE_ERROR_REASON_INTERRUPTED\x10\x04\x42I\n\x17\x64\x65v.workcell.sandbox.v1B\tCodeProtoP\x01Z!workcell/gen/sandbox/v1;sandboxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,8 +26,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\027dev.workcell.sandbox.v1B\tCodeProtoP\001Z!workcell/gen/sandbox/v1;sandboxv1'
   _globals['_CODERESULT_DATAENTRY']._loaded_options = None
   _globals['_CODERESULT_DATAENTRY']._serialized_options = b'8\001'
-  _globals['_CODEERRORREASON']._serialized_start=832
-  _globals['_CODEERRORREASON']._serialized_end=983
+  _globals['_CODEERRORREASON']._serialized_start=967
+  _globals['_CODEERRORREASON']._serialized_end=1153
   _globals['_RUNCODEREQUEST']._serialized_start=88
   _globals['_RUNCODEREQUEST']._serialized_end=307
   _globals['_RUNCODERESPONSE']._serialized_start=310
@@ -40,4 +40,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CODEERROR']._serialized_end=799
   _globals['_STATELOST']._serialized_start=801
   _globals['_STATELOST']._serialized_end=829
+  _globals['_INTERRUPTCODEREQUEST']._serialized_start=831
+  _globals['_INTERRUPTCODEREQUEST']._serialized_end=939
+  _globals['_INTERRUPTCODERESPONSE']._serialized_start=941
+  _globals['_INTERRUPTCODERESPONSE']._serialized_end=964
 # @@protoc_insertion_point(module_scope)

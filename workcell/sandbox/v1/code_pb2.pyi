@@ -34,6 +34,8 @@ class _CodeErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CodeE
     """It ran past its timeout and was interrupted. A cell that ignores that for 5 s loses its kernel."""
     CODE_ERROR_REASON_KERNEL_DIED: _CodeErrorReason.ValueType  # 3
     """The kernel exited or was killed, for example at the sandbox's memory limit."""
+    CODE_ERROR_REASON_INTERRUPTED: _CodeErrorReason.ValueType  # 4
+    """InterruptCode stopped it."""
 
 class CodeErrorReason(_CodeErrorReason, metaclass=_CodeErrorReasonEnumTypeWrapper):
     """The kinds of failure of a cell."""
@@ -46,6 +48,8 @@ CODE_ERROR_REASON_TIMEOUT: CodeErrorReason.ValueType  # 2
 """It ran past its timeout and was interrupted. A cell that ignores that for 5 s loses its kernel."""
 CODE_ERROR_REASON_KERNEL_DIED: CodeErrorReason.ValueType  # 3
 """The kernel exited or was killed, for example at the sandbox's memory limit."""
+CODE_ERROR_REASON_INTERRUPTED: CodeErrorReason.ValueType  # 4
+"""InterruptCode stopped it."""
 Global___CodeErrorReason: _TypeAlias = CodeErrorReason  # noqa: Y015
 
 @_typing.final
@@ -78,7 +82,7 @@ class RunCodeRequest(_message.Message):
     """
     run_id: _builtins.str
     """If set, the cell outlives the call, and the same id replays its events instead of running it
-    again. If not, hanging up interrupts the cell.
+    again. If not, hanging up interrupts the cell, as InterruptCode does.
     """
     offset: _builtins.int
     """On repeating a run_id, skips this many events: those already received."""
@@ -226,8 +230,8 @@ class CodeError(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     STATE_LOST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The exception's class, such as `ZeroDivisionError`. It is `TimeoutError` after a timeout, and
-    `KernelDied` if the kernel ended.
+    """The exception's class, such as `ZeroDivisionError`. It is `TimeoutError` after a timeout,
+    `KeyboardInterrupt` after InterruptCode, and `KernelDied` if the kernel ended.
     """
     message: _builtins.str
     """The exception's message."""
@@ -275,3 +279,58 @@ class StateLost(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StateLost: _TypeAlias = StateLost  # noqa: Y015
+
+@_typing.final
+class InterruptCodeRequest(_message.Message):
+    """Cells to interrupt, as by Ctrl-C. The variables stay, and a cell that was waiting never starts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    """The sandbox."""
+    run_id: _builtins.str
+    """The cell. If empty, every cell that runs or waits in the context."""
+    language: _builtins.str
+    """With no run_id, as in RunCodeRequest."""
+    context: _builtins.str
+    """With no run_id, as in RunCodeRequest."""
+    epoch: _builtins.int
+    """See ExecRequest.epoch."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        language: _builtins.str = ...,
+        context: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "epoch", b"epoch", "language", b"language", "run_id", b"run_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InterruptCodeRequest: _TypeAlias = InterruptCodeRequest  # noqa: Y015
+
+@_typing.final
+class InterruptCodeResponse(_message.Message):
+    """The cells are being interrupted, or none was under way. Each one's own stream says how it ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InterruptCodeResponse: _TypeAlias = InterruptCodeResponse  # noqa: Y015

@@ -101,6 +101,11 @@ class SandboxServiceStub:
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeRequest.SerializeToString,
                 response_deserializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeResponse.FromString,
                 _registered_method=True)
+        self.InterruptCode = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/InterruptCode',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.InterruptCodeRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.InterruptCodeResponse.FromString,
+                _registered_method=True)
         self.WriteFile = channel.stream_unary(
                 '/workcell.sandbox.v1.SandboxService/WriteFile',
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_files__pb2.WriteFileRequest.SerializeToString,
@@ -302,6 +307,13 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InterruptCode(self, request, context):
+        """Interrupts a cell, and keeps the variables.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WriteFile(self, request_iterator, context):
         """Replaces or creates a file, whole or not at all.
         """
@@ -498,6 +510,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.RunCode,
                     request_deserializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeRequest.FromString,
                     response_serializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeResponse.SerializeToString,
+            ),
+            'InterruptCode': grpc.unary_unary_rpc_method_handler(
+                    servicer.InterruptCode,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.InterruptCodeRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_code__pb2.InterruptCodeResponse.SerializeToString,
             ),
             'WriteFile': grpc.stream_unary_rpc_method_handler(
                     servicer.WriteFile,
@@ -994,6 +1011,33 @@ class SandboxService:
             '/workcell.sandbox.v1.SandboxService/RunCode',
             workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeRequest.SerializeToString,
             workcell_dot_sandbox_dot_v1_dot_code__pb2.RunCodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InterruptCode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/InterruptCode',
+            workcell_dot_sandbox_dot_v1_dot_code__pb2.InterruptCodeRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_code__pb2.InterruptCodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -76,6 +76,8 @@ class SandboxServiceStub:
     """Changes the size of a command's terminal."""
     RunCode: _grpc.UnaryStreamMultiCallable[_code_pb2.RunCodeRequest, _code_pb2.RunCodeResponse]
     """Runs a cell on a Jupyter kernel that keeps its variables between calls, and streams its results."""
+    InterruptCode: _grpc.UnaryUnaryMultiCallable[_code_pb2.InterruptCodeRequest, _code_pb2.InterruptCodeResponse]
+    """Interrupts a cell, and keeps the variables."""
     WriteFile: _grpc.StreamUnaryMultiCallable[_files_pb2.WriteFileRequest, _files_pb2.WriteFileResponse]
     """Replaces or creates a file, whole or not at all."""
     ReadFile: _grpc.UnaryStreamMultiCallable[_files_pb2.ReadFileRequest, _files_pb2.ReadFileResponse]
@@ -153,6 +155,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Changes the size of a command's terminal."""
     RunCode: _aio.UnaryStreamMultiCallable[_code_pb2.RunCodeRequest, _code_pb2.RunCodeResponse]  # type: ignore[assignment]
     """Runs a cell on a Jupyter kernel that keeps its variables between calls, and streams its results."""
+    InterruptCode: _aio.UnaryUnaryMultiCallable[_code_pb2.InterruptCodeRequest, _code_pb2.InterruptCodeResponse]  # type: ignore[assignment]
+    """Interrupts a cell, and keeps the variables."""
     WriteFile: _aio.StreamUnaryMultiCallable[_files_pb2.WriteFileRequest, _files_pb2.WriteFileResponse]  # type: ignore[assignment]
     """Replaces or creates a file, whole or not at all."""
     ReadFile: _aio.UnaryStreamMultiCallable[_files_pb2.ReadFileRequest, _files_pb2.ReadFileResponse]  # type: ignore[assignment]
@@ -317,6 +321,14 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_code_pb2.RunCodeResponse], _abc.AsyncIterator[_code_pb2.RunCodeResponse]]:
         """Runs a cell on a Jupyter kernel that keeps its variables between calls, and streams its results."""
+
+    @_abc_1.abstractmethod
+    def InterruptCode(
+        self,
+        request: _code_pb2.InterruptCodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_code_pb2.InterruptCodeResponse, _abc.Awaitable[_code_pb2.InterruptCodeResponse]]:
+        """Interrupts a cell, and keeps the variables."""
 
     @_abc_1.abstractmethod
     def WriteFile(
