@@ -1,6 +1,8 @@
 """TCP connections on the sandbox's loopback, carried over streams."""
 
+import errno
 import socket
+import time
 from functools import partial
 
 from . import frames
@@ -9,8 +11,11 @@ from .frames import RpcError
 from .layout import PROXY_PORT
 from .loop import Loop, Writer, read
 
-# On loopback a connection is made or refused at once, unless the server's backlog is full.
-_CONNECT_SECONDS = 0.2
+_LOOPBACKS = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
+# On loopback a connection is made or refused at once, unless the server's backlog is full. That of
+# Python's http.server holds six, and the kernel would try again only after 1, 3, 7 and 15 s.
+_REDIAL_SECONDS = 0.05
+_CONNECT_SECONDS = 30
 _PROXY_ADDRESS = ("127.0.0.1", PROXY_PORT)
 # Connections wait here for their turn, and npm 9 opens one for every package at once.
 _PROXY_BACKLOG = 4096
@@ -72,26 +77,80 @@ class TcpRelay:
             self._stream.end({})
 
 
+class _Dialer:
+    """Connects a stream to a port. While a busy server keeps it waiting, other streams go on."""
+
+    def __init__(self, loop: Loop, stream: Stream, port: int) -> None:
+        self._loop = loop
+        self._stream = stream
+        self._port = port
+        self._loopbacks = list(_LOOPBACKS)
+        self._deadline = time.monotonic() + _CONNECT_SECONDS
+        self._connection: socket.socket | None = None
+        stream.on_cancel = self._hang_up
+
+    def dial(self) -> None:
+        self._hang_up()
+        if not self._loopbacks:
+            message = (
+                f"Nothing in the sandbox accepts connections on port {self._port}. Start the "
+                "server first."
+            )
+            raise RpcError("FAILED_PRECONDITION", "PORT_CLOSED", message)
+        if time.monotonic() > self._deadline:
+            message = f"The server on port {self._port} has too many connections waiting."
+            raise RpcError("RESOURCE_EXHAUSTED", "SANDBOX_BUSY", message)
+        family, host = self._loopbacks[0]
+        try:
+            self._connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            self._connection.connect((host, self._port))
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._dial_next()
+            return
+        assert self._connection
+        self._loop.on_writable(self._connection.fileno(), lambda: self._stream.attempt(self._check))
+        self._loop.after(_REDIAL_SECONDS, self._redial)
+        self._check()
+
+    def _check(self) -> None:
+        """Connecting again tells how the first try stands."""
+        assert self._connection
+        code = self._connection.connect_ex((self._loopbacks[0][1], self._port))
+        if code in (0, errno.EISCONN):
+            TcpRelay(self._loop, self._stream, self._release(self._connection))
+        elif code != errno.EALREADY:
+            self._dial_next()
+
+    def _dial_next(self) -> None:
+        del self._loopbacks[0]
+        self.dial()
+
+    def _redial(self) -> None:
+        waiting = self._connection
+        self._stream.attempt(self._check)  # A server may accept only one connection.
+        if self._connection is waiting:
+            self._stream.attempt(self.dial)
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._release(self._connection).close()
+
+    def _release(self, connection: socket.socket) -> socket.socket:
+        self._loop.cancel(self._redial)
+        self._loop.on_writable(connection.fileno(), None)
+        self._connection = None
+        return connection
+
+
 class Tunnels:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._proxy: socket.socket | None = None
 
     def connect(self, stream: Stream, port: int) -> None:
-        for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-            try:
-                connection = socket.socket(family)
-                connection.settimeout(_CONNECT_SECONDS)
-                connection.connect((host, port))
-            except OSError:
-                continue
-            TcpRelay(self._loop, stream, connection)
-            return
-        raise RpcError(
-            "FAILED_PRECONDITION",
-            "PORT_CLOSED",
-            f"Nothing in the sandbox accepts connections on port {port}. Start the server first.",
-        )
+        _Dialer(self._loop, stream, port).dial()
 
     def accept(self, stream: Stream) -> None:
         """Gives the stream the proxy's next connection, so the service sets the pace."""

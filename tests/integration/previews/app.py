@@ -77,7 +77,6 @@ class App(BaseHTTPRequestHandler):
         self.close_connection = True
 
 
-ThreadingHTTPServer.request_queue_size = 512
 server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), App)
 print("listening", flush=True)
 server.serve_forever()
