@@ -1,5 +1,7 @@
 """Which headers pass between a browser and a sandbox's server."""
 
+from http import HTTPStatus
+
 import h11
 
 Headers = list[tuple[bytes, bytes]]
@@ -39,8 +41,11 @@ def for_browser(response: h11.Response | h11.InformationalResponse) -> Headers:
         return [*headers, *_WEBSOCKET]
     if b"referrer-policy" not in dict(response.headers):  # The host's name is a secret.
         headers.append((b"Referrer-Policy", b"same-origin"))
+    # A proxy that believed such a response's length would take the next response for its body.
+    if response.status_code not in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED):
+        headers += _framing(response)
     # Without it, two pages of one site can join their origins with `document.domain`.
-    return [*headers, (b"Origin-Agent-Cluster", b"?1"), *_framing(response)]
+    return [*headers, (b"Origin-Agent-Cluster", b"?1")]
 
 
 def _without(

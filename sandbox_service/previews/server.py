@@ -33,6 +33,8 @@ MAX_REQUESTS_OF_TENANT = 1024
 # Requests and WebSockets at once. Each may hold a stream's window of memory. More wait their turn.
 MAX_REQUESTS_OF_SANDBOX = 128
 TURN_SECONDS = 30
+# Under way or waiting, so that one preview's visitor can't shut out the tenant's other previews.
+MAX_ADMITTED_OF_SANDBOX = 384
 # For a request's head, and for a closing connection's last bytes.
 IDLE_SECONDS = 30
 READ_BYTES = 64 * 1024
@@ -76,7 +78,8 @@ class PreviewServer:
         self._configured_site = site
         self._tasks = BackgroundTasks()
         self._connections = 0
-        self._requests: Counter[str] = Counter()
+        self._of_tenants: Counter[str] = Counter()
+        self._of_sandboxes: Counter[str] = Counter()
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def new_url(self, preview: Preview) -> str:
@@ -158,22 +161,15 @@ class PreviewServer:
             raise NotFoundError("PREVIEW_EXPIRED", "")
         lease = await self._registry.find(preview.sandbox_id, None)
         try:
-            with self._counted(lease.claim.tenant):
+            with (
+                _counted(self._of_tenants, lease.claim.tenant, MAX_REQUESTS_OF_TENANT),
+                _counted(self._of_sandboxes, preview.sandbox_id, MAX_ADMITTED_OF_SANDBOX),
+            ):
                 async with asyncio.timeout(seconds_left), self._turn(preview.sandbox_id):
                     with lease.sandbox.call({"op": "connect", "port": preview.port}) as stream:
                         await exchange(browser, request, stream, self._site.scheme)
         except TimeoutError:
             raise NotFoundError("PREVIEW_EXPIRED", "") from None
-
-    @contextmanager
-    def _counted(self, tenant: str) -> Iterator[None]:
-        if self._requests[tenant] >= MAX_REQUESTS_OF_TENANT:
-            raise ResourceExhaustedError("SANDBOX_BUSY", "")
-        self._requests[tenant] += 1
-        try:
-            yield
-        finally:
-            self._requests[tenant] -= 1
 
     @asynccontextmanager
     async def _turn(self, sandbox_id: str) -> AsyncIterator[None]:
@@ -187,6 +183,19 @@ class PreviewServer:
             yield
         finally:
             turns.release()
+
+
+@contextmanager
+def _counted(requests: Counter[str], owner: str, most: int) -> Iterator[None]:
+    if requests[owner] >= most:
+        raise ResourceExhaustedError("SANDBOX_BUSY", "")
+    requests[owner] += 1
+    try:
+        yield
+    finally:
+        requests[owner] -= 1
+        if not requests[owner]:
+            del requests[owner]
 
 
 async def _next_request(browser: Peer) -> h11.Request | None:

@@ -14,6 +14,7 @@ from workcell.errors import ConfigurationError
 from workcell.settings import read_environment
 
 _URL = re.compile(r"(https?)://\*\.((?:[a-z0-9-]+\.)*[a-z][a-z0-9-]*)(:\d{1,5})?/?")
+_HOST = re.compile(r"([^.]*)\.([^:]*)(?::[0-9]{1,5})?")
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Site:
         return f"{self.scheme}://{label}.{self.domain}{self.port}/"
 
     def label_in(self, host_header: str) -> str:
-        """Empty for a host of another domain."""
-        label, _, domain = host_header.lower().partition(":")[0].partition(".")
-        return label if domain == self.domain else ""
+        """Empty for a host of another domain. The app builds its URLs from the same header."""
+        host = _HOST.fullmatch(host_header.lower())
+        return host[1] if host and host[2] == self.domain else ""
 
 
 def configured_site(settings: SandboxSettings) -> Site | None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import signal
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
 from sandbox_service.guest.layout import KERNEL_SERVER_PORT, PROXY_PORT
-from sandbox_service.previews.server import MAX_REQUESTS_OF_SANDBOX
+from sandbox_service.previews.server import MAX_ADMITTED_OF_SANDBOX, MAX_REQUESTS_OF_SANDBOX
 from tests.integration.previews.support import preview, sandbox_with_app, start_app
 from tests.support.sandboxes import MIB, Box, Stub, refused
 from tests.support.services import ServiceProcess, eventually
@@ -41,15 +42,41 @@ async def test_more_requests_than_a_sandbox_takes_at_once_wait_their_turn(box):
     async def ask():
         reader, writer = await asyncio.open_connection("127.0.0.1", parts.port)
         writer.write(f"GET /endless HTTP/1.1\r\nHost: {parts.netloc}\r\n\r\n".encode())
-        await reader.readuntil(b"tick")
-        return writer
+        return (await reader.readline()).split()[1], writer
+
+    async def ask_and_leave():
+        status, writer = await ask()
+        writer.close()
+        return status
 
     held = await asyncio.gather(*(ask() for _ in range(MAX_REQUESTS_OF_SANDBOX)))
-    _, [waiting] = await asyncio.wait([asyncio.create_task(ask())], timeout=0.5)
+    room = MAX_ADMITTED_OF_SANDBOX - MAX_REQUESTS_OF_SANDBOX
+    more = [asyncio.create_task(ask_and_leave()) for _ in range(room + 1)]
+    [one_too_many], waiting = await asyncio.wait(more, return_when=asyncio.FIRST_COMPLETED)
+    assert one_too_many.result() == b"503"
     assert await box.output("echo commands go on")
-    for writer in held:
+    for _, writer in held:
         writer.close()
-    (await waiting).close()
+    assert {*(status for status, _ in held), *await asyncio.gather(*waiting)} == {b"200"}
+
+
+async def test_a_burst_of_requests_waits_for_a_server_with_a_short_backlog(stub, http):
+    async with await sandbox_with_app(stub) as own:
+        url = await preview(own)
+        await stub.Signal(pb.SignalRequest(sandbox_id=own.id, signal=signal.SIGSTOP))
+        burst = asyncio.gather(*(http.get(url) for _ in range(30)))
+        await asyncio.sleep(1)
+        await stub.Signal(pb.SignalRequest(sandbox_id=own.id, signal=signal.SIGCONT))
+
+        assert {response.status_code for response in await burst} == {200}
+
+
+async def test_a_server_may_listen_on_ipv6_alone(box, http):
+    server = box.exec("python3 -u -m http.server --bind ::1 8006")
+    assert b"Serving" in (await server.read()).stdout
+
+    assert (await http.get(await preview(box, 8006))).status_code == 200
+    server.cancel()
 
 
 async def test_a_response_streams_and_the_server_learns_of_a_hang_up(stub, http):
@@ -113,6 +140,7 @@ async def test_only_the_exact_name_leads_anywhere(box, http):
 
     for host in (f"{changed}.localhost", f"x.{label}.localhost", f"{label}.test", "localhost", ""):
         assert (await http.get(url, headers={"host": host})).status_code == 404, host
+    assert (await http.get(url, headers={"host": f"{label}.localhost:1@a.test"})).status_code == 404
 
 
 async def test_headers_that_would_act_beyond_the_origin_are_dropped(box, http):
@@ -145,6 +173,15 @@ async def test_a_server_cannot_answer_the_next_request_of_a_connection(box, http
 
     assert (await http.get(f"{url}raw", params={"bytes": f"{response}a{response}b"})).text == "a"
     assert "App" in (await http.get(url)).text
+
+
+@pytest.mark.parametrize("status", [204, 304])
+async def test_a_response_with_no_body_claims_none(box, http, status):
+    raw = f"HTTP/1.1 {status} X\r\nContent-Length: 999\r\n\r\n"
+
+    response = await http.get(f"{await preview(box)}raw", params={"bytes": raw})
+
+    assert response.status_code == status and "content-length" not in response.headers
 
 
 @pytest.mark.parametrize("line", ["nonsense", "CONNECT a:1 HTTP/1.1", "GET http://a/ HTTP/1.1"])
