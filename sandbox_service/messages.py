@@ -150,6 +150,7 @@ class Prepared(TypedDict):
 class Halted(TypedDict):
     epoch: Annotated[int, Field(ge=0)]
     disk_bytes: Count
+    needs_measuring: NotRequired[bool]  # The guest could not count all of its files.
 
 
 class Claimed(TypedDict):

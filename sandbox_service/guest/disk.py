@@ -28,7 +28,7 @@ class DiskMeter:
         self.last_whole = used
         """The latest total with nothing left out: a walk's, or one that the service measured."""
         self._visible = used
-        self._is_partial = False
+        self.is_partial = False  # The last walk met a folder that it could not read.
         self._unread: list[OSError] = []
         self._moved_since_whole = self._moved_before_walk = 0
         self._walk_time = 0.0
@@ -45,14 +45,14 @@ class DiskMeter:
 
     @property
     def used(self) -> int:
-        return max(self._visible, self.last_whole) if self._is_partial else self._visible
+        return max(self._visible, self.last_whole) if self.is_partial else self._visible
 
     def is_current(self, since: float) -> bool:
         return not self._moved or self._walk_time >= since
 
     def asks_for_measurement(self, moved_bytes: int) -> bool:
         """True once for each such move of the host's free space, while a folder can't be read."""
-        if not self._is_partial or self._moved_since_whole < moved_bytes:
+        if not self.is_partial or self._moved_since_whole < moved_bytes:
             return False
         self._moved_since_whole = self._moved_before_walk = 0
         return True
@@ -93,8 +93,8 @@ class DiskMeter:
                 return False
         now = time.monotonic()
         self._routine_walk_time = now + (self._walk_seconds + now - started) / _ROUTINE_WALK_SHARE
-        self._walk, self._visible, self._is_partial = None, self._walk_total, bool(self._unread)
-        if not self._is_partial:
+        self._walk, self._visible, self.is_partial = None, self._walk_total, bool(self._unread)
+        if not self.is_partial:
             self.last_whole = self._visible
             self._moved_since_whole -= self._moved_before_walk
         self._fallen -= self._fallen_before_walk

@@ -161,7 +161,8 @@ class Guest:
         self._processes.signal(None, signal.SIGKILL)
         with suppress(OSError):  # A command may have closed the folder.
             kernel.sync_file_system(STATE)
-        return {"epoch": self._epoch, "disk_bytes": self._monitor.settled_size()}
+        size, is_partial = self._monitor.settled_size()
+        return {"epoch": self._epoch, "disk_bytes": size, "needs_measuring": is_partial}
 
     def _claim(self, request: messages.Claim) -> messages.Claimed:
         self._commands.env |= request["env"]

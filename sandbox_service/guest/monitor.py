@@ -119,11 +119,11 @@ class Monitor:
             "needs_measuring": disk.asks_for_measurement(moved),
         }
 
-    def settled_size(self) -> int:
-        """For when nothing runs any more."""
+    def settled_size(self) -> tuple[int, bool]:
+        """For when nothing runs any more. Also says whether that size may leave files out."""
         for _ in range(1 + self.disk.is_walking):
             self.disk.walk(_FINAL_WALK_SECONDS)
-        return self._reported_size
+        return self._reported_size, self.disk.is_walking or self.disk.is_partial
 
     def take_measurement(self, size: int) -> None:
         self.disk.last_whole = size

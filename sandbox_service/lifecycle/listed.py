@@ -10,6 +10,7 @@ from functools import partial
 from sandbox_service import messages
 from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers.base import Driver, await_engine, until_engine_answers
+from sandbox_service.guest.disk import TOO_DEEP_BYTES
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.checkpoints import Source
 from sandbox_service.lifecycle.claims import SandboxClaim
@@ -120,6 +121,7 @@ class ListedSandbox:
 
     async def pause(self, epoch: int) -> None:
         async with self._changing:
+            halted = None
             if self._lease:
                 sandbox = self.sandbox
                 sandbox.require_version(CHECKPOINTS_VERSION, "pauses")
@@ -130,6 +132,10 @@ class ListedSandbox:
             self.record.pause = self._new_pause(pause.disk_bytes, pause.epoch)
             await self._services.records.save(self.record)
             await self._await_stop()
+            if halted and halted.get("needs_measuring"):
+                size = max(pause.disk_bytes, await self._measure_stopped() or 0)
+                self._set_paused(self._new_pause(size, self._check_epoch(0).epoch))
+                await self._services.records.save(self.record)
 
     async def resume(self, epoch: int) -> None:
         async with self._changing:
@@ -207,7 +213,7 @@ class ListedSandbox:
         if ended.is_forfeit or (ended.has_expired and not spec.pause_on_expiry):
             return None
         await driver.stop(self.id)
-        if (size := await driver.measure_stopped(self.id)) is None:
+        if (size := await self._measure_stopped()) is None:
             return None
         pause = self._new_pause(size, 0)
         if not spec.pause_on_expiry:  # Its owner may count on it to go by itself.
@@ -215,6 +221,11 @@ class ListedSandbox:
             pause.expire_time = max(idle_until, self.record.kept_until)
         log.info("sandbox_paused", sandbox_id=self.id, cause=str(ended))
         return pause
+
+    async def _measure_stopped(self) -> int | None:
+        """What is too deep to measure fills this sandbox, and not its tenant's whole quota."""
+        size = await self._services.driver.measure_stopped(self.id)
+        return self.claim.spec.limits.disk_bytes if size and size >= TOO_DEEP_BYTES else size
 
     def _new_pause(self, disk_bytes: int, epoch: int) -> Pause:
         until = time.time() + self._services.settings.paused_ttl_seconds

@@ -136,6 +136,16 @@ async def test_it_gives_up_its_place_but_its_files_still_count(with_overlays):
             await first.output("rm f")
 
 
+async def test_its_files_count_also_in_a_folder_that_its_guest_cannot_read(with_overlays):
+    stub = Stub(with_overlays[1].channel, "cramped-too")
+    write = f"head -c {10 * MIB} /dev/urandom"
+    async with await create(stub) as first:
+        await first.output(f"mkdir -m 300 closed; {write} >closed/f")
+        await pause(first)
+        async with await create(stub) as second:
+            assert (await second.run(f"{write} >f; sleep 10")).reason == "DISK_LIMIT"
+
+
 async def test_a_reboot_pauses_what_was_running_and_an_upgrade_harms_nothing(
     tmp_path, engine, build_image
 ):
