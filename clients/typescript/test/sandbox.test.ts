@@ -233,7 +233,7 @@ test("aborting a call interrupts its cell, and keeps the variables", async () =>
   await sandbox.runCode("kept = 1");
   const endless = sandbox.runCode("while True: pass", { signal: AbortSignal.timeout(500) });
   await assert.rejects(endless);
-  assert.equal((await sandbox.runCode("kept", { timeout: 20 })).text, "1");
+  assert.equal((await sandbox.runCode("kept", { timeout: { seconds: 20 } })).text, "1");
 });
 
 test("snapshots and patches", async () => {
