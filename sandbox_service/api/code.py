@@ -5,14 +5,15 @@ import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
-from importlib import resources
 from typing import Any
 
 from sandbox_service import messages, metrics
 from sandbox_service.api import commands
 from sandbox_service.guest import layout
-from sandbox_service.image import kernel_server
 from sandbox_service.instance import Instance
+from sandbox_service.kernel_server.kernel import INTERRUPT_GRACE_SECONDS, START_SECONDS
+from sandbox_service.kernel_server.script import SCRIPT
+from sandbox_service.kernel_server.server import EXIT_NO_KERNEL, KEY_VARIABLE
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.launcher import Lease
 from sandbox_service.lifecycle.registry import SandboxRegistry
@@ -28,7 +29,7 @@ MAX_OUTPUT_BYTES = 16 * MIB
 # An error, and the notes on what was dropped, come on top of a cell's output.
 OUTPUT_SLACK_BYTES = MIB
 # Past a cell's timeout, the server gets this long for a kernel's start and its end.
-ANSWER_SLACK_SECONDS = kernel_server.START_SECONDS + 2 * kernel_server.INTERRUPT_GRACE_SECONDS
+ANSWER_SLACK_SECONDS = START_SECONDS + 2 * INTERRUPT_GRACE_SECONDS
 INTERRUPT_SECONDS = 30
 MAX_START_OUTPUT_BYTES = 8192
 QUOTED_CHARS = 400
@@ -37,10 +38,9 @@ _PORT = layout.KERNEL_SERVER_PORT
 _NAME = re.compile(r"[A-Za-z0-9_.-]{0,64}")
 _LANGUAGE = re.compile(r"[A-Za-z0-9_.+#-]{0,64}")
 _NAMES_OF_PYTHON = ("", "py", "python", "python3")
-_SERVER = (resources.files("sandbox_service") / "image" / "kernel_server.py").read_bytes()
 # The default image has an ipykernel for its own Python, which would be the wrong one for another.
 _START_SERVER = f"""
-python=$(command -v python3 || command -v python) || exit {kernel_server.EXIT_NO_KERNEL}
+python=$(command -v python3 || command -v python) || exit {EXIT_NO_KERNEL}
 [ "$python" = /usr/bin/python3 ] && [ -x /opt/jupyter/bin/python ] && python=/opt/jupyter/bin/python
 exec "$python" - "$@"
 """
@@ -94,15 +94,15 @@ class CodeApi:
             sandbox_id=lease.sandbox.id,
             argv=["sh", "-c", _START_SERVER, "sh", *arguments],
             cwd="/",  # or it would import the workspace's own `json.py`
-            env={kernel_server.KEY_VARIABLE: key},
-            stdin=_SERVER,
+            env={KEY_VARIABLE: key},
+            stdin=SCRIPT,
             epoch=epoch,
             max_output_bytes=min(MAX_START_OUTPUT_BYTES, settings.max_output_bytes),
         )
         async with aclosing(commands.run_request(lease, request, settings)) as stream:
             replies = [reply async for reply in stream]
         ending = replies[-1].exit
-        if ending.code == kernel_server.EXIT_NO_KERNEL:
+        if ending.code == EXIT_NO_KERNEL:
             raise FailedPreconditionError(
                 "NO_KERNEL",
                 "This sandbox's Python has no ipykernel, or it has no Python. Use the default "

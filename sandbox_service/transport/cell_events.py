@@ -1,6 +1,6 @@
 """Sends a cell to a sandbox's kernel server, and reads its events, taking every byte as hostile.
 
-`image/kernel_server.py` describes the format. It has no nesting, so it is cheap to parse.
+`kernel_server/cell.py` describes the format. It has no nesting, so it is cheap to parse.
 """
 
 import asyncio

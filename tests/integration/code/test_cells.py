@@ -9,7 +9,8 @@ import pytest
 
 import workcell
 from sandbox_service.guest.layout import KERNEL_SERVER_PORT
-from sandbox_service.image.kernel_server import INTERRUPT_GRACE_SECONDS, MAX_KERNELS
+from sandbox_service.kernel_server.contexts import MAX_KERNELS
+from sandbox_service.kernel_server.kernel import INTERRUPT_GRACE_SECONDS
 from tests.integration.code.support import Ran, run, start
 from tests.support.sandboxes import MIB, Box, Stub, create, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN, ServiceProcess, eventually
