@@ -176,7 +176,10 @@ async def test_prompts_and_permission_rules(stack, tmp_path):
     assert "git push" in asked.preview
 
 
-@pytest.mark.parametrize("shown", examples("guides/models.md", "sh"), ids=range(5))
+PROVIDERS = [shown for shown in examples("guides/models.md", "sh") if "_BASE_URL=" in shown]
+
+
+@pytest.mark.parametrize("shown", PROVIDERS, ids=range(5))
 async def test_a_providers_settings(stack, tmp_path, shown):
     async with ScriptedModel(api_key="..." if "API_KEY" in shown else "") as provider:
         write(tmp_path, {"env": re.sub(r"http\S+", provider.base_url, shown)})
