@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import uuid
+from functools import partial
 
 import pytest
 from inspect_ai.log import read_eval_log
@@ -131,7 +132,9 @@ async def test_a_run_that_is_stopped_leaves_no_container(service, tmp_path, endi
     task = COUNT_LINES.replace("wc -l <notes.txt", f"sleep 600; : {marker}")
     variables = os.environ | DEFAULT_IMAGE | {"WORKCELL_INSPECT_SERVER": ""}
     folder = write(tmp_path, {"task.py": task})
-    running = await command.start(INSPECT, *EVAL, cwd=folder, env=variables)
+    # A shell's background job ignores SIGINT, and Inspect would inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    running = await command.start(INSPECT, *EVAL, cwd=folder, env=variables, preexec_fn=heed)
 
     async def its_container():
         for name in (await docker("ps", "--quiet", "--filter", f"label={LOCK_LABEL}")).split():
