@@ -51,6 +51,8 @@ class ChatModel:
         body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
         call = endpoint.connections.request("POST", "/chat/completions", json.dumps(body).encode())
         del body
+        if request.before_send:
+            await request.before_send()
         timer = StallTimer(self.timeouts)
         try:
             async with contextlib.AsyncExitStack() as stack:

@@ -27,6 +27,8 @@ class VercelModel(ChatModel):
         messages = [_message(message) for message in body.pop("messages")]
         tools = [_tool(tool["function"]) for tool in body.pop("tools", ())]
         params = ai.InferenceRequestParams(extra_body=body)
+        if request.before_send:
+            await request.before_send()
 
         async def listen(response: Any) -> None:
             response.stream = _Heard(response.stream, timer)

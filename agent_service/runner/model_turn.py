@@ -71,6 +71,7 @@ def _request_for(run: Run, conversation: Conversation) -> ModelRequest:
         model=conversation.model(run.request),
         session_id=claim.task_id,
         tenant=claim.tenant,
+        before_send=run.journal.confirm,
         # With cached replies, a later attempt would only repeat the first.
         cache=run.request.model.cache and run.state.attempt == 1,
     )

@@ -155,6 +155,22 @@ async def test_a_replica_that_froze_before_a_model_replied_does_nothing_with_the
     assert len(task.of("model_turn")) == 3 and len(task.requests) == 4
 
 
+async def test_a_replica_that_froze_just_before_a_model_call_does_not_make_it_later(cluster):
+    refused = DONE | {"faults": [{"status": 429, "retry_after": 3}]}
+    task = cluster.replicas[0].start([pause := Pause(bash("true")), refused])
+    await asyncio.gather(task.until("started"), pause.asked.wait())
+    worker, other = await cluster.worker_of(task)
+    task = moved(task, other)
+    pause.go.set()
+    await task.until("model_retry")
+
+    with frozen(worker.agent):
+        (await task.finish()).assert_succeeded()
+    await eventually(lambda: cluster.has_let_go(worker, task))
+
+    assert len(task.requests) == 3
+
+
 async def test_a_replica_that_froze_with_its_tasks_row_locked_is_passed_by(cluster):
     task = cluster.replicas[0].start([pause := Pause()])
     await asyncio.gather(task.until("started"), pause.asked.wait())
