@@ -11,7 +11,10 @@ from agent_service.api.tasks import MAX_TOOL_OUTPUT_BYTES
 from agent_service.frontends.http.middleware import MAX_VALUES_ON_THE_LOOP
 from agent_service.settings import AgentSettings
 from agent_service.store.inboxes import MAX_MESSAGES
+from sandbox_service.api.code import MAX_CODE_BYTES
 from sandbox_service.guest.workspace import archives, edits
+from sandbox_service.kernel_server.contexts import MAX_KERNELS
+from sandbox_service.kernel_server.server import MAX_UNFINISHED_CELLS
 from sandbox_service.lifecycle import specs
 from sandbox_service.settings import SandboxSettings
 from tests.integration.tenants.support import sql
@@ -56,6 +59,11 @@ IN_THE_CODE = {
     "Members": archives.MAX_MEMBERS,
     "Depth": archives.MAX_DEPTH,
     "`EditFile`": edits.MAX_TEXT_BYTES,
+    "A cell's `code`": MAX_CODE_BYTES,
+    "[contexts]": MAX_KERNELS,
+    "cells that run": MAX_UNFINISHED_CELLS,
+    "`branches`": validation.MAX_BRANCHES,
+    "`model.escalation`": validation.MAX_MODELS,
 }
 
 
