@@ -197,7 +197,7 @@ async def test_the_list_of_mcp_servers(stack, frontend, tmp_path):
     program = (
         f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/integration/tools/ledger_server.py"\n'
     )
-    [shown] = examples("guides/tools.md", "json")
+    [shown] = [each for each in examples("guides/tools.md", "json") if "mcpServers" in each]
     shown = shown.replace("/opt/tickets", str(tmp_path))
     shown = shown.replace("https://wiki.example.com", frontend.url)
     (write(tmp_path, {"server": program, "mcp.json": shown}) / "server").chmod(0o755)
