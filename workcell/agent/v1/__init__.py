@@ -7,3 +7,5 @@ from .records_pb2 import *  # type: ignore
 from .request_pb2 import *  # type: ignore
 from .result_pb2 import *  # type: ignore
 from .schedule_pb2 import *  # type: ignore
+from .status_pb2 import *  # type: ignore
+from .usage_pb2 import *  # type: ignore

@@ -60,6 +60,8 @@ class Task(_message.Message):
     LAST_SEQUENCE_FIELD_NUMBER: _builtins.int
     CLIPPED_ARTIFACT_ID_FIELD_NUMBER: _builtins.int
     STATUS_TIME_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    NEEDS_ANSWER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the task in every other call."""
     status: _result_pb2.TaskStatus.ValueType
@@ -70,6 +72,10 @@ class Task(_message.Message):
     """The number of its latest event."""
     clipped_artifact_id: _builtins.str
     """Set if long values in the result or a pending input were clipped: see Event.clipped_artifact_id."""
+    tenant: _builtins.str
+    """Whose it is. To act on a tenant's task, the operator sends this in the header `workcell-tenant`."""
+    needs_answer: _builtins.bool
+    """It has a call that waits for AnswerToolCall. A task whose other branches go on is still RUNNING."""
     @_builtins.property
     def result(self) -> _result_pb2.Result:
         """Set once it has finished. In a list it has no trace, diff or checks, and a short output."""
@@ -103,10 +109,12 @@ class Task(_message.Message):
         last_sequence: _builtins.int = ...,
         clipped_artifact_id: _builtins.str = ...,
         status_time: _timestamp_pb2.Timestamp | None = ...,
+        tenant: _builtins.str = ...,
+        needs_answer: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "result", b"result", "status_time", b"status_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clipped_artifact_id", b"clipped_artifact_id", "create_time", b"create_time", "goal", b"goal", "id", b"id", "labels", b"labels", "last_sequence", b"last_sequence", "pending_inputs", b"pending_inputs", "result", b"result", "status", b"status", "status_time", b"status_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clipped_artifact_id", b"clipped_artifact_id", "create_time", b"create_time", "goal", b"goal", "id", b"id", "labels", b"labels", "last_sequence", b"last_sequence", "needs_answer", b"needs_answer", "pending_inputs", b"pending_inputs", "result", b"result", "status", b"status", "status_time", b"status_time", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -265,6 +273,12 @@ class ListTasksRequest(_message.Message):
     MIN_STATUS_TIME_FIELD_NUMBER: _builtins.int
     ORDER_BY_STATUS_TIME_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    ALL_TENANTS_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    WAITING_FIRST_FIELD_NUMBER: _builtins.int
     status: _result_pb2.TaskStatus.ValueType
     """Only tasks with this status, if set."""
     page_size: _builtins.int
@@ -275,6 +289,16 @@ class ListTasksRequest(_message.Message):
     """Puts first the task whose status changed last, and not the newest."""
     count: _builtins.bool
     """Asks for `total_size`, which takes longer the more tasks there are."""
+    tenant: _builtins.str
+    """This tenant's, and not the caller's. Only the operator may name another."""
+    all_tenants: _builtins.bool
+    """Those of every tenant. Only the operator may."""
+    query: _builtins.str
+    """Only tasks that have each of these words, in any case, in their id, `goal` or a label's `name=value`."""
+    waiting_first: _builtins.bool
+    """Puts first the tasks that need an answer as the first page is read, or the newest 100 of them.
+    No task is repeated or left out on later pages because it has begun or ceased to wait.
+    """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Only tasks with all of these labels."""
@@ -282,6 +306,14 @@ class ListTasksRequest(_message.Message):
     @_builtins.property
     def min_status_time(self) -> _timestamp_pb2.Timestamp:
         """Only tasks whose status last changed at this time or later."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Only tasks that were created at this time or later."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """Only tasks that were created before this time."""
 
     def __init__(
         self,
@@ -293,10 +325,16 @@ class ListTasksRequest(_message.Message):
         min_status_time: _timestamp_pb2.Timestamp | None = ...,
         order_by_status_time: _builtins.bool = ...,
         count: _builtins.bool = ...,
+        tenant: _builtins.str = ...,
+        all_tenants: _builtins.bool = ...,
+        query: _builtins.str = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        waiting_first: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["min_status_time", b"min_status_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "min_status_time", b"min_status_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "labels", b"labels", "min_status_time", b"min_status_time", "order_by_status_time", b"order_by_status_time", "page_size", b"page_size", "page_token", b"page_token", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_tenants", b"all_tenants", "count", b"count", "end_time", b"end_time", "labels", b"labels", "min_status_time", b"min_status_time", "order_by_status_time", b"order_by_status_time", "page_size", b"page_size", "page_token", b"page_token", "query", b"query", "start_time", b"start_time", "status", b"status", "tenant", b"tenant", "waiting_first", b"waiting_first"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,7 +19,7 @@ from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_reque
 from workcell.agent.v1 import result_pb2 as workcell_dot_agent_dot_v1_dot_result__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n workcell/agent/v1/schedule.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\"\xfb\x01\n\x08Schedule\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x06timing\x18\x02 \x01(\x0b\x32\x19.workcell.agent.v1.Timing\x12\x0c\n\x04goal\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\rnext_run_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0clast_task_id\x18\x06 \x01(\t\x12\x30\n\nlast_error\x18\x07 \x01(\x0b\x32\x1c.workcell.agent.v1.TaskError\"c\n\x06Timing\x12\x0e\n\x04\x63ron\x18\x01 \x01(\tH\x00\x12-\n\x08interval\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x12\x11\n\ttime_zone\x18\x03 \x01(\tB\x07\n\x05times\"\x87\x01\n\x15\x43reateScheduleRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12)\n\x06timing\x18\x02 \x01(\x0b\x32\x19.workcell.agent.v1.Timing\x12/\n\x04task\x18\x03 \x01(\x0b\x32!.workcell.agent.v1.RunTaskRequest\"G\n\x16\x43reateScheduleResponse\x12-\n\x08schedule\x18\x01 \x01(\x0b\x32\x1b.workcell.agent.v1.Schedule\"=\n\x14ListSchedulesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"`\n\x15ListSchedulesResponse\x12.\n\tschedules\x18\x01 \x03(\x0b\x32\x1b.workcell.agent.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\",\n\x15\x44\x65leteScheduleRequest\x12\x13\n\x0bschedule_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteScheduleResponseBG\n\x15\x64\x65v.workcell.agent.v1B\rScheduleProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n workcell/agent/v1/schedule.proto\x12\x11workcell.agent.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fworkcell/agent/v1/request.proto\x1a\x1eworkcell/agent/v1/result.proto\"\x8b\x02\n\x08Schedule\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x06timing\x18\x02 \x01(\x0b\x32\x19.workcell.agent.v1.Timing\x12\x0c\n\x04goal\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\rnext_run_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0clast_task_id\x18\x06 \x01(\t\x12\x30\n\nlast_error\x18\x07 \x01(\x0b\x32\x1c.workcell.agent.v1.TaskError\x12\x0e\n\x06tenant\x18\x08 \x01(\t\"c\n\x06Timing\x12\x0e\n\x04\x63ron\x18\x01 \x01(\tH\x00\x12-\n\x08interval\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x12\x11\n\ttime_zone\x18\x03 \x01(\tB\x07\n\x05times\"\x87\x01\n\x15\x43reateScheduleRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12)\n\x06timing\x18\x02 \x01(\x0b\x32\x19.workcell.agent.v1.Timing\x12/\n\x04task\x18\x03 \x01(\x0b\x32!.workcell.agent.v1.RunTaskRequest\"G\n\x16\x43reateScheduleResponse\x12-\n\x08schedule\x18\x01 \x01(\x0b\x32\x1b.workcell.agent.v1.Schedule\"b\n\x14ListSchedulesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x13\n\x0b\x61ll_tenants\x18\x04 \x01(\x08\"`\n\x15ListSchedulesResponse\x12.\n\tschedules\x18\x01 \x03(\x0b\x32\x1b.workcell.agent.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\",\n\x15\x44\x65leteScheduleRequest\x12\x13\n\x0bschedule_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteScheduleResponseBG\n\x15\x64\x65v.workcell.agent.v1B\rScheduleProtoP\x01Z\x1dworkcell/gen/agent/v1;agentv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,19 +28,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\025dev.workcell.agent.v1B\rScheduleProtoP\001Z\035workcell/gen/agent/v1;agentv1'
   _globals['_SCHEDULE']._serialized_start=186
-  _globals['_SCHEDULE']._serialized_end=437
-  _globals['_TIMING']._serialized_start=439
-  _globals['_TIMING']._serialized_end=538
-  _globals['_CREATESCHEDULEREQUEST']._serialized_start=541
-  _globals['_CREATESCHEDULEREQUEST']._serialized_end=676
-  _globals['_CREATESCHEDULERESPONSE']._serialized_start=678
-  _globals['_CREATESCHEDULERESPONSE']._serialized_end=749
-  _globals['_LISTSCHEDULESREQUEST']._serialized_start=751
-  _globals['_LISTSCHEDULESREQUEST']._serialized_end=812
-  _globals['_LISTSCHEDULESRESPONSE']._serialized_start=814
-  _globals['_LISTSCHEDULESRESPONSE']._serialized_end=910
-  _globals['_DELETESCHEDULEREQUEST']._serialized_start=912
-  _globals['_DELETESCHEDULEREQUEST']._serialized_end=956
-  _globals['_DELETESCHEDULERESPONSE']._serialized_start=958
-  _globals['_DELETESCHEDULERESPONSE']._serialized_end=982
+  _globals['_SCHEDULE']._serialized_end=453
+  _globals['_TIMING']._serialized_start=455
+  _globals['_TIMING']._serialized_end=554
+  _globals['_CREATESCHEDULEREQUEST']._serialized_start=557
+  _globals['_CREATESCHEDULEREQUEST']._serialized_end=692
+  _globals['_CREATESCHEDULERESPONSE']._serialized_start=694
+  _globals['_CREATESCHEDULERESPONSE']._serialized_end=765
+  _globals['_LISTSCHEDULESREQUEST']._serialized_start=767
+  _globals['_LISTSCHEDULESREQUEST']._serialized_end=865
+  _globals['_LISTSCHEDULESRESPONSE']._serialized_start=867
+  _globals['_LISTSCHEDULESRESPONSE']._serialized_end=963
+  _globals['_DELETESCHEDULEREQUEST']._serialized_start=965
+  _globals['_DELETESCHEDULEREQUEST']._serialized_end=1009
+  _globals['_DELETESCHEDULERESPONSE']._serialized_start=1011
+  _globals['_DELETESCHEDULERESPONSE']._serialized_end=1035
 # @@protoc_insertion_point(module_scope)

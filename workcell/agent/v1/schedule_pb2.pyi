@@ -37,12 +37,15 @@ class Schedule(_message.Message):
     NEXT_RUN_TIME_FIELD_NUMBER: _builtins.int
     LAST_TASK_ID_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the schedule."""
     goal: _builtins.str
     """The start of its tasks' goal."""
     last_task_id: _builtins.str
     """The last task that it started."""
+    tenant: _builtins.str
+    """Whose it is."""
     @_builtins.property
     def timing(self) -> Global___Timing:
         """When it starts a task."""
@@ -69,10 +72,11 @@ class Schedule(_message.Message):
         next_run_time: _timestamp_pb2.Timestamp | None = ...,
         last_task_id: _builtins.str = ...,
         last_error: _result_pb2.TaskError | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "last_error", b"last_error", "next_run_time", b"next_run_time", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "goal", b"goal", "id", b"id", "last_error", b"last_error", "last_task_id", b"last_task_id", "next_run_time", b"next_run_time", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "goal", b"goal", "id", b"id", "last_error", b"last_error", "last_task_id", b"last_task_id", "next_run_time", b"next_run_time", "tenant", b"tenant", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -178,19 +182,27 @@ class ListSchedulesRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    ALL_TENANTS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most this many; all if unset."""
     page_token: _builtins.str
     """From the previous page."""
+    tenant: _builtins.str
+    """This tenant's, and not the caller's. Only the operator may name another."""
+    all_tenants: _builtins.bool
+    """Those of every tenant. Only the operator may."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        all_tenants: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_tenants", b"all_tenants", "page_size", b"page_size", "page_token", b"page_token", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,3 +8,4 @@ from .network_pb2 import *  # type: ignore
 from .sandbox_pb2 import *  # type: ignore
 from .snapshots_pb2 import *  # type: ignore
 from .spec_pb2 import *  # type: ignore
+from .usage_pb2 import *  # type: ignore

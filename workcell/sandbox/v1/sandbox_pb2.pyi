@@ -59,6 +59,8 @@ class Sandbox(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     IMAGE_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TASK_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the sandbox in every other call."""
     request_id: _builtins.str
@@ -67,6 +69,10 @@ class Sandbox(_message.Message):
     """Whether it is running or paused."""
     image_id: _builtins.str
     """Identifies the content of its image, with `packages` and `toolchains`, whatever the name now means."""
+    tenant: _builtins.str
+    """Whose it is. To act on a tenant's sandbox, the operator sends this in the header `workcell-tenant`."""
+    task_id: _builtins.str
+    """The task that it works for, in a list with `include_tasks`."""
     @_builtins.property
     def spec(self) -> _spec_pb2.SandboxSpec:
         """The spec in force, with the defaults filled in."""
@@ -89,10 +95,12 @@ class Sandbox(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         state: Global___SandboxState.ValueType = ...,
         image_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        task_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "image_id", b"image_id", "request_id", b"request_id", "spec", b"spec", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "image_id", b"image_id", "request_id", b"request_id", "spec", b"spec", "state", b"state", "task_id", b"task_id", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,15 +248,41 @@ class ListSandboxesRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    ALL_TENANTS_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    INCLUDE_TASKS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most this many; 100 if unset."""
     page_token: _builtins.str
     """From the previous page."""
     state: Global___SandboxState.ValueType
     """Only those in this state, if it is set."""
+    tenant: _builtins.str
+    """This tenant's, and not the caller's. Only the operator may name another."""
+    all_tenants: _builtins.bool
+    """Those of every tenant. Only the operator may."""
+    query: _builtins.str
+    """Only those that have each of these words, in any case, in their id, `request_id`, image or a
+    label's `name=value`. A task's sandbox is found by the task's id.
+    """
+    include_tasks: _builtins.bool
+    """At the agent service's address, also lists tasks' sandboxes, which no other call may name. Of
+    their spec it shows only the image, workdir, limits and ttl.
+    """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Only those that have all of these labels, with these values."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Only those that were created at this time or later."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """Only those that were created before this time."""
 
     def __init__(
         self,
@@ -257,10 +291,16 @@ class ListSandboxesRequest(_message.Message):
         page_token: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         state: Global___SandboxState.ValueType = ...,
+        tenant: _builtins.str = ...,
+        all_tenants: _builtins.bool = ...,
+        query: _builtins.str = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        include_tasks: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_tenants", b"all_tenants", "end_time", b"end_time", "include_tasks", b"include_tasks", "labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "query", b"query", "start_time", b"start_time", "state", b"state", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
