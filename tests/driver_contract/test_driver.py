@@ -14,9 +14,12 @@ from sandbox_service.guest import frames, layout
 from sandbox_service.lifecycle import specs
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.transport.channel import Channel
+from tests.support.platforms import needs
 from tests.support.services import BUSYBOX_IMAGE, WAIT_SECONDS, eventually
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
+
+pytestmark = pytest.mark.contract
 
 
 async def start(driver, image=None, *, layer="", stopped="", **fields):
@@ -82,7 +85,7 @@ async def test_the_guest_outlives_its_connection_and_its_service(new_driver):
 async def test_a_sandbox_is_confined_to_its_spec(driver):
     _, channel = await start(driver, limits={"memory_bytes": 64 * MIB, "processes": 16})
     assert (await run(channel, "id -u"))[0] == b"1000\n"
-    assert (await run(channel, "ls /sys/class/net"))[0] == b"lo\n"
+    assert (await run(channel, "tail -n +2 /proc/net/route"))[0] == b""
     assert b"Read-only" in (await run(channel, "touch /file"))[0]
     assert (await run(channel, f"touch file {'/file '.join(layout.WRITABLE)}/file"))[0] == b""
     for command, reason in [
@@ -131,7 +134,7 @@ async def test_a_saved_image_has_the_sandboxs_folder_and_stays_while_it_is_used(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("root", [False, True])
+@pytest.mark.parametrize("root", [False, pytest.param(True, marks=needs("writable_root"))])
 async def test_files_outlive_a_stop_and_the_service_until_they_are_removed(new_driver, root):
     first, spec = await new_driver(), {"run_as_root": root, "writable_root": root}
     files = ["file", *(f"{folder}/file" for folder in [*layout.WRITABLE, *["/etc"] * root])]

@@ -5,11 +5,15 @@ import docker
 import pytest
 from docker.errors import DockerException
 
+from tests.support.platforms import DRIVER
+
 
 @pytest.fixture(scope="session", autouse=True)
 def no_volumes_left(tmp_path_factory):
     """A lasting service keeps its sandboxes' files for its next start, which no test gives it."""
     yield
+    if DRIVER != "docker":
+        return
     own = tmp_path_factory.getbasetemp()
     with suppress(DockerException), closing(docker.from_env()) as client:
         found = client.api.volumes({"label": "workcell.data-dir", "dangling": True})

@@ -7,12 +7,16 @@ from contextlib import closing, suppress
 import docker
 import pytest
 
+from tests.support.platforms import DRIVER
+
 BUILD_LABEL = "workcell.test-build"
 
 
 @pytest.fixture(scope="session")
 def engine():
     """For what a test must see or do past the service."""
+    if DRIVER != "docker":
+        pytest.skip("It needs a Docker Engine.")
     with closing(docker.from_env()) as client:
         yield client
 

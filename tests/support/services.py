@@ -8,6 +8,7 @@ from pathlib import Path
 
 import grpc
 
+from tests.support import platforms
 from workcell._common.channels import open_channel
 from workcell.settings import Settings
 
@@ -20,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def clean_environment(**variables):
-    """The test's environment, with none of the developer's own Workcell settings."""
+    """The test's environment, with none of the developer's Workcell settings but the platform."""
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -30,6 +31,7 @@ def clean_environment(**variables):
         "WORKCELL_ENV_FILE": os.devnull,
         "WORKCELL_SANDBOX_IMAGE": DEBIAN_IMAGE,
         "WORKCELL_TOOLBOX_IMAGE": DEBIAN_IMAGE,
+        **platforms.VARIABLES,
         **{name: str(value) for name, value in variables.items()},
     }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from tests.support.platforms import PLATFORM
 from tests.support.services import AUTH, ServiceProcess
 from workcell.agent import v1 as pb
 from workcell.agent.v1.agent_pb2_grpc import AgentServiceStub
@@ -218,11 +219,7 @@ async def volumes_of(data_dir):
 
 
 async def remove_from_engine(data_dir):
-    """Claimed sandboxes and checkpoints outlive their service."""
-    if left := await containers_of(data_dir):
-        await docker("rm", "--force", "--volumes", *left)
-    if left := await volumes_of(data_dir):
-        await docker("volume", "rm", "--force", *left)
+    await asyncio.to_thread(PLATFORM.clear, data_dir)
 
 
 async def refusal(awaitable):

@@ -1,10 +1,9 @@
 """Calls and scripts that the tests of checkpoints and pauses share."""
 
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
-import docker
-
-from tests.support.sandboxes import Stub, containers_of, create
+from tests.support.platforms import PLATFORM
+from tests.support.sandboxes import Stub, create
 from tests.support.services import ServiceProcess
 from workcell.sandbox import v1 as pb
 
@@ -64,24 +63,10 @@ async def sandbox_ids(stub, **fields):
     return {s.id for s in (await stub.ListSandboxes(pb.ListSandboxesRequest(**fields))).sandboxes}
 
 
-def volumes_of(folder):
-    with closing(docker.from_env()) as client:
-        found = client.api.volumes({"label": f"workcell.data-dir={folder.resolve()}"})
-    return [volume["Name"] for volume in found["Volumes"] or []]
-
-
 def leftovers(service):
-    """All that it has in the engine, and the files of its sandboxes and checkpoints."""
-    files = service.data_dir.glob("*sandbox-*/*/*")
-    return [*containers_of(service), *volumes_of(service.data_dir), *files]
-
-
-def clear_engine(service):
-    with closing(docker.from_env()) as client:
-        for container in containers_of(service):
-            client.api.remove_container(container["Id"], v=True, force=True)
-        for name in volumes_of(service.data_dir):
-            client.api.remove_volume(name)
+    """All that it has on the platform, and the files of its sandboxes and checkpoints."""
+    folder = service.data_dir
+    return [*PLATFORM.containers(folder), *PLATFORM.storage(folder), *folder.glob("*sandbox-*/*/*")]
 
 
 @asynccontextmanager
@@ -92,7 +77,7 @@ async def lasting_service(data_dir, **variables):
         async with service, service.channel() as channel:
             yield service, Stub(channel)
     finally:
-        clear_engine(service)
+        PLATFORM.clear(service.data_dir)
 
 
 async def start_again(service, stub):

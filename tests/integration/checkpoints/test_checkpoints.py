@@ -16,8 +16,8 @@ from tests.integration.checkpoints.support import (
     pause,
     peek,
     resume,
-    volumes_of,
 )
+from tests.support.platforms import PLATFORM
 from tests.support.sandboxes import MIB, Box, Stub, collect, create, private_service, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
 from workcell.sandbox import v1 as pb
@@ -163,7 +163,9 @@ async def test_it_expires_unless_sandboxes_start_from_it(with_overlays, stub):
         kept, brief = await checkpoint(box), await checkpoint(box, ttl=timedelta(seconds=1))
     await (await fork(stub, kept)).delete()
     assert (await get(stub, kept.id)).expire_time.ToNanoseconds() > kept.expire_time.ToNanoseconds()
-    await eventually(lambda: not any(brief.id in name for name in volumes_of(service.data_dir)))
+    await eventually(
+        lambda: not any(brief.id in name for name in PLATFORM.storage(service.data_dir))
+    )
     assert [each.id for each in await checkpoints(stub)] == [kept.id]
 
 
@@ -211,4 +213,4 @@ async def test_ephemeral_services_share_a_folder_of_checkpoints_that_outlives_th
         assert await (await fork(other, kept)).output("cat file") == "kept\n"
         await delete_checkpoint(other, kept)
     assert leftovers(first) + leftovers(second) == []
-    assert [*volumes_of(tmp_path / "shared"), *(tmp_path / "shared").iterdir()] == []
+    assert [*PLATFORM.storage(tmp_path / "shared"), *(tmp_path / "shared").iterdir()] == []

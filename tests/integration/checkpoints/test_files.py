@@ -13,14 +13,14 @@ from tests.integration.checkpoints.support import (
     is_paused,
     pause,
     resume,
-    volumes_of,
 )
+from tests.support.platforms import PLATFORM, needs
 from tests.support.sandboxes import MIB, create, refused
 from tests.support.services import BUSYBOX_IMAGE, eventually
 from tests.support.workspace import Workspace
 from workcell.sandbox import v1 as pb
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.contract]
 
 READ_IN_EVERY_WAY = """set -e; cat cat >new; cp cp /tmp; ./run; readlink link; python3 -c '
 import mmap, os
@@ -49,7 +49,7 @@ async def test_forks_have_every_file_and_outlive_their_origin_and_checkpoint(eit
 
     def traces():
         files = [path.name for path in service.data_dir.glob("*/checkpoints/*")]
-        return [name for name in files + volumes_of(service.data_dir) if made.id in name]
+        return [name for name in files + PLATFORM.storage(service.data_dir) if made.id in name]
 
     await eventually(lambda: not traces())
 
@@ -113,6 +113,7 @@ async def test_a_forks_disk_limit_counts_what_it_inherited(either):
         await box.output(write)
 
 
+@needs("run_as_root", "writable_root")
 async def test_a_writable_roots_changes_last_through_a_pause_and_two_forks(with_overlays):
     _, stub = with_overlays
     show = "stat -c '%u %a' /opt/new; cat /opt/new /etc/issue; ls /usr/bin/yes /var/mail 2>&-; true"

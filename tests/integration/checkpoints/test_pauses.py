@@ -22,9 +22,9 @@ from tests.integration.checkpoints.support import (
     resume,
     sandbox_ids,
     start_again,
-    volumes_of,
 )
 from tests.support.engine_relay import EngineRelay
+from tests.support.platforms import PLATFORM
 from tests.support.sandboxes import (
     MIB,
     Box,
@@ -47,6 +47,7 @@ def traces_of(service, box):
     return [each for each in leftovers(service) if box.id in str(each)]
 
 
+@pytest.mark.contract
 async def test_it_keeps_its_id_spec_and_files_but_no_container(with_overlays, stub):
     service, _ = with_overlays
     box = await create(stub, "r", env={"A": "b"}, labels={"project": "x"})
@@ -58,7 +59,7 @@ async def test_it_keeps_its_id_spec_and_files_but_no_container(with_overlays, st
     paused, _ = await asyncio.gather(pause(box), pause(box))
     assert paused.state == pb.SANDBOX_STATE_PAUSED
     assert paused.expire_time.seconds == pytest.approx(time.time() + 7 * 86400, abs=120)
-    assert not any(box.id in each["Names"][0] for each in containers_of(service))
+    assert not any(box.id in name for name in PLATFORM.containers(service.data_dir))
     with refused("FAILED_PRECONDITION", "SANDBOX_PAUSED"):
         await box.run("true")
     with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
@@ -78,6 +79,7 @@ async def test_it_keeps_its_id_spec_and_files_but_no_container(with_overlays, st
     await eventually(lambda: not traces_of(service, box))
 
 
+@pytest.mark.contract
 async def test_nothing_takes_effect_twice_across_a_pause(stub):
     async with await create(stub) as box:
         finished, unfinished = "echo x >>runs; echo said; exit 3", "echo y >>runs; echo; sleep 300"
@@ -103,6 +105,7 @@ async def test_nothing_takes_effect_twice_across_a_pause(stub):
             await box.run("true", epoch=3)
 
 
+@pytest.mark.contract
 async def test_looking_keeps_nothing_alive_and_expiry_pauses_only_on_request(with_overlays, stub):
     service, _ = with_overlays
     kept = await create(stub, ttl=BRIEF, pause_on_expiry=True)
@@ -225,7 +228,7 @@ async def test_a_paused_one_expires_and_says_so_if_its_files_were_pruned(tmp_pat
         await start_again(service, stub)
         await eventually(lambda: not traces_of(service, brief))
         assert await sandbox_ids(stub) == {pruned.id}
-        for name in volumes_of(tmp_path):
+        for name in PLATFORM.storage(tmp_path):
             engine.api.remove_volume(name)
         with refused("FAILED_PRECONDITION", "FILES_LOST"):
             await resume(pruned)

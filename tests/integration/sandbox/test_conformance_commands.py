@@ -10,6 +10,7 @@ import pytest
 from tests.support.sandboxes import MIB, collect, create, is_running, resident_bytes
 from tests.support.services import DEBIAN_IMAGE, eventually
 
+pytestmark = pytest.mark.contract
 SHORT = timedelta(seconds=0.3)
 
 

@@ -9,6 +9,7 @@ from tests.support.sandboxes import CLEAN_UP, MIB, create, is_running, refused
 from tests.support.services import DEBIAN_IMAGE, eventually
 from workcell.sandbox import v1 as pb
 
+pytestmark = pytest.mark.contract
 LIMITS = {"memory_bytes": 64 * MIB, "disk_bytes": 64 * MIB, "processes": 64}
 
 

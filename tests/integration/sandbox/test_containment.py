@@ -5,6 +5,8 @@ import pytest
 from tests.support.sandboxes import create, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN
 
+pytestmark = pytest.mark.contract
+
 
 async def test_a_command_has_no_privileges(box):
     lines = (await box.output("cat /proc/self/status")).splitlines()

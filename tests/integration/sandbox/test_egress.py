@@ -83,6 +83,7 @@ async def box(gated, web):
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.contract
 async def test_curl_and_git_reach_an_allowed_host(box, web, scheme):
     url = getattr(web, scheme)
     assert await box.sh(f"curl -fsS {url}/page.html") == "<p>hello</p>"
@@ -132,6 +133,7 @@ async def test_npm_ci_opens_more_connections_than_the_gate_carries_at_once(gated
         assert int(await box.sh("ls node_modules/*/package.json | wc -l")) == len(wanted)
 
 
+@pytest.mark.contract
 async def test_a_refusal_names_the_host(box, web):
     message = "The host 127.0.0.1 is not allowed: it is not in allowed_hosts."
     for command, shown in [
@@ -190,6 +192,7 @@ async def test_a_star_reaches_only_what_the_operator_allows(gated, web, tmp_path
     assert web.plain.requests == []
 
 
+@pytest.mark.contract
 async def test_a_grant_ends_with_its_command_and_cuts_its_connections(gated, web):
     async with sandbox(gated, web, hosts=[]) as box:
         await box.sh(

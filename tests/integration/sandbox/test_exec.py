@@ -11,6 +11,8 @@ from tests.support.sandboxes import MIB, collect, create, has_stopped, is_runnin
 from tests.support.services import DEBIAN_IMAGE, eventually
 from workcell.sandbox import v1 as pb
 
+pytestmark = pytest.mark.contract
+
 
 def new_id():
     return secrets.token_hex(4)

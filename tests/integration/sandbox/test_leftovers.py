@@ -68,6 +68,7 @@ async def test_caches_go_once_they_are_long_unused(tmp_path, engine, build_image
                 volume.remove()
 
 
+@pytest.mark.contract
 async def test_the_disk_meter_changes_no_mode(stub):
     async with await create(stub, image=DEBIAN_IMAGE, limits={"disk_bytes": 64 * MIB}) as box:
         script = "mkdir -p closed/in; chmod 0 closed; stat -c '%a %z' closed"

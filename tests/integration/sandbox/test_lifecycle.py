@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 
+from tests.support.platforms import PLATFORM, needs
 from tests.support.sandboxes import (
     MIB,
     Box,
@@ -26,19 +27,17 @@ async def listed(stub):
 
 
 def container_names(service):
-    return {found["Names"][0].removeprefix("/workcell-") for found in containers_of(service)}
+    return " ".join(PLATFORM.containers(service.data_dir))
 
 
-def volumes_of(engine, box):
-    mounts = engine.api.inspect_container(f"workcell-{box.id}")["Mounts"]
-    return {mount["Name"] for mount in mounts if mount["RW"]}
+def traces_of(service, box):
+    names = PLATFORM.containers(service.data_dir) + PLATFORM.storage(service.data_dir)
+    return [name for name in names if box.id in name]
 
 
-def all_volumes(engine):
-    return {volume.name for volume in engine.volumes.list()}
-
-
-async def test_the_defaults_are_filled_in_and_deletion_leaves_nothing(stub, engine):
+@pytest.mark.contract
+async def test_the_defaults_are_filled_in_and_deletion_leaves_nothing(shared_service):
+    service, stub = shared_service
     box = await create(stub)
     sandbox = (await stub.GetSandbox(pb.GetSandboxRequest(sandbox_id=box.id))).sandbox
     limits = sandbox.spec.limits
@@ -46,10 +45,10 @@ async def test_the_defaults_are_filled_in_and_deletion_leaves_nothing(stub, engi
     assert (limits.memory_bytes, limits.disk_bytes) == (2048 * MIB, 4096 * MIB)
     assert (limits.cpus, limits.processes) == (1, 1024)
     assert sandbox.expire_time.seconds == pytest.approx(time.time() + 1800, abs=60)
-    volumes, running = volumes_of(engine, box), box.exec("echo; sleep 300")
+    traces, running = traces_of(service, box), box.exec("echo; sleep 300")
     await running.read()
     await box.delete()
-    assert volumes and not volumes & all_volumes(engine)
+    assert traces and not traces_of(service, box)
     for call in (running.read, box.delete, lambda: box.run("true")):
         with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
             await call()
@@ -80,7 +79,8 @@ async def test_lists_come_in_pages(stub):
     await asyncio.gather(*(box.delete() for box in boxes))
 
 
-async def test_only_an_unused_sandbox_expires(shared_service, engine):
+@pytest.mark.contract
+async def test_only_an_unused_sandbox_expires(shared_service):
     service, stub = shared_service
     ttl = timedelta(seconds=3)
 
@@ -101,9 +101,7 @@ async def test_only_an_unused_sandbox_expires(shared_service, engine):
 
     kept, busy = await asyncio.gather(started(keep), started(detach))
     idle = await started(lambda box: box.run("sleep 300", exec_id="server", background=True))
-    volumes = volumes_of(engine, idle)
-    await eventually(lambda: not volumes & all_volumes(engine))
-    assert idle.id not in container_names(service)
+    await eventually(lambda: not traces_of(service, idle))
     with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
         await idle.run("true")
     await asyncio.gather(kept.delete(), busy.delete())
@@ -159,13 +157,13 @@ async def tuned(tmp_path_factory):
         WORKCELL_TENANT_IMAGES="workcell-test/busy*",
         WORKCELL_ALLOW_ROOT=1,
         WORKCELL_ALLOW_WRITABLE_ROOT=1,
-        WORKCELL_RUNTIME="runc",
         WORKCELL_LOG_LEVEL="debug",
     ) as (service, stub):
         await eventually(lambda: service.log().count("pool_full") == 2)
         yield service, stub
 
 
+@pytest.mark.contract
 async def test_a_pooled_sandbox_serves_once_and_takes_the_callers_spec(tuned):
     service, stub = tuned
     tenant, warm = Stub(stub.channel, "tenant"), container_names(service)
@@ -188,6 +186,8 @@ async def test_a_ceiling_lowers_the_default_and_refuses_more(tuned):
     assert "WORKCELL_MAX_MEMORY_BYTES" in error.message
 
 
+@pytest.mark.contract
+@needs("run_as_root", "writable_root")
 async def test_root_has_six_capabilities_and_a_writable_root_counts_as_disk(tuned):
     spec = {"run_as_root": True, "writable_root": True, "limits": {"disk_bytes": 8 * MIB}}
     async with await create(tuned[1], **spec) as box:
@@ -198,6 +198,8 @@ async def test_root_has_six_capabilities_and_a_writable_root_counts_as_disk(tune
         assert (await box.run(fill)).reason == "DISK_LIMIT"
 
 
+@pytest.mark.contract
+@needs("run_as_root", "writable_root")
 async def test_a_closed_folder_under_a_writable_root_counts_too(tuned):
     spec = {"run_as_root": True, "writable_root": True, "limits": {"disk_bytes": 8 * MIB}}
     fill = "for n in 1 2 3; do head -c 4000000 /dev/zero >/closed/$n; done"

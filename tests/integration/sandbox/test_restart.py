@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 from tests.support.engine_relay import EngineRelay
+from tests.support.platforms import PLATFORM
 from tests.support.sandboxes import (
     MIB,
     Box,
@@ -28,11 +29,10 @@ SLOW_SCRIPT = "echo x >>runs; echo one; until [ -e go ]; do sleep 0.02; done; ec
 
 
 @pytest.fixture
-async def service(tmp_path, engine):
+async def service(tmp_path):
     async with ServiceProcess("sandbox_service", tmp_path, WORKCELL_POOL_SIZE=0) as service:
         yield service
-    for container in containers_of(service):
-        engine.api.remove_container(container["Id"], v=True, force=True)
+    PLATFORM.clear(tmp_path)
 
 
 @asynccontextmanager
@@ -41,6 +41,7 @@ async def calling(service, tenant=None):
         yield Stub(channel, tenant)
 
 
+@pytest.mark.contract
 async def test_a_killed_service_adopts_its_sandboxes_and_their_commands(service):
     spec = {"env": {"A": "b"}, "ttl": timedelta(hours=1)}
     async with calling(service, "tenant") as stub:
@@ -67,9 +68,10 @@ async def test_a_killed_service_adopts_its_sandboxes_and_their_commands(service)
             await box.run("true", epoch=2)
         with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
             await Box(Stub(stub.channel, "other"), box.id).run("true")
-        await eventually(lambda: len(containers_of(service)) == 1)
+        await eventually(lambda: len(PLATFORM.containers(service.data_dir)) == 1)
 
 
+@pytest.mark.contract
 async def test_a_stopped_service_leaves_its_sandboxes_and_they_expire_alone(service):
     async with calling(service) as stub:
         kept, _ = await create(stub), await create(stub, ttl=timedelta(seconds=2))
@@ -78,7 +80,7 @@ async def test_a_stopped_service_leaves_its_sandboxes_and_they_expire_alone(serv
         assert await service.stop() == 0
         with refused("UNAVAILABLE"):
             await running.read()
-    await eventually(lambda: len(containers_of(service)) == 1)
+    await eventually(lambda: len(PLATFORM.containers(service.data_dir)) == 1)
     await service.start()
     async with calling(service) as stub:
         box = Box(stub, kept.id)
@@ -86,11 +88,12 @@ async def test_a_stopped_service_leaves_its_sandboxes_and_they_expire_alone(serv
         assert (await box.run(exec_id="e", offset=4)).stdout == b"two\n"
 
 
-async def test_a_removed_container_is_not_found_in_mid_stream(stub, engine):
+@pytest.mark.contract
+async def test_a_removed_container_is_not_found_in_mid_stream(stub):
     box = await create(stub)
     running = box.exec("echo; sleep 300")
     await running.read()
-    engine.api.remove_container(f"workcell-{box.id}", v=True, force=True)
+    PLATFORM.remove_container(box.id)
     for call in (running.read, lambda: box.run("true")):
         with refused("NOT_FOUND", "SANDBOX_NOT_FOUND"):
             await call()

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.slow
 FIRST = ["MISS NO_ENTRY", "STORED"]
 
 
+@pytest.mark.contract
 async def test_a_verification_a_later_task_and_a_follow_up_all_start_from_one_run(stack):
     project = Project(stack)
     first = await project.run(FIX, STAMP, checks=[CHECK])

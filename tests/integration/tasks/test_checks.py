@@ -20,6 +20,7 @@ def run(stack, turns, **fields):
     return stack.run(turns, **{"workspace": workspace(FILES), "checks": [CHECK]} | fields)
 
 
+@pytest.mark.contract
 async def test_a_failed_check_goes_back_to_the_agent_until_it_passes(stack, tmp_path):
     task = await run(stack, [{"text": "Nothing to do."}, FIX, DONE])
 
@@ -38,6 +39,7 @@ async def test_a_failed_check_goes_back_to_the_agent_until_it_passes(stack, tmp_
     assert CHECK in task.requests[0]["messages"][1]["content"]
 
 
+@pytest.mark.contract
 async def test_what_passes_only_in_the_agents_own_sandbox_is_not_verified(stack):
     turns = [bash("touch /tmp/ok needed.log; echo '*.log' >.gitignore"), DONE, DONE]
     task = await run(stack, turns, checks=["test -e /tmp/ok"], max_check_rounds=2)

@@ -80,6 +80,7 @@ async def test_only_a_lone_folder_is_unwrapped(files):
     assert list(await files.tree()) == ["4", "a/1", "b/2", "c/3", "d/5"]
 
 
+@pytest.mark.contract
 async def test_case_21_whatever_is_saved_can_be_restored(files):
     await files.sh("""mkdir -p a/venv/bin a/empty; cd a; ln -s /usr/bin/python3 venv/bin/python
         echo x > one; ln one two; mkfifo pipe; chmod 600 one; touch -t 200102030405 one

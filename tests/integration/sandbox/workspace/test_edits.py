@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+import pytest
+
 from tests.support.services import DEBIAN_IMAGE
 from tests.support.workspace import new_workspace, refused
 from workcell.sandbox import v1 as pb
@@ -68,6 +70,7 @@ async def test_case_19_modes_stay(files):
     assert [b"mode" in section for section in sections.values()] == [False, False]
 
 
+@pytest.mark.contract
 async def test_python_sees_a_rewrite_of_the_same_size_at_once(stub):
     async with new_workspace(stub, image=DEBIAN_IMAGE) as files:
         await files.write("m.py", b"print(1)\n")
@@ -128,6 +131,7 @@ async def test_edits_are_made_in_order_and_all_or_none(files):
     assert await files.read("f") == b"3"
 
 
+@pytest.mark.contract
 async def test_a_repeated_edit_is_made_once(files):
     await files.write("f", b"x")
     replies = [await files.edit("f", "x", "xx", operation_id="double") for _ in range(2)]

@@ -30,6 +30,7 @@ async def test_case_16_content_is_never_an_argument(files):
         assert await files.sh(f"sh {path}; rm {path}") == "ran\n"
 
 
+@pytest.mark.contract
 async def test_a_part_of_a_file(files):
     await files.write("f", b"0123456789")
     assert await files.read("f", offset=2, max_bytes=3) == b"234"
@@ -37,6 +38,7 @@ async def test_a_part_of_a_file(files):
     assert await files.read("f", offset=2**64 - 1) == b""
 
 
+@pytest.mark.contract
 async def test_case_19_a_write_keeps_the_mode_unless_it_names_one(files):
     await files.write("plain", b"")
     await files.write("none", b"", mode=0)
@@ -45,6 +47,7 @@ async def test_case_19_a_write_keeps_the_mode_unless_it_names_one(files):
     assert await files.sh("stat -c %a plain none script") == "644\n0\n750\n"
 
 
+@pytest.mark.contract
 async def test_case_20_no_path_leads_out_of_the_workspace(files):
     await files.sh("""mkdir -p /tmp/out; echo kept > /tmp/out/file
         ln -s /tmp/out/file note; ln -s /tmp/out/missing dangling; ln -s /tmp/out folder""")
@@ -138,6 +141,7 @@ async def test_writes_at_once_never_mix(files):
     assert versions.count(await files.read("f")) == 1
 
 
+@pytest.mark.contract
 async def test_a_listing_describes_each_name_and_pages(files):
     await files.upload(
         tar_of({"b": ("exec", b"123"), "a/x": b"", "c": ("link", "b"), "\udcff": b""})
@@ -182,6 +186,7 @@ PROJECT = {
 }
 
 
+@pytest.mark.contract
 async def test_glob(files):
     await files.upload(tar_of(PROJECT))
     sources = ["src/a.py", "src/deep/b.py"]
@@ -203,6 +208,7 @@ async def test_glob(files):
         await files.call("Glob", pattern="[a")
 
 
+@pytest.mark.contract
 async def test_grep(files):
     await files.upload(tar_of(PROJECT))
 

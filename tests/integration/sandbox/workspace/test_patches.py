@@ -3,6 +3,8 @@
 import os
 import random
 
+import pytest
+
 from sandbox_service.guest import layout
 from tests.support.services import DEBIAN_IMAGE
 from tests.support.workspace import (
@@ -33,6 +35,7 @@ async def start(workspace, tree):
     return await workspace.snapshot()
 
 
+@pytest.mark.contract
 async def test_case_23_every_kind_of_change_applies(fresh, tmp_path):
     attributes = b"* text eol=crlf ident filter=lfs\n*.txt -diff working-tree-encoding=UTF-16\n"
     tree = {
@@ -150,6 +153,7 @@ async def test_the_id_is_that_of_gits_tree(fresh, tmp_path):
     assert applied(tmp_path / "copy", tree, joined(await fresh.sections(base))) == {}
 
 
+@pytest.mark.contract
 async def test_a_change_that_keeps_size_and_time_is_seen(fresh):
     ids = set()
     for number in range(30):

@@ -1,11 +1,14 @@
 """What commands read and wrote, and snapshots that leave a setup's edits out."""
 
+import pytest
+
 from tests.support.workspace import applied, joined, refused, tar_of
 from workcell.sandbox import v1 as pb
 
 SETTINGS = b"TOKEN = ''\nDEBUG = True\nPORT = 80\n"
 
 
+@pytest.mark.contract
 async def test_reads_and_writes_are_found_however_they_were_made(fresh):
     names = "read redirected linked moved edited reset only-looked-at unused .git/index".split()
     await fresh.upload(tar_of(dict.fromkeys(names, b"text")))
@@ -25,6 +28,7 @@ async def test_reads_and_writes_are_found_however_they_were_made(fresh):
     assert await fresh.call("ListFileUse") == use
 
 
+@pytest.mark.contract
 async def test_a_command_that_still_runs_may_yet_read_anything(fresh):
     with refused("FAILED_PRECONDITION", "NOT_TRACKING"):
         await fresh.call("ListFileUse")

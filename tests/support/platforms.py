@@ -1,0 +1,70 @@
+"""The platform that sandboxes run on, which the environment chooses as it does for the service.
+
+The contract suite (`pytest -m contract`) goes past the service only through `PLATFORM`.
+"""
+
+import os
+from contextlib import closing, suppress
+
+import docker
+import pytest
+from docker.errors import APIError
+
+from sandbox_service.drivers.base import FEATURES
+from sandbox_service.drivers.docker.driver import NAME_PREFIX, DockerDriver
+
+# The only settings that the services under test inherit.
+VARIABLES = {
+    name: value
+    for name, value in os.environ.items()
+    if name in ("WORKCELL_DRIVER", "WORKCELL_RUNTIME") or name.startswith("WORKCELL_KUBERNETES_")
+}
+DRIVER = VARIABLES.get("WORKCELL_DRIVER", "docker")
+IS_GVISOR = VARIABLES.get("WORKCELL_RUNTIME", "").startswith(("runsc", "gvisor"))
+
+
+class DockerPlatform:
+    """Docker and Podman. A service is known by its data folder."""
+
+    new_driver = DockerDriver
+    features = FEATURES  # Its driver refuses a spec that asks for any other.
+
+    def containers(self, data_dir):
+        """Their names, each of which has its sandbox's id in it."""
+        with closing(docker.from_env()) as client:
+            found = client.api.containers(all=True, filters=self._of(data_dir))
+        return [container["Names"][0] for container in found]
+
+    def storage(self, data_dir):
+        """The names of whatever else it keeps there, each with its sandbox's or checkpoint's id."""
+        with closing(docker.from_env()) as client:
+            found = client.api.volumes(self._of(data_dir))
+        return [volume["Name"] for volume in found["Volumes"] or []]
+
+    def remove_container(self, sandbox_id):
+        """Behind the service's back."""
+        with closing(docker.from_env()) as client:
+            client.api.remove_container(NAME_PREFIX + sandbox_id, v=True, force=True)
+
+    def clear(self, data_dir):
+        """Claimed sandboxes and checkpoints outlive their service."""
+        with closing(docker.from_env()) as client:
+            # The engine refuses while it is itself removing one.
+            for name in self.containers(data_dir):
+                with suppress(APIError):
+                    client.api.remove_container(name.removeprefix("/"), v=True, force=True)
+            for name in self.storage(data_dir):
+                with suppress(APIError):
+                    client.api.remove_volume(name, force=True)
+
+    def _of(self, data_dir):
+        return {"label": f"workcell.data-dir={os.path.realpath(data_dir)}"}
+
+
+PLATFORM = {"docker": DockerPlatform}[DRIVER]()
+
+
+def needs(*features):
+    """Marks a test that asks for what some drivers refuse."""
+    lacking = {*features} - PLATFORM.features
+    return pytest.mark.skipif(bool(lacking), reason=f"This driver has no {', '.join(lacking)}.")
