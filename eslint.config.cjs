@@ -3,6 +3,8 @@ const js = require("@eslint/js");
 const globals = require("globals");
 const typescript = require("typescript-eslint");
 
+const CONSOLE = "agent_service/frontends/console/static/**/*.js";
+
 module.exports = [
   { ignores: [".*", "**/gen/", "**/dist/"] },
   js.configs.recommended,
@@ -21,7 +23,8 @@ module.exports = [
       ],
     },
   },
-  { languageOptions: { globals: globals.node } },
+  { ignores: [CONSOLE], languageOptions: { globals: globals.node } },
+  { files: [CONSOLE], languageOptions: { globals: globals.browser } },
   // The probes run on whichever Node a project has, and an old one needs a name after `catch`.
   { files: ["**/*.cjs"], rules: { "no-unused-vars": ["error", { caughtErrors: "none" }] } },
 ];

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 from agent_service.api.admission import Admission
 from agent_service.api.commands import CommandsApi
+from agent_service.api.console import ConsoleApi
 from agent_service.api.detection import DetectionApi
 from agent_service.api.models import ModelsApi
 from agent_service.api.sandbox_relay import SandboxRelay
@@ -126,7 +127,10 @@ async def _serve(
         dispatcher = backend.dispatcher(services, admission)
         relay = SandboxRelay(sandboxes)
         tenant_tokens = TokenFile(settings.token_list_path())
-        authenticator = Authenticator(settings.operator_token(), tenant_tokens, vault.digest)
+        authenticator = Authenticator(
+            settings.operator_token(), tenant_tokens, vault.digest, store.console_sessions.find
+        )
+        console = ConsoleApi(authenticator, store.console_sessions)
         gateway = Gateway(
             agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
             [
@@ -144,7 +148,7 @@ async def _serve(
             relay=relay,
         )
         async with (
-            open_frontends(gateway, options) as url,
+            open_frontends(gateway, console, options) as url,
             serving(gateway, options.listen, settings, plaintext=options.plaintext) as address,
             dispatcher.running(),
         ):

@@ -1,4 +1,4 @@
-"""Everything on the HTTP port, as one application."""
+"""Everything on the HTTP port but the console, as one application."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -69,6 +69,7 @@ class HttpSettings(Settings):
     http_origins: list[str] = pydantic.Field(default_factory=list)
     http_public_url: Annotated[str, pydantic.Field(pattern=r"^(https?://\S+)?$")] = ""
     http_keepalive_seconds: pydantic.PositiveFloat = 15
+    console_notice: str = ""
 
     @pydantic.field_validator("http_origins")
     @classmethod

@@ -3,6 +3,7 @@
 from agent_service.settings import AgentSettings
 from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts
+from agent_service.store.console_sessions import ConsoleSessions
 from agent_service.store.continuations import Continuations
 from agent_service.store.database import Database
 from agent_service.store.deletion import TaskDeletion
@@ -28,6 +29,7 @@ class Store:
         self.database = database
         self.vault = vault
         self.tokens = Tokens(database)
+        self.console_sessions = ConsoleSessions(database)
         self.accounts = Accounts(database, settings.limits_of)
         self.outbox = Outbox(database, settings.published_kinds())
         self.artifacts = Artifacts(database, vault, self.accounts)

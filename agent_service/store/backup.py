@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection, delete, update
 
 from agent_service.store.database import Database, allow_long
-from agent_service.store.schema import sandboxes, tasks
+from agent_service.store.schema import console_sessions, sandboxes, tasks
 from agent_service.store.vault import KEY_FILE
 from workcell.errors import ConfigurationError
 
@@ -87,6 +87,7 @@ async def prepare_restored(database: Database) -> None:
     def transaction(connection: Connection) -> None:
         allow_long(connection)
         connection.execute(update(sandboxes).values(keep_until=0))
+        connection.execute(delete(console_sessions))  # some have been signed out of since
         fresh = {"generation": secrets.token_hex(4), "dispatched_at": None, "sidecar": None}
         connection.execute(update(tasks).where(tasks.c.finished_at.is_(None)).values(fresh))
 

@@ -327,5 +327,17 @@ model_choice = sa.Table(
     sa.Column("set_at", sa.Double, nullable=False),
 )
 
+# The console's sessions, and its sign-in links that are yet to be used, by their secrets' hashes.
+console_sessions = sa.Table(
+    "console_sessions",
+    metadata,
+    sa.Column("hash", sa.Text, primary_key=True),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("token_name", sa.Text, nullable=False),
+    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
 # One row, by the first replica: the cluster's name, sealed with the key that all must have.
 cluster = sa.Table("cluster", metadata, sa.Column("sealed_name", sa.LargeBinary, primary_key=True))

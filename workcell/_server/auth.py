@@ -20,6 +20,8 @@ T = TypeVar("T")
 OPERATOR_TENANT = "operator"
 TENANT_HEADER = "workcell-tenant"
 TASK_HEADER = "workcell-task"
+SESSION = ":session"
+"""The console puts a session's secret under this name, which no header can have."""
 RECHECK_SECONDS = 1.0
 
 
@@ -40,12 +42,23 @@ class Caller:
         return not (self.token_name or self.scope)
 
 
+@dataclass(frozen=True)
+class Grant:
+    """What a session of the console stands for. It holds as long as the token that made it."""
+
+    tenant: str
+    token_name: str
+    fingerprint: str
+    """A keyed hash of that token, so that a new operator's token ends the old one's sessions."""
+
+
 class Authenticator:
     def __init__(
         self,
         operator_token: str,
         tenant_tokens: TokenFile,
         digest: scoped_tokens.Digest | None = None,
+        sessions: Callable[[str], Awaitable[Grant | None]] | None = None,
     ) -> None:
         """A service with no `digest` neither makes nor takes scoped tokens."""
         if not operator_token:  # every caller has that one
@@ -55,9 +68,12 @@ class Authenticator:
         self._operator_token = operator_token.encode()
         self._tenant_tokens = tenant_tokens
         self._digest = digest
+        self._sessions = sessions
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         """The token's owner. See `effective_caller` for the tenant that the call is for."""
+        if SESSION in headers and self._sessions:
+            return await self.holder(await self._sessions(headers[SESSION]))
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             if hmac.compare_digest(token.encode(), self._operator_token):
@@ -77,9 +93,29 @@ class Authenticator:
         claims = scoped_tokens.Claims(
             tenant=caller.tenant, parent=caller.token_name, scope=scope, expires=expires
         )
-        if not (self._digest and (parent_hash := await self._parent_hash(claims))):
+        if not (self._digest and (parent_hash := await self._hash_of(claims.parent))):
             raise errors.UnauthenticatedError("BAD_TOKEN", "The token has just been revoked.")
         return scoped_tokens.sign(claims, parent_hash, self._digest)
+
+    async def grant(self, caller: Caller) -> Grant:
+        if not (fingerprint := await self._fingerprint(caller.token_name)):
+            raise errors.UnauthenticatedError("BAD_TOKEN", "The token has just been revoked.")
+        return Grant(caller.tenant, caller.token_name, fingerprint)
+
+    async def holder(self, grant: Grant | None) -> Caller:
+        if not grant or grant.fingerprint != await self._fingerprint(grant.token_name):
+            raise errors.UnauthenticatedError(
+                "SESSION_ENDED", "The session has ended, or its token is revoked. Sign in again."
+            )
+        if grant.tenant != OPERATOR_TENANT and not grant.token_name:
+            # The operator made it for a tenant. With a name, it has only that tenant's rights.
+            return Caller(grant.tenant, OPERATOR_TENANT)
+        return Caller(grant.tenant, grant.token_name)
+
+    async def _fingerprint(self, token_name: str) -> str | None:
+        if self._digest and (hashed := await self._hash_of(token_name)):
+            return self._digest(f"session {hashed}".encode()).hex()
+        return None
 
     async def _identify_scoped(self, token: str) -> Caller:
         if not self._digest:
@@ -87,7 +123,7 @@ class Authenticator:
                 "BAD_TOKEN", "A scoped token works only at the agent service's addresses."
             )
         claims = scoped_tokens.unverified_claims(token)
-        parent_hash = await self._parent_hash(claims) if claims else None
+        parent_hash = await self._hash_of(claims.parent) if claims else None
         if not (
             claims and parent_hash and scoped_tokens.is_genuine(token, parent_hash, self._digest)
         ):
@@ -100,9 +136,9 @@ class Authenticator:
             )
         return Caller(claims.tenant, claims.parent, claims.scope)
 
-    async def _parent_hash(self, claims: scoped_tokens.Claims) -> str | None:
-        if claims.parent:
-            return await self._tenant_tokens.hash_of(claims.parent)
+    async def _hash_of(self, token_name: str) -> str | None:
+        if token_name:
+            return await self._tenant_tokens.hash_of(token_name)
         return token_hash(self._operator_token.decode())
 
 

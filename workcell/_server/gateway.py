@@ -187,6 +187,7 @@ class Gateway:
             stack.enter_context(structlog.contextvars.bound_contextvars(tenant=caller.tenant))
             if throttle := self._throttle_of(caller):
                 stack.enter_context(throttle.call(caller.tenant))
+            if throttle or auth.SESSION in headers:
                 recheck = partial(self._authenticator.identify, headers)
                 await stack.enter_async_context(call.token.checking(recheck))
             if caller.scope:

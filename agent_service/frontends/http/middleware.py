@@ -46,10 +46,18 @@ _STATUSES = {
 }
 
 
+def status_of(error: errors.WorkcellError) -> int:
+    return 413 if error.reason == "BODY_TOO_LARGE" else _STATUSES.get(error.code, 500)
+
+
 def error_response(error: errors.WorkcellError, status: int = 0) -> Response:
-    status = status or (413 if error.reason == "BODY_TOO_LARGE" else _STATUSES.get(error.code, 500))
+    status = status or status_of(error)
     headers = {"www-authenticate": "Bearer"} if status == 401 else None
     return JSONResponse(error_json(error), status, headers)
+
+
+def peer_header(connection: HTTPConnection) -> dict[str, str]:
+    return {PEER: ":".join(map(str, connection.client or ()))}
 
 
 async def body_pieces(request: Request) -> AsyncGenerator[bytes, None]:
@@ -79,13 +87,13 @@ class RequestMiddleware:
     settings: HttpSettings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = _Reply(send)
+        reply = Reply(send)
         try:
             await self._admit(HTTPConnection(scope))
             if scope["type"] == "websocket" or is_upload(scope["method"], scope["path"]):
                 await self.app(scope, receive, reply.send)
             elif scope["path"] in PUBLIC_PATHS:
-                await self._serve(Request(scope, receive), [], reply)
+                await serve_until_hangup(self.app, Request(scope, receive), [], reply)
             else:
                 await self._serve_with_body(Request(scope, receive), reply)
         except errors.WorkcellError as error:
@@ -94,7 +102,7 @@ class RequestMiddleware:
             await error_response(error)(scope, receive, send)
 
     async def _admit(self, connection: HTTPConnection) -> None:
-        headers = dict(connection.headers) | {PEER: ":".join(map(str, connection.client or ()))}
+        headers = dict(connection.headers) | peer_header(connection)
         # CORS only hides replies from a page, and does not cover WebSockets.
         if "origin" in headers and not _is_allowed_origin(connection, self.settings):
             raise errors.PermissionDeniedError(
@@ -108,41 +116,46 @@ class RequestMiddleware:
             connection.state.caller = await self.gateway.identify(headers, scoped=takes_scoped)
             connection.state.calls = GatewayRpcClient(self.gateway, headers)
 
-    async def _serve_with_body(self, request: Request, reply: "_Reply") -> None:
+    async def _serve_with_body(self, request: Request, reply: "Reply") -> None:
         """A large body has a gRPC message's limits, and counts against its tenant meanwhile."""
         caller, length = request.state.caller, request.headers.get("content-length")
         is_chunked = not length and "transfer-encoding" in request.headers
         if not is_chunked and int(length or 0) <= MAX_VALUES_ON_THE_LOOP:
-            return await self._serve(request, [await _bounded_body(request)], reply)
+            return await serve_until_hangup(
+                self.app, request, [await _bounded_body(request)], reply
+            )
         is_on_the_loop = request.scope["path"].startswith(PARSED_ON_THE_LOOP)
         most = MAX_VALUES_ON_THE_LOOP if is_on_the_loop else MAX_VALUES
         async with self.gateway.receiving(caller):
             body = await _bounded_body(request)
             await offload(check_json, body, most, tenant=caller.tenant)
         with self.gateway.reserve_memory(caller, len(body)):
-            return await self._serve(request, [body], reply)
-
-    async def _serve(self, request: Request, unread: list[bytes], reply: "_Reply") -> None:
-        """Cancels the handler if its caller hangs up, as gRPC does."""
-        hung_up = asyncio.ensure_future(_until_hangup(request.receive))
-
-        async def receive() -> Message:
-            if unread:
-                return {"type": "http.request", "body": unread.pop()}
-            return await asyncio.shield(hung_up)
-
-        handling = asyncio.ensure_future(self.app(request.scope, receive, reply.send))
-        hung_up.add_done_callback(lambda _: reply.is_whole or handling.cancel())
-        try:
-            await handling
-        except asyncio.CancelledError:
-            if not hung_up.done():
-                raise
-        finally:
-            hung_up.cancel()
+            return await serve_until_hangup(self.app, request, [body], reply)
 
 
-class _Reply:
+async def serve_until_hangup(
+    app: ASGIApp, request: Request, unread: list[bytes], reply: "Reply"
+) -> None:
+    """Cancels the handler if its caller hangs up, as gRPC does."""
+    hung_up = asyncio.ensure_future(_until_hangup(request.receive))
+
+    async def receive() -> Message:
+        if unread:
+            return {"type": "http.request", "body": unread.pop()}
+        return await asyncio.shield(hung_up)
+
+    handling = asyncio.ensure_future(app(request.scope, receive, reply.send))
+    hung_up.add_done_callback(lambda _: reply.is_whole or handling.cancel())
+    try:
+        await handling
+    except asyncio.CancelledError:
+        if not hung_up.done():
+            raise
+    finally:
+        hung_up.cancel()
+
+
+class Reply:
     """Notes how far a reply has come."""
 
     def __init__(self, send: Send) -> None:

@@ -43,14 +43,14 @@ async def test_what_stops_a_start_is_named(monkeypatch, address, variables, hint
     with socket.create_server(("127.0.0.1", 0)) as taken:
         options = Namespace(http=address.format(taken=taken.getsockname()[1]), plaintext=False)
         with pytest.raises(ConfigurationError, match=hint):
-            async with open_frontends(None, options):
+            async with open_frontends(None, None, options):
                 pass
 
 
 async def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastapi", None)
     with pytest.raises(ConfigurationError, match="`http` extra"):
-        async with open_frontends(None, Namespace(http="0")):
+        async with open_frontends(None, None, Namespace(http="0")):
             pass
 
 

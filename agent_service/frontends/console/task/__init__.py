@@ -1,0 +1,1 @@
+"""A task's page, and the form that starts a task."""
