@@ -30,7 +30,7 @@ class PreviewApi:
     ) -> pb.CreatePreviewResponse:
         if not 0 < request.port <= MAX_PORT:
             raise InvalidArgumentError("BAD_PORT", f"Give the server's port, 1 to {MAX_PORT}.")
-        if request.port in (layout.PROXY_PORT, layout.KERNEL_SERVER_PORT):
+        if request.port in (layout.PROXY_PORT, layout.KERNEL_SERVER_PORT, layout.RELAY_PORT):
             raise InvalidArgumentError("BAD_PORT", "That port is Workcell's own. Use another.")
         asked = specs.seconds(request.ttl)
         ttl = specs.bounded(

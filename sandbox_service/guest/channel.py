@@ -1,9 +1,10 @@
-"""The guest's end of the channel: streams over its standard input and output."""
+"""The guest's end of the channel: streams over one connection to the service."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from . import frames
 from .frames import TYPE_CHECKING, RpcError
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Stream:
-    def __init__(self, channel: StdioChannel, number: int) -> None:
+    def __init__(self, channel: Channel, number: int) -> None:
         self.on_credit: Callback = nothing
         self.on_cancel: Callback = nothing
         self.ended = False
@@ -85,20 +86,51 @@ class Stream:
             self._early.append(chunk)
 
 
-class StdioChannel:
-    def __init__(self, loop: Loop, dispatch: Callable[[Stream, messages.Request], None]) -> None:
-        self.writer = Writer(loop, 1)
-        self.streams: dict[int, Stream] = {}
-        self._dispatch = dispatch
-        self._reader = frames.FrameReader(skip_padding=True)
-        os.set_blocking(0, False)
-        loop.on_readable(0, self._read)
+class Channel:
+    """Serves one connection at a time. The first is the guest's standard input and output."""
 
-    def _read(self) -> None:
-        data = read(0, frames.MAX_PAYLOAD_BYTES)
-        if data == b"":  # The engine has let go of this container, so no service can reach it.
-            os._exit(0)
-        for kind, number, payload in self._reader.feed(data or b""):
+    def __init__(self, loop: Loop, dispatch: Callable[[Stream, messages.Request], None]) -> None:
+        self.streams: dict[int, Stream] = {}
+        self._loop = loop
+        self._dispatch = dispatch
+        self._is_listening = False
+        self._input: int | None = None
+        self._serve(0, 1)
+
+    def listen(self, key_hash: str) -> None:
+        """From now on, a relay that has the key takes the place of the current connection."""
+        from .listener import Listener
+
+        Listener(self._loop, key_hash, lambda fd: self._serve(fd, fd))
+        self._is_listening = True
+
+    def _serve(self, input_fd: int, output_fd: int) -> None:
+        self._hang_up()
+        self.writer = Writer(self._loop, output_fd)
+        self._input = input_fd
+        self._reader = frames.FrameReader(skip_padding=True)
+        os.set_blocking(input_fd, False)
+        self._loop.on_readable(input_fd, partial(self._read, input_fd))
+
+    def _hang_up(self) -> None:
+        fd, self._input = self._input, None
+        if fd is None:
+            return
+        self.writer.abandon()
+        self._loop.on_readable(fd, None)
+        if fd:
+            os.close(fd)
+        else:
+            _discard_standard_streams()
+        self._cancel_streams()
+
+    def _read(self, fd: int) -> None:
+        data = read(fd, frames.MAX_PAYLOAD_BYTES)
+        if data == b"":
+            if not self._is_listening:  # No service could reach it again.
+                os._exit(0)
+            self._hang_up()
+        for kind, number, payload in self._reader.feed(data) if data else ():
             if kind == frames.HELLO:
                 self._greet(payload)
             elif kind == frames.OPEN:
@@ -111,7 +143,18 @@ class StdioChannel:
         stream.attempt(lambda: self._dispatch(stream, request))
 
     def _greet(self, nonce: bytes) -> None:
-        while self.streams:
-            self.streams[max(self.streams)].cancel()
+        self._cancel_streams()
         self.writer.clear()
         self.writer.write(nonce)
+
+    def _cancel_streams(self) -> None:
+        while self.streams:
+            self.streams[max(self.streams)].cancel()
+
+
+def _discard_standard_streams() -> None:
+    """A platform may log them, and a traceback can quote a command or a file."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    os.close(null)

@@ -7,6 +7,7 @@ import struct
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
+_CAPABILITIES_VERSION, _CAP_LEASE = 0x20080522, 28
 
 # System call numbers, as (x86-64, Arm64). None where that machine has no such call.
 _Call = tuple[int, int | None]
@@ -67,6 +68,23 @@ def protect_guest() -> None:
         _deny(_SETPRIORITY, errno.EPERM, (1, _IF_EQUAL, 1)),
         _deny(_SETPRIORITY, errno.EPERM, (0, _IF_EQUAL, os.PRIO_USER)),
     )
+
+
+def drop_relay_capability() -> None:
+    """Gives up CAP_LEASE, which a root sandbox's container has only for its relay to keep.
+
+    No process can trace another that has a capability which it lacks, and under no-new-privileges
+    a command can't get this one back.
+    """
+    if os.getuid() == 0:
+        header = ctypes.create_string_buffer(struct.pack("=Ii", _CAPABILITIES_VERSION, 0))
+        sets = (
+            ctypes.c_uint32 * 6
+        )()  # Effective, permitted, inheritable; then their upper halves.
+        _check(_libc.capget(header, sets))
+        for index in range(3):
+            sets[index] &= ~(1 << _CAP_LEASE)
+        _check(_libc.capset(header, sets))
 
 
 def become(uid: int, gid: int, groups: tuple[int, ...]) -> None:

@@ -29,6 +29,7 @@ TOOLBOX = f"{TOOLBOX_MOUNT}/ready"
 # Above the range from which Linux picks ports, and no well-known program's default.
 PROXY_PORT = 61928
 KERNEL_SERVER_PORT = 61929
+RELAY_PORT = 61930
 
 
 def tool(name: str) -> list[str]:

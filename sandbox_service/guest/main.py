@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from . import kernel
-from .channel import StdioChannel, Stream
+from .channel import Channel, Stream
 from .commands import Commands
 from .frames import TYPE_CHECKING, VERSION, RpcError
 from .freezer import Freezer
@@ -237,9 +237,12 @@ def _flaw_of_image(*, is_new: bool) -> str | None:
     return None
 
 
-def main() -> None:
+def main(key_hash: str | None = None) -> None:
     loop = Loop()
     guest = Guest(loop)
     kernel.protect_guest()
-    StdioChannel(loop, guest.dispatch)
+    channel = Channel(loop, guest.dispatch)
+    if key_hash:
+        kernel.drop_relay_capability()
+        channel.listen(key_hash)
     loop.run()

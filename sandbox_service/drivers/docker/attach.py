@@ -1,9 +1,10 @@
-"""A container's standard streams as plain bytes, from the engine's attach endpoint.
+"""The standard streams of a container, or of a program run in it by exec, as plain bytes.
 
 docker-py's own attach blocks, and can swallow the bytes that come with the HTTP reply.
 """
 
 import asyncio
+import json
 import ssl
 import struct
 from typing import Any, cast
@@ -20,14 +21,26 @@ _STDOUT = 1
 
 
 async def attach(api: Any, container: str, receiver: Receiver) -> asyncio.Transport:
+    endpoint = f"containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1"
+    return await _upgrade(api, endpoint, "", Demultiplexer(receiver))
+
+
+async def start_exec(api: Any, exec_id: str, receiver: Receiver, first_input: bytes) -> None:
+    body = json.dumps({"Detach": False, "Tty": False})
+    await _upgrade(api, f"exec/{exec_id}/start", body, Demultiplexer(receiver, first_input))
+
+
+async def _upgrade(
+    api: Any, endpoint: str, body: str, protocol: "Demultiplexer"
+) -> asyncio.Transport:
     loop, url = asyncio.get_running_loop(), urlsplit(api.base_url)
     if url.scheme == "http+docker":
         path = api.get_adapter(api.base_url).socket_path
-        connecting = loop.create_unix_connection(lambda: Demultiplexer(receiver), path)
+        connecting = loop.create_unix_connection(lambda: protocol, path)
     else:
         tls = _tls_context(api) if url.scheme == "https" else None
         connecting = loop.create_connection(
-            lambda: Demultiplexer(receiver), url.hostname or "", url.port or 0, ssl=tls
+            lambda: protocol, url.hostname or "", url.port or 0, ssl=tls
         )
     try:
         async with asyncio.timeout(CALL_TIMEOUT_SECONDS):
@@ -35,9 +48,9 @@ async def attach(api: Any, container: str, receiver: Receiver) -> asyncio.Transp
     except OSError:
         raise engine_down() from None
     transport.write(
-        f"POST {url.path}/v{api.api_version}/containers/{container}/attach"
-        f"?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\nHost: {url.netloc}\r\n"
-        "Connection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n".encode()
+        f"POST {url.path}/v{api.api_version}/{endpoint} HTTP/1.1\r\nHost: {url.netloc}\r\n"
+        "Connection: Upgrade\r\nUpgrade: tcp\r\nContent-Type: application/json\r\n"
+        f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
     )
     return transport
 
@@ -54,8 +67,9 @@ def _tls_context(api: Any) -> ssl.SSLContext:
 class Demultiplexer(asyncio.Protocol):
     """Strips the HTTP reply and the headers. Input has none, so the receiver writes directly."""
 
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(self, receiver: Receiver, first_input: bytes = b"") -> None:
         self._receiver = receiver
+        self._first_input = first_input
         self._is_upgraded = False
         self._unparsed = b""  # The start of the HTTP reply, or of a header.
         self._source = self._remaining = 0
@@ -95,6 +109,8 @@ class Demultiplexer(asyncio.Protocol):
             self._unparsed = data
         elif head.split()[1:2] in ([b"101"], [b"200"]):
             self._is_upgraded = True
+            if self._first_input:
+                self._transport.write(self._first_input)
             self._receiver.connection_made(self._transport)
         else:
             self._transport.abort()

@@ -29,9 +29,9 @@ from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 from workcell.errors import InvalidArgumentError
 
 # Raise it when the layer changes, so that no older derived image is taken for a current one.
-VERSION = 6
+VERSION = 7
 USER_ID = 1000
-USER_LABEL, HOME_LABEL = "workcell.user", "workcell.home"
+USER_LABEL, UID_LABEL, HOME_LABEL = "workcell.user", "workcell.uid", "workcell.home"
 OWN_WORKDIR_LABEL = "workcell.own-workdir"
 # Each start copies the home into a volume, where it counts towards the disk limit.
 MAX_COPIED_HOME_BYTES = 128 * MIB
@@ -130,8 +130,12 @@ class _Layer:
         self._add_text("/etc/profile.d/00-workcell.sh", _PROFILE)
         if not self._variant.writable_root:
             self._add_skeleton({workdir, home, *layout.WRITABLE, *self._image.volumes})
-        own_workdir = str(workdir != DEFAULT_WORKDIR)
-        return {USER_LABEL: self._docker_user, HOME_LABEL: home, OWN_WORKDIR_LABEL: own_workdir}
+        return {
+            USER_LABEL: self._docker_user,
+            UID_LABEL: str(self._user.uid),
+            HOME_LABEL: home,
+            OWN_WORKDIR_LABEL: str(workdir != DEFAULT_WORKDIR),
+        }
 
     def _link_var_tmp(self, home: str) -> None:
         """Programs count on writing there too, and one more volume would slow every start."""

@@ -20,6 +20,7 @@ from sandbox_service.drivers.base import (
     files_lost,
     writable_folders,
 )
+from sandbox_service.drivers.docker import podman
 from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
 from sandbox_service.drivers.docker.engine import (
@@ -41,6 +42,7 @@ from sandbox_service.egress.rules import Network
 from sandbox_service.guest import layout
 from sandbox_service.instance import Instance, is_abandoned
 from sandbox_service.settings import MIB, SandboxSettings
+from sandbox_service.transport import relay
 from sandbox_service.transport.channel import Receiver
 from workcell._server.workdir import workdir_of
 from workcell.errors import (
@@ -56,8 +58,6 @@ REMOVAL_SECONDS = 60
 REMOVAL_POLL_SECONDS = 0.02
 # How long closing waits for the containers of dead instances to be removed.
 SWEEP_WAIT_SECONDS = 10
-_GUEST = [*layout.tool("python3"), "-I", "-S", "-X", "utf8"]
-_GUEST += ["-c", "from guest.main import main; main()"]
 _HOSTNAME = "sandbox"
 # What dpkg, `su` and `chown` need, and KILL for the guest to end other users' processes. Without
 # SYS_PTRACE and SYS_RESOURCE, root can't reach into the guest or lift its own limits.
@@ -230,7 +230,10 @@ class DockerDriver(Driver):
         return await self._layers.remove(layer)
 
     async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
-        await attach(self._engine.api, NAME_PREFIX + sandbox_id, receiver)
+        if self._engine.is_podman:
+            await podman.reconnect(self._engine, NAME_PREFIX + sandbox_id, receiver)
+        else:
+            await attach(self._engine.api, NAME_PREFIX + sandbox_id, receiver)
 
     async def list_running(self) -> list[str]:
         return (await self._list_own())[0]
@@ -341,14 +344,17 @@ class DockerDriver(Driver):
             mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
         # Commands get the image's values back.
         no_loader_options = {variable: "" for variable in image.env if variable.startswith("LD_")}
+        key = relay.new_key() if self._engine.is_podman else None
+        guest = relay.guest_command(key)
+        labels = {SANDBOX_LABEL: sandbox_id} | ({podman.KEY_LABEL: key} if key else {})
         await self._engine.call(
             api.create_container,
             derived.name,
             name=name,
             hostname=_HOSTNAME,
             network_disabled=skips_networking,
-            entrypoint=_GUEST[:1],
-            command=_GUEST[1:],
+            entrypoint=guest[:1],
+            command=guest[1:],
             user=derived.user,
             working_dir="/",
             environment=no_loader_options | {layout.WORKDIR_VARIABLE: workdir_of(spec)},
@@ -357,7 +363,7 @@ class DockerDriver(Driver):
             stop_signal="SIGKILL",
             stdin_open=True,
             detach=True,  # Else the first hang-up closes the guest's input.
-            labels=self._engine.labels | {SANDBOX_LABEL: sandbox_id},
+            labels=self._engine.labels | labels,
             host_config=self._confinement(spec, mounts),
         )
         return name
@@ -374,6 +380,7 @@ class DockerDriver(Driver):
 
     def _confinement(self, spec: pb.SandboxSpec, mounts: list[Mount]) -> Any:
         limits = spec.limits
+        for_root = _ROOT_CAPABILITIES + [podman.RELAY_CAPABILITY] * self._engine.is_podman
         return self._engine.api.create_host_config(
             runtime=self._runtime,
             network_mode="none",
@@ -381,7 +388,7 @@ class DockerDriver(Driver):
             ipc_mode="private",
             cgroupns="private",  # So that the guest finds its own counters under cgroup v2.
             cap_drop=["ALL"],
-            cap_add=_ROOT_CAPABILITIES if spec.run_as_root else None,
+            cap_add=for_root if spec.run_as_root else None,
             security_opt=["no-new-privileges"],
             read_only=not spec.writable_root,
             mounts=mounts,

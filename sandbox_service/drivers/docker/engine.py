@@ -114,6 +114,7 @@ class Engine:
     def __init__(self, instance: Instance, runtime: str | None) -> None:
         self.client, self.info = _connect(runtime)
         self.api: Any = self.client.api
+        self.is_podman = "BuildahVersion" in self.info
         slow = docker.from_env(version=self.api.api_version, timeout=SLOW_CALL_TIMEOUT_SECONDS)
         self.slow_api: Any = slow.api
         self.slow_api.trust_env = False
