@@ -12,8 +12,10 @@ from agent_service.api.detection import DetectionApi
 from agent_service.api.models import ModelsApi
 from agent_service.api.sandbox_relay import SandboxRelay
 from agent_service.api.scoped_tokens import ScopedTokensApi
+from agent_service.api.status import StatusApi
 from agent_service.api.storage import StorageApi
 from agent_service.api.tasks import TasksApi
+from agent_service.api.usage import UsageApi
 from agent_service.dispatch.janitor import Janitor
 from agent_service.dispatch.local import LocalBackend, lock_data_dir
 from agent_service.dispatch.protocol import Backend
@@ -29,11 +31,12 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.secret_key import load_key
 from agent_service.store.vault import Vault
-from agent_service.telemetry.metrics import keep_counting
+from agent_service.telemetry.metrics import keep_checking, keep_counting
 from agent_service.tools.catalog import open_catalog
 from agent_service.tools.permissions.policy import read_rules
 from agent_service.workspace.cache.setup_cache import SharedCache
 from agent_service.workspace.sandbox_services import SandboxClients
+from agent_service.workspace.sandbox_time import SandboxTimeCollector
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS, DEFAULT_SANDBOX_ADDRESS
 from workcell._server.auth import Authenticator
 from workcell._server.gateway import Gateway
@@ -97,7 +100,14 @@ async def _serve(
             publishing(store.outbox, settings, ephemeral=options.ephemeral)
         )
         sandboxes = SandboxClients(placement, store.leases, settings)
-        stack.callback(asyncio.create_task(keep_counting(store.tasks.count_unfinished)).cancel)
+        sandbox_time = SandboxTimeCollector(
+            store.usage, sandboxes.locator, placement.own_address, placement.addresses
+        )
+        if not options.ephemeral:  # whose database goes when it does
+            await stack.enter_async_context(sandbox_time.collecting())
+        counting = keep_counting(store.task_lists.whole_queue, settings)
+        stack.callback(asyncio.create_task(counting).cancel)
+        stack.callback(asyncio.create_task(keep_checking(store.database.health_problem)).cancel)
         janitor = Janitor(store, sandboxes, settings)
         stack.callback(asyncio.create_task(janitor.run()).cancel)
 
@@ -105,6 +115,8 @@ async def _serve(
         models = await stack.enter_async_context(open_models(settings, store.replies, choice))
         models_api = ModelsApi(models, store.model_choice)
         await stack.enter_async_context(models_api.following_other_replicas())
+        status_api = StatusApi(store, models, settings)
+        stack.callback(asyncio.create_task(status_api.keep_reporting()).cancel)
         embed = await stack.enter_async_context(open_embeddings(settings, models.endpoint))
         memory = Memory(store.memories, settings, embed)
         catalog = open_catalog(settings, models, store, memory, sandboxes)
@@ -137,6 +149,8 @@ async def _serve(
                 TasksApi(services, admission, dispatcher),
                 StorageApi(store, settings.max_upload_bytes, services.masker),
                 models_api,
+                status_api,
+                UsageApi(store.usage, sandbox_time),
                 CommandsApi(relay),
                 ScopedTokensApi(authenticator, store.tasks, relay),
                 DetectionApi(store.artifacts, sandboxes, janitor),

@@ -60,3 +60,8 @@ def usage_in(event: pb.Event) -> pb.Usage | None:
     """What the event says was spent. A result only sums up the events before it."""
     usage: pb.Usage | None = getattr(getattr(event, event.WhichOneof("kind") or ""), "usage", None)
     return usage if usage and usage.ByteSize() else None
+
+
+def model_in(event: pb.Event) -> str:
+    """The model that spent it. Empty for a tool's own cost."""
+    return event.model_turn.model or event.model_retry.model or event.compacted.model

@@ -9,6 +9,7 @@ from workcell.errors import InvalidArgumentError
 
 MAX_ID_CHARS = 200
 MIN_SECRET_CHARS = 6
+TASK_ID = re.compile(r"task_[0-9a-f]{26}")
 TOOL_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 AUTHOR = re.compile(r"(?P<name>(?=[^<>]*\w)[^<>]+) <(?P<email>[^<>\s]+)>")
 

@@ -12,6 +12,7 @@ from sandbox_service.api.fetch import FetchApi
 from sandbox_service.api.files import FileApi
 from sandbox_service.api.previews import PreviewApi
 from sandbox_service.api.sandboxes import SandboxApi
+from sandbox_service.api.usage import UsageApi
 from sandbox_service.drivers.base import Driver
 from sandbox_service.drivers.docker.driver import DockerDriver
 from sandbox_service.egress.gate import Gate
@@ -78,6 +79,7 @@ async def _serve(
                 CodeApi(sandboxes, instance, settings),
                 FileApi(sandboxes),
                 FetchApi(gate),
+                UsageApi(sandboxes),
                 PreviewApi(sandboxes, previews, settings),
             ],
             token,

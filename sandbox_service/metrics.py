@@ -7,6 +7,8 @@ from workcell._server.logs import log
 from workcell.errors import ConfigurationError, ResourceExhaustedError
 
 SANDBOXES = Gauge("workcell_sandboxes", "Sandboxes that callers have, or are waiting for.")
+MAX_SANDBOXES = Gauge("workcell_max_sandboxes", "How many sandboxes may run at once.")
+SECONDS = Counter("workcell_sandbox_seconds", "How long callers' sandboxes have run.")
 PAUSED = Gauge("workcell_paused_sandboxes", "Sandboxes that have only their files.")
 POOL_READY = Gauge("workcell_pool_ready", "Started sandboxes that wait in the pools.")
 POOL_CLAIMS = Counter("workcell_pool_claims", "Whether a pool had the sandbox.", ["outcome"])

@@ -7,6 +7,7 @@ import pydantic
 
 from workcell.errors import ResourceExhaustedError
 
+TENANT_HEADER = "workcell-tenant"
 TENANT_NAME = "[a-z0-9][a-z0-9_-]{0,62}"
 EVERY_TENANT = "*"
 

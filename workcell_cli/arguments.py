@@ -4,7 +4,8 @@ import argparse
 import os
 import re
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 FAILED = 1
@@ -36,6 +37,20 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--plaintext", action="store_true", help="reach another machine without TLS"
         )
+
+    def add_tenant(self, *, every: str = "") -> None:
+        """With `every`, which says what it gives, there is also --all-tenants."""
+        add = self.add_mutually_exclusive_group().add_argument
+        add("--tenant", default="", metavar="NAME", help="act for this tenant, as the operator")
+        if every:
+            add("--all-tenants", action="store_true", help=f"{every}, as the operator")
+
+    def add_dates(self, what: str, zone: tzinfo | None = None) -> None:
+        """Dates and times that name no zone are in this one, or else local."""
+        since = f"only {what} from then on: 2027-01-31, 2027-01-31T09:00, or as long ago as 7d"
+        until = f"only {what} before then, or to the end of that date"
+        self.add_argument("--since", type=partial(_moment, zone, 0), metavar="WHEN", help=since)
+        self.add_argument("--until", type=partial(_moment, zone, 1), metavar="WHEN", help=until)
 
     def add_list(self, *flags: str, **options: Any) -> None:
         self.add_argument(*flags, action="append", default=[], **options)
@@ -115,6 +130,21 @@ def take_env_file(argv: list[str]) -> list[str]:
     if options.env_file:
         os.environ["WORKCELL_ENV_FILE"] = os.path.abspath(options.env_file)
     return rest + argv[end:]
+
+
+def _moment(zone: tzinfo | None, days_after_a_date: int, text: str) -> datetime:
+    try:
+        if re.fullmatch(r"[0-9]+[smhd]", text):
+            return datetime.now(UTC) - duration(text)
+        moment = datetime.fromisoformat(text)
+        if len(text) <= len("2027-01-31"):
+            moment += timedelta(days=days_after_a_date)
+        return moment.replace(tzinfo=moment.tzinfo or zone).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a date such as 2027-01-31, a time such as 2027-01-31T09:00, or a "
+            "duration such as 7d"
+        ) from None
 
 
 def _pair(text: str) -> tuple[str, str]:

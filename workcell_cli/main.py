@@ -20,6 +20,8 @@ COMMANDS = {
     "models": (".models:main", "List the models, or change the default ones."),
     "sandboxes": (".sandboxes:main", "Create sandboxes, and open a shell or copy files in them."),
     "schedules": (".schedules:main", "Create, list or delete a cluster's schedules."),
+    "usage": (".usage:main", "Add up tasks, tokens, cost and sandbox time."),
+    "status": (".status:main", "Show the queue and each model's health."),
     "mcp": (".mcp:main", "Offer tasks and sandboxes to an MCP client."),
     "serve": (".serve:main", "Run both services."),
     "agent": ("agent_service.main:main", "Run the agent service alone."),

@@ -18,9 +18,9 @@ from agent_service.journal.watch import watch
 from agent_service.request_rules import at_most, check_id, require, secrets_of
 from agent_service.runner.run import Services
 from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
-from agent_service.store.tasks import page_token_after
 from agent_service.text import head_and_tail
 from workcell._server.auth import Caller
+from workcell._server.filters import chosen_tenant
 from workcell._server.masking import Masker
 from workcell._server.offloading import offload, offload_if_long
 from workcell._server.paging import Page
@@ -66,6 +66,7 @@ class TasksApi:
             for event in await self._unanswered(row.id):
                 task.pending_inputs.append(event.input_needed)
                 task.clipped_artifact_id = task.clipped_artifact_id or event.clipped_artifact_id
+            task.needs_answer = bool(task.pending_inputs)
             clip(task)
         return pb.GetTaskResponse(task=task)
 
@@ -73,14 +74,18 @@ class TasksApi:
         self, request: pb.ListTasksRequest, caller: Caller
     ) -> pb.ListTasksResponse:
         page: Page[pb.Task] = Page(request, DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
-        check_id("page_token", request.page_token)
+        tenant, lists = chosen_tenant(request, caller), self._store.task_lists
         check_labels(request.labels)
-        for row in await self._store.tasks.page(caller.tenant, request, page.limit):
-            if not page.add(_shortened(await self._describe(row)), page_token_after(row, request)):
+        found = await lists.page(tenant, request, page.limit)
+        waiting = await lists.needing_answers([row.id for row, _ in found if not row.finished_at])
+        for row, token in found:
+            task = _shortened(await self._describe(row))
+            task.needs_answer = row.id in waiting
+            if not page.add(task, token):
                 break
         reply = pb.ListTasksResponse(tasks=page.items, next_page_token=page.next_token)
         if request.count:
-            reply.total_size = await self._store.tasks.count(caller.tenant, request)
+            reply.total_size = await lists.count(tenant, request)
         return reply
 
     async def delete_task(
@@ -151,7 +156,8 @@ class TasksApi:
     async def list_schedules(
         self, request: pb.ListSchedulesRequest, caller: Caller
     ) -> pb.ListSchedulesResponse:
-        return await self._dispatcher.scheduler().page(caller.tenant, request)
+        tenant = chosen_tenant(request, caller)
+        return await self._dispatcher.scheduler().page(tenant, request)
 
     async def delete_schedule(
         self, request: pb.DeleteScheduleRequest, caller: Caller
@@ -171,6 +177,7 @@ class TasksApi:
     async def _describe(self, row: Row[Any]) -> pb.Task:
         task = pb.Task(
             id=row.id,
+            tenant=row.tenant,
             status=row.status,
             goal=row.goal,
             labels=await self._store.tasks.labels(row.id),
@@ -227,6 +234,7 @@ def _shortened(task: pb.Task) -> pb.Task:
             status=whole.status,
             output=head_and_tail(whole.output, LISTED_TEXT_CHARS),
             usage=whole.usage,
+            usage_by_model=whole.usage_by_model,
             steps=whole.steps,
             verified=whole.verified,
             patch=pb.Patch(artifact_id=whole.patch.artifact_id, size_bytes=whole.patch.size_bytes),

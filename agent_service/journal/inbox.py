@@ -11,7 +11,7 @@ from agent_service.interruptions import StoreUnavailableError, Waiting
 from agent_service.journal.conversation import CallState
 from agent_service.journal.hub import Subscription
 from agent_service.journal.journal import Journal
-from agent_service.store.inboxes import CANCEL_KEY, Inboxes, InboxMessage
+from agent_service.store.inboxes import ANSWER_PREFIX, CANCEL_KEY, Inboxes, InboxMessage
 from workcell.agent import v1 as pb
 
 MESSAGE_PREFIX = "message/"
@@ -20,7 +20,7 @@ WITHDRAWN = "The branch that asked has ended."
 
 
 def answer_key(call_id: str, kind: int) -> str:
-    return f"answer/{call_id}/{kind}"
+    return f"{ANSWER_PREFIX}{call_id}/{kind}"
 
 
 class Inbox:

@@ -1,10 +1,10 @@
 """Describes the models that a task can name: their prices, windows and breakers."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 
 from agent_service.model.endpoint import Endpoint
+from agent_service.model.health import show_breaker
 from agent_service.model.stack import MAX_NAME_CHARACTERS, Models
 from workcell.agent import v1 as pb
 
@@ -41,18 +41,13 @@ async def _describe(models: Models, name: str, endpoint: Endpoint) -> pb.Model:
         context_window=info.window,
         window_is_assumed=info.window_is_assumed,
         sees_images=info.sees_images,
-        breaker=pb.BREAKER_STATE_CLOSED,
     )
     if price := await catalog.price(name):
         model.price.SetInParent()  # a free model's price is known too
         model.price.prompt_usd = _for_a_million(price.prompt)
         model.price.completion_usd = _for_a_million(price.completion)
         model.price.cached_prompt_usd = _for_a_million(price.cached)
-    breaker = models.breakers.find(endpoint, name)
-    if breaker and (wait := breaker.seconds_to_trial()) is not None:
-        model.breaker = pb.BREAKER_STATE_OPEN if wait else pb.BREAKER_STATE_HALF_OPEN
-        if wait:
-            model.next_trial_time.FromMicroseconds(int((time.time() + wait) * 1e6))
+    show_breaker(model, models.breakers.find(endpoint, name))
     return model
 
 

@@ -12,6 +12,7 @@ from prometheus_client import Gauge, Histogram
 
 from agent_service.model.breaker import Breaker
 from agent_service.model.endpoint import Endpoint
+from agent_service.model.health import RecentCalls
 from agent_service.model.protocol import (
     Message,
     Model,
@@ -40,9 +41,11 @@ class Observed:
     inner: Model
     endpoint: Endpoint
     breaker: Breaker
+    recent: RecentCalls
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         model, started, outcome = model_label(request.model), time.monotonic(), "cancelled"
+        reason = ""
         _BREAKER.labels(model).set_function(lambda: self.breaker.is_open(""))
         # Not the current span: between events, this task runs its reader's code.
         with span(f"chat {request.model}", self._about(request), "CLIENT", current=False) as traced:
@@ -55,11 +58,14 @@ class Observed:
                                 traced.set_attributes(_about_reply(request, event))
                         yield event
             except ModelError as error:
-                outcome = "failed"
+                outcome, reason = "failed", error.reason
                 mark_failed(traced, error)
                 raise
             finally:
-                _SECONDS.labels(model, outcome).observe(time.monotonic() - started)
+                seconds = time.monotonic() - started
+                _SECONDS.labels(model, outcome).observe(seconds)
+                if outcome != "cancelled":
+                    self.recent.note(request.model, self.breaker, seconds, reason)
 
     def _about(self, request: ModelRequest) -> dict[str, Any]:
         dialect = self.endpoint.dialect

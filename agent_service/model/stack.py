@@ -11,6 +11,7 @@ from agent_service.model.cache import Cached, ReplyStore
 from agent_service.model.chat import ChatModel
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failover import Candidate, Failover
+from agent_service.model.health import RecentCalls
 from agent_service.model.images import DroppingUnusableImages
 from agent_service.model.metering import Metered
 from agent_service.model.observed import Observed
@@ -46,6 +47,7 @@ class Models:
         self._client = _client(settings)
         self._masker = Masker(settings.secret_values())
         self.breakers = Breakers(settings)
+        self.recent_calls = RecentCalls()
         # Sessions whose latest call went to the fallback, oldest first.
         self._on_fallback: dict[str, None] = {}
 
@@ -159,7 +161,7 @@ class Models:
         may_be_silent = is_last and endpoint.dialect == "compatible"
         model = self._client(endpoint, timeouts_for(settings, default_stall, may_be_silent))
         model = Metered(NoticingTruncation(model, endpoint), endpoint, self._masker)
-        model = DroppingStaleReasoning(Observed(model, endpoint, breaker))
+        model = DroppingStaleReasoning(Observed(model, endpoint, breaker, self.recent_calls))
         model = Watched(DroppingUnusableImages(model), breaker)
         return Candidate(name, endpoint, model, breaker, settings.model_max_tokens)
 

@@ -14,7 +14,7 @@ from agent_service.journal.spending import Spending, usage_from_proto, usage_to_
 from agent_service.journal.state import BASELINE
 from agent_service.journal.trials import Trial
 from agent_service.memory.recording import FinishedTask, recording
-from agent_service.proto_values import from_struct, to_value, usage_in
+from agent_service.proto_values import from_struct, model_in, to_value, usage_in
 from agent_service.runner.run import Run, Services
 from agent_service.runner.tool_executor import Outcome, record_result
 from agent_service.schemas import parse_json_answer, violations
@@ -245,8 +245,7 @@ async def abort(services: Services, claim: TaskClaim, reason: str, message: str)
         for spent in await store.events.of_kinds(claim.task_id, _KINDS_WITH_USAGE):
             result.steps = max(result.steps, spent.model_turn.step)
             if usage := usage_in(spent):
-                model = spent.model_turn.model or spent.model_retry.model or spent.compacted.model
-                spending.add(usage_from_proto(usage), model=model)
+                spending.add(usage_from_proto(usage), model=model_in(spent))
         for model, share in spending.by_model.items():
             result.usage_by_model[model].CopyFrom(usage_to_proto(share))
         result.usage.CopyFrom(usage_to_proto(spending.total))

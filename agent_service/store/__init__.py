@@ -14,10 +14,13 @@ from agent_service.store.memories import Memories
 from agent_service.store.model_choice import StoredModelChoice
 from agent_service.store.notes import Notes
 from agent_service.store.outbox import Outbox
+from agent_service.store.replicas import Replicas
 from agent_service.store.replies import Replies
 from agent_service.store.sidecars import Sidecars
+from agent_service.store.task_lists import TaskLists
 from agent_service.store.tasks import Tasks
 from agent_service.store.tokens import Tokens
+from agent_service.store.usage import UsageLedger
 from agent_service.store.vault import Vault
 
 
@@ -36,10 +39,13 @@ class Store:
         continuations = Continuations(database, self.artifacts)
         self.tasks = Tasks(database, vault, self.accounts, self.outbox, continuations)
         self.deletion = TaskDeletion(database, self.artifacts, continuations)
-        self.events = Events(database, self.accounts, self.outbox, self.artifacts)
+        self.task_lists = TaskLists(database)
+        self.usage = UsageLedger(database)
+        self.events = Events(database, self.accounts, self.usage, self.outbox, self.artifacts)
         self.inboxes = Inboxes(database, self.accounts)
         self.leases = SandboxLeases(database)
         self.sidecars = Sidecars(database)
+        self.replicas = Replicas(database)
         self.replies = Replies(database)
         self.model_choice = StoredModelChoice(database, settings)
         self.notes = Notes(database, self.accounts)

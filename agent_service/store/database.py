@@ -185,6 +185,14 @@ def allow_long(connection: Connection) -> None:
         )
 
 
+def read_at_one_instant(connection: Connection) -> None:
+    """Comes first in a transaction whose queries must agree with each other."""
+    is_sqlite = connection.dialect.name == "sqlite"
+    connection.exec_driver_sql(
+        "BEGIN" if is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+    )
+
+
 def _cause(error: Any) -> str:
     return " ".join(str(getattr(error, "orig", error)).split()).rstrip(".")
 

@@ -15,6 +15,7 @@ from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Database, Priority
 from agent_service.store.outbox import Outbox
 from agent_service.store.schema import continuations, events, inbox, sandboxes, tasks
+from agent_service.store.usage import UsageLedger
 from workcell.agent import v1 as pb
 from workcell.errors import NotFoundError
 
@@ -79,11 +80,17 @@ def insert_event(connection: Connection, stored: StoredEvent) -> None:
 
 class Events:
     def __init__(
-        self, database: Database, accounts: Accounts, outbox: Outbox, artifacts: Artifacts
+        self,
+        database: Database,
+        accounts: Accounts,
+        usage: UsageLedger,
+        outbox: Outbox,
+        artifacts: Artifacts,
     ) -> None:
         self._artifacts = artifacts
         self._database = database
         self._accounts = accounts
+        self._usage = usage
         self._outbox = outbox
 
     async def append(self, claim: TaskClaim, stored: StoredEvent, ending: Ending | None) -> None:
@@ -103,6 +110,7 @@ class Events:
             if ending:
                 ending.commit(connection, claim.task_id)
             self._outbox.add(connection, claim.tenant, event)
+            self._usage.record(connection, claim.tenant, event)
             self._accounts.record(connection, claim.tenant, event, stored.size)
 
         try:

@@ -12,6 +12,7 @@ from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 
 MAX_MESSAGES = 10_000
 CANCEL_KEY = "cancel"
+ANSWER_PREFIX = "answer/"
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,36 @@ accounts = sa.Table(
     sa.Column("unpriced_tokens", sa.BigInteger, nullable=False),
 )
 
+# What was used in each hour since the Unix epoch. No deletion touches it. A row has either what
+# some journals recorded for a model, or a meter's sandbox time. `source` is the shard or the meter.
+usage = sa.Table(
+    "usage",
+    metadata,
+    sa.Column("tenant", Id, primary_key=True),
+    sa.Column("hour", sa.Integer, primary_key=True),
+    sa.Column("model", Id, primary_key=True),
+    sa.Column("source", sa.Text, primary_key=True),
+    *(
+        sa.Column(name, sa.BigInteger, nullable=False)
+        for name in (
+            *("succeeded_tasks", "failed_tasks", "cancelled_tasks", "verified_tasks"),
+            *("prompt_tokens", "completion_tokens", "cached_tokens", "unpriced_tokens"),
+        )
+    ),
+    sa.Column("cost_usd", sa.Double, nullable=False),
+    sa.Column("sandbox_seconds", sa.Double, nullable=False),
+    sa.Index("usage_by_hour", "hour"),
+)
+
+# What each replica of a cluster last reported of itself, as a GetStatusResponse.
+replicas = sa.Table(
+    "replicas",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("seen_at", sa.Double, nullable=False),
+    sa.Column("status", sa.LargeBinary, nullable=False),
+)
+
 # Events that the webhook's receiver is yet to take.
 outbox = sa.Table(
     "outbox",

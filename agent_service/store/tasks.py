@@ -1,32 +1,27 @@
-"""Tasks' rows: creating, finding, listing and claiming them."""
+"""Tasks' rows: creating, finding and claiming them."""
 
-import math
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, exists, func, insert, select, tuple_, update
+from sqlalchemy import Connection, Row, case, func, insert, select, update
 
 from agent_service.interruptions import FencedError
 from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import complete_drafts, use_artifacts
 from agent_service.store.claims import TaskClaim
 from agent_service.store.continuations import Continuation, Continuations
-from agent_service.store.database import Database, Filter, Priority
+from agent_service.store.database import Database, Priority
 from agent_service.store.events import StoredEvent, insert_event
 from agent_service.store.outbox import Outbox
 from agent_service.store.schema import labels, requests, tasks
 from agent_service.store.vault import Vault
-from workcell._server.paging import bad_page_token
 from workcell.agent import v1 as pb
 from workcell.errors import NotFoundError
 
 GOAL_PREVIEW_CHARS = 200
-# Times are shown in whole microseconds, and a task must match the one that it was shown with.
-_ROUNDING_SECONDS = 0.5e-6
 
 
 @dataclass(frozen=True)
@@ -129,17 +124,6 @@ class Tasks:
             self._vault.unseal(row.request) if row.sealed else row.request
         )
 
-    async def page(self, tenant: str, asked: pb.ListTasksRequest, limit: int) -> Sequence[Row[Any]]:
-        query = select(tasks).where(*_filters(tenant, asked)).limit(limit)
-        token, by_status_time = asked.page_token, asked.order_by_status_time
-        key = [tasks.c.status_at, tasks.c.id] if by_status_time else [tasks.c.id]
-        if token:
-            query = query.where(tuple_(*key) < (_position(token) if by_status_time else (token,)))
-        return await self._database.all(query.order_by(*(column.desc() for column in key)))
-
-    async def count(self, tenant: str, asked: pb.ListTasksRequest) -> int:
-        return await self._database.count(tasks, *_filters(tenant, asked))
-
     async def labels(self, task_id: str) -> dict[str, str]:
         rows = await self._database.all(select(labels).where(labels.c.task_id == task_id))
         return {row.name: row.value for row in rows}
@@ -148,12 +132,6 @@ class Tasks:
         return await self._database.all(
             select(tasks).where(tasks.c.finished_at.is_(None)).order_by(tasks.c.id)
         )
-
-    async def count_unfinished(self) -> dict[int, int]:
-        """By status."""
-        counting = select(tasks.c.status, func.count()).where(tasks.c.finished_at.is_(None))
-        by_status = counting.group_by(tasks.c.status)
-        return await self._database.run(lambda c: dict(c.execute(by_status).all()))
 
     async def finished_before(self, moment: float, after: str, limit: int) -> list[str]:
         old = select(tasks.c.id).where(tasks.c.finished_at < moment, tasks.c.id > after)
@@ -205,27 +183,3 @@ class Tasks:
 
     async def mark_waiting(self, claim: TaskClaim) -> None:
         await self._database.run(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))
-
-
-def _filters(tenant: str, asked: pb.ListTasksRequest) -> Iterator[Filter]:
-    yield (tasks.c.tenant == tenant) & ~tasks.c.deleted
-    if asked.status:
-        yield tasks.c.status == asked.status
-    if asked.HasField("min_status_time"):
-        earliest = asked.min_status_time.seconds + asked.min_status_time.nanos / 1e9
-        yield tasks.c.status_at >= earliest - _ROUNDING_SECONDS
-    for name, value in asked.labels.items():
-        own = labels.c.task_id == tasks.c.id
-        yield exists().where(own, labels.c.name == name, labels.c.value == value)
-
-
-def page_token_after(row: Row[Any], request: pb.ListTasksRequest) -> str:
-    return f"{row.status_at!r}-{row.id}" if request.order_by_status_time else str(row.id)
-
-
-def _position(token: str) -> tuple[float, str]:
-    moment, _, task_id = token.partition("-")
-    with suppress(ValueError):
-        if task_id and math.isfinite(float(moment)):
-            return float(moment), task_id
-    raise bad_page_token()

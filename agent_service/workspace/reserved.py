@@ -1,17 +1,20 @@
 """What only tasks may use. A caller inside these could read a setup's secrets, or forge a check."""
 
-import re
 from collections.abc import Iterable
 
+from agent_service.request_rules import TASK_ID
 from workcell.errors import PermissionDeniedError
 
-# The request id of each of a task's sandboxes starts with the task's id.
-_TASK_ID = re.compile(r"task_[0-9a-f]{26}")
 _LABEL_PREFIXES = ("workcell.", "workcell/")
 
 
+def task_of_request(request_id: str) -> str:
+    """The request id of each of a task's sandboxes starts with the task's id."""
+    return found[0] if (found := TASK_ID.match(request_id)) else ""
+
+
 def is_tasks_request(request_id: str) -> bool:
-    return bool(_TASK_ID.match(request_id))
+    return bool(task_of_request(request_id))
 
 
 def has_reserved_label(labels: Iterable[str]) -> bool:

@@ -16,10 +16,11 @@ from agent_service.workspace.reserved import (
     is_tasks_request,
     reserved,
     reserved_checkpoint,
+    task_of_request,
 )
 from agent_service.workspace.sandbox_connection import SandboxService, SidecarSilentError
 from workcell._common.retries import is_outage
-from workcell._server.auth import Caller
+from workcell._server.auth import OPERATOR_TENANT, Caller
 from workcell._server.paging import Page
 from workcell.errors import (
     NotFoundError,
@@ -40,6 +41,10 @@ LISTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "ListCheckpoints": (
         "checkpoints",
         lambda each: f"{2**63 - each.create_time.ToNanoseconds():019}{each.id}",  # newest first
+    ),
+    "ListSandboxUsage": (
+        "hours",
+        lambda each: f"{each.start_time.seconds:012} {each.tenant} {each.meter_id}",
     ),
 }
 
@@ -126,8 +131,11 @@ class SandboxLocator:
         for item in sorted(
             (item for each in await asyncio.gather(*walks) for item in each), key=key
         ):
-            is_hidden = isinstance(item, pb.Sandbox) and is_tasks_request(item.request_id)
-            if not is_hidden and key(item) > request.page_token and not page.add(item, key(item)):
+            if isinstance(item, pb.Sandbox) and is_tasks_request(item.request_id):
+                if not request.include_tasks:
+                    continue
+                _show_as_tasks(item)
+            if key(item) > request.page_token and not page.add(item, key(item)):
                 break
         return getattr(pb, f"{method}Response")(
             **{field: page.items}, next_page_token=page.next_token
@@ -183,6 +191,12 @@ class SandboxLocator:
             )
         return chosen
 
+    async def metered_hours(self, address: str, since: int) -> list[pb.SandboxUsage]:
+        """Every tenant's sandbox time at one service."""
+        asked = pb.ListSandboxUsageRequest(all_tenants=True)
+        asked.start_time.FromSeconds(since)
+        return await self._walk(OPERATOR_TENANT, address, "ListSandboxUsage", asked)
+
     async def _walk(self, tenant: str, address: str, method: str, filters: Any) -> list[Any]:
         request, items = type(filters)(), []
         request.CopyFrom(filters)
@@ -203,6 +217,15 @@ class SandboxLocator:
             raise relayed_error(failure) from None
         except SidecarSilentError:
             raise _out_of_reach() from None
+
+
+def _show_as_tasks(sandbox: pb.Sandbox) -> None:
+    """The rest of its spec comes from the task's request, which no call gives back."""
+    sandbox.task_id, sandbox.request_id = task_of_request(sandbox.request_id), ""
+    spec = sandbox.spec
+    spec.CopyFrom(
+        pb.SandboxSpec(image=spec.image, workdir=spec.workdir, limits=spec.limits, ttl=spec.ttl)
+    )
 
 
 def _check_names(request: Any) -> None:

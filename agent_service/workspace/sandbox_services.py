@@ -18,8 +18,8 @@ from agent_service.workspace.sandbox_connection import (
 )
 from agent_service.workspace.sandbox_locator import SandboxLocator
 from workcell import errors
-from workcell._server.auth import TENANT_HEADER
 from workcell._server.labels import LEASE_LABEL
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.sandbox import v1 as sandbox_pb
 
 CreateAt = Callable[[str], Awaitable[SandboxRef]]

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import aclosing
 
 from sandbox_service import messages
@@ -14,6 +14,7 @@ from sandbox_service.lifecycle.listed import ListedSandbox
 from sandbox_service.lifecycle.registry import SandboxRegistry
 from sandbox_service.settings import SandboxSettings
 from workcell._server.auth import Caller
+from workcell._server.filters import chosen_tenant, query_words, time_range
 from workcell._server.paging import Page
 from workcell.errors import InvalidArgumentError
 from workcell.sandbox import v1 as pb
@@ -52,9 +53,9 @@ class SandboxApi:
         self, request: pb.ListSandboxesRequest, caller: Caller
     ) -> pb.ListSandboxesResponse:
         page: Page[pb.Sandbox] = Page(request, DEFAULT_PAGE_SIZE, reason="BAD_PAGE_SIZE")
-        check_labels(request.labels)
-        for listed in await self._registry.owned_by(caller):
-            is_due = listed.id > request.page_token and _is_wanted(listed, request)
+        tenant, is_wanted = chosen_tenant(request, caller), _filter_of(request)
+        for listed in await self._registry.owned_by(tenant):
+            is_due = listed.id > request.page_token and is_wanted(listed)
             if is_due and not page.add(_describe(listed), listed.id):
                 break
         return pb.ListSandboxesResponse(sandboxes=page.items, next_page_token=page.next_token)
@@ -149,15 +150,33 @@ def _state_of(listed: ListedSandbox) -> pb.SandboxState.ValueType:
     return pb.SANDBOX_STATE_RUNNING if listed.is_running else pb.SANDBOX_STATE_PAUSED
 
 
-def _is_wanted(listed: ListedSandbox, request: pb.ListSandboxesRequest) -> bool:
-    is_in_state = request.state in (pb.SANDBOX_STATE_UNSPECIFIED, _state_of(listed))
-    return is_in_state and has_labels(listed.claim.spec.labels, request.labels)
+def _filter_of(request: pb.ListSandboxesRequest) -> Callable[[ListedSandbox], bool]:
+    check_labels(request.labels)
+    start, end = time_range(request)
+    words = [word.lower() for word in query_words(request.query)]
+
+    def is_wanted(listed: ListedSandbox) -> bool:
+        return (
+            request.state in (pb.SANDBOX_STATE_UNSPECIFIED, _state_of(listed))
+            and has_labels(listed.claim.spec.labels, request.labels)
+            and start <= listed.record.create_time < end
+            and all(word in _searched_text(listed) for word in words)
+        )
+
+    return is_wanted
+
+
+def _searched_text(listed: ListedSandbox) -> str:
+    spec = listed.claim.spec
+    labels = (f"{name}={value}" for name, value in spec.labels.items())
+    return " ".join([listed.id, listed.claim.request_id, spec.image, *labels]).lower()
 
 
 def _describe(listed: ListedSandbox) -> pb.Sandbox:
     claim, image = listed.claim, listed.record.image
     described = pb.Sandbox(
         id=listed.id,
+        tenant=claim.tenant,
         spec=claim.spec,
         request_id=claim.request_id,
         state=_state_of(listed),

@@ -20,6 +20,7 @@ from sandbox_service.lifecycle.archives import restore_archive
 from sandbox_service.lifecycle.checkpoint_store import CheckpointRecord
 from sandbox_service.lifecycle.claims import SandboxClaim
 from sandbox_service.lifecycle.installer import Builder, Installer
+from sandbox_service.lifecycle.meter import Meter
 from sandbox_service.lifecycle.pool import Pool
 from sandbox_service.lifecycle.proxy import Proxy
 from sandbox_service.lifecycle.quotas import Quotas, Slots
@@ -62,6 +63,7 @@ class Launcher:
     ) -> None:
         self.is_stopping = False
         self.quotas = Quotas(driver, settings)
+        self.meter = Meter(instance.folder / "meter.sqlite")
         self.pools = _pools(settings, instance)
         self._driver = driver
         self._instance = instance
@@ -74,10 +76,12 @@ class Launcher:
         self._live: set[LiveSandbox] = set()
         self._counts: Counter[str] = Counter()
         metrics.SANDBOXES.set_function(lambda: sum(self._counts.copy().values()))
+        metrics.MAX_SANDBOXES.set(settings.max_sandboxes)
         metrics.POOL_READY.set_function(lambda: sum(len(pool.ready) for pool in self.pools))
 
     def start(self) -> None:
         self._tasks.spawn(self.quotas.keep_watching())
+        self._tasks.spawn(self.meter.keep_saving())
         for pool in self.pools:
             self._tasks.spawn(pool.keep_full(self._start_for_pool))
 
@@ -143,7 +147,7 @@ class Launcher:
         self._counts[claim.tenant] += 1
         self._slots.occupy(claim.tenant)
         self._release_with(sandbox, claim.tenant)
-        lease = self._make_lease(sandbox, claim)
+        lease = self._make_lease(sandbox, claim, is_adopted=True)
         if claim.spec.allowed_hosts:
             lease.proxy.open()
         return lease
@@ -224,7 +228,9 @@ class Launcher:
             raise metrics.host_disk_low()
         sandbox.set_expiry(ttl, ttl)
 
-    def _make_lease(self, sandbox: LiveSandbox, claim: SandboxClaim) -> Lease:
+    def _make_lease(
+        self, sandbox: LiveSandbox, claim: SandboxClaim, *, is_adopted: bool = False
+    ) -> Lease:
         spec = claim.spec
         access = self._gate.access(
             spec.allowed_hosts,
@@ -233,6 +239,9 @@ class Launcher:
             is_operators=claim.tenant == OPERATOR_TENANT,
         )
         self.quotas.watch(sandbox, claim.tenant)
+        if not sandbox.has_ended:
+            self.meter.start(sandbox.id, claim.tenant, is_adopted=is_adopted)
+            sandbox.on_end.append(partial(self.meter.stop, sandbox.id))
         return Lease(sandbox, claim, Proxy(sandbox, self._gate, access))
 
     def _new_sandbox(self, sandbox_id: str = "") -> LiveSandbox:

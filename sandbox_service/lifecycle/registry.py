@@ -51,10 +51,12 @@ class SandboxRegistry:
         self._adoptions: dict[str, asyncio.Task[None]] = {}
         self._unreadable: set[str] = set()
         self.pools = self._launcher.pools
+        self.meter = self._launcher.meter
         metrics.PAUSED.set_function(lambda: sum(not s.is_running for s in [*self._listed.values()]))
 
     async def start(self) -> None:
         """Returns at once: a call waits only for the adoptions that it depends on."""
+        await self.meter.open()
         await self.checkpoints.open()
         await self._driver.open()
         records, self._unreadable = await self._records.load()
@@ -79,6 +81,8 @@ class SandboxRegistry:
         """Leaves the listed sandboxes for the next start, unless there will be none."""
         await self.tasks.cancel()
         await self._records.flush()
+        with suppress(WorkcellError):
+            await self.meter.save()
         kept = {*self._listed, *self._adoptions, *self._unreadable}
         with suppress(WorkcellError):
             await self._driver.close(set() if self._instance.is_ephemeral else kept)
@@ -87,7 +91,7 @@ class SandboxRegistry:
     async def create(self, asked: pb.SandboxSpec, request_id: str, caller: Caller) -> ListedSandbox:
         if not request_id:
             return await self._create(asked, "", caller)
-        await self._await_adoptions()
+        await self.await_adoptions()
         key = (caller.tenant, request_id)
         if key not in self._requests:
             # A task, so that it goes on for the repeat if this caller hangs up.
@@ -125,12 +129,13 @@ class SandboxRegistry:
     async def get(self, sandbox_id: str, caller: Caller) -> LiveSandbox:
         return (await self.find(sandbox_id, caller)).sandbox
 
-    async def owned_by(self, caller: Caller) -> list[ListedSandbox]:
-        await self._await_adoptions()
+    async def owned_by(self, tenant: str | None) -> list[ListedSandbox]:
+        """With no tenant it gives everybody's."""
+        await self.await_adoptions()
         in_order = (listed for _, listed in sorted(self._listed.items()))
-        return [listed for listed in in_order if listed.claim.tenant == caller.tenant]
+        return [listed for listed in in_order if tenant in (None, listed.claim.tenant)]
 
-    async def _await_adoptions(self) -> None:
+    async def await_adoptions(self) -> None:
         """Any of them may turn out to be the caller's. A stuck guest delays nobody for long."""
         if self._adoptions:
             await asyncio.wait(self._adoptions.values(), timeout=ADOPTION_WAIT_SECONDS)

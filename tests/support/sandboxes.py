@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from tests.support.services import AUTH, ServiceProcess
-from workcell._server.auth import TENANT_HEADER
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.errors import from_rpc_error
 from workcell.sandbox import v1 as pb
 from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub

@@ -172,6 +172,7 @@ class BlockingSandboxClient(_Blocking[SandboxClient]):
     checkpoints = _call(SandboxClient.checkpoints)
     get_checkpoint = _call(SandboxClient.get_checkpoint)
     delete_checkpoint = _call(SandboxClient.delete_checkpoint)
+    usage = _call(SandboxClient.usage)
     fetch = _call(SandboxClient.fetch)
 
     def __init__(
@@ -179,12 +180,17 @@ class BlockingSandboxClient(_Blocking[SandboxClient]):
         address: str = DEFAULT_SANDBOX_ADDRESS,
         *,
         token: str | None = None,
+        tenant: str = "",
         plaintext: bool = False,
         reconnect_seconds: float = RECONNECT_SECONDS,
     ) -> None:
         async def open_client() -> SandboxClient:
             return SandboxClient(
-                address, token=token, plaintext=plaintext, reconnect_seconds=reconnect_seconds
+                address,
+                token=token,
+                tenant=tenant,
+                plaintext=plaintext,
+                reconnect_seconds=reconnect_seconds,
             )
 
         super().__init__(_wait(open_client()))

@@ -30,7 +30,8 @@ UPLOAD_LABEL = "workcell-upload"
 class Client(Connection):
     """The token is WORKCELL_TOKEN, or the one in the data folder, unless it is given.
 
-    Calls and streams outlast an outage of up to `reconnect_seconds`.
+    With `tenant`, the operator's token acts for that tenant. Calls and streams outlast an outage of
+    up to `reconnect_seconds`.
     """
 
     service = "workcell.agent.v1.AgentService"
@@ -40,12 +41,13 @@ class Client(Connection):
         address: str = DEFAULT_AGENT_ADDRESS,
         *,
         token: str | None = None,
+        tenant: str = "",
         plaintext: bool = False,
         reconnect_seconds: float = RECONNECT_SECONDS,
     ) -> None:
         settings = Settings.load()
         token = token or settings.operator_token()
-        super().__init__(address, token, settings, plaintext, reconnect_seconds)
+        super().__init__(address, token, settings, plaintext, reconnect_seconds, tenant)
         self.stub = AgentServiceStub(self.channel)
         # Kept until the service has the answer, so that no second watcher calls the function again.
         self._answers: dict[tuple[str, str], asyncio.Task[dict[str, str] | None]] = {}
@@ -164,6 +166,18 @@ class Client(Connection):
         """Give `primary`, `fallback` or both, or `use_settings=True`. Only the operator may."""
         return (await self.call(self.stub.SetModels, build(pb.SetModelsRequest, **fields))).defaults
 
+    async def usage(self, **fields: Any) -> pb.GetUsageResponse:
+        """The `rows` of all pages, and their `total`. `fields` are those of GetUsageRequest."""
+        whole = pb.GetUsageResponse()
+        async for page in self.pages(self.stub.GetUsage, build(pb.GetUsageRequest, **fields)):
+            whole.rows.extend(page.rows)
+            whole.total.CopyFrom(page.total)
+        return whole
+
+    async def status(self) -> pb.GetStatusResponse:
+        """The queue and each model's health. Only the operator may."""
+        return await self.call(self.stub.GetStatus, pb.GetStatusRequest())
+
     async def create_schedule(
         self, task: pb.RunTaskRequest | dict[str, Any], *, request_id: str = "", **timing: Any
     ) -> pb.Schedule:
@@ -173,8 +187,8 @@ class Client(Connection):
         )
         return (await self.call(self.stub.CreateSchedule, request)).schedule
 
-    async def schedules(self) -> list[pb.Schedule]:
-        pages = self.pages(self.stub.ListSchedules, pb.ListSchedulesRequest())
+    async def schedules(self, **fields: Any) -> list[pb.Schedule]:
+        pages = self.pages(self.stub.ListSchedules, build(pb.ListSchedulesRequest, **fields))
         return [schedule async for page in pages for schedule in page.schedules]
 
     async def delete_schedule(self, schedule_id: str) -> None:

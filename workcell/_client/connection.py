@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import uuid
 from collections.abc import AsyncIterator
 from datetime import timedelta
@@ -16,6 +17,7 @@ from workcell._common.channels import open_channel
 from workcell._common.fields import is_repeated
 from workcell._common.retries import Metadata, Outage, Request, RetryingConnection, is_outage
 from workcell._common.tracing import trace_headers
+from workcell._tenant_limits import TENANT_HEADER, TENANT_NAME
 from workcell.errors import (
     ConfigurationError,
     FailedPreconditionError,
@@ -73,10 +75,19 @@ class Connection(RetryingConnection):
         settings: Settings,
         plaintext: bool,
         reconnect_seconds: float,
+        tenant: str = "",
     ) -> None:
         if not (token.isascii() and token.isprintable()):
             raise ConfigurationError("The token is not plain ASCII on one line. Copy it again.")
+        if tenant and not re.fullmatch(TENANT_NAME, tenant):
+            raise InvalidArgumentError(
+                "BAD_TENANT",
+                f"{tenant[:80]!r} is not a tenant's name, which has only lower-case letters, "
+                "digits, - and _.",
+            )
         self.address = address
+        self.tenant = tenant
+        """Whom the operator's token acts for; empty for the token's own tenant."""
         self._token = token
         self.channel = open_channel(address, settings, plaintext=plaintext)
         self._reconnect_seconds = reconnect_seconds
@@ -84,8 +95,9 @@ class Connection(RetryingConnection):
 
     @property
     def metadata(self) -> Metadata:
-        """The token, and the calling program's trace if it has one."""
-        return (("authorization", f"Bearer {self._token}"), *trace_headers().items())
+        """The token, its tenant, and the calling program's trace if it has one."""
+        acting = [(TENANT_HEADER, self.tenant)] if self.tenant else []
+        return (("authorization", f"Bearer {self._token}"), *acting, *trace_headers().items())
 
     async def close(self) -> None:
         await self.channel.close()

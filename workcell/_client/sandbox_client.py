@@ -71,7 +71,7 @@ class SandboxClient(SandboxConnection):
         return sandbox
 
     async def sandboxes(self, **fields: Any) -> list[pb.Sandbox]:
-        """All of the caller's, or those with the given `labels` or `state`."""
+        """All of the caller's, or those that fit `fields`, as in ListSandboxesRequest."""
         pages = self.pages(self.stub.ListSandboxes, build(pb.ListSandboxesRequest, **fields))
         return [sandbox async for page in pages for sandbox in page.sandboxes]
 
@@ -87,6 +87,11 @@ class SandboxClient(SandboxConnection):
     async def delete_checkpoint(self, checkpoint_id: str) -> None:
         request = build(pb.DeleteCheckpointRequest, checkpoint_id=checkpoint_id)
         await self.call(self.stub.DeleteCheckpoint, request)
+
+    async def usage(self, **fields: Any) -> list[pb.SandboxUsage]:
+        """How long sandboxes ran in each recent hour. `Client.usage` adds these up."""
+        pages = self.pages(self.stub.ListSandboxUsage, build(pb.ListSandboxUsageRequest, **fields))
+        return [hour async for page in pages for hour in page.hours]
 
     async def fetch(self, url: str, **fields: Any) -> pb.FetchResponse:
         """A GET through the egress gate, which needs `allowed_hosts`."""

@@ -14,10 +14,11 @@ class SandboxConnection(Connection):
         address: str = DEFAULT_SANDBOX_ADDRESS,
         *,
         token: str | None = None,
+        tenant: str = "",
         plaintext: bool = False,
         reconnect_seconds: float = RECONNECT_SECONDS,
     ) -> None:
         settings = Settings.load()
         token = token or settings.sandbox_service_token()
-        super().__init__(address, token, settings, plaintext, reconnect_seconds)
+        super().__init__(address, token, settings, plaintext, reconnect_seconds, tenant)
         self.stub = SandboxServiceStub(self.channel)

@@ -13,12 +13,11 @@ from workcell import errors
 from workcell._server import scoped_tokens
 from workcell._server.scopes import Scope
 from workcell._server.tokens import TOKEN_PREFIX, TokenFile, token_hash
-from workcell._tenant_limits import TENANT_NAME
+from workcell._tenant_limits import TENANT_HEADER, TENANT_NAME
 
 T = TypeVar("T")
 
 OPERATOR_TENANT = "operator"
-TENANT_HEADER = "workcell-tenant"
 TASK_HEADER = "workcell-task"
 SESSION = ":session"
 """The console puts a session's secret under this name, which no header can have."""

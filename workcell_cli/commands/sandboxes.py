@@ -4,8 +4,9 @@ import argparse
 import asyncio
 import re
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,10 @@ from workcell_cli.arguments import (
 )
 from workcell_cli.cells import show_cell
 from workcell_cli.display import to_json
-from workcell_cli.sandbox_access import sandbox_client
+from workcell_cli.sandbox_access import reach, sandbox_client
 from workcell_cli.signals import run_command
 from workcell_cli.tables import local_time, print_table
+from workcell_cli.tenants import mention_others, with_tenants
 from workcell_cli.terminal import literal, notify
 
 DESCRIPTION = """\
@@ -48,6 +50,7 @@ _IN_A_SANDBOX = re.compile(r"([\w-]+):(.*)", re.DOTALL)
 def main(argv: list[str]) -> int:
     action, parser, argv = choose_action("sandboxes", DESCRIPTION, _ACTIONS, argv)
     work = action(parser)
+    parser.add_tenant(every="list every tenant's" if action is _list else "")
     parser.add_server("either service (this machine's)")
     end = argv.index("--") if "--" in argv and action in (_exec, _shell) else len(argv)
     options = parser.parse_intermixed_args(argv[:end])
@@ -55,7 +58,7 @@ def main(argv: list[str]) -> int:
         options.command += argv[end + 1 :]
 
     async def act(_: object) -> int:
-        async with sandbox_client(options) as client:
+        async with sandbox_client(options, options.tenant) as client:
             try:
                 return await work(client, options) or 0
             except BrokenPipeError:
@@ -109,13 +112,34 @@ def _list(parser: Parser) -> Work:
     """List the sandboxes, running and paused."""
     parser.add_pairs("--label", help="only those with this label")
     parser.add_argument("--state", choices=STATES, help="only those in this state")
+    add = parser.add_argument
+    add("--search", default="", metavar="WORDS", help="only those with these in id, image or label")
+    parser.add_dates("those created")
+    add("--include-tasks", action="store_true", help="also those that tasks are using")
     _add_formats(parser)
 
     async def work(client: SandboxClient, options: Options) -> None:
-        found = await client.sandboxes(labels=dict(options.label), state=STATES.get(options.state))
+        search = partial(
+            client.sandboxes,
+            labels=dict(options.label),
+            state=STATES.get(options.state),
+            query=options.search,
+            start_time=options.since,
+            end_time=options.until,
+            include_tasks=options.include_tasks,
+        )
+        found = await search(all_tenants=options.all_tenants)
         found.sort(key=lambda sandbox: sandbox.create_time.ToNanoseconds(), reverse=True)
         heading = ("ID", "STATE", "CREATED", "EXPIRES", "IMAGE", "LABELS")
-        _print_list(options, "sandboxes", found, heading, _sandbox_row)
+        table = with_tenants(heading, found, _sandbox_row, shown=options.all_tenants)
+        _print_list(options, found, *table)
+
+        async def count_others() -> int:
+            return len(await search(all_tenants=True)) - len(found)
+
+        if not (options.json or options.quiet):
+            is_chosen = options.all_tenants or options.tenant
+            await mention_others("sandboxes", found, None if is_chosen else count_others)
 
     return work
 
@@ -123,7 +147,8 @@ def _list(parser: Parser) -> Work:
 def _sandbox_row(sandbox: pb.Sandbox) -> Sequence[str]:
     state = "paused" if sandbox.state == pb.SANDBOX_STATE_PAUSED else "running"
     times = map(local_time, (sandbox.create_time, sandbox.expire_time))
-    return sandbox.id, state, *times, sandbox.spec.image, _labels(sandbox.spec)
+    purpose = f"(for {sandbox.task_id})" if sandbox.task_id else _labels(sandbox.spec)
+    return sandbox.id, state, *times, sandbox.spec.image, purpose
 
 
 def _show(parser: Parser) -> Work:
@@ -135,7 +160,7 @@ def _show(parser: Parser) -> Work:
 
     async def work(client: SandboxClient, options: Options) -> None:
         fields = {"keep_alive": options.keep_alive, "peek": not options.keep_alive}
-        print(to_json(await Sandbox(client, options.id).describe(**fields)))
+        print(to_json(await (await reach(client, options.id)).describe(**fields)))
 
     return work
 
@@ -149,7 +174,7 @@ def _shell(parser: Parser) -> Work:
         if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
             parser.error("this needs a terminal: in a script, use `workcell sandboxes exec`")
         command = _command(options) or shell.SHELL
-        sandbox = Sandbox(client, options.id)
+        sandbox = await reach(client, options.id)
         if not (ending := await shell.run_on_terminal(sandbox, command, **_fields(options))):
             notify("\nDisconnected. The sandbox is still there.")
             return INTERRUPTED
@@ -170,7 +195,7 @@ def _exec(parser: Parser) -> Work:
     async def work(client: SandboxClient, options: Options) -> int:
         if not (command := _command(options)):
             parser.error("no command is given after --")
-        sandbox, fields = Sandbox(client, options.id), _fields(options)
+        sandbox, fields = await reach(client, options.id), _fields(options)
         if options.background:
             await sandbox.start(command, timeout=options.timeout, **fields)
             return 0
@@ -207,7 +232,7 @@ def _code(parser: Parser) -> Work:
             code = data.decode("utf-8-sig", "surrogateescape")
         fields = {n: getattr(options, n) for n in ("language", "context", "restart", "timeout")}
         run_id = new_id()
-        events = Sandbox(client, options.id).stream_code(code, run_id=run_id, **fields)
+        events = (await reach(client, options.id)).stream_code(code, run_id=run_id, **fields)
         try:
             async with aclosing(events):
                 return 0 if await show_cell(events, options.images) else FAILED
@@ -226,9 +251,9 @@ def _copy(parser: Parser) -> Work:
     async def work(client: SandboxClient, options: Options) -> None:
         source, target = map(_IN_A_SANDBOX.fullmatch, (options.source, options.target))
         if source and not target:
-            await copying.copy_out(Sandbox(client, source[1]), source[2], options.target)
+            await copying.copy_out(await reach(client, source[1]), source[2], options.target)
         elif target and not source:
-            await copying.copy_in(Sandbox(client, target[1]), options.source, target[2])
+            await copying.copy_in(await reach(client, target[1]), options.source, target[2])
         else:
             parser.error("exactly one side is ID:PATH; start a local name that has a colon with ./")
 
@@ -242,7 +267,7 @@ def _preview(parser: Parser) -> Work:
     parser.add_argument("--ttl", type=duration, metavar="DURATION", help="how long it works (1h)")
 
     async def work(client: SandboxClient, options: Options) -> None:
-        preview = await Sandbox(client, options.id).preview(options.port, ttl=options.ttl)
+        preview = await (await reach(client, options.id)).preview(options.port, ttl=options.ttl)
         print(literal(preview.url))
         notify(f"Anyone who has it can use that server until {local_time(preview.expire_time)}.")
 
@@ -251,21 +276,23 @@ def _preview(parser: Parser) -> Work:
 
 def _pause(parser: Parser) -> Work:
     """End sandboxes' processes, and keep their files."""
-    return _for_each(parser, "paused", lambda client, id_: Sandbox(client, id_).pause())
+    return _for_each(parser, "paused", partial(_change, Sandbox.pause))
 
 
 def _resume(parser: Parser) -> Work:
     """Start paused sandboxes again."""
-    return _for_each(parser, "running", lambda client, id_: Sandbox(client, id_).resume())
+    return _for_each(parser, "running", partial(_change, Sandbox.resume))
 
 
 def _remove(parser: Parser) -> Work:
     """Delete sandboxes, with their files."""
+    return _for_each(parser, "deleted", partial(_change, Sandbox.delete))
 
-    async def remove(client: SandboxClient, sandbox_id: str) -> None:
-        await (await client.connect(sandbox_id)).delete()
 
-    return _for_each(parser, "deleted", remove)
+async def _change(
+    change: Callable[[Sandbox], Awaitable[object]], client: SandboxClient, sandbox_id: str
+) -> None:
+    await change(await reach(client, sandbox_id))
 
 
 def _checkpoint(parser: Parser) -> Work:
@@ -277,7 +304,7 @@ def _checkpoint(parser: Parser) -> Work:
     add("--require-no-processes", action="store_true", help="refuse while a command runs")
 
     async def work(client: SandboxClient, options: Options) -> None:
-        checkpoint = await Sandbox(client, options.id).checkpoint(
+        checkpoint = await (await reach(client, options.id)).checkpoint(
             labels=dict(options.label),
             ttl=options.ttl,
             require_no_processes=options.require_no_processes,
@@ -299,7 +326,9 @@ def _list_checkpoints(parser: Parser) -> Work:
     async def work(client: SandboxClient, options: Options) -> None:
         found = await client.checkpoints(labels=dict(options.label))
         heading = ("ID", "SANDBOX", "BYTES", "CREATED", "EXPIRES", "LABELS")
-        _print_list(options, "checkpoints", found, heading, row)
+        _print_list(options, found, heading, map(row, found))
+        if not (found or options.json or options.quiet):
+            notify("No checkpoints.")
 
     return work
 
@@ -318,6 +347,7 @@ def _for_each(
     async def work(client: SandboxClient, options: Options) -> int:
         code = 0
         for each in options.ids:
+            client.tenant = options.tenant  # the last one may have been another tenant's
             try:
                 await change(client, each)
                 print(literal(f"{each}: {outcome}"))
@@ -358,19 +388,13 @@ def _add_formats(parser: Parser) -> None:
 
 
 def _print_list(
-    options: Options,
-    plural: str,
-    found: Sequence[Any],
-    heading: Sequence[str],
-    row: Callable[[Any], Sequence[str]],
+    options: Options, found: Sequence[Any], heading: Sequence[str], rows: Iterable[Sequence[str]]
 ) -> None:
     if options.json or options.quiet:
         for each in found:
             print(to_json(each) if options.json else literal(each.id))
     elif found:
-        print_table(heading, map(row, found))
-    else:
-        notify(f"No {plural}.")
+        print_table(heading, rows)
 
 
 def _labels(holder: pb.SandboxSpec | pb.Checkpoint) -> str:

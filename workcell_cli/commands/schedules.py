@@ -2,18 +2,21 @@
 
 import argparse
 from contextlib import nullcontext
+from functools import partial
 
 from workcell._client.client import Client
 from workcell._client.connection import build
 from workcell._client.folder import PackedFolder, pack
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell.agent import v1 as pb
+from workcell.errors import NotFoundError
 from workcell_cli.arguments import Parser, choose_action, duration
 from workcell_cli.display import to_json
 from workcell_cli.git_options import add_git_options, git_request
 from workcell_cli.signals import run_command
 from workcell_cli.tables import local_time, print_table
 from workcell_cli.task_options import add_task_options, propose_setup, task_request
+from workcell_cli.tenants import act_for_owner, mention_others, with_tenants
 from workcell_cli.terminal import literal, notify
 
 GOAL_COLUMN_CHARACTERS = 60
@@ -39,6 +42,7 @@ def _create(parser: Parser, argv: list[str]) -> int:
     add("--json", action="store_true", help="print the schedule in protobuf's JSON form")
     add_task_options(parser, default_mode="auto", server=SERVER)
     add_git_options(parser)
+    parser.add_tenant()
     parser.set_defaults(server=DEFAULT_AGENT_ADDRESS, apply=False)
     options = parser.parse_args(argv)
     request = task_request(options)
@@ -54,7 +58,7 @@ def _create(parser: Parser, argv: list[str]) -> int:
 async def _store(
     options: argparse.Namespace, request: pb.RunTaskRequest, packed: PackedFolder | None
 ) -> int:
-    async with Client(options.server, plaintext=options.plaintext) as client:
+    async with Client(options.server, tenant=options.tenant, plaintext=options.plaintext) as client:
         await client.schedules()  # On one machine this fails, before anything is uploaded.
         if packed:
             request.workspace.artifact_id = await client.upload_artifact(packed.archive)
@@ -73,24 +77,34 @@ async def _store(
 def _list(parser: Parser, argv: list[str]) -> int:
     """List the schedules, newest first."""
     parser.add_argument("--json", action="store_true", help="print protobuf's JSON form")
+    parser.add_tenant(every="list every tenant's schedules")
     parser.add_server(SERVER, DEFAULT_AGENT_ADDRESS)
     options = parser.parse_args(argv)
 
     async def show(_: object) -> int:
-        async with Client(options.server, plaintext=options.plaintext) as client:
-            schedules = await client.schedules()
-        if options.json:
-            for schedule in schedules:
-                print(to_json(schedule))
-        elif schedules:
-            print_table(
-                ("ID", "WHEN", "NEXT", "LAST TASK", "REFUSED", "GOAL"), map(_row, schedules)
-            )
-        else:
-            notify("No schedules.")
+        async with Client(
+            options.server, tenant=options.tenant, plaintext=options.plaintext
+        ) as client:
+            await _show(client, options)
         return 0
 
     return run_command(show)
+
+
+async def _show(client: Client, options: argparse.Namespace) -> None:
+    schedules = await client.schedules(all_tenants=options.all_tenants)
+    if options.json:
+        for schedule in schedules:
+            print(to_json(schedule))
+    elif schedules:
+        heading = ("ID", "WHEN", "NEXT", "LAST TASK", "REFUSED", "GOAL")
+        print_table(*with_tenants(heading, schedules, _row, shown=options.all_tenants))
+
+    async def count_others() -> int:
+        return len(await client.schedules(all_tenants=True)) - len(schedules)
+
+    is_chosen = options.all_tenants or options.tenant
+    await mention_others("schedules", schedules, None if is_chosen else count_others)
 
 
 def _row(schedule: pb.Schedule) -> tuple[str, ...]:
@@ -108,12 +122,21 @@ def _row(schedule: pb.Schedule) -> tuple[str, ...]:
 def _remove(parser: Parser, argv: list[str]) -> int:
     """Delete a schedule. The tasks that it started stay."""
     parser.add_argument("id", metavar="ID")
+    parser.add_tenant()
     parser.add_server(SERVER, DEFAULT_AGENT_ADDRESS)
     options = parser.parse_args(argv)
 
     async def remove(_: object) -> int:
-        async with Client(options.server, plaintext=options.plaintext) as client:
-            await client.delete_schedule(options.id)
+        async with Client(
+            options.server, tenant=options.tenant, plaintext=options.plaintext
+        ) as client:
+            try:
+                await client.delete_schedule(options.id)
+            except NotFoundError:
+                search = partial(client.schedules, all_tenants=True)
+                if not await act_for_owner(client, options.id, search):
+                    raise
+                await client.delete_schedule(options.id)
         print(literal(f"Schedule {options.id}: deleted"))
         return 0
 

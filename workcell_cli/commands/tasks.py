@@ -2,21 +2,25 @@
 
 import argparse
 import sys
-from datetime import UTC
+from typing import Any
 
 from workcell._client.client import Client
+from workcell._client.connection import build
 from workcell._common.channels import DEFAULT_AGENT_ADDRESS
 from workcell.agent import v1 as pb
+from workcell.errors import NotFoundError
 from workcell_cli.arguments import Parser, positive
 from workcell_cli.display import Display, status_name, to_json
 from workcell_cli.following import Follower, exit_code
 from workcell_cli.signals import Stop, run_command
-from workcell_cli.terminal import literal, notify
+from workcell_cli.tables import local_time
+from workcell_cli.tenants import act_for_owner, mention_others
+from workcell_cli.terminal import literal
 
 GOAL_COLUMN_CHARACTERS = 60
 STATUSES = {status_name(value): value for value in pb.TaskStatus.values() if value}
 USAGE = """\
-workcell tasks list [--status S] [--label NAME=VALUE] [--limit N]
+workcell tasks list [--all-tenants] [--search WORDS] [--status S] [--since WHEN] ...
        workcell tasks show ID [--patch]
        workcell tasks watch ID [--after SEQUENCE]
        workcell tasks resume ID [MESSAGE] [--at SEQUENCE]
@@ -24,7 +28,8 @@ workcell tasks list [--status S] [--label NAME=VALUE] [--limit N]
        workcell tasks delete ID"""
 DESCRIPTION = """\
 Works with the tasks of a running server. `resume` continues a finished task as a
-new one, with its messages and files; it watches one that is still at work."""
+new one, with its messages and files; it watches one that is still at work.
+The operator can name any tenant's task."""
 
 
 def main(argv: list[str]) -> int:
@@ -35,6 +40,15 @@ def main(argv: list[str]) -> int:
     add("message", nargs="?", help=argparse.SUPPRESS)
     add("--status", choices=STATUSES, metavar="S", help=", ".join(STATUSES))
     parser.add_pairs("--label", help="list only tasks with this label")
+    add(
+        "--search",
+        default="",
+        metavar="WORDS",
+        help="list only those with these in id, goal or label",
+    )
+    parser.add_dates("tasks created")
+    parser.add_tenant(every="list every tenant's tasks")
+    add("--waiting-first", action="store_true", help="put those that need an answer on top")
     add("--limit", type=positive, default=50, metavar="N", help="list at most this many (50)")
     add("--patch", action="store_true", help="show only the patch, for `git apply`")
     add("--after", type=positive, default=0, metavar="SEQUENCE", help="watch from this event on")
@@ -46,26 +60,64 @@ def main(argv: list[str]) -> int:
         parser.error(f"`{options.action}` takes {'no' if options.id else 'a'} task id")
     if options.message and options.action != "resume":
         parser.error(f"`{options.action}` takes one task id")
+    if options.all_tenants and options.action != "list":
+        parser.error("only `list` takes --all-tenants")
 
     async def act(stop: Stop) -> int:
-        async with Client(options.server, plaintext=options.plaintext) as client:
+        async with Client(
+            options.server, tenant=options.tenant, plaintext=options.plaintext
+        ) as client:
+            if options.id:
+                await _reach(client, options.id)
             return await _ACTIONS[options.action](client, options, stop)
 
     return run_command(act)
 
 
+async def _reach(client: Client, task_id: str) -> None:
+    async def search() -> list[pb.Task]:
+        return list((await _page(client, all_tenants=True, query=task_id)).tasks)
+
+    try:
+        await client.call(client.stub.GetTask, pb.GetTaskRequest(task_id=task_id))
+    except NotFoundError:
+        if not await act_for_owner(client, task_id, search):
+            raise
+
+
+async def _page(client: Client, **fields: Any) -> pb.ListTasksResponse:
+    request = build(pb.ListTasksRequest, page_size=1, **fields)
+    return await client.call(client.stub.ListTasks, request)
+
+
 async def _list(client: Client, options: argparse.Namespace, _: Stop) -> int:
-    status = STATUSES.get(options.status, pb.TASK_STATUS_UNSPECIFIED)
-    listed = 0
-    async for task in client.tasks(status, dict(options.label)):
-        created = task.create_time.ToDatetime(UTC).astimezone()
-        goal = " ".join(task.goal.split())[:GOAL_COLUMN_CHARACTERS]
-        row = f"{task.id}  {status_name(task.status):9}  {created:%Y-%m-%d %H:%M}  {goal}"
-        print(to_json(task) if options.json else literal(row))
-        if (listed := listed + 1) == options.limit:
+    filters = {
+        "status": STATUSES.get(options.status, pb.TASK_STATUS_UNSPECIFIED),
+        "labels": dict(options.label),
+        "query": options.search,
+        "start_time": options.since,
+        "end_time": options.until,
+    }
+    is_chosen, listed = options.all_tenants or bool(options.tenant), []
+    async for task in client.tasks(
+        all_tenants=options.all_tenants, waiting_first=options.waiting_first or is_chosen, **filters
+    ):
+        listed.append(task)
+        if len(listed) == options.limit:
             break
-    if not listed:
-        notify("No tasks.")
+    width = max((len(task.tenant) for task in listed), default=0)
+    for task in listed:
+        tenant = [task.tenant.ljust(width)] * options.all_tenants
+        status = "waiting" if task.needs_answer else status_name(task.status)
+        goal = " ".join(task.goal.split())[:GOAL_COLUMN_CHARACTERS]
+        row = "  ".join([task.id, *tenant, status.ljust(9), local_time(task.create_time), goal])
+        print(to_json(task) if options.json else literal(row))
+
+    async def count_others() -> int:
+        everyones = await _page(client, count=True, all_tenants=True, **filters)
+        return everyones.total_size - (await _page(client, count=True, **filters)).total_size
+
+    await mention_others("tasks", listed, None if is_chosen else count_others)
     return 0
 
 
@@ -80,6 +132,8 @@ async def _show(client: Client, options: argparse.Namespace, _: Stop) -> int:
         sys.stdout.buffer.write(task.result.patch.diff)
     else:
         display.say(f"Task {task.id}: {status_name(task.status)}\nGoal: {task.goal}")
+        if client.tenant:
+            display.say(f"Tenant: {task.tenant}")
         for needed in task.pending_inputs:
             who = f"Branch {needed.branch} waits" if needed.branch else "Waits"
             display.say(f"{who} for an answer to {needed.name} (call {needed.call_id})", "yellow")

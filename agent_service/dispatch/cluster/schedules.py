@@ -63,6 +63,7 @@ class Schedules:
         masker = await offload(self._services.masker.including, secrets_of(asked.task))
         schedule = pb.Schedule(
             id=f"schedule_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}",
+            tenant=tenant,
             timing=asked.timing,
             goal=masker.text(asked.task.goal)[:GOAL_PREVIEW_CHARS],
         )
@@ -85,10 +86,12 @@ class Schedules:
         await self._unregister(schedule.id)
         return await self.create(tenant, asked)
 
-    async def page(self, tenant: str, asked: pb.ListSchedulesRequest) -> pb.ListSchedulesResponse:
-        page: Page[pb.Schedule] = Page(asked, MAX_SCHEDULES)
+    async def page(
+        self, tenant: str | None, asked: pb.ListSchedulesRequest
+    ) -> pb.ListSchedulesResponse:
+        page: Page[pb.Schedule] = Page(asked, MAX_SCHEDULES, MAX_SCHEDULES)
         check_id("page_token", asked.page_token)
-        for schedule in await self._rows.page(tenant, asked.page_token):
+        for schedule in await self._rows.page(tenant, asked.page_token, page.limit):
             page.add(schedule, schedule.id)
         return pb.ListSchedulesResponse(
             schedules=await asyncio.gather(*map(self._with_next_run, page.items)),

@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from agent_service.store.artifacts import pin_artifact
-from agent_service.store.database import Database, Filter, advisory_lock
+from agent_service.store.database import Database, advisory_lock
 from agent_service.store.schema import schedules, tasks
 from agent_service.store.vault import Vault
 from workcell.agent import v1 as pb
@@ -19,7 +19,7 @@ _SHOWN = select(*(column for column in schedules.c if column.name != "request"))
 
 def _shown(row: Row[Any]) -> pb.Schedule:
     schedule = pb.Schedule.FromString(row.schedule)
-    schedule.last_task_id = row.last_task_id
+    schedule.tenant, schedule.last_task_id = row.tenant, row.last_task_id
     if row.last_error:
         schedule.last_error.ParseFromString(row.last_error)
     return schedule
@@ -69,14 +69,17 @@ class ScheduleRows:
         row = await self._database.first(_SHOWN.where(same))
         return (_shown(row), row.request_hash) if row else None
 
-    async def page(self, tenant: str, before: str) -> list[pb.Schedule]:
-        """All of the tenant's from there on, newest first."""
-        own = schedules.c.tenant == tenant
-        return await self.all(own & (schedules.c.id < before) if before else own)
+    async def page(self, tenant: str | None, before: str, limit: int) -> list[pb.Schedule]:
+        """One tenant's or everybody's, newest first."""
+        query = _SHOWN.order_by(schedules.c.id.desc()).limit(limit)
+        if tenant:
+            query = query.where(schedules.c.tenant == tenant)
+        if before:
+            query = query.where(schedules.c.id < before)
+        return [_shown(row) for row in await self._database.all(query)]
 
-    async def all(self, *among: Filter) -> list[pb.Schedule]:
-        rows = await self._database.all(_SHOWN.where(*among).order_by(schedules.c.id.desc()))
-        return [_shown(row) for row in rows]
+    async def all(self) -> list[pb.Schedule]:
+        return [_shown(row) for row in await self._database.all(_SHOWN)]
 
     async def delete(self, tenant: str, schedule_id: str) -> bool:
         this = (schedules.c.tenant == tenant) & (schedules.c.id == schedule_id)

@@ -178,6 +178,20 @@ export class Client {
     return (await this.#connection.call(rpc.clearCache, {}, signal)).removed;
   }
 
+  // Usage and status
+
+  /** The `rows` of all pages, and their `total`. */
+  async usage(options: Options<pb.GetUsageRequest> = {}): Promise<pb.GetUsageResponse> {
+    const { signal, ...fields } = options;
+    const pages = await gather(this.#connection.pages(rpc.getUsage, fields, signal), (p) => [p]);
+    return { ...pages.at(-1)!, rows: pages.flatMap((page) => page.rows) };
+  }
+
+  /** The queue and each model's health. Only the operator may. */
+  status({ signal }: CallOptions = {}): Promise<pb.GetStatusResponse> {
+    return this.#connection.call(rpc.getStatus, {}, signal);
+  }
+
   // Schedules
 
   async createSchedule(
@@ -188,8 +202,9 @@ export class Client {
     return (await this.#connection.call(rpc.createSchedule, request, signal)).schedule!;
   }
 
-  schedules({ signal }: CallOptions = {}): Promise<pb.Schedule[]> {
-    return gather(this.#connection.pages(rpc.listSchedules, {}, signal), (page) => page.schedules);
+  schedules({ signal, ...fields }: Options<pb.ListSchedulesRequest> = {}): Promise<pb.Schedule[]> {
+    const pages = this.#connection.pages(rpc.listSchedules, fields, signal);
+    return gather(pages, (page) => page.schedules);
   }
 
   async deleteSchedule(scheduleId: string, { signal }: CallOptions = {}): Promise<void> {

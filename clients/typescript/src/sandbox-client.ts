@@ -79,6 +79,13 @@ export class SandboxClient {
     return gather(pages, (page) => page.sandboxes);
   }
 
+  /** How long sandboxes ran in each recent hour. `Client.usage` adds these up. */
+  usage(options: Options<pb.ListSandboxUsageRequest> = {}): Promise<pb.SandboxUsage[]> {
+    const { signal, ...fields } = options;
+    const pages = this.#connection.pages(rpc.listSandboxUsage, fields, signal);
+    return gather(pages, (page) => page.hours);
+  }
+
   /** All of the caller's, or those with the given `labels`; newest first. */
   checkpoints(options: Options<pb.ListCheckpointsRequest> = {}): Promise<pb.Checkpoint[]> {
     const { signal, ...fields } = options;

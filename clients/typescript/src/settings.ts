@@ -10,6 +10,8 @@ import { messageOf, misconfigured } from "./errors.js";
 export interface ClientOptions {
   /** WORKCELL_TOKEN if unset, and else the token in the data folder. */
   token?: string | undefined;
+  /** The tenant that the operator's token acts for. */
+  tenant?: string | undefined;
   /** Goes without TLS, also to another machine. */
   plaintext?: boolean | undefined;
   /** Each is read from the file in WORKCELL_TLS_CA, WORKCELL_TLS_CERT or WORKCELL_TLS_KEY if unset. */
@@ -57,6 +59,13 @@ export function findCredentials(address: string, options: ClientOptions): Channe
   } catch (error) {
     throw misconfigured(`Can't use the TLS files: ${messageOf(error)}`);
   }
+}
+
+export function findTenant({ tenant }: ClientOptions): string | undefined {
+  if (tenant && !/^[a-z0-9][a-z0-9_-]{0,62}$/.test(tenant)) {
+    throw misconfigured("A tenant's name has only lower-case letters, digits, - and _.");
+  }
+  return tenant;
 }
 
 export function findServerName(options: ClientOptions): string {

@@ -3,7 +3,7 @@
 import { once, type EventEmitter } from "node:events";
 import * as grpc from "@grpc/grpc-js";
 import { fromStatus, WorkcellError } from "./errors.js";
-import { findCredentials, findServerName, type ClientOptions } from "./settings.js";
+import { findCredentials, findServerName, findTenant, type ClientOptions } from "./settings.js";
 
 const CHANNEL_OPTIONS = {
   // gRPC's own back-off grows to two minutes, long after a restarted service is back.
@@ -22,12 +22,14 @@ const same = (bytes: Buffer) => bytes;
 export class Transport {
   readonly #client: grpc.Client;
   readonly #token: string;
+  readonly #tenant: string | undefined;
   readonly #calls = new Set<grpc.Call>();
   #isClosed = false;
 
   constructor(address: string, token: string, options: ClientOptions) {
     const serverName = findServerName(options);
     this.#token = token;
+    this.#tenant = findTenant(options);
     this.#client = new grpc.Client(address, findCredentials(address, options), {
       ...CHANNEL_OPTIONS,
       ...(serverName && { "grpc.ssl_target_name_override": serverName }),
@@ -89,6 +91,7 @@ export class Transport {
     if (this.#isClosed) throw closed();
     const metadata = new grpc.Metadata();
     metadata.set("authorization", `Bearer ${this.#token}`);
+    if (this.#tenant) metadata.set("workcell-tenant", this.#tenant);
     const call = begin(metadata);
     const cancel = () => call.cancel();
     this.#calls.add(call);

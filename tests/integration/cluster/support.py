@@ -4,7 +4,7 @@ import asyncio
 import copy
 
 from tests.support.stack import DONE, Task, call
-from workcell._server.auth import TENANT_HEADER
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.agent import v1 as pb
 
 # It counts its own runs, and ends only when the test lets it.

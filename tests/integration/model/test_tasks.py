@@ -11,7 +11,7 @@ from google.protobuf.json_format import MessageToDict
 
 from tests.integration.model.support import FALLBACK, SMALL
 from tests.support.stack import DONE, MODEL_KEY, another_agent, bash, call, refusal, workspace
-from workcell._server.auth import TENANT_HEADER
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
 from workcell.testing import ScriptedModel, is_summary_request

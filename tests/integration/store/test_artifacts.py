@@ -172,7 +172,7 @@ async def test_a_deletion_that_is_cut_short_is_finished_later(store, database, c
         await store.deletion.delete(task_id)
     hooks.remove(database._engine, "commit", fail_after_some)
 
-    assert await store.tasks.page(TENANT, pb.ListTasksRequest(), 9) == []
+    assert await store.task_lists.page(TENANT, pb.ListTasksRequest(), 9) == []
     with pytest.raises(NotFoundError):
         await store.tasks.get(TENANT, task_id)
     await store.deletion.finish_deletions()

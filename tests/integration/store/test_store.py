@@ -15,7 +15,7 @@ from agent_service.store.events import Ending, StoredEvent, UnreadInboxError
 from agent_service.store.inboxes import InboxMessage
 from agent_service.store.leases import SandboxRef
 from agent_service.store.memories import Entry, Space
-from agent_service.store.tasks import NewTask, page_token_after
+from agent_service.store.tasks import NewTask
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, NotFoundError
 
@@ -131,14 +131,15 @@ async def test_ids_sort_by_their_bytes_and_a_goal_may_hold_anything(store):
     for task_id in ids:
         await store.tasks.create(draft(task_id, goal="nul \0 and 🦉"))
 
-    assert [row.id for row in await store.tasks.page(TENANT, pb.ListTasksRequest(), 9)] == ids[::-1]
+    assert [
+        row.id for row, _ in await store.task_lists.page(TENANT, pb.ListTasksRequest(), 9)
+    ] == ids[::-1]
     later = pb.ListTasksRequest(page_token="task_ab")
-    assert [row.id for row in await store.tasks.page(TENANT, later, 2)] == ids[2:0:-1]
+    assert [row.id for row, _ in await store.task_lists.page(TENANT, later, 2)] == ids[2:0:-1]
     by_time = pb.ListTasksRequest(order_by_status_time=True)
-    first, *rest = await store.tasks.page(TENANT, by_time, 9)
-    by_time.page_token = page_token_after(first, by_time)
-    assert await store.tasks.page(TENANT, by_time, 9) == rest
-    assert await store.tasks.count(TENANT, by_time) == len(ids)
+    (_, by_time.page_token), *rest = await store.task_lists.page(TENANT, by_time, 9)
+    assert await store.task_lists.page(TENANT, by_time, 9) == rest
+    assert await store.task_lists.count(TENANT, by_time) == len(ids)
     assert (await store.tasks.request(ids[0])).goal == "nul \0 and 🦉"
     assert set(
         await race(store.tasks.get(TENANT, "\0"), store.tasks.create(draft(artifact_ids=["\0"])))

@@ -10,7 +10,7 @@ from tests.integration.tenants.support import sql
 from tests.support import command
 from tests.support.services import ROOT, clean_environment, eventually
 from tests.support.stack import DONE, MODEL_KEY, another_agent, call
-from workcell._server.auth import TENANT_HEADER
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.errors import ConfigurationError
 
 TWO_TURNS = [call("math", expression="1 + 1"), {"text": "Done, hunter2-secret."}]

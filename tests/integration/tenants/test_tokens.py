@@ -12,8 +12,9 @@ from tests.support import command
 from tests.support.sandboxes import Stub, create, private_service, refused
 from tests.support.services import TOKEN, eventually
 from tests.support.stack import DONE, bash, call, refusal
-from workcell._server.auth import TENANT_HEADER, Authenticator
+from workcell._server.auth import Authenticator
 from workcell._server.tokens import TokenFile, TokenList, TokenOwner, token_hash
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.agent import v1 as pb
 from workcell.errors import ConfigurationError, InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as sandbox_pb

@@ -23,9 +23,12 @@ RPCS_WITHOUT_IDS = {
     "ListSchedules": "OK",
     "ListModels": "OK",
     "SetModels": "PERMISSION_DENIED",
+    "GetUsage": "OK",
+    "ListSandboxUsage": "OK",
+    "GetStatus": "PERMISSION_DENIED",
 }
-# Lists that are the same for every tenant.
-SHARED_LISTS = {"ListModels"}
+# Lists that hold nothing that a tenant wrote.
+SHARED_LISTS = {"ListModels", "ListSandboxUsage"}
 PRIVATE = "the-owners-private-words"
 # Ids that the service gives out. Another tenant's is NOT_FOUND.
 OWNED = {"task_id", "continue_task_id", "artifact_id", "sandbox_id", "entry_id", "schedule_id"}

@@ -294,7 +294,9 @@ class ListTasksRequest(_message.Message):
     all_tenants: _builtins.bool
     """Those of every tenant. Only the operator may."""
     query: _builtins.str
-    """Only tasks that have each of these words, in any case, in their id, `goal` or a label's `name=value`."""
+    """Only tasks that have each of these words, in any case, in their id, `goal` or a label's `name=value`.
+    A whole task id finds only that task.
+    """
     waiting_first: _builtins.bool
     """Puts first the tasks that need an answer as the first page is read, or the newest 100 of them.
     No task is repeated or left out on later pages because it has begun or ceased to wait.

@@ -7,6 +7,8 @@ from workcell.agent.v1 import model_pb2 as workcell_dot_agent_dot_v1_dot_model__
 from workcell.agent.v1 import records_pb2 as workcell_dot_agent_dot_v1_dot_records__pb2
 from workcell.agent.v1 import request_pb2 as workcell_dot_agent_dot_v1_dot_request__pb2
 from workcell.agent.v1 import schedule_pb2 as workcell_dot_agent_dot_v1_dot_schedule__pb2
+from workcell.agent.v1 import status_pb2 as workcell_dot_agent_dot_v1_dot_status__pb2
+from workcell.agent.v1 import usage_pb2 as workcell_dot_agent_dot_v1_dot_usage__pb2
 
 
 
@@ -103,6 +105,16 @@ class AgentServiceStub:
                 '/workcell.agent.v1.AgentService/SetModels',
                 request_serializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/GetUsage',
+                request_serializer=workcell_dot_agent_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/GetStatus',
+                request_serializer=workcell_dot_agent_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
         self.CreateSchedule = channel.unary_unary(
                 '/workcell.agent.v1.AgentService/CreateSchedule',
@@ -262,6 +274,20 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsage(self, request, context):
+        """Adds up tasks, tokens, cost and sandbox time, by tenant, day and model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatus(self, request, context):
+        """Describes the queue and each model's health, over all replicas. Only the operator may.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateSchedule(self, request, context):
         """Starts a task at set times. The three calls for schedules need a cluster, and are
         FAILED_PRECONDITION on one machine.
@@ -395,6 +421,16 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.SetModels,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_usage__pb2.GetUsageRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_usage__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_status__pb2.GetStatusRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_status__pb2.GetStatusResponse.SerializeToString,
             ),
             'CreateSchedule': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateSchedule,
@@ -868,6 +904,60 @@ class AgentService:
             '/workcell.agent.v1.AgentService/SetModels',
             workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_model__pb2.SetModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/GetUsage',
+            workcell_dot_agent_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/GetStatus',
+            workcell_dot_agent_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

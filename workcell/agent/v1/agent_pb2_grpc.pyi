@@ -10,6 +10,8 @@ from workcell.agent.v1 import model_pb2 as _model_pb2
 from workcell.agent.v1 import records_pb2 as _records_pb2
 from workcell.agent.v1 import request_pb2 as _request_pb2
 from workcell.agent.v1 import schedule_pb2 as _schedule_pb2
+from workcell.agent.v1 import status_pb2 as _status_pb2
+from workcell.agent.v1 import usage_pb2 as _usage_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -76,6 +78,10 @@ class AgentServiceStub:
     """Changes the primary and the fallback of every task that names none, from its next model call.
     Only the operator may. The change is stored, so it outlasts a restart and reaches every replica.
     """
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]
+    """Adds up tasks, tokens, cost and sandbox time, by tenant, day and model."""
+    GetStatus: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]
+    """Describes the queue and each model's health, over all replicas. Only the operator may."""
     CreateSchedule: _grpc.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]
     """Starts a task at set times. The three calls for schedules need a cluster, and are
     FAILED_PRECONDITION on one machine.
@@ -139,6 +145,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Changes the primary and the fallback of every task that names none, from its next model call.
     Only the operator may. The change is stored, so it outlasts a restart and reaches every replica.
     """
+    GetUsage: _aio.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """Adds up tasks, tokens, cost and sandbox time, by tenant, day and model."""
+    GetStatus: _aio.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]  # type: ignore[assignment]
+    """Describes the queue and each model's health, over all replicas. Only the operator may."""
     CreateSchedule: _aio.UnaryUnaryMultiCallable[_schedule_pb2.CreateScheduleRequest, _schedule_pb2.CreateScheduleResponse]  # type: ignore[assignment]
     """Starts a task at set times. The three calls for schedules need a cluster, and are
     FAILED_PRECONDITION on one machine.
@@ -295,6 +305,22 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         """Changes the primary and the fallback of every task that names none, from its next model call.
         Only the operator may. The change is stored, so it outlasts a restart and reaches every replica.
         """
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _usage_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_usage_pb2.GetUsageResponse, _abc.Awaitable[_usage_pb2.GetUsageResponse]]:
+        """Adds up tasks, tokens, cost and sandbox time, by tenant, day and model."""
+
+    @_abc_1.abstractmethod
+    def GetStatus(
+        self,
+        request: _status_pb2.GetStatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_status_pb2.GetStatusResponse, _abc.Awaitable[_status_pb2.GetStatusResponse]]:
+        """Describes the queue and each model's health, over all replicas. Only the operator may."""
 
     @_abc_1.abstractmethod
     def CreateSchedule(

@@ -185,7 +185,7 @@ class ListSchedulesRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     ALL_TENANTS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """At most this many; all if unset."""
+    """At most this many; 100 if unset, which is all that one tenant can have, and never more."""
     page_token: _builtins.str
     """From the previous page."""
     tenant: _builtins.str

@@ -9,6 +9,7 @@ from workcell.sandbox.v1 import files_pb2 as workcell_dot_sandbox_dot_v1_dot_fil
 from workcell.sandbox.v1 import network_pb2 as workcell_dot_sandbox_dot_v1_dot_network__pb2
 from workcell.sandbox.v1 import sandbox_pb2 as workcell_dot_sandbox_dot_v1_dot_sandbox__pb2
 from workcell.sandbox.v1 import snapshots_pb2 as workcell_dot_sandbox_dot_v1_dot_snapshots__pb2
+from workcell.sandbox.v1 import usage_pb2 as workcell_dot_sandbox_dot_v1_dot_usage__pb2
 
 
 
@@ -55,6 +56,11 @@ class SandboxServiceStub:
                 '/workcell.sandbox.v1.SandboxService/ResumeSandbox',
                 request_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.SerializeToString,
                 response_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxResponse.FromString,
+                _registered_method=True)
+        self.ListSandboxUsage = channel.unary_unary(
+                '/workcell.sandbox.v1.SandboxService/ListSandboxUsage',
+                request_serializer=workcell_dot_sandbox_dot_v1_dot_usage__pb2.ListSandboxUsageRequest.SerializeToString,
+                response_deserializer=workcell_dot_sandbox_dot_v1_dot_usage__pb2.ListSandboxUsageResponse.FromString,
                 _registered_method=True)
         self.CreateCheckpoint = channel.unary_unary(
                 '/workcell.sandbox.v1.SandboxService/CreateCheckpoint',
@@ -239,6 +245,14 @@ class SandboxServiceServicer:
 
     def ResumeSandbox(self, request, context):
         """Starts a paused sandbox again, with the same id, spec and files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSandboxUsage(self, request, context):
+        """Says how long the caller's sandboxes ran in each hour of the last 35 days. The agent service
+        collects this for its GetUsage, which keeps it for good.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -465,6 +479,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.ResumeSandbox,
                     request_deserializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.FromString,
                     response_serializer=workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxResponse.SerializeToString,
+            ),
+            'ListSandboxUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSandboxUsage,
+                    request_deserializer=workcell_dot_sandbox_dot_v1_dot_usage__pb2.ListSandboxUsageRequest.FromString,
+                    response_serializer=workcell_dot_sandbox_dot_v1_dot_usage__pb2.ListSandboxUsageResponse.SerializeToString,
             ),
             'CreateCheckpoint': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateCheckpoint,
@@ -768,6 +787,33 @@ class SandboxService:
             '/workcell.sandbox.v1.SandboxService/ResumeSandbox',
             workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.SerializeToString,
             workcell_dot_sandbox_dot_v1_dot_sandbox__pb2.ResumeSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSandboxUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.sandbox.v1.SandboxService/ListSandboxUsage',
+            workcell_dot_sandbox_dot_v1_dot_usage__pb2.ListSandboxUsageRequest.SerializeToString,
+            workcell_dot_sandbox_dot_v1_dot_usage__pb2.ListSandboxUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -12,6 +12,7 @@ from workcell.sandbox.v1 import files_pb2 as _files_pb2
 from workcell.sandbox.v1 import network_pb2 as _network_pb2
 from workcell.sandbox.v1 import sandbox_pb2 as _sandbox_pb2
 from workcell.sandbox.v1 import snapshots_pb2 as _snapshots_pb2
+from workcell.sandbox.v1 import usage_pb2 as _usage_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -58,6 +59,10 @@ class SandboxServiceStub:
     """
     ResumeSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.ResumeSandboxResponse]
     """Starts a paused sandbox again, with the same id, spec and files."""
+    ListSandboxUsage: _grpc.UnaryUnaryMultiCallable[_usage_pb2.ListSandboxUsageRequest, _usage_pb2.ListSandboxUsageResponse]
+    """Says how long the caller's sandboxes ran in each hour of the last 35 days. The agent service
+    collects this for its GetUsage, which keeps it for good.
+    """
     CreateCheckpoint: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.CreateCheckpointRequest, _checkpoints_pb2.CreateCheckpointResponse]
     """Saves a sandbox's files, whole or not at all. Any number of sandboxes can start from them."""
     GetCheckpoint: _grpc.UnaryUnaryMultiCallable[_checkpoints_pb2.GetCheckpointRequest, _checkpoints_pb2.GetCheckpointResponse]
@@ -137,6 +142,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """
     ResumeSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.ResumeSandboxResponse]  # type: ignore[assignment]
     """Starts a paused sandbox again, with the same id, spec and files."""
+    ListSandboxUsage: _aio.UnaryUnaryMultiCallable[_usage_pb2.ListSandboxUsageRequest, _usage_pb2.ListSandboxUsageResponse]  # type: ignore[assignment]
+    """Says how long the caller's sandboxes ran in each hour of the last 35 days. The agent service
+    collects this for its GetUsage, which keeps it for good.
+    """
     CreateCheckpoint: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.CreateCheckpointRequest, _checkpoints_pb2.CreateCheckpointResponse]  # type: ignore[assignment]
     """Saves a sandbox's files, whole or not at all. Any number of sandboxes can start from them."""
     GetCheckpoint: _aio.UnaryUnaryMultiCallable[_checkpoints_pb2.GetCheckpointRequest, _checkpoints_pb2.GetCheckpointResponse]  # type: ignore[assignment]
@@ -249,6 +258,16 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.ResumeSandboxResponse, _abc.Awaitable[_sandbox_pb2.ResumeSandboxResponse]]:
         """Starts a paused sandbox again, with the same id, spec and files."""
+
+    @_abc_1.abstractmethod
+    def ListSandboxUsage(
+        self,
+        request: _usage_pb2.ListSandboxUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_usage_pb2.ListSandboxUsageResponse, _abc.Awaitable[_usage_pb2.ListSandboxUsageResponse]]:
+        """Says how long the caller's sandboxes ran in each hour of the last 35 days. The agent service
+        collects this for its GetUsage, which keeps it for good.
+        """
 
     @_abc_1.abstractmethod
     def CreateCheckpoint(

@@ -37,7 +37,10 @@ async def test_only_its_tenant_finds_a_sandbox_and_nobody_a_throwaway(running):
     async with running() as registry:
         lease = await registry.create(SPEC, "", ANN)
         throwaway = await registry.create_throwaway(SPEC, ANN)
-        assert (await registry.owned_by(ANN), await registry.owned_by(BOB)) == ([lease], [])
+        assert (await registry.owned_by(ANN.tenant), await registry.owned_by(BOB.tenant)) == (
+            [lease],
+            [],
+        )
         for hidden, caller in [(lease, BOB), (throwaway, ANN)]:
             with refused("SANDBOX_NOT_FOUND"):
                 await registry.find(hidden.sandbox.id, caller)
