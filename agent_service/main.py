@@ -153,6 +153,7 @@ async def _serve(
                 UsageApi(store.usage, sandbox_time),
                 CommandsApi(relay),
                 ScopedTokensApi(authenticator, store.tasks, relay),
+                console,
                 DetectionApi(store.artifacts, sandboxes, janitor),
             ],
             settings.operator_token(),

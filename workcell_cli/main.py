@@ -16,6 +16,7 @@ COMMANDS = {
     "chat": (".chat:main", "Work on a folder in a conversation."),
     "batch": (".batch:main", "Run a JSON Lines file of tasks."),
     "exec": (".execute:main", "Run one command in a throwaway sandbox."),
+    "console": (".console:main", "Open the web console, with a link that signs in once."),
     "tasks": (".tasks:main", "List, show, watch, cancel, resume or delete tasks."),
     "models": (".models:main", "List the models, or change the default ones."),
     "sandboxes": (".sandboxes:main", "Create sandboxes, and open a shell or copy files in them."),

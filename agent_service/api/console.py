@@ -3,17 +3,40 @@
 import time
 from contextlib import suppress
 
+from agent_service.request_rules import require
 from agent_service.store.console_sessions import ConsoleSessions
-from workcell._server.auth import Authenticator, Caller, Grant
-from workcell.errors import UnauthenticatedError
+from workcell._server.auth import TENANT_HEADER, Authenticator, Caller, Grant, effective_caller
+from workcell.agent import v1 as pb
+from workcell.errors import FailedPreconditionError, UnauthenticatedError
 
 SESSION_SECONDS = 7 * 24 * 3600
+DEFAULT_LINK_SECONDS = 600
+MAX_LINK_SECONDS = 24 * 3600
 
 
 class ConsoleApi:
     def __init__(self, authenticator: Authenticator, sessions: ConsoleSessions) -> None:
         self._authenticator = authenticator
         self._sessions = sessions
+        self.url = ""
+        """Where browsers reach the console. It is set once the HTTP port is open."""
+
+    async def create_console_link(
+        self, request: pb.CreateConsoleLinkRequest, caller: Caller
+    ) -> pb.CreateConsoleLinkResponse:
+        asked = request.ttl.seconds + request.ttl.nanos / 1e9
+        seconds = asked if request.HasField("ttl") else DEFAULT_LINK_SECONDS
+        require(0 < seconds <= MAX_LINK_SECONDS, "ttl must be above 0, and at most 24 hours.")
+        holder = effective_caller(caller, {TENANT_HEADER: request.tenant or caller.tenant})
+        if not self.url:
+            raise FailedPreconditionError(
+                "NO_HTTP_PORT", "The console is on the HTTP port. Start the service with --http."
+            )
+        expires = time.time() + seconds
+        code = await self._sessions.create("link", await self._authenticator.grant(holder), expires)
+        reply = pb.CreateConsoleLinkResponse(url=f"{self.url}#sign-in={code}")
+        reply.expire_time.FromMicroseconds(int(expires * 1e6))
+        return reply
 
     async def sign_in(self, caller: Caller) -> str:
         """Gives the new session's secret."""

@@ -1,6 +1,7 @@
 """The `--http` option. Nothing optional is imported unless it is given."""
 
 import argparse
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -31,10 +32,13 @@ async def open_frontends(
     require_extra("http", "--http")
     from agent_service.frontends.app import open_app
     from agent_service.frontends.console.app import with_console
+    from agent_service.frontends.console.pages import ROOT
     from agent_service.frontends.server import serving_http
 
     settings = HttpSettings.load()
     async with open_app(gateway, settings) as api:
         app = with_console(api, gateway, console, settings)
         async with serving_http(app, options.http, settings, plaintext=options.plaintext) as url:
+            own = re.sub(r"//(0\.0\.0\.0|\[::\]):", "//localhost:", url)
+            console.url = (settings.http_public_url.rstrip("/") or own) + ROOT
             yield url

@@ -199,6 +199,11 @@ class Client(Connection):
         request = build(pb.CreateScopedTokenRequest, **fields)
         return await self.call(self.stub.CreateScopedToken, request)
 
+    async def create_console_link(self, **fields: Any) -> pb.CreateConsoleLinkResponse:
+        """It signs one browser in, once. `tenant` and `ttl` are optional."""
+        request = build(pb.CreateConsoleLinkRequest, **fields)
+        return await self.call(self.stub.CreateConsoleLink, request)
+
     async def notes(self, proposal_id: str) -> list[str]:
         pages = self.pages(self.stub.ListNotes, pb.ListNotesRequest(proposal_id=proposal_id))
         return [note async for page in pages for note in page.notes]

@@ -5,6 +5,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import socket
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -39,7 +40,7 @@ _SERVER_ONLY = tuple(
     f"WORKCELL_{name}"
     for name in (
         *("TOKEN", "SANDBOX_TOKEN", "SECRET_KEY", "DATABASE_URL", "TEMPORAL_", "CHECKPOINT_DIR"),
-        *("TLS_", "SANDBOX_TLS_", "SANDBOX_METRICS_", "AUDIT_", "PREVIEW_"),
+        *("TLS_", "SANDBOX_TLS_", "SANDBOX_METRICS_", "AUDIT_", "PREVIEW_", "HTTP_"),
     )
 )
 
@@ -61,7 +62,9 @@ class PrivateServices:
 
 
 @asynccontextmanager
-async def private_services(*, agent: bool = True) -> AsyncIterator[PrivateServices]:
+async def private_services(
+    *, agent: bool = True, http: bool = False
+) -> AsyncIterator[PrivateServices]:
     """Its tasks, artifacts and containers end with the block, or with this process if that dies."""
     with _run_folder() as (folder, lock):
         services = PrivateServices(
@@ -72,6 +75,7 @@ async def private_services(*, agent: bool = True) -> AsyncIterator[PrivateServic
         children = [_Child("sandbox", arguments, sandbox_environment(environment), folder, lock)]
         if agent:
             arguments = ["--listen", services.agent_address, "--sandbox", services.sandbox_address]
+            arguments += ["--http", _free_address()] if http else []
             children.append(_Child("agent", arguments, environment, folder, lock))
         running = [asyncio.create_task(job) for c in children for job in (c.run(), c.relay_log())]
         try:
@@ -91,6 +95,12 @@ async def agent_client(server: str | None, plaintext: bool = False) -> AsyncIter
     else:
         async with private_services() as services, services.client() as client:
             yield client
+
+
+def _free_address() -> str:
+    """Chosen here, so that a service which is started again comes back where the browser looks."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def _environment(folder: Path, token: str) -> dict[str, str]:

@@ -239,6 +239,14 @@ export class Client {
     return this.#connection.call(rpc.createScopedToken, fields, signal);
   }
 
+  /** A link that signs one browser in to the console, once. */
+  createConsoleLink(
+    options: Options<pb.CreateConsoleLinkRequest> = {},
+  ): Promise<pb.CreateConsoleLinkResponse> {
+    const { signal, ...fields } = options;
+    return this.#connection.call(rpc.createConsoleLink, fields, signal);
+  }
+
   async #store(source: Source, signal: AbortSignal | undefined): Promise<string> {
     return (await this.#connection.send(rpc.uploadArtifact, {}, source, signal)).artifactId;
   }

@@ -39,6 +39,7 @@ ROUTES_WITHOUT_IDS = {
     "DELETE /cache": 200,
     "POST /artifacts": 200,
     "POST /run-command": 200,
+    "POST /console-links": 200,
     "GET /metrics": 403,
     "GET /usage": 200,
     "GET /sandbox-usage": 200,

@@ -151,6 +151,11 @@ class AgentServiceStub:
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenResponse.FromString,
                 _registered_method=True)
+        self.CreateConsoleLink = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/CreateConsoleLink',
+                request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateConsoleLinkRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateConsoleLinkResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -339,6 +344,14 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateConsoleLink(self, request, context):
+        """Makes a link that signs one browser in to the console, once. It is FAILED_PRECONDITION if the
+        service has no HTTP port.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -466,6 +479,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.CreateScopedToken,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenResponse.SerializeToString,
+            ),
+            'CreateConsoleLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateConsoleLink,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateConsoleLinkRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.CreateConsoleLinkResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1147,6 +1165,33 @@ class AgentService:
             '/workcell.agent.v1.AgentService/CreateScopedToken',
             workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.CreateScopedTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateConsoleLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/CreateConsoleLink',
+            workcell_dot_agent_dot_v1_dot_agent__pb2.CreateConsoleLinkRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_agent__pb2.CreateConsoleLinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -100,6 +100,10 @@ class AgentServiceStub:
     """Makes a short-lived token for one task or one sandbox, such as for a browser. It reaches nothing
     else, and ends with the caller's own token.
     """
+    CreateConsoleLink: _grpc.UnaryUnaryMultiCallable[_agent_pb2.CreateConsoleLinkRequest, _agent_pb2.CreateConsoleLinkResponse]
+    """Makes a link that signs one browser in to the console, once. It is FAILED_PRECONDITION if the
+    service has no HTTP port.
+    """
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -166,6 +170,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     CreateScopedToken: _aio.UnaryUnaryMultiCallable[_agent_pb2.CreateScopedTokenRequest, _agent_pb2.CreateScopedTokenResponse]  # type: ignore[assignment]
     """Makes a short-lived token for one task or one sandbox, such as for a browser. It reaches nothing
     else, and ends with the caller's own token.
+    """
+    CreateConsoleLink: _aio.UnaryUnaryMultiCallable[_agent_pb2.CreateConsoleLinkRequest, _agent_pb2.CreateConsoleLinkResponse]  # type: ignore[assignment]
+    """Makes a link that signs one browser in to the console, once. It is FAILED_PRECONDITION if the
+    service has no HTTP port.
     """
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -380,6 +388,16 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_agent_pb2.CreateScopedTokenResponse, _abc.Awaitable[_agent_pb2.CreateScopedTokenResponse]]:
         """Makes a short-lived token for one task or one sandbox, such as for a browser. It reaches nothing
         else, and ends with the caller's own token.
+        """
+
+    @_abc_1.abstractmethod
+    def CreateConsoleLink(
+        self,
+        request: _agent_pb2.CreateConsoleLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.CreateConsoleLinkResponse, _abc.Awaitable[_agent_pb2.CreateConsoleLinkResponse]]:
+        """Makes a link that signs one browser in to the console, once. It is FAILED_PRECONDITION if the
+        service has no HTTP port.
         """
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
