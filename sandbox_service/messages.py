@@ -23,6 +23,7 @@ class Prepare(TypedDict):
     env: dict[str, str]
     folders: list[str]
     disk_bytes: int
+    memory_bytes: int
     processes: int
     host_reserve_bytes: int
     # Where its files come from: the image, a checkpoint's layer, an archive that is yet to be
@@ -30,6 +31,7 @@ class Prepare(TypedDict):
     files: NotRequired[Literal["image", "layer", "archive", "own"]]
     start_time: NotRequired[float]  # With its own files: what `Prepared` said the first time.
     used_bytes: NotRequired[int]  # What they take up, until it has measured them itself.
+    ended_by: NotRequired[str]  # The exit reason of what was running when its last guest ended.
 
 
 class Claim(TypedDict):
@@ -145,6 +147,7 @@ class Perform(TypedDict):
 class Prepared(TypedDict):
     version: int
     start_time: Time  # By its own clock. What has changed in its root since is its own doing.
+    is_gvisor: NotRequired[bool]
 
 
 class Halted(TypedDict):
@@ -164,6 +167,7 @@ class Description(TypedDict):
     is_busy: bool
     start_time: NotRequired[Time]
     folders: NotRequired[list[str]]
+    is_gvisor: NotRequired[bool]
 
 
 class UsageReport(TypedDict):

@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import math
 import secrets
+import signal
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 from typing import Final
 
 from sandbox_service import messages, metrics
@@ -16,7 +18,7 @@ from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle import specs
 from sandbox_service.lifecycle.launcher import Lease
 from sandbox_service.lifecycle.proxy import PROXY_ENV
-from sandbox_service.lifecycle.sandbox import LiveSandbox
+from sandbox_service.lifecycle.sandbox import LiveSandbox, SandboxOutOfMemoryError
 from sandbox_service.settings import MIB, SandboxSettings
 from workcell._server.credentials import parse_credentials
 from workcell.errors import InvalidArgumentError
@@ -78,6 +80,29 @@ async def run(
     lease: Lease, request: pb.ExecRequest, call: _Call, settings: SandboxSettings
 ) -> AsyncGenerator[pb.ExecResponse, None]:
     """`call` is the request's `guest_request`."""
+    started = time.monotonic()
+    try:
+        async with aclosing(_run(lease, request, call, settings)) as replies:
+            async for reply in replies:
+                yield reply
+    except SandboxOutOfMemoryError:  # No guest is left to report the exit.
+        if request.background:
+            raise
+        result = messages.Exit(
+            code=128 + signal.SIGKILL,
+            reason="OUT_OF_MEMORY",
+            seconds=time.monotonic() - started,
+            cpu_seconds=0,
+            peak_memory_bytes=0,
+            dropped_bytes=0,
+        )
+        contacts = lease.proxy.access.contacts.of(call["id"])
+        yield pb.ExecResponse(exit=_exit(lease.sandbox, result, contacts))
+
+
+async def _run(
+    lease: Lease, request: pb.ExecRequest, call: _Call, settings: SandboxSettings
+) -> AsyncGenerator[pb.ExecResponse, None]:
     sandbox, spec, access = lease.sandbox, lease.claim.spec, lease.proxy.access
     has_network = bool(spec.allowed_hosts or request.allowed_hosts)
     call["announce"] = has_network or lease.proxy.is_open  # Then any command can use it.

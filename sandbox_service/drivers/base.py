@@ -151,6 +151,10 @@ class Driver(Protocol):
     async def was_killed(self, sandbox_id: str) -> bool:
         """Whether somebody had the engine end it. False in doubt, and if the engine chose to."""
 
+    async def ran_out_of_memory(self, sandbox_id: str) -> bool:
+        """Whether the host ended all of it at its memory limit. Asked before `stop`."""
+        return False
+
     async def host_networks(self) -> list[IPv4Network | IPv6Network]:
         """The addresses of the machine that runs the containers, which the gate must refuse."""
 

@@ -288,12 +288,15 @@ class Commands:
         ledger: Ledger,
         shell: str,
         on_exit: Callback,
+        ended_by: str,
     ) -> None:
+        """`ended_by` is the reason for the commands that were running when the last guest ended."""
         self.env: dict[str, str] = {}
         self._loop = loop
         self._processes = processes
         self._monitor = monitor
         self._shell = shell
+        self._ended_by = ended_by
         self._on_exit = on_exit
         self._running: dict[str, Command] = {}
         self._finished: dict[str, Command] = {}
@@ -475,13 +478,13 @@ class Commands:
         name: str,
         fingerprint: str,
         code: int = _KILLED_CODE,
-        reason: str = "KILLED",
+        reason: str = "",
         size: int = 0,
     ) -> None:
         """A command from before a pause, which ended it if nothing else had."""
         ended: messages.Exit = {
             "code": int(code),
-            "reason": str(reason),
+            "reason": str(reason or self._ended_by),
             "seconds": 0.0,
             "cpu_seconds": 0.0,
             "peak_memory_bytes": 0,

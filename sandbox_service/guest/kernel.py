@@ -5,6 +5,8 @@ import errno
 import os
 import struct
 
+from .gvisor import IS_GVISOR
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
 _CAPABILITIES_VERSION, _CAP_LEASE = 0x20080522, 28
@@ -18,6 +20,8 @@ _SETPRIORITY, _OPEN, _OPENAT, _OPENAT2 = (141, 140), (2, None), (257, 56), (437,
 _SETGROUPS, _SETRESGID, _SETRESUID = (116, 159), (119, 149), (117, 147)
 # prlimit64, sched_setscheduler, sched_setaffinity, sched_setattr
 _TAKE_A_PID = [(302, 261), (144, 119), (203, 122), (314, 274)]
+# kill, tkill, tgkill, rt_sigqueueinfo, rt_tgsigqueueinfo
+_SIGNAL_A_PID = [(62, 129), (200, 130), (234, 131), (129, 138), (297, 240)]
 # FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE are fallocate by other names.
 _ALLOCATING_IOCTLS = [0x40305828, 0x4030582A, 0x40305839]
 # With FICLONE and FICLONERANGE, it reads a file and leaves no access time on overlayfs, XFS and
@@ -67,6 +71,8 @@ def protect_guest() -> None:
         *(_deny(call, errno.EPERM, (0, _IF_EQUAL, 1)) for call in _TAKE_A_PID),
         _deny(_SETPRIORITY, errno.EPERM, (1, _IF_EQUAL, 1)),
         _deny(_SETPRIORITY, errno.EPERM, (0, _IF_EQUAL, os.PRIO_USER)),
+        # Linux drops the signals that are sent to PID 1, and gVisor would deliver them.
+        *(_deny(call, 0, (0, _IF_EQUAL, 1)) for call in _SIGNAL_A_PID if IS_GVISOR),
     )
 
 

@@ -31,6 +31,9 @@ PROXY_PORT = 61928
 KERNEL_SERVER_PORT = 61929
 RELAY_PORT = 61930
 
+# On gVisor, forks fail this far past the process limit, so that the guest can see it was passed.
+SPARE_PROCESSES = 64
+
 
 def tool(name: str) -> list[str]:
     """Runs a toolbox program through the toolbox's own loader, so the image needs no libc."""

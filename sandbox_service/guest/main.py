@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 
-from . import kernel
+from . import gvisor, kernel
 from .channel import Channel, Stream
 from .commands import Commands
 from .frames import TYPE_CHECKING, VERSION, RpcError
@@ -130,15 +130,24 @@ class Guest:
         if flaw or not shell:
             message = f"The image {flaw}, so it can't be this sandbox. Choose another."
             raise RpcError("INVALID_ARGUMENT", "IMAGE_UNUSABLE", message)
+        if gvisor.IS_GVISOR:
+            gvisor.check_storage(request["folders"])
         self._take_over_files(request)
         self._folders = request["folders"]
         self._disk_bytes: int = request["disk_bytes"]
         self._monitor = Monitor(self._loop, self._processes, request, self._start_time)
+        ended_by = request.get("ended_by", "KILLED")
         self._commands = Commands(
-            self._loop, self._processes, self._monitor, self._ledger, shell, self._note_use
+            self._loop,
+            self._processes,
+            self._monitor,
+            self._ledger,
+            shell,
+            self._note_use,
+            ended_by,
         )
         self._commands.env = request["env"]
-        return {"version": VERSION, "start_time": self._start_time}
+        return {"version": VERSION, "start_time": self._start_time, "is_gvisor": gvisor.IS_GVISOR}
 
     def _take_over_files(self, request: messages.Prepare) -> None:
         match request.get("files", "image"):
@@ -180,6 +189,7 @@ class Guest:
             "is_busy": self._is_busy,
             "start_time": self._start_time,
             "folders": self._folders,
+            "is_gvisor": gvisor.IS_GVISOR,
         }
 
     # These two import `socket`, which a sandbox that only runs commands never pays for.

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import time
 from collections.abc import Callable
 
 from .disk import TOO_DEEP_BYTES, DiskMeter
 from .frames import TYPE_CHECKING
+from .gvisor import IS_GVISOR
+from .layout import SPARE_PROCESSES
 from .loop import Callback, Loop
+from .memory import MemoryLimit
 from .processes import Processes
 
 # For each counter, its file under v2 and under v1, and the word before its value.
 _OOM_KILLS = ("memory.events", "memory/memory.oom_control"), b"oom_kill"
 _REFUSED_FORKS = ("pids.events", "pids/pids.events"), b"max"
 _MEMORY = ("memory.stat", "memory/memory.stat")
+_PROCESSES, _MAX_PROCESSES = ("pids.current", "pids/pids.current"), ("pids.max", "pids/pids.max")
 if TYPE_CHECKING:
     from sandbox_service import messages
 
 # The nearer the disk limit, the shorter the tick: it is the time that the fastest writer needs.
 _MIN_TICK_SECONDS, _MAX_TICK_SECONDS = 0.005, 0.1
 _FASTEST_WRITE_BYTES_PER_SECOND = 4 << 30
+# The same for the limits that the kernel doesn't enforce, which are much cheaper to look at.
+_MAX_POLL_SECONDS = 0.02
+_FASTEST_ALLOCATION_BYTES_PER_SECOND = 8 << 30
 _WALK_SLICE_SECONDS = 0.02
 # How long a command's start or exit waits for a walk that decides whether the disk is full.
 _WALK_WAIT_SECONDS = 2.0
@@ -38,7 +46,7 @@ _MEASUREMENTS_PER_LIMIT = 16
 
 
 class _Counter:
-    def __init__(self, root: str, names: tuple[str, str], key: bytes) -> None:
+    def __init__(self, root: str, names: tuple[str, str], key: bytes = b"") -> None:
         paths = [f"{root}/{name}" for name in names]
         self._fd = os.open(next(filter(os.path.exists, paths), os.devnull), os.O_RDONLY)
         self._key = key
@@ -46,6 +54,8 @@ class _Counter:
     def __call__(self) -> int:
         """0 where the runtime shows no such counter."""
         words = os.pread(self._fd, 4096, 0).split()
+        if not self._key:
+            return int(words[0]) if words and words[0].isdigit() else 0
         return int(words[words.index(self._key) + 1]) if self._key in words else 0
 
 
@@ -53,6 +63,8 @@ class Counters:
     def __init__(self, root: str = "/sys/fs/cgroup") -> None:
         self.oom_kills = _Counter(root, *_OOM_KILLS)
         self.refused_forks = _Counter(root, *_REFUSED_FORKS)
+        self.processes = _Counter(root, _PROCESSES)
+        self.max_processes = _Counter(root, _MAX_PROCESSES)
         # What the kernel can't drop, as it can cached files. v1 says `rss` for `anon`.
         self._memory = [_Counter(root, _MEMORY, key) for key in (b"anon", b"rss", b"shmem")]
 
@@ -66,6 +78,7 @@ class Monitor:
     ) -> None:
         self.on_disk_full: list[Callback] = []
         self.is_uploading: Callable[[], bool] = lambda: False
+        self.is_operating: Callable[[], bool] = lambda: False
         self.disk_is_full = False
         self.disk_share: messages.DiskShare | None = None
         self.disk = DiskMeter(settings["folders"], start_time, settings.get("used_bytes", 0))
@@ -76,11 +89,17 @@ class Monitor:
         self._host_reserve: int = settings["host_reserve_bytes"]
         self._process_limit: int = settings["processes"]
         self._refused_forks = 0
-        self._disk_hits = self._memory_hits = 0
+        self._disk_hits = self._memory_hits = self._process_hits = 0
         self._has_run = False
         self._idle_since = 0.0
         self._tolerated_use: int | None = None
         processes.limit_file_size(self._disk_limit)
+        # Neither Kubernetes nor gVisor has the kernel keep to the sandbox's own process limit.
+        self._counts_processes = self._counters.max_processes() != self._process_limit
+        self._memory = MemoryLimit(settings["memory_bytes"]) if IS_GVISOR else None
+        if IS_GVISOR:  # On Linux this would count the same user's processes in every sandbox.
+            most = self._process_limit + SPARE_PROCESSES
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
     def begin(self) -> dict[str, int]:
         """Call before starting anything. Gives the counts to show to `limit_hit_since`."""
@@ -96,6 +115,8 @@ class Monitor:
 
     def limit_hit_since(self, before: dict[str, int], *, walk: bool) -> str | None:
         self._check_disk(_WALK_WAIT_SECONDS, walk=walk)
+        if self._is_past_process_limit():
+            self.make_room()
         risen = (reason for reason, count in self._hits().items() if count > before[reason])
         return next(risen, "DISK_LIMIT" if self.disk_is_full else None)
 
@@ -114,7 +135,7 @@ class Monitor:
         moved = 1 if self.disk_is_full else self._disk_limit // _MEASUREMENTS_PER_LIMIT
         return {
             "disk_bytes": self._reported_size,
-            "memory_bytes": self._counters.memory_bytes(),
+            "memory_bytes": self._memory.used if self._memory else self._counters.memory_bytes(),
             "is_settled": is_current and not is_busy,
             "needs_measuring": disk.asks_for_measurement(moved),
         }
@@ -153,11 +174,14 @@ class Monitor:
     def _keep_ticking(self) -> None:
         if not self._loop.is_scheduled(self._tick):
             self._loop.after(self._tick_seconds(), self._tick)
+        if (self._counts_processes or self._memory) and not self._loop.is_scheduled(self._poll):
+            self._loop.after(_MIN_TICK_SECONDS, self._poll)
 
     def _hits(self) -> dict[str, int]:
+        polled_kills = self._memory.kills if self._memory else 0
         return {
-            "OUT_OF_MEMORY": self._counters.oom_kills() + self._memory_hits,
-            "PROCESS_LIMIT": self._counters.refused_forks(),
+            "OUT_OF_MEMORY": self._counters.oom_kills() + self._memory_hits + polled_kills,
+            "PROCESS_LIMIT": self._counters.refused_forks() + self._process_hits,
             "DISK_LIMIT": self._disk_hits,
         }
 
@@ -174,15 +198,32 @@ class Monitor:
         if is_busy or self.disk.is_walking:
             self._loop.after(self._tick_seconds(), self._tick)
 
+    def _poll(self) -> None:
+        """Enforces what the kernel doesn't. A file operation counts, as it may take memory too."""
+        seconds = _MAX_POLL_SECONDS
+        if self._memory:
+            seconds = min(seconds, self._memory.enforce() / _FASTEST_ALLOCATION_BYTES_PER_SECOND)
+        self._check_processes()
+        if self._loop.is_scheduled(self._tick) or self.is_operating():
+            self._loop.after(max(seconds, _MIN_TICK_SECONDS), self._poll)
+
     def _check_processes(self) -> None:
-        if self._counters.refused_forks() > self._refused_forks:
+        if self._counters.refused_forks() > self._refused_forks or self._is_past_process_limit():
             self.make_room()
+
+    def _is_past_process_limit(self) -> bool:
+        if not self._counts_processes:
+            return False
+        count = self._counters.processes() or sum(self._processes.count_threads().values())
+        return count > self._process_limit
 
     def make_room(self) -> None:
         """Kills the command that has most of the process slots, even if its shell is long gone."""
         counts = self._processes.count_threads()
         largest = max(counts, key=counts.__getitem__, default=0)
-        if counts.get(largest, 0) > self._process_limit // 4:
+        is_past_limit = bool(counts) and self._is_past_process_limit()
+        self._process_hits += is_past_limit
+        if is_past_limit or counts.get(largest, 0) > self._process_limit // 4:
             self._processes.signal(largest, signal.SIGKILL)
             deadline = time.monotonic() + _ROOM_WAIT_SECONDS
             while self._processes.tagged(largest) and time.monotonic() < deadline:

@@ -147,6 +147,7 @@ class Operations:
         self._results: dict[str, tuple[dict[str, Any], int]] = {}
         self._remembered_bytes = 0
         monitor.is_uploading = lambda: any(operation.is_upload for operation in self._running)
+        monitor.is_operating = lambda: bool(self._running)
         monitor.on_disk_full.append(self._stop_uploads)
         self._ledger = ledger
         for key, result in ledger.take("operation", self._to_remember).items():

@@ -1,7 +1,7 @@
 """Starts, finds, signals and reaps processes.
 
-All that a command starts carries its tag: a value of RLIMIT_LOCKS, which children inherit and the
-kernel doesn't enforce. Unlike a process group, it survives `setsid` and double forks.
+All that a command starts carries its tag: a value of a resource limit that children inherit and
+the kernel doesn't enforce. Unlike a process group, it survives `setsid` and double forks.
 """
 
 import os
@@ -10,9 +10,14 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from .gvisor import IS_GVISOR
 from .loop import Loop
 
 _RLIMIT_LOCKS = 10
+# With its line in /proc/PID/limits. gVisor lets nobody set the one that programs care least about.
+_TAG_LIMIT, _TAG_LINE = (
+    (resource.RLIMIT_RSS, b"Max resident set") if IS_GVISOR else (_RLIMIT_LOCKS, b"Max file locks")
+)
 _UNLIMITED = resource.RLIM_INFINITY
 # Tags count down and a process can only lower its own, so none can pass for an older command's.
 _FIRST_TAG = 1 << 40
@@ -70,10 +75,10 @@ class Processes:
     ) -> int:
         """The guest takes on the child's limits for a moment, so the child never runs without."""
         os.write(self._peak_memory, b"5")  # A child's peak memory starts from its parent's.
-        resource.setrlimit(_RLIMIT_LOCKS, (tag, _UNLIMITED))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (self._file_size_limit, _UNLIMITED))
-        try:
-            with self.expendable():
+        with self.expendable():  # First, since gVisor applies a size limit of 0 to /proc too.
+            resource.setrlimit(_TAG_LIMIT, (tag, _UNLIMITED))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (self._file_size_limit, _UNLIMITED))
+            try:
                 pid = os.posix_spawn(
                     program,
                     argv,
@@ -82,11 +87,11 @@ class Processes:
                     setsid=True,
                     setsigdef=_IGNORED_BY_PYTHON,
                 )
-        finally:
-            resource.setrlimit(_RLIMIT_LOCKS, (_UNLIMITED, _UNLIMITED))
-            resource.setrlimit(resource.RLIMIT_FSIZE, (_UNLIMITED, _UNLIMITED))
+            finally:
+                resource.setrlimit(_TAG_LIMIT, (_UNLIMITED, _UNLIMITED))
+                resource.setrlimit(resource.RLIMIT_FSIZE, (_UNLIMITED, _UNLIMITED))
         with suppress(OSError):
-            resource.prlimit(pid, _RLIMIT_LOCKS, (tag, tag))
+            resource.prlimit(pid, _TAG_LIMIT, (tag, tag))
             if not self._file_size_limit:  # Or each new command could lift it, and add some more.
                 resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, 0))
             # However busy the commands are, the guest runs first.
@@ -155,7 +160,7 @@ class Processes:
 
 def _tag_of(pid: int) -> int:
     try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+        return resource.prlimit(pid, _TAG_LIMIT)[0]
     except PermissionError:  # It is another user's, or the guest, which the seccomp filter hides.
         return _UNLIMITED if pid == 1 else _tag_in_proc(pid)
     except OSError:  # It has gone.
@@ -165,7 +170,7 @@ def _tag_of(pid: int) -> int:
 def _tag_in_proc(pid: int) -> int:
     """Slower than prlimit, but open to every user."""
     with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/limits", "rb") as limits:
-        return int(limits.read().partition(b"Max file locks")[2].split()[0])
+        return int(limits.read().partition(_TAG_LINE)[2].split()[0])
     return _UNLIMITED
 
 

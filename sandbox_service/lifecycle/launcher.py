@@ -115,14 +115,18 @@ class Launcher:
             files = StartingFiles(restore=partial(restore_archive, path=archive))
         return await self._lease(self._new_sandbox(), image, claim, is_listed, files)
 
-    async def resume(self, record: SandboxRecord, claim: SandboxClaim, *, is_listed: bool) -> Lease:
+    async def resume(
+        self, record: SandboxRecord, claim: SandboxClaim, ended_by: str, *, is_listed: bool
+    ) -> Lease:
         """If it fails, the files are as they were, and the container has gone or is going."""
         image = await self._image_of(record.image, claim)
         await self._take_slot(claim.tenant)
         sandbox = self._new_sandbox(record.id)
         sandbox.guards_files = True
         assert record.pause
-        files = StartingFiles(own_since=record.guest_start_time, used_bytes=record.pause.disk_bytes)
+        files = StartingFiles(
+            own_since=record.guest_start_time, used_bytes=record.pause.disk_bytes, ended_by=ended_by
+        )
         try:
             return await self._lease(sandbox, image, claim, is_listed, files)
         except BaseException:
@@ -245,7 +249,8 @@ class Launcher:
         return Lease(sandbox, claim, Proxy(sandbox, self._gate, access))
 
     def _new_sandbox(self, sandbox_id: str = "") -> LiveSandbox:
-        sandbox = LiveSandbox(sandbox_id or secrets.token_hex(12), self._driver, self._tasks)
+        sandbox_id = sandbox_id or secrets.token_hex(12)
+        sandbox = LiveSandbox(sandbox_id, self._driver, self._tasks, self._settings.runtime)
         self._live.add(sandbox)
         sandbox.on_end.append(partial(self._live.remove, sandbox))
         return sandbox

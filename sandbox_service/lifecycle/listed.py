@@ -25,7 +25,7 @@ from sandbox_service.lifecycle.sandbox import (
 )
 from sandbox_service.settings import SandboxSettings
 from workcell._server.logs import log
-from workcell.errors import FailedPreconditionError
+from workcell.errors import FailedPreconditionError, WorkcellError
 from workcell.sandbox import v1 as pb
 
 
@@ -48,7 +48,9 @@ class ListedSandbox:
         self.record = record
         self.claim = claim
         self.on_deleted: list[Callable[[], object]] = []
+        self.restart: asyncio.Task[None] | None = None  # Calls wait for it.
         self._services = services
+        self._ended_by = "KILLED"
         self._lease: Lease | None = None
         self._is_deleted = False
         self._changing = asyncio.Lock()  # Held for a pause, a resumption or a checkpoint.
@@ -81,7 +83,7 @@ class ListedSandbox:
     def run(self, lease: Lease) -> None:
         if lease.sandbox.has_ended:
             raise is_paused(self.id)
-        self._lease, self.record.pause = lease, None
+        self._lease, self.record.pause, self._ended_by = lease, None, "KILLED"
         self._services.launcher.quotas.forget_paused(self.id)
         lease.sandbox.guards_files = False
         lease.sandbox.on_lost = self._lost
@@ -186,7 +188,8 @@ class ListedSandbox:
     async def _start_again(self, *, is_listed: bool) -> Lease:
         specs.check_privileges(self.claim.spec, self._services.settings)
         await self._await_stop()
-        return await self._services.launcher.resume(self.record, self.claim, is_listed=is_listed)
+        launcher = self._services.launcher
+        return await launcher.resume(self.record, self.claim, self._ended_by, is_listed=is_listed)
 
     async def _take_over(self, lease: Lease) -> None:
         """The record changes first. A service that found it paused would stop the container."""
@@ -206,6 +209,19 @@ class ListedSandbox:
         if pause := await sandbox.insist(partial(self._salvage, ended)):
             self._stop(sandbox, pause)
             self._services.records.save_soon(self.record)
+            if ended.is_out_of_memory:
+                self._ended_by = "OUT_OF_MEMORY"
+                self.restart = self._services.tasks.spawn(self._restart())
+
+    async def _restart(self) -> None:
+        """A limit must cost a sandbox only its processes. If this fails, it stays paused."""
+        try:
+            await self.resume(0)
+            log.info("sandbox_restarted", sandbox_id=self.id)
+        except WorkcellError as error:
+            log.warning("sandbox_not_restarted", sandbox_id=self.id, cause=error.message)
+        finally:
+            self.restart = None
 
     async def _salvage(self, ended: SandboxEndedError) -> Pause | None:
         """None if its files have gone, or are not to be kept."""

@@ -120,6 +120,8 @@ class SandboxRegistry:
         listed = self._listed.get(sandbox_id)
         if not listed or (caller and listed.claim.tenant != caller.tenant):
             raise not_found(sandbox_id)
+        if listed.restart:
+            await asyncio.wait([listed.restart])
         return listed
 
     async def find(self, sandbox_id: str, caller: Caller | None) -> Lease:

@@ -11,12 +11,19 @@ from typing import TypeVar
 from sandbox_service import messages, metrics
 from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers.base import Driver, ImageInfo, until_engine_answers, writable_folders
+from sandbox_service.drivers.runtimes import names_gvisor, wrong_runtime
 from sandbox_service.guest import frames
 from sandbox_service.guest.frames import ProtocolError
 from sandbox_service.lifecycle.environment import base_environment
 from sandbox_service.transport.channel import Channel, GuestStream, Reply, interrupted
 from workcell._server.logs import log
-from workcell.errors import FailedPreconditionError, NotFoundError, UnavailableError, WorkcellError
+from workcell.errors import (
+    FailedPreconditionError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+    WorkcellError,
+)
 from workcell.sandbox import v1 as pb
 
 # A guest that takes longer than this to answer the service is given up.
@@ -50,6 +57,11 @@ class SandboxEndedError(Exception):
         self.may_be_killed = may_be_killed  # Its container stopped while the engine ran on.
         self.has_expired = has_expired  # By the service's clock, with its guest still running.
         self.is_forfeit = is_forfeit  # Its guest can't be trusted, so nothing of it is kept.
+        self.is_out_of_memory = False  # The host ended all of it at its memory limit.
+
+
+class SandboxOutOfMemoryError(ResourceExhaustedError):
+    """For the calls that were under way when the host ended all of a sandbox."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class StartingFiles:
     restore: Callable[["LiveSandbox"], Awaitable[None]] | None = None
     own_since: float | None = None  # It was paused. This is its first guest's `start_time`.
     used_bytes: int = 0
+    ended_by: str = "KILLED"  # The exit reason of the commands that ran until its pause.
 
 
 def not_found(sandbox_id: str, cause: str = "is unknown, expired or deleted") -> NotFoundError:
@@ -73,7 +86,9 @@ def is_paused(sandbox_id: str) -> FailedPreconditionError:
 
 
 class LiveSandbox:
-    def __init__(self, sandbox_id: str, driver: Driver, tasks: BackgroundTasks) -> None:
+    def __init__(
+        self, sandbox_id: str, driver: Driver, tasks: BackgroundTasks, runtime: str | None
+    ) -> None:
         self.id = sandbox_id
         self.spawn = tasks.spawn
         self.image: ImageInfo | None = None  # None until it starts, and for an adopted one.
@@ -90,10 +105,12 @@ class LiveSandbox:
         self.on_removed: list[Callable[[], object]] = []
         self.expire_time = 0.0
         self._driver = driver
+        self._runtime = runtime
         self._channel = Channel(is_new=True)
         self._ttl: float | None = None  # None while it waits in a pool.
         self._busy_until = 0.0
         self._calls = 0
+        self._is_out_of_memory = False
         self._supervisor: asyncio.Task[None] | None = None
         self._removal: asyncio.Task[None] | None = None
 
@@ -125,6 +142,7 @@ class LiveSandbox:
             home = await self._driver.home_in(image, spec)
             request = _prepare_request(image, spec, home, host_reserve_bytes, files)
             prepared = await self.ask(request, messages.Prepared)
+            self._check_kernel(prepared)
             self.folders = request["folders"]
             self.guest_version, self.start_time = prepared["version"], prepared["start_time"]
             if files.restore:
@@ -145,9 +163,15 @@ class LiveSandbox:
         while True:
             await self._reconnect()
             if found := await self._probe({"op": "describe"}, messages.Description):
+                self._check_kernel(found)
                 self.guest_version = found.get("version", 0)
                 self.folders, self.start_time = found.get("folders", []), found.get("start_time", 0)
                 return found
+
+    def _check_kernel(self, report: messages.Prepared | messages.Description) -> None:
+        """A driver knows only a runtime's name, behind which any program may be."""
+        if self._runtime and names_gvisor(self._runtime) and not report.get("is_gvisor"):
+            raise wrong_runtime(self._runtime, "a kernel that is not gVisor")
 
     def require_version(self, version: int, feature: str) -> None:
         """An older guest would fail at the feature, or silently ignore it."""
@@ -177,6 +201,7 @@ class LiveSandbox:
     @contextmanager
     def call(self, request: messages.Request) -> Iterator[GuestStream]:
         stream, started = self.open(request), time.monotonic()
+        came_late = self._channel.closed.is_set()
         self._calls += 1
         self.was_used = True
         self.keep_alive()
@@ -186,6 +211,8 @@ class LiveSandbox:
             self._channel.abort(violation)
             raise not_found(self.id, "broke the protocol and was removed") from None
         except WorkcellError as error:
+            if came_late and isinstance(error, SandboxOutOfMemoryError):
+                raise interrupted() from None
             if request["op"] == "perform":
                 metrics.note_limit_hit(self.id, error.reason)
             raise
@@ -236,6 +263,8 @@ class LiveSandbox:
         """At once for callers. The task ends when the container and unguarded files have gone."""
         if not self._removal:
             self.has_ended = True
+            if self._is_out_of_memory:
+                self._channel.fail(_out_of_memory())
             self._channel.fail(
                 is_paused(self.id) if self.guards_files else not_found(self.id, cause)
             )
@@ -267,6 +296,9 @@ class LiveSandbox:
         except SandboxEndedError as ended:
             stderr = self._channel.stderr.decode(errors="replace")
             log.info("sandbox_ended", sandbox_id=self.id, fate=str(ended), guest_stderr=stderr)
+            if ended.may_be_killed:
+                ask = partial(self._driver.ran_out_of_memory, self.id)
+                self._is_out_of_memory = ended.is_out_of_memory = await self.insist(ask)
             if self.on_lost:
                 await self.on_lost(ended)
             self.end(str(ended))
@@ -348,6 +380,14 @@ class LiveSandbox:
             raise
 
 
+def _out_of_memory() -> SandboxOutOfMemoryError:
+    return SandboxOutOfMemoryError(
+        "OUT_OF_MEMORY",
+        "The sandbox ran out of memory, which ended all of its processes. Its files are kept. "
+        "Try again, or ask for a larger limits.memory_bytes.",
+    )
+
+
 def _check_protocol(channel: Channel) -> None:
     if channel.violation:
         raise SandboxEndedError(
@@ -363,12 +403,14 @@ def _prepare_request(
         "env": base_environment(image, spec, home),
         "folders": sorted({*writable_folders(image, spec, home), *["/"] * spec.writable_root}),
         "disk_bytes": spec.limits.disk_bytes,
+        "memory_bytes": spec.limits.memory_bytes,
         "processes": spec.limits.processes,
         "host_reserve_bytes": reserve,
         "used_bytes": files.used_bytes,
     }
     if files.own_since is not None:
         request["files"], request["start_time"] = "own", files.own_since
+        request["ended_by"] = files.ended_by
     elif files.layer or files.restore:
         request["files"] = "layer" if files.layer else "archive"
     return request

@@ -36,6 +36,7 @@ async def start(driver, image=None, *, layer="", stopped="", **fields):
         env={"PATH": "/bin:/usr/bin"},
         folders=[layout.WORKSPACE, *layout.WRITABLE],
         disk_bytes=spec.limits.disk_bytes,
+        memory_bytes=spec.limits.memory_bytes,
         processes=spec.limits.processes,
         host_reserve_bytes=0,
     )

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Set
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from docker.errors import APIError, NotFound
@@ -35,9 +36,11 @@ from sandbox_service.drivers.docker.images import Images
 from sandbox_service.drivers.docker.inspection import Inspector
 from sandbox_service.drivers.docker.layers import Layers
 from sandbox_service.drivers.docker.overlays import LAYER_MOUNT
+from sandbox_service.drivers.docker.runtime import Runtime
 from sandbox_service.drivers.docker.saved_images import SavedImages, saved_name
 from sandbox_service.drivers.docker.toolbox import Toolbox
 from sandbox_service.drivers.docker.volumes import Volumes
+from sandbox_service.drivers.runtimes import host_limits
 from sandbox_service.egress.rules import Network
 from sandbox_service.guest import layout
 from sandbox_service.instance import Instance, is_abandoned
@@ -106,8 +109,8 @@ def _has_user_namespace(engine: dict[str, Any]) -> bool:
 class DockerDriver(Driver):
     def __init__(self, instance: Instance, settings: SandboxSettings) -> None:
         """It blocks, and raises ConfigurationError if the engine is missing or unfit."""
-        self._engine = engine = Engine(instance, settings.runtime)
-        self._runtime = settings.runtime
+        self._engine = engine = Engine(instance)
+        self._runtime = Runtime(engine, settings.runtime)
         self._images = Images(engine, settings)
         self._volumes = Volumes(engine)
         self._saved = SavedImages(engine)
@@ -230,6 +233,7 @@ class DockerDriver(Driver):
         return await self._layers.remove(layer)
 
     async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
+        await self._runtime.check(NAME_PREFIX + sandbox_id)  # The setting may be newer than it.
         if self._engine.is_podman:
             await podman.reconnect(self._engine, NAME_PREFIX + sandbox_id, receiver)
         else:
@@ -251,12 +255,14 @@ class DockerDriver(Driver):
 
     async def was_killed(self, sandbox_id: str) -> bool:
         """An engine kills too, as it shuts down or starts after a crash, but then logs a stop."""
-        actions = ["start", "kill", "stop"]
-        ask = partial(self._engine.recent_actions, NAME_PREFIX + sandbox_id, actions)
-        try:
-            return (await self._engine.call(ask))[-1:] == ["kill"]
-        except APIError:  # A proxy in front of the engine may not allow it.
-            return False
+        events = await self._events_of_run(sandbox_id, ["kill", "stop"])
+        return bool(events) and events[-1]["Action"] == "kill"
+
+    async def ran_out_of_memory(self, sandbox_id: str) -> bool:
+        """The engine logs `oom` for a single process too, after which the guest may just expire."""
+        events = await self._events_of_run(sandbox_id, ["oom", "kill", "die"])
+        codes = {each["Actor"]["Attributes"].get("exitCode") for each in events}
+        return {each["Action"] for each in events} == {"oom", "die"} and "0" not in codes
 
     async def host_networks(self) -> list[Network]:
         return await self._host.networks()
@@ -277,6 +283,15 @@ class DockerDriver(Driver):
     async def remove(self, sandbox_id: str) -> None:
         await self._remove(NAME_PREFIX + sandbox_id)
         await self._volumes.remove(sandbox_id)
+
+    async def _events_of_run(self, sandbox_id: str, actions: list[str]) -> list[dict[str, Any]]:
+        """Those since its last start."""
+        ask = partial(self._engine.recent_events, NAME_PREFIX + sandbox_id, ["start", *actions])
+        try:
+            events = await self._engine.call(ask)
+        except APIError:  # A proxy in front of the engine may not allow it.
+            return []
+        return [*takewhile(lambda each: each["Action"] != "start", reversed(events))][::-1]
 
     async def _measure(self, sandbox_id: str, mounts: list[Mount]) -> tuple[int, bool] | None:
         try:
@@ -370,6 +385,7 @@ class DockerDriver(Driver):
 
     async def _run(self, name: str, receiver: R) -> R:
         api = self._engine.api
+        await self._runtime.check(name)
         transport = await attach(api, name, receiver)  # First: the engine drops unread output.
         try:
             await self._engine.call(api.start, name)
@@ -379,10 +395,10 @@ class DockerDriver(Driver):
         return receiver
 
     def _confinement(self, spec: pb.SandboxSpec, mounts: list[Mount]) -> Any:
-        limits = spec.limits
+        limits, on_host = spec.limits, host_limits(spec.limits, self._runtime.is_gvisor)
         for_root = _ROOT_CAPABILITIES + [podman.RELAY_CAPABILITY] * self._engine.is_podman
         return self._engine.api.create_host_config(
-            runtime=self._runtime,
+            runtime=self._runtime.asked,
             network_mode="none",
             extra_hosts={_HOSTNAME: "127.0.0.1"},
             ipc_mode="private",
@@ -392,12 +408,12 @@ class DockerDriver(Driver):
             security_opt=["no-new-privileges"],
             read_only=not spec.writable_root,
             mounts=mounts,
-            mem_limit=limits.memory_bytes,
-            memswap_limit=limits.memory_bytes,
+            mem_limit=on_host.memory_bytes,
+            memswap_limit=on_host.memory_bytes,
             shm_size=_shared_memory_bytes(limits.memory_bytes),
             sysctls=kernel_parameters(self._engine.info),
             nano_cpus=int(limits.cpus * 1e9),
-            pids_limit=limits.processes,
+            pids_limit=on_host.processes,
             log_config={"type": "none"},  # Else the engine writes every frame to its disk.
             auto_remove=not spec.writable_root,
         ) | {"Init": False}  # The guest must be PID 1, whatever the engine's default.

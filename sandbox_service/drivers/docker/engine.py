@@ -63,7 +63,7 @@ class _Credentials(auth.AuthConfig):
         return False  # Else docker-py reads the file again.
 
 
-def _connect(runtime: str | None) -> tuple[docker.DockerClient, dict[str, Any]]:
+def _connect() -> tuple[docker.DockerClient, dict[str, Any]]:
     if os.environ.get("DOCKER_HOST", "").startswith("ssh:"):
         raise ConfigurationError(
             "DOCKER_HOST can't be an ssh:// address. Forward the engine's socket with "
@@ -89,10 +89,6 @@ def _connect(runtime: str | None) -> tuple[docker.DockerClient, dict[str, Any]]:
             "containers with the memory, pids and cpu cgroup controllers. Rootless Docker needs "
             "cgroup v2, and systemd to delegate all three."
         )
-    if runtime and runtime not in info["Runtimes"]:
-        raise ConfigurationError(
-            f"Docker has no runtime {runtime!r}. Add it, or unset WORKCELL_RUNTIME."
-        )
     return client, info
 
 
@@ -111,8 +107,8 @@ def explain(error: APIError) -> str:
 class Engine:
     """Calls raise APIError if the engine refuses, and UnavailableError if it doesn't answer."""
 
-    def __init__(self, instance: Instance, runtime: str | None) -> None:
-        self.client, self.info = _connect(runtime)
+    def __init__(self, instance: Instance) -> None:
+        self.client, self.info = _connect()
         self.api: Any = self.client.api
         self.is_podman = "BuildahVersion" in self.info
         slow = docker.from_env(version=self.api.api_version, timeout=SLOW_CALL_TIMEOUT_SECONDS)
@@ -172,7 +168,7 @@ class Engine:
             output: bytes = await self.call(self.api.logs, helper, stderr=False)
         return output.decode(errors="replace")
 
-    def recent_actions(self, container: str, actions: list[str]) -> list[str]:
+    def recent_events(self, container: str, actions: list[str]) -> list[dict[str, Any]]:
         """Those that the engine remembers since its own start, oldest first. It blocks.
 
         It takes a new connection, which an engine that is shutting down no longer accepts.
@@ -185,7 +181,7 @@ class Engine:
             filters = {"type": "container", "container": container, "event": actions}
             events = api.events(since=1, until=f"{now:.9f}", filters=filters, decode=True)
             with closing(events):
-                return [event["Action"] for event in events]
+                return list(events)
 
     def read_credentials(self) -> None:
         """Comes before each pull or build, so that a `docker login` needs no restart. It blocks."""

@@ -162,5 +162,6 @@ def _chunks(file: int, size: int) -> Chunks:
         while offset < end:
             if not (data := os.pread(file, min(end - offset, CHUNK_BYTES), offset)):
                 return
-            yield offset, data
+            if data != bytes(len(data)):  # gVisor reports no holes.
+                yield offset, data
             offset += len(data)

@@ -1,5 +1,6 @@
 """Makes a folder what a sequence of entries says, whatever it held before."""
 
+import errno
 import os
 import shutil
 import stat
@@ -34,9 +35,12 @@ def set_status(path: str, entry: Entry) -> None:
     """As far as this user may. A change of owner clears mode bits, so it comes first."""
     with suppress(PermissionError):
         os.chown(path, *entry["owner"], follow_symlinks=False)
-    with suppress(PermissionError):
-        for name, value in entry.get("xattrs", {}).items():
+    for name, value in entry.get("xattrs", {}).items():
+        try:
             os.setxattr(path, name, bytes.fromhex(value))
+        except OSError as error:  # gVisor has none, and the checkpoint may be from elsewhere.
+            if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOTSUP):
+                raise
     with suppress(PermissionError):
         accessed, modified = entry["times"]
         os.utime(path, ns=(accessed, modified), follow_symlinks=False)

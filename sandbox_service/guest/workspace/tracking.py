@@ -155,11 +155,12 @@ def _keeps_access_times(top: bytes) -> bool:
 
 def _commands_are_running() -> bool:
     """One may read a file at any later time. Zombies, and our own programs, will not."""
-    ours = (1, os.getpid())
+    worker = os.getpid()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
             state, parent, *_ = file.read().rpartition(b")")[2].split()
-            if int(pid) not in ours and int(parent) != os.getpid() and state != b"Z":
+            # The guest and its relay have no parent.
+            if int(pid) != worker and int(parent) not in (0, worker) and state != b"Z":
                 return True
     return False
 
