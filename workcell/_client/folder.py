@@ -16,14 +16,10 @@ from pathspec import GitIgnoreSpec
 
 from workcell._client.git import blank_repository, git, is_ignored, repository_prefix
 from workcell._client.repositories import write_repositories
+from workcell._common.folder_rules import LEFT_OUT, MAX_FOLDER_BYTES
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 
-MAX_FOLDER_BYTES = 1024**3
-
-# Left out unless git tracks them, even where no rule ignores them.
-_LEFT_OUT = GitIgnoreSpec.from_lines(
-    [".env", ".env.*", "!.env.example", "!.env.sample", "!.env.template", "__pycache__/", ".venv/"]
-)
+_LEFT_OUT = GitIgnoreSpec.from_lines(LEFT_OUT)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from agent_service.frontends.console.text import literal, one_line, plain, prose
+
 
 def usd(amount: float) -> str:
     """A task often costs less than a cent, which must not read as nothing."""
@@ -44,5 +46,6 @@ def _scaled(number: float, step: int, units: tuple[str, ...]) -> tuple[str, str]
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (usd, count, compact, size, duration)
+    each.__name__: each
+    for each in (usd, count, compact, size, duration, literal, one_line, prose, plain)
 }
