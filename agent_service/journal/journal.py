@@ -4,10 +4,11 @@ import asyncio
 import copy
 import time
 from collections.abc import AsyncGenerator, AsyncIterable
-from typing import Self
+from typing import NamedTuple, Self
 
 from google.protobuf.json_format import MessageToJson
 
+from agent_service.interruptions import StoreUnavailableError
 from agent_service.journal.branches import has_ended
 from agent_service.journal.hub import Hub
 from agent_service.journal.metadata import FROM_CALLER, EventMetadata
@@ -22,6 +23,21 @@ from workcell.agent import v1 as pb
 
 # Less than the shortest standstill after which another replica can have taken the task over.
 TRUSTED_SECONDS = 4.0
+MAX_CONFIRMATIONS = 5
+
+
+class _Moment(NamedTuple):
+    """By two clocks: one can be set back, and the other stops while the machine is suspended."""
+
+    wall: float
+    monotonic: float
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(time.time(), time.monotonic())
+
+    def age(self) -> float:
+        return max(time.time() - self.wall, time.monotonic() - self.monotonic)
 
 
 def stored(event: pb.Event, metadata: EventMetadata) -> StoredEvent:
@@ -62,7 +78,7 @@ class Journal:
         self._sealed = sealed
         self._clock_zero = time.monotonic() - state.elapsed
         self._writing = asyncio.Lock()
-        self._confirmed_at = 0.0
+        self._confirmed_at = _Moment(0, 0)
 
     def of_branch(self, number: int) -> Self:
         """The same journal, with that branch's state, and with its number on each event."""
@@ -80,10 +96,21 @@ class Journal:
             await self.confirm()
 
     async def confirm(self) -> None:
-        """Keeps a process that was frozen from acting for a task that is no longer its own."""
-        if (now := time.time()) > self._confirmed_at + TRUSTED_SECONDS:
+        """Keeps a process that was frozen from acting for a task that is no longer its own.
+
+        The store's answer may itself have waited out a freeze, so the clock has the last word.
+        """
+        tries = 0
+        while self._confirmed_at.age() > TRUSTED_SECONDS:
+            if (tries := tries + 1) > MAX_CONFIRMATIONS:
+                raise StoreUnavailableError(
+                    "STORE_UNAVAILABLE", "The database is too slow to confirm who runs the task."
+                )
+            now = _Moment.now()
             await self._store.tasks.confirm(self.claim)
             self._confirmed_at = now
+            if not self._store.database.is_shared:  # no other replica can take it
+                return
 
     async def flush(self) -> None:
         """Waits for appends that cancelled callers left running."""
@@ -109,7 +136,7 @@ class Journal:
                 artifact_id = await self.store_artifact(whole.encode())
                 await asyncio.to_thread(clip_event, event)
                 event.clipped_artifact_id = artifact_id
-            now = time.time()
+            now = _Moment.now()
             await self._store.events.append(self.claim, stored(event, metadata), ending)
             self._confirmed_at = now
             self._whole.apply(event, metadata)

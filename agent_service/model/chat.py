@@ -14,6 +14,7 @@ from agent_service.model.failures import CallError, Reason, from_response
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import request_body
 from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta
+from agent_service.model.sending import WithdrawableBody
 from agent_service.model.timeouts import StallTimer, Timeouts
 
 MAX_STREAM_BYTES = 64 * 1024 * 1024
@@ -49,10 +50,9 @@ class ChatModel:
         endpoint = self.endpoint
         sees_images = (await endpoint.catalog.info(request.model)).sees_images
         body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
-        call = endpoint.connections.request("POST", "/chat/completions", json.dumps(body).encode())
+        content = WithdrawableBody(json.dumps(body).encode(), request.before_send)
+        call = endpoint.connections.request("POST", "/chat/completions", content)
         del body
-        if request.before_send:
-            await request.before_send()
         timer = StallTimer(self.timeouts)
         try:
             async with contextlib.AsyncExitStack() as stack:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from agent_service.model.sending import WithdrawableBody
 from workcell.errors import ConfigurationError
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -51,13 +52,15 @@ class Connections:
 
     @contextlib.asynccontextmanager
     async def request(
-        self, method: str, path: str, body: bytes | None = None
+        self, method: str, path: str, body: bytes | WithdrawableBody | None = None
     ) -> AsyncIterator[Response]:
         """Only connecting is timed here: the caller bounds the rest."""
         client = self._idle.pop() if self._idle else self._new_client()
-        ended = False
+        url, headers, ended = self._base_url + path, {}, False
+        if isinstance(body, WithdrawableBody):  # or httpx would send chunks, which some refuse
+            headers["Content-Length"] = str(len(body.content))
         try:
-            async with client.stream(method, self._base_url + path, content=body) as response:
+            async with client.stream(method, url, content=body, headers=headers) as response:
                 chunks = response.aiter_bytes()
                 yield Response(response.status_code, response.headers, chunks)
                 with contextlib.suppress(TimeoutError, httpx.HTTPError):

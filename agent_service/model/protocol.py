@@ -1,11 +1,12 @@
 """What the loop knows of a model: our own messages in, one stream of events out."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
 from agent_service.model.image_headers import image_size
+from agent_service.model.sending import BeforeSend
 from workcell.errors import WorkcellError
 
 
@@ -82,8 +83,8 @@ class ModelRequest:
     cache: bool = False
     on_cancel: Callable[[str, "Usage"], None] = lambda model, usage: None
     """Hears what was spent on a call that its reader stops, since no event can then carry it."""
-    before_send: Callable[[], Awaitable[None]] | None = None
-    """Runs just before each try, and raises if the call is no longer wanted."""
+    before_send: BeforeSend | None = None
+    """Runs before the last byte of each try is sent, and raises if the call is no longer wanted."""
 
     def own_turns(self) -> list[AssistantMessage]:
         turns = (each for each in self.messages if isinstance(each, AssistantMessage))

@@ -14,6 +14,7 @@ from agent_service.model.failures import CallError, Reason, classify, retry_afte
 from agent_service.model.incoming import ReplyBuilder
 from agent_service.model.outgoing import Json, request_body
 from agent_service.model.protocol import ModelError, ModelRequest
+from agent_service.model.sending import WithdrawableBody
 from agent_service.model.timeouts import StallTimer
 
 
@@ -27,8 +28,10 @@ class VercelModel(ChatModel):
         messages = [_message(message) for message in body.pop("messages")]
         tools = [_tool(tool["function"]) for tool in body.pop("tools", ())]
         params = ai.InferenceRequestParams(extra_body=body)
-        if request.before_send:
-            await request.before_send()
+
+        async def hold_back(sent: Any) -> None:
+            if not isinstance(sent.stream, _Body):  # a redirected request has one already
+                sent.stream = _Body(sent.content, request.before_send)
 
         async def listen(response: Any) -> None:
             response.stream = _Heard(response.stream, timer)
@@ -39,7 +42,8 @@ class VercelModel(ChatModel):
             api_key=endpoint.api_key or "none",  # or it would send OPENAI_API_KEY
             max_retries=0,
             http_client=openai.DefaultAsyncHttpxClient(
-                verify=endpoint.connections.tls, event_hooks={"response": [listen]}
+                verify=endpoint.connections.tls,
+                event_hooks={"request": [hold_back], "response": [listen]},
             ),
         )
         provider = ai.get_provider(
@@ -58,6 +62,10 @@ class VercelModel(ChatModel):
             raise _failure(error) from None
         if not builder.finish_reason:
             raise CallError(Reason.UNAVAILABLE, "the stream ended before the reply did")
+
+
+class _Body(WithdrawableBody, httpx2.AsyncByteStream):
+    """The same, of the type that the SDK's client requires."""
 
 
 @dataclass

@@ -1,6 +1,10 @@
+import asyncio
+import contextlib
 import json
+import re
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import strategies as st
 
 from agent_service.model.protocol import (
@@ -120,3 +124,35 @@ def histories(draw, texts=None, max_turns=6):
         if not calls or draw(st.booleans()):
             messages.append(UserMessage(draw(texts), draw(images)))
     return messages
+
+
+class WithdrawnError(Exception):
+    pass
+
+
+async def assert_withdrawn_at_the_last_byte(connect, **settings):
+    """A call whose `before_send` raises has sent all but one byte, and is not tried again."""
+    missing, almost_whole, closed = [], asyncio.Event(), asyncio.Event()
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer):
+            head = await reader.readuntil(b"\r\n\r\n")
+            if head.startswith(b"GET"):
+                return writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+            length = int(re.search(rb"(?i)content-length: (\d+)", head)[1])
+            await reader.readexactly(length - 1)
+            almost_whole.set()
+            missing.append(1 - len(await reader.read()))
+            return closed.set()
+
+    async def withdraw():
+        await almost_whole.wait()
+        raise WithdrawnError
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, asyncio.timeout(30):
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+        models = await connect(model_base_url=url, primary_model="any", **settings)
+        with pytest.raises(WithdrawnError):
+            await ask(models, UserMessage("x" * 50_000), before_send=withdraw)
+        await closed.wait()
+    assert missing == [1]

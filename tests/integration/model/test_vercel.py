@@ -5,7 +5,16 @@ import json
 import pytest
 
 from agent_service.model.protocol import ContextOverflowError, Image, UserMessage
-from tests.integration.model.support import FALLBACK, OK, PRIMARY, SMALL, answered, ask, asked
+from tests.integration.model.support import (
+    FALLBACK,
+    OK,
+    PRIMARY,
+    SMALL,
+    answered,
+    ask,
+    asked,
+    assert_withdrawn_at_the_last_byte,
+)
 
 pytestmark = pytest.mark.slow
 CALLS = [{"name": "bash", "arguments": {"command": f"echo {n} " * 9}} for n in range(2)]
@@ -48,3 +57,7 @@ async def test_it_fails_over_like_the_built_in_client(server, models, fault, tri
 async def test_an_overflow(models):
     with pytest.raises(ContextOverflowError):
         await ask(models, UserMessage("x" * 99_999), model=SMALL)
+
+
+async def test_a_call_can_be_withdrawn_until_its_last_byte(connect):
+    await assert_withdrawn_at_the_last_byte(connect, model_client="vercel")
