@@ -37,6 +37,9 @@ class AgentSettings(ModelSettings, TelemetrySettings):
     temporal_address: str | None = None
     temporal_namespace: str = pydantic.Field("default", min_length=1)
     temporal_tls: bool | None = None
+    temporal_tls_ca: Path | None = None
+    temporal_tls_cert: Path | None = None
+    temporal_tls_key: Path | None = None
 
     memory_fade_days: pydantic.PositiveFloat = 180
     embedding_model: str = ""

@@ -45,10 +45,10 @@ def read_pem(path: Path | None) -> bytes | None:
         raise ConfigurationError(f"Can't read a WORKCELL_TLS_* file: {error}") from None
 
 
-def check_tls_files(settings: Settings) -> None:
+def check_tls_files(settings: Settings, prefix: str = "WORKCELL_TLS") -> None:
     """gRPC would take half a pair for none, and report a bad file as a failed connection."""
     if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise ConfigurationError("Set both WORKCELL_TLS_CERT and WORKCELL_TLS_KEY, or neither.")
+        raise ConfigurationError(f"Set both {prefix}_CERT and {prefix}_KEY, or neither.")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         if path := settings.tls_cert:
@@ -57,7 +57,7 @@ def check_tls_files(settings: Settings) -> None:
             context.load_verify_locations(path)
     except OSError as error:
         raise ConfigurationError(
-            f"Can't use {path} for TLS: {error}. WORKCELL_TLS_* name PEM files, and the key is the "
+            f"Can't use {path} for TLS: {error}. {prefix}_* name PEM files, and the key is the "
             "certificate's own, with no password."
         ) from None
 

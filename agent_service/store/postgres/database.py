@@ -110,7 +110,11 @@ class PostgresDatabase(Database):
         self._writers = self._readers = self._searchers = ThreadPoolExecutor(connections, "store")
 
     def open_error(self, cause: str) -> ConfigurationError:
-        if self._tls and re.search("SSL|certificate", cause):
+        if re.search("client certificate|alert (unknown ca|certificate|bad cert)", cause):
+            cause += ". Name a certificate that the server accepts in the URL's sslcert and sslkey."
+        elif "does not match host name" in cause:
+            cause += ". In WORKCELL_DATABASE_URL, name the server as its certificate does."
+        elif self._tls and re.search("SSL|certificate", cause):
             cause += (
                 ". A database on another machine needs verified TLS. Name its CA in "
                 "WORKCELL_TLS_CA or the URL's sslrootcert. On a network that you trust, pass "

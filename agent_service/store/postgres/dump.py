@@ -3,7 +3,11 @@
 import asyncio
 import os
 import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import make_conninfo
@@ -13,6 +17,19 @@ from agent_service.store.postgres.database import PostgresDatabase
 from workcell.errors import ConfigurationError
 
 _SECRET_PARAMETERS = ("password", "sslpassword")
+
+
+@contextmanager
+def _secrets_as_variables(parameters: dict[str, Any]) -> Iterator[dict[str, str]]:
+    variables = {"PGPASSWORD": parameters["password"]} if "password" in parameters else {}
+    if "sslpassword" not in parameters:
+        yield variables
+        return
+    # libpq has no variable for a key's password, but reads it from a file of services.
+    with tempfile.NamedTemporaryFile("w") as services:
+        services.write(f"[workcell]\nsslpassword={parameters['sslpassword']}\n")
+        services.flush()
+        yield variables | {"PGSERVICEFILE": services.name, "PGSERVICE": "workcell"}
 
 
 class PostgresDumper:
@@ -52,10 +69,11 @@ class PostgresDumper:
         parameters = self._database.parameters
         # Other users of the machine can read a command line.
         public = {key: parameters[key] for key in parameters if key not in _SECRET_PARAMETERS}
-        password = {"PGPASSWORD": parameters["password"]} if "password" in parameters else {}
         command = [program, "--no-password", f"--dbname={make_conninfo(**public)}", *arguments]
         try:
-            subprocess.run(command, env=os.environ | password, stderr=subprocess.PIPE, check=True)
+            with _secrets_as_variables(parameters) as secrets:
+                environment = os.environ | secrets
+                subprocess.run(command, env=environment, stderr=subprocess.PIPE, check=True)
         except FileNotFoundError:
             raise ConfigurationError(
                 f"Install PostgreSQL's {program}, of the server's version or a later one."
