@@ -75,7 +75,7 @@ class TaskActivities:
         return await work_on(self._services, task_id, activity.info().started_time.timestamp())
 
 
-async def _send_heartbeats() -> None:
+async def send_heartbeats() -> None:
     while True:
         activity.heartbeat()
         await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -84,7 +84,7 @@ async def _send_heartbeats() -> None:
 @asynccontextmanager
 async def _reporting(task_id: str) -> AsyncIterator[None]:
     """Temporal gets heartbeats, and only the kind of a failure: its text may quote a caller's."""
-    heartbeats = asyncio.create_task(_send_heartbeats())
+    heartbeats = asyncio.create_task(send_heartbeats())
     try:
         yield
     except asyncio.CancelledError:

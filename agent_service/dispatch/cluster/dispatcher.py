@@ -8,13 +8,19 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from temporalio import activity
 from temporalio.client import Client
 from temporalio.common import Priority, WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from agent_service.dispatch.cluster import temporal, workflows
-from agent_service.dispatch.cluster.activities import HEARTBEAT_SECONDS, TaskActivities
+from agent_service.dispatch.cluster.activities import (
+    HEARTBEAT_SECONDS,
+    TaskActivities,
+    send_heartbeats,
+)
 from agent_service.dispatch.cluster.schedules import Schedules
 from agent_service.dispatch.cluster.sidecars import SidecarPlacement
 from agent_service.dispatch.protocol import Admitter, queue_full
@@ -25,7 +31,7 @@ from workcell._server.logs import log
 WAKE_TIMEOUT = timedelta(seconds=2)
 SWEEP_SECONDS = 3.0
 TASKS_A_SWEEP = 200
-RESTORE_SECONDS = 600.0
+RESTORE_CHECK_SECONDS = 60.0
 STOP_SECONDS = 5.0
 # A tenant's tasks beyond this many go behind others' in Temporal's queue.
 BULK_TASKS = 16
@@ -49,6 +55,7 @@ class TemporalDispatcher:
         self._activities = TaskActivities(services, self._backlog)
         self._schedules = Schedules(services, admitter, self, client, queue)
         self._admitting: dict[str, str] = {}
+        self._is_new = True
 
     def scheduler(self) -> Schedules:
         return self._schedules
@@ -81,8 +88,8 @@ class TemporalDispatcher:
         """Stopping fails this replica's activities, and Temporal hands them on at once."""
         worker = self._worker(
             self._queue,
-            activities=[self._activities.end, self._schedules.fire],
-            workflows=[workflows.TaskWorkflow, workflows.FiringWorkflow],
+            activities=[self._activities.end, self._schedules.fire, self._restore],
+            workflows=[workflows.TaskWorkflow, workflows.FiringWorkflow, workflows.RestoreWorkflow],
         )
         # A worker that fails for good takes the process with it, for its supervisor to restart.
         async with asyncio.TaskGroup() as group:
@@ -90,7 +97,7 @@ class TemporalDispatcher:
                 group.create_task(_run_while(worker, asyncio.Event().wait)),
                 group.create_task(self._take_tasks()),
                 group.create_task(_every(SWEEP_SECONDS, self._resend_signals)),
-                group.create_task(_every(RESTORE_SECONDS, self._restore)),
+                group.create_task(_every(RESTORE_CHECK_SECONDS, self._start_restoring)),
             ]
             yield
             for job in jobs:
@@ -162,11 +169,33 @@ class TemporalDispatcher:
             await self._signal(task.id, task.cancelled)
             await self._backlog.mark_signalled(task)
 
+    async def _start_restoring(self) -> None:
+        """A new replica does not wait for the period to end: its database may be a restored one."""
+        await self._client.start_workflow(
+            workflows.RestoreWorkflow.run,
+            id=f"{self._queue}-restore",
+            task_queue=self._queue,
+            task_timeout=workflows.WORKFLOW_TASK_TIMEOUT,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            start_signal="again" if self._is_new else None,
+            rpc_timeout=temporal.CALL_TIMEOUT,
+        )
+        self._is_new = False
+
+    @activity.defn(name="restore")
     async def _restore(self) -> None:
         """Gives back to Temporal whatever it has lost, so that only PostgreSQL needs a backup."""
-        for task in await self._tasks.unfinished():
-            await self._start(task.id)
-        await self._schedules.restore()
+        heartbeats = asyncio.create_task(send_heartbeats())
+        try:
+            for task in await self._tasks.unfinished():
+                await self._start(task.id)
+            await self._schedules.restore()
+        except Exception as error:
+            log.warning("sweep_postponed", sweep="restore", error=repr(error))
+            logged = ApplicationErrorCategory.BENIGN
+            raise ApplicationError(type(error).__name__, category=logged) from None
+        finally:
+            heartbeats.cancel()
 
 
 def _priority(ahead: int) -> int:

@@ -1,132 +1,152 @@
-"""A hub that reaches the other replicas too, through PostgreSQL's NOTIFY.
+"""A hub that also reaches the other replicas. A task's events go only to those that watch it.
 
 Any of it may be lost. Readers then find stored events in the store, and miss only live ones.
 """
 
 import asyncio
 import base64
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+import re
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-import psycopg
-
-from agent_service.journal.hub import LocalHub
-from workcell._server.logs import log
+from agent_service.dispatch.cluster.notifier import EVERYONE, Notifier
+from agent_service.journal.hub import EVENT_OVERHEAD_BYTES, LocalHub, Subscription
 from workcell.agent import v1 as pb
 
-Connection = psycopg.AsyncConnection[Any]
+RENEW_SECONDS = 10.0
+WATCH_SECONDS = 3 * RENEW_SECONDS
+RECENT_SECONDS = 2.0
+MAX_RECENT_BYTES = 8 * 1024 * 1024
 
-CHANNEL = "workcell"
-PIECE_CHARS = 7900
-"""A notification holds under 8,000 bytes."""
-MAX_UNSENT_BYTES = 2 * 1024 * 1024
-# Commits that notify take turns across the whole server, so each carries all that has gathered.
-GATHER_SECONDS = 0.005
-RECONNECT_SECONDS = 0.5
-LISTEN_WAIT_SECONDS = 10.0
+# Other topics are inboxes, which are only woken, or a caller's own text, which must not make lines.
+_TASK_ID = re.compile(r"\w{1,64}", re.ASCII)
+_Published = defaultdict[str, list[tuple[pb.Event, int]]]
+
+
+class _RecentEvents:
+    """What was published while word of a new watcher was still on its way."""
+
+    def __init__(self) -> None:
+        self._older: _Published = defaultdict(list)
+        self._newer: _Published = defaultdict(list)
+        self._newer_bytes = 0
+
+    def __contains__(self, topic: str) -> bool:
+        return topic in self._newer or topic in self._older
+
+    def add(self, event: pb.Event, after: int) -> None:
+        kept = self._newer[event.task_id]
+        self._newer_bytes += event.ByteSize() + EVENT_OVERHEAD_BYTES
+        if self._newer_bytes <= MAX_RECENT_BYTES:
+            kept.append((event, after))
+
+    def since(self, topic: str, nanoseconds: int) -> list[tuple[pb.Event, int]]:
+        both = self._older.get(topic, []) + self._newer.get(topic, [])
+        return [each for each in both if each[0].time.ToNanoseconds() >= nanoseconds]
+
+    async def keep_forgetting(self) -> None:
+        while True:
+            await asyncio.sleep(RECENT_SECONDS)
+            self._older, self._newer, self._newer_bytes = self._newer, defaultdict(list), 0
 
 
 class ClusterHub:
-    """A batch has a line for each event, `TOPIC AFTER BASE64`, and for each wake-up, `TOPIC`."""
+    """Replicas send one another these lines.
+
+    `watch TOPIC SINCE`         The sender wants the topic's events, for `WATCH_SECONDS`.
+    `event TOPIC AFTER BASE64`  One of them.
+    `wake TOPIC`                The store has news.
+    `hello`                     The sender is new, or may have lost lines in either direction.
+    """
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         self._local = LocalHub()
-        self.subscribe = self._local.subscribe
-        self._parameters = parameters
-        self._sender = secrets.token_hex(6)
-        self._lines: list[str] = []
-        self._bytes = 0
-        self._wakes: set[str] = set()
-        self._unsent = asyncio.Event()
-        self._listening = asyncio.Event()
+        self._notifier = Notifier(parameters, self._receive, self._greet)
+        self._recent = _RecentEvents()
+        self._watchers: dict[str, dict[str, float]] = {}  # by topic, each replica's last request
+
+    @contextmanager
+    def subscribe(self, topic: str) -> Iterator[Subscription]:
+        if _TASK_ID.fullmatch(topic) and topic not in self._local.subscriptions:
+            self._ask_for([topic], urgent=True)
+        with self._local.subscribe(topic) as subscription:
+            yield subscription
 
     def publish(self, event: pb.Event, after: int) -> None:
         self._local.publish(event, after)
-        if self._bytes < MAX_UNSENT_BYTES:
-            text = base64.b64encode(event.SerializeToString()).decode()
-            self._lines.append(f"{event.task_id} {after} {text}")
-            self._bytes += len(text)
-        elif event.sequence:
-            self._wakes.add(event.task_id)
-        self._unsent.set()
+        self._recent.add(event, after)
+        for replica in self._watchers.get(event.task_id, ()):
+            self._forward(event, after, replica)
 
     def wake(self, topic: str) -> None:
         self._local.wake(topic)
-        self._wakes.add(topic)
-        self._unsent.set()
+        self._notifier.send(f"wake {topic}", urgent=True)
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator["ClusterHub"]:
-        jobs = [
-            asyncio.create_task(self._keep_connected(job)) for job in (self._listen, self._send)
-        ]
+        jobs = list(map(asyncio.create_task, (self._renew(), self._recent.keep_forgetting())))
         try:
-            with suppress(TimeoutError):  # readers poll until it does
-                async with asyncio.timeout(LISTEN_WAIT_SECONDS):
-                    await self._listening.wait()
-            yield self
+            async with self._notifier.connected():
+                yield self
         finally:
             for job in jobs:
                 job.cancel()
-            await asyncio.wait(jobs)
 
-    async def _keep_connected(self, job: Callable[[Connection], Awaitable[None]]) -> None:
-        while True:
-            try:
-                connecting = psycopg.AsyncConnection.connect(**self._parameters, autocommit=True)
-                async with await connecting as connection:
-                    await job(connection)
-            except Exception as error:
-                log.warning("notifications_interrupted", error=repr(error))
-            await asyncio.sleep(RECONNECT_SECONDS)
+    def _forward(self, event: pb.Event, after: int, replica: str) -> None:
+        if not self._notifier.is_full:
+            text = base64.b64encode(event.SerializeToString()).decode()
+            self._notifier.send(f"event {event.task_id} {after} {text}", replica)
+        elif event.sequence:
+            self._notifier.send(f"wake {event.task_id}", replica)
 
-    async def _send(self, connection: Connection) -> None:
-        while True:
-            await self._unsent.wait()
-            self._unsent.clear()
-            lines = [*self._lines, *self._wakes]
-            self._lines, self._bytes, self._wakes = [], 0, set()
-            batch = "\n".join(lines)
-            starts = range(0, len(batch), PIECE_CHARS)
-            # One transaction's notifications arrive together and in order. Each piece says how many
-            # follow, which also keeps PostgreSQL from folding two that are alike.
-            pieces = [
-                f"{self._sender} {len(starts) - number} {batch[start : start + PIECE_CHARS]}"
-                for number, start in enumerate(starts, 1)
-            ]
-            try:
-                await connection.execute(
-                    "SELECT pg_notify(%s, piece) FROM unnest(%b::text[]) AS piece",
-                    [CHANNEL, pieces],
-                )
-            except psycopg.Error:
-                self._wakes.update(line.partition(" ")[0] for line in lines)
-                self._unsent.set()
-                raise
-            await asyncio.sleep(GATHER_SECONDS)
-
-    async def _listen(self, connection: Connection) -> None:
-        # A frozen listener is dropped, or the server would keep every notification for it.
-        await connection.execute(f"SET tcp_user_timeout = '30s'; LISTEN {CHANNEL}")
-        self._listening.set()
-        for topic in self._local.subscriptions:  # for what was missed meanwhile
-            self._local.wake(topic)
-        pieces = []
-        async for notification in connection.notifies():
-            sender, following, piece = notification.payload.split(" ", 2)
-            if sender != self._sender:
-                pieces.append(piece)
-                if following == "0":
-                    self._deliver("".join(pieces))
-                    pieces.clear()
-
-    def _deliver(self, batch: str) -> None:
-        for line in batch.split("\n"):
-            topic, _, rest = line.partition(" ")
-            if not rest:
-                self._local.wake(topic)
-            elif topic in self._local.subscriptions:
-                after, text = rest.split(" ")
+    def _receive(self, sender: str, line: str) -> None:
+        match line.split(" "):
+            case ["event", topic, after, text] if topic in self._local.subscriptions:
                 self._local.publish(pb.Event.FromString(base64.b64decode(text)), int(after))
+            case ["watch", topic, since]:
+                self._add_watcher(topic, sender, int(since))
+            case ["wake", topic]:
+                self._local.wake(topic)
+            case ["hello"]:
+                self._catch_up(sender)
+
+    def _add_watcher(self, topic: str, replica: str, since: int) -> None:
+        watchers = self._watchers.setdefault(topic, {})
+        if replica not in watchers and topic in self._recent:
+            for event, after in self._recent.since(topic, since):
+                self._forward(event, after, replica)
+            self._notifier.send(f"wake {topic}", replica)  # for any that were no longer kept
+        watchers[replica] = time.monotonic()
+
+    def _ask_for(self, topics: list[str], to: str = EVERYONE, *, urgent: bool = False) -> None:
+        """Any replica may come to run a task, so all are asked."""
+        if not self._notifier.is_full:  # or else the next renewal asks
+            now = time.time_ns()
+            for topic in topics:
+                self._notifier.send(f"watch {topic} {now}", to, urgent=urgent)
+
+    def _watched(self) -> list[str]:
+        return list(filter(_TASK_ID.fullmatch, self._local.subscriptions))
+
+    def _greet(self) -> None:
+        self._notifier.send("hello", urgent=True)
+        self._catch_up(EVERYONE)
+
+    def _catch_up(self, replica: str) -> None:
+        self._ask_for(self._watched(), replica, urgent=True)
+        for topic in self._local.subscriptions:
+            self._local.wake(topic)
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            self._ask_for(self._watched())
+            oldest = time.monotonic() - WATCH_SECONDS
+            self._watchers = {
+                topic: lasting
+                for topic, watchers in self._watchers.items()
+                if (lasting := {name: at for name, at in watchers.items() if at > oldest})
+            }

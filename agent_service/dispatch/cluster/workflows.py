@@ -18,6 +18,7 @@ WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
 # Every step replays the history, as no replica caches it.
 MAX_HISTORY_EVENTS = 100
 FIRING_TIMEOUT = timedelta(minutes=10)
+RESTORE_PAUSE = timedelta(minutes=9)
 # How long a tenant's only task waits for an ordinary slot, and then for one of the reserve.
 RESERVE_WAIT = timedelta(seconds=1)
 # Temporal's priorities: a task that has waited, a tenant's only one, the usual, one of very many.
@@ -117,3 +118,33 @@ class FiringWorkflow:
             schedule_to_close_timeout=FIRING_TIMEOUT,
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=30)),
         )
+
+
+@workflow.defn(name="restore")
+class RestoreWorkflow:
+    """A cluster has one at a time, and every replica starts it whenever there is none.
+
+    So each task is looked for once in a period, however many replicas there are, and sooner if
+    Temporal has lost this workflow along with the others.
+    """
+
+    def __init__(self) -> None:
+        self._asked_again = False
+
+    @workflow.signal
+    def again(self) -> None:
+        self._asked_again = True
+
+    @workflow.run
+    async def run(self) -> None:
+        self._asked_again = False
+        await workflow.execute_activity(
+            "restore",
+            start_to_close_timeout=_FOR_EVER,
+            heartbeat_timeout=HEARTBEAT_TIMEOUT,
+            retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=3)),
+        )
+        with suppress(TimeoutError):
+            await workflow.wait_condition(lambda: self._asked_again, timeout=RESTORE_PAUSE)
+        if self._asked_again:
+            workflow.continue_as_new()

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from temporalio.client import WorkflowExecutionStatus
 
 from tests.integration.cluster.support import ASK, ASKS, GATED, open_gates, states
 from tests.support.services import eventually
@@ -56,3 +57,26 @@ async def test_a_replica_stops_without_temporal_and_gives_it_back_what_it_lost(c
     assert (await running.finish()).assert_succeeded().result.trace[0].output == "waiting\nran"
     assert made.HasField("next_run_time") and await eventually(is_back)
     await two.rpc("DeleteSchedule", schedule_id=made.id)
+
+
+async def test_one_replica_at_a_time_looks_for_what_temporal_lacks(cluster):
+    waiting = cluster.replicas[0].start(ASKS, **ASK)
+    needed = await waiting.until("input_needed")
+    await cluster.temporal.client.get_workflow_handle(waiting.id).terminate()
+
+    await cluster.replicas[1].agent.stop()
+    await cluster.revive()
+
+    async def is_back():
+        described = await cluster.temporal.client.get_workflow_handle(waiting.id).describe()
+        return described.status == WorkflowExecutionStatus.RUNNING and described.task_queue
+
+    queue = await eventually(is_back)
+    query = f"WorkflowType = 'restore' AND TaskQueue = '{queue}' AND ExecutionStatus = 'Running'"
+
+    async def is_alone():
+        return (await cluster.temporal.client.count_workflows(query)).count == 1
+
+    await eventually(is_alone)
+    await waiting.answer(needed, output="7")
+    (await waiting.finish()).assert_succeeded()
