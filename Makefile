@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-checkpoints test-cli test-cluster test-code test-compose test-console test-eval test-go test-inspect test-install test-live test-lowest test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-inspect test-install test-live test-lowest test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -71,6 +71,7 @@ test-chaos: images
 
 # The cluster's own tests, and then one machine's, on a cluster.
 test-cluster: images
+	scripts/debian-packages nginx-light
 	scripts/with-tools scripts/with-servers $(PYTEST) $(PARALLEL) \
 		-m slow tests/integration/store tests/integration/cluster
 	scripts/with-servers $(PYTEST) $(PARALLEL) \
@@ -85,6 +86,10 @@ release-protos: install
 
 test-compose: images
 	scripts/with-tools $(PYTEST) -m slow tests/integration/packaging/test_compose.py
+
+test-compose-cluster: images
+	$(WITH_DOCKER) scripts/build-server-images
+	scripts/with-tools $(PYTEST) -m slow tests/integration/packaging/test_compose_cluster.py
 
 test-eval: images
 	$(PYTEST) -m slow tests/integration/packaging/test_eval.py

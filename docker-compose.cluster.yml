@@ -17,13 +17,10 @@ x-sidecar: &sidecar
 x-healthy: &healthy
   condition: service_healthy
 
-x-started: &started
-  condition: service_started
-
 services:
   agent:
     <<: *replica
-    depends_on: { postgres: *healthy, temporal: *started }
+    depends_on: { postgres: *healthy, temporal: *healthy }
 
   sandbox:
     <<: *sidecar
@@ -35,7 +32,7 @@ services:
       - "127.0.0.1:${WORKCELL_PORT_2:-50061}:50051"
       - "127.0.0.1:${WORKCELL_HTTP_PORT_2:-8081}:8080"
     volumes: ["data-2:/data"]
-    depends_on: { postgres: *healthy, temporal: *started, sandbox-2: *healthy }
+    depends_on: { postgres: *healthy, temporal: *healthy, sandbox-2: *healthy }
 
   sandbox-2:
     <<: *sidecar
@@ -75,6 +72,11 @@ services:
     image: temporalio/temporal:1.7.0
     restart: unless-stopped
     command: [server, start-dev, --headless, --ip, 0.0.0.0, --db-filename, /tmp/temporal.db]
+    healthcheck:
+      # A replica that starts before its namespace answers exits, and `up --wait` then fails.
+      test: [CMD, temporal, operator, namespace, describe, --namespace, default, --address, "127.0.0.1:7233"]
+      interval: 5s
+      start_period: 1m
 
 volumes:
   data:

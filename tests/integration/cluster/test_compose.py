@@ -1,4 +1,4 @@
-"""The cluster's compose file, as Compose reads it. Its servers' images are not started."""
+"""The cluster's compose file, as Compose reads it. `make test-compose-cluster` starts it."""
 
 import json
 import os

@@ -1,129 +1,28 @@
 """`make test-compose`: the compose stack, built and brought up for real."""
 
 import json
-import os
-import re
-import shlex
 import shutil
-import subprocess
-import uuid
-from contextlib import asynccontextmanager
-from pathlib import Path
 
-import docker
 import httpx
 import pytest
 from google.protobuf.json_format import ParseDict
 
 import workcell
-from tests.integration.frontends.support import examples, typed
-from tests.integration.previews.support import free_port, visitor
+from tests.integration.packaging.compose import BUILD_SECONDS, FIX, KEY, Compose
+from tests.integration.previews.support import visitor
 from tests.support import command
-from tests.support.services import ROOT, clean_environment
+from tests.support.services import ROOT
 from tests.support.stack import DONE, bash
 from workcell.agent import v1 as pb
 
-BUILD_SECONDS = 1800
-KEY = "a-model-key-for-the-scripted-model"
-FIX = json.loads((ROOT / "examples/demo/script.json").read_text())
-SCRIPT = {
-    "turns": [bash("echo hello > greeting; id -un"), DONE],
-    "scripts": [{"match": "Fix the failing tests", "turns": FIX}],
-}
+SCRIPT = {"turns": [bash("echo hello > greeting; id -un"), DONE], "scripts": [FIX]}
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(BUILD_SECONDS)]
 
 
-class Compose:
-    def __init__(self, folder):
-        self.engine = docker.from_env()
-        self.name = f"workcell-test-{uuid.uuid4().hex[:8]}"
-        override = folder / "model.json"
-        override.write_text(json.dumps(self._with_model()))
-        plugin = subprocess.run(["docker", "compose", "version"], capture_output=True)
-        self.program = [shutil.which("docker-compose")] if plugin.returncode else plugin.args[:2]
-        self.program += ["-p", self.name, "--env-file", os.devnull]
-        self.program += ["-f", ROOT / "docker-compose.yml", "-f", override]
-        has_bridge = self.engine.networks.list(names=["bridge"])
-        local_authorities = sorted(Path("/usr/local/share/ca-certificates").glob("*.crt"))
-        socket = os.environ.get("DOCKER_HOST", "").removeprefix("unix://")
-        self.environment = clean_environment(
-            OPENROUTER_API_KEY=KEY,
-            WORKCELL_MODEL_BASE_URL="http://model:8000/api/v1",
-            WORKCELL_DATA_DIR=folder / "data",
-            WORKCELL_PORT=0,
-            WORKCELL_HTTP_PORT=0,
-            WORKCELL_SANDBOX_PORT=0,
-            WORKCELL_PREVIEW_PORT=free_port(),
-            WORKCELL_SANDBOX_PREVIEW_PORT=free_port(),
-            WORKCELL_DOCKER_SOCKET=socket,
-            WORKCELL_BUILD_NETWORK="default" if has_bridge else "host",
-            WORKCELL_BUILD_CA="\n".join(path.read_text() for path in local_authorities),
-        )
-        for name in ("WORKCELL_SANDBOX_IMAGE", "WORKCELL_TOOLBOX_IMAGE"):
-            del self.environment[name]
-
-    def _with_model(self):
-        start = "printenv SCRIPT >/tmp/s; exec workcell scripted-model /tmp/s --listen 0.0.0.0:8000"
-        model = {
-            "image": f"{self.name}-agent",
-            "pull_policy": "never",
-            "entrypoint": ["sh", "-c", start],
-            "environment": {"SCRIPT": json.dumps(SCRIPT)},
-        }
-        return {"services": {"model": model}}
-
-    async def __call__(self, *arguments):
-        ended = await command.run(
-            *self.program, *arguments, env=self.environment, seconds=BUILD_SECONDS
-        )
-        assert ended.code == 0, ended.out[-3000:] + ended.err[-3000:]
-        return ended.out.strip()
-
-    async def follow(self, number, service, port, **options):
-        """Runs one of deploy.md's examples, on this stack and its port."""
-        script = examples("operate/deploy.md", "sh")[number].replace("…", KEY)
-        script = script.replace(f"127.0.0.1:{port}", f"$(docker compose port {service} {port})")
-        script = script.replace("docker compose", shlex.join(map(str, self.program)))
-        ended = await command.run(
-            *typed(script), env=self.environment, seconds=BUILD_SECONDS, **options
-        )
-        assert ended.code == 0, ended
-        return ended.out
-
-    def containers(self):
-        found = self.engine.containers.list(
-            filters={"label": f"com.docker.compose.project={self.name}"}
-        )
-        return {each.labels["com.docker.compose.service"]: each for each in found}
-
-    @asynccontextmanager
-    async def up(self, *services):
-        instances = []
-        try:
-            await self("build", *services)
-            await self("up", "--wait", *services)
-            files = await self(
-                "exec", "-T", "-u", "workcell", *services or ["agent"], "ls", "/data"
-            )
-            instances = re.findall(r"sandbox-(\w+)\.lock", files)
-            assert instances
-            yield self
-        finally:
-            await self("--profile", "sandbox-only", "down", "--volumes", "--timeout", "20")
-            # A task's sandbox is kept for a continuation, and outlives the stack.
-            for instance in instances:
-                ours = {"label": f"workcell.instance={instance}"}
-                for container in self.engine.containers.list(all=True, filters=ours):
-                    container.remove(force=True, v=True)
-            for image in self.engine.images.list(f"{self.name}-*"):
-                for tag in (tag for tag in image.tags if tag.startswith(self.name)):
-                    self.engine.images.remove(tag, noprune=True)
-
-
 @pytest.fixture(scope="module")
 async def compose(tmp_path_factory):
-    async with Compose(tmp_path_factory.mktemp("compose")).up() as running:
+    async with Compose(tmp_path_factory.mktemp("compose"), SCRIPT).up() as running:
         yield running
 
 
@@ -154,7 +53,7 @@ async def test_grpcurl_runs_a_task_by_reflection_alone_and_it_outlives_a_restart
 
 async def test_the_pages_example(compose, tmp_path):
     project = shutil.copytree(ROOT / "examples/demo/project", tmp_path / "project")
-    assert "Succeeded, verified" in await compose.follow(2, "agent", "50051", cwd=project)
+    assert "Succeeded, verified" in await compose.follow("deploy", 2, cwd=project)
 
 
 async def test_the_agent_offers_http_mcp_and_a2a(compose):
@@ -212,9 +111,9 @@ def test_each_service_has_only_what_it_needs(compose):
 
 
 async def test_the_sandbox_service_runs_alone(tmp_path):
-    async with Compose(tmp_path).up("sandbox-only") as compose:
+    async with Compose(tmp_path, SCRIPT).up("sandbox-only") as compose:
         assert list(compose.containers()) == ["sandbox-only"]
-        assert (await compose.follow(3, "sandbox-only", "50052")).splitlines()[-1] == "42"
+        assert (await compose.follow("deploy", 3)).splitlines()[-1] == "42"
         inside = ("exec", "-T", "-u", "workcell", "sandbox-only")
         token = await compose(*inside, "workcell", "token", "create", "acme")
         address = await compose("port", "sandbox-only", "50052")
