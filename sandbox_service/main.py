@@ -4,6 +4,7 @@ import argparse
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
+from importlib.util import find_spec
 
 from sandbox_service.api.checkpoints import CheckpointApi
 from sandbox_service.api.code import CodeApi
@@ -29,6 +30,7 @@ from workcell._server.logs import configure_logging
 from workcell._server.masking import Masker
 from workcell._server.serving import serving
 from workcell._server.startup import Addresses, Service, run_service, service_parser
+from workcell.errors import ConfigurationError
 from workcell.sandbox.v1 import sandbox_pb2
 
 
@@ -50,8 +52,21 @@ def _prepare(options: argparse.Namespace, stack: ExitStack) -> Service:
         serve_metrics(settings.sandbox_metrics_address, plaintext=options.plaintext)
     site = configured_site(settings)
     instance = stack.enter_context(closing(Instance(settings, ephemeral=options.ephemeral)))
-    driver = DockerDriver(instance, settings)
+    driver = _new_driver(instance, settings)
     return _serve(options, settings, token, driver, instance, proxies, site)
+
+
+def _new_driver(instance: Instance, settings: SandboxSettings) -> Driver:
+    if settings.driver == "docker":
+        return DockerDriver(instance, settings)
+    if not find_spec("kubernetes_asyncio"):
+        raise ConfigurationError(
+            "WORKCELL_DRIVER=kubernetes needs the `kubernetes` extra. In Workcell's checkout, run: "
+            'pip install ".[kubernetes]"'
+        )
+    from sandbox_service.drivers.kubernetes.driver import KubernetesDriver
+
+    return KubernetesDriver(instance, settings)
 
 
 @asynccontextmanager

@@ -1,7 +1,7 @@
 """The operator's settings for the sandbox service. docs/reference/settings.md describes them."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, Json, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -14,6 +14,7 @@ DEFAULT_BASE_IMAGE = "debian:bookworm-slim"
 
 
 class SandboxSettings(EgressSettings):
+    driver: Literal["docker", "kubernetes"] = "docker"
     sandbox_image: str | None = None
     base_image: str = Field(DEFAULT_BASE_IMAGE, min_length=1)
     conda_channel: str = Field("conda-forge", min_length=1)
@@ -21,6 +22,15 @@ class SandboxSettings(EgressSettings):
     runtime: str | None = None
     sandbox_tls_client_ca: Path | None = None
     sandbox_metrics_address: str | None = None
+
+    kubernetes_namespace: str | None = Field(None, pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")
+    kubernetes_network: Literal["policy", "cut"] = "policy"
+    kubernetes_pull_policy: Literal["IfNotPresent", "Always", "Never"] = "IfNotPresent"
+    kubernetes_pull_secrets: list[str] = []  # noqa: RUF012
+    kubernetes_node_selector: Json[dict[str, str]] | None = None
+    kubernetes_tolerations: Json[list[dict[str, Any]]] | None = None
+    kubernetes_request_share: float = Field(0.25, gt=0, le=1)
+    kubernetes_start_timeout_seconds: float = Field(300, gt=0, le=DAY_SECONDS)
 
     operator_images: list[str] = ["*"]  # noqa: RUF012 (pydantic copies defaults)
     tenant_images: list[str] = []  # noqa: RUF012

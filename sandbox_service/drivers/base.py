@@ -1,19 +1,25 @@
 """What the service asks of whatever runs its containers. tests/driver_contract checks it."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from typing import Protocol, TypeVar
 
 from sandbox_service.guest import layout
+from sandbox_service.settings import MIB
 from sandbox_service.transport.channel import Receiver
 from workcell._server.workdir import workdir_of
 from workcell.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from workcell.sandbox import v1 as pb
 
 # The parts of a spec that are up to a driver. The guest and the egress gate see to the others.
-FEATURES = frozenset({"memory_bytes", "cpus", "processes", "run_as_root", "writable_root"})
+FEATURES = frozenset(
+    {"memory_bytes", "cpus", "processes", "run_as_root", "writable_root", "packages", "toolchains"}
+)
+# A name may go into the path of a URL, where `..` or `?` would reach another part of the engine.
+IMAGE_NAME = re.compile(r"(?!.*\.\.)[a-zA-Z0-9][a-zA-Z0-9_.:/@-]{0,511}")
 
 RETRY_SECONDS = 1
 # How long a caller waits for a container to go.
@@ -40,12 +46,13 @@ class Capabilities:
     enforced: Set[str]
     cpus: float
     memory_bytes: int
+    cure: str = ""  # For a spec that asks for another feature.
 
     def check(self, spec: pb.SandboxSpec) -> None:
         asked = {field.name for field, _ in (*spec.ListFields(), *spec.limits.ListFields())}
         if lacking := asked & (FEATURES - self.enforced):
-            message = f"This service's driver can't enforce {', '.join(sorted(lacking))}."
-            raise InvalidArgumentError("SANDBOX_REFUSED", message)
+            message = f"This service's driver has no {', '.join(sorted(lacking))}. {self.cure}"
+            raise InvalidArgumentError("SANDBOX_REFUSED", message.strip())
         if spec.limits.cpus > self.cpus:
             message = f"limits.cpus is above the {self.cpus:g} CPUs of the host. Ask for fewer."
             raise InvalidArgumentError("SANDBOX_REFUSED", message)
@@ -115,7 +122,8 @@ class Driver(Protocol):
         """Runs the guest with no network, connected from its first byte. Checks the spec first.
 
         With a layer, it starts with those files, or FILES_LOST is raised. A sandbox's files stay
-        until `remove`, whatever happens to its guest, the engine or the machine.
+        until `remove`, whatever happens to its guest or the engine. Those of one that runs on
+        another machine may be lost with that machine, and it is then no longer stored.
         """
 
     async def stop(self, sandbox_id: str) -> None:
@@ -175,6 +183,11 @@ def writable_folders(image: ImageInfo, spec: pb.SandboxSpec, home: str) -> set[s
     """Those that are stored apart from the root file system."""
     homes = [] if spec.writable_root else [home]
     return {workdir_of(spec), *layout.WRITABLE, *homes, *image.volumes}
+
+
+def shared_memory_bytes(memory_bytes: int) -> int:
+    """/dev/shm counts as memory, and no kill frees it, so it must leave the guest room."""
+    return max(memory_bytes // 8, memory_bytes // 2 - 128 * MIB)
 
 
 def engine_down() -> UnavailableError:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from typing import NamedTuple
+
+from .layout import HOME
 
 FILES = ("/etc/passwd", "/etc/group")
 MAX_FILE_BYTES = 1 << 20
@@ -16,6 +20,29 @@ class Account(NamedTuple):
     gid: int
     home: str
     groups: tuple[int, ...] = ()
+
+
+# It stands in for an image's user who is root, or has no name.
+SANDBOX_USER = Account("sandbox", 1000, 1000, HOME)
+
+
+def read_file(path: str) -> str:
+    """A command may have put a pipe there, which must not block the guest."""
+    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+        size = min(os.fstat(file.fileno()).st_size, MAX_FILE_BYTES)
+        return (file.read(size) or b"").replace(b"\0", b"").decode(errors="replace")
+    return ""
+
+
+def with_account(passwd: str, group: str, user: Account, *, is_new: bool) -> tuple[str, str]:
+    """git, ssh and many libraries fail for a user that has no name, and Java ignores HOME."""
+    name, users, groups = user.name or "root", passwd.splitlines(), group.splitlines()
+    if is_new:
+        users = [f"{name}:x:{user.uid}:{user.gid}::{user.home}:/bin/sh", *_without(user.uid, users)]
+        groups = [f"{name}:x:{user.gid}:", *_without(user.gid, groups)]
+    entries = (line.split(":") for line in users)
+    users = [":".join([*e[:5], user.home, *e[6:]] if e[0] == name else e) for e in entries]
+    return "\n".join([*users, ""]), "\n".join([*groups, ""])
 
 
 def find_account(user: str, passwd: str, group: str) -> Account | None:
@@ -35,6 +62,10 @@ def find_account(user: str, passwd: str, group: str) -> Account | None:
         return account
     gid = entry[2] if (entry := _named(group_name, groups)) else group_name
     return account._replace(gid=int(gid), groups=()) if _is_id(gid) else None
+
+
+def _without(number: int, lines: list[str]) -> list[str]:
+    return [line for line in lines if line.split(":")[2:3] != [str(number)]]
 
 
 def _entries(text: str, least_fields: int) -> list[list[str]]:

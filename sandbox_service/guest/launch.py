@@ -6,7 +6,6 @@ import errno
 import io
 import os
 from collections.abc import Callable
-from contextlib import suppress
 
 from . import frames, kernel
 from .frames import TYPE_CHECKING, RpcError
@@ -142,16 +141,9 @@ def _enter(cwd: str) -> str:
 
 
 def _account_of(user: str) -> Account:
-    from .accounts import FILES, MAX_FILE_BYTES, find_account
+    from .accounts import FILES, find_account, read_file
 
-    def read(path: str) -> str:
-        """A command may have put a pipe there, which must not block the guest."""
-        with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
-            size = min(os.fstat(file.fileno()).st_size, MAX_FILE_BYTES)
-            return (file.read(size) or b"").replace(b"\0", b"").decode(errors="replace")
-        return ""
-
-    if account := find_account(user, *map(read, FILES)):
+    if account := find_account(user, *map(read_file, FILES)):
         return account
     message = f"The sandbox has no user or group {user!r}. Add it, or give a number."
     raise RpcError("INVALID_ARGUMENT", "BAD_USER", message)

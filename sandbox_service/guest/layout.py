@@ -20,6 +20,15 @@ NOT_CHECKPOINTED = (EXPIRED_MARK, LEDGER, FOLDER_STATUS, TRACKED)
 # Each is a volume on the engine's disk, as the workspace is: a tmpfs would count as memory.
 WRITABLE = (HOME, "/tmp", STATE)
 TOOLCHAINS = "/opt/workcell/toolchains"
+# A login shell's /etc/profile replaces the PATH.
+PROFILE = "/etc/profile.d/00-workcell.sh"
+PROFILE_TEXT = f"""[ ! -d {TOOLCHAINS}/bin ] || PATH={TOOLCHAINS}/bin:$PATH
+PATH=$HOME/.local/bin:$PATH
+"""
+# Each start copies the image's home into a volume, where it counts towards the disk limit.
+MAX_COPIED_HOME_BYTES = 128 << 20
+# Programs must be able to write to these, so an empty one is better than a link to the image's.
+HOME_CACHES = (".cache", ".npm")
 # Starts the name of whatever is still being written. Snapshots skip it.
 DRAFT_PREFIX = ".workcell-draft-"
 
@@ -30,6 +39,7 @@ TOOLBOX = f"{TOOLBOX_MOUNT}/ready"
 PROXY_PORT = 61928
 KERNEL_SERVER_PORT = 61929
 RELAY_PORT = 61930
+KEEPER_PORT = 61931
 
 # On gVisor, forks fail this far past the process limit, so that the guest can see it was passed.
 SPARE_PROCESSES = 64

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -40,6 +40,8 @@ _GLIBC_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 
 class Guest:
     def __init__(self, loop: Loop) -> None:
+        # Told whether its files outlast its expiry, and how far off that can be.
+        self.on_terms: Callable[[bool, float], object] = lambda *_: None
         self._loop = loop
         self._processes = Processes(loop)
         self._freezer = Freezer(loop, self._processes)
@@ -103,6 +105,7 @@ class Guest:
                 kept_until = self._last_used + request.get("keep_alive", 0)
                 self._kept_until = max(self._kept_until, kept_until)
                 self._keeps_files = request.get("keeps_files", self._keeps_files)
+                self.on_terms(self._keeps_files, self._seconds_left())
             case "usage":
                 self._monitor.disk_share = request["disk_share"]
                 return self._monitor.usage()
@@ -178,6 +181,7 @@ class Guest:
         self._record, self._ttl = request["record"], request["ttl"]
         self._keeps_files = request.get("keeps_files", False)
         self._expire()
+        self.on_terms(self._keeps_files, self._seconds_left())
         self._monitor.disk_share = request["disk_share"]
         return {"has_room": self._monitor.has_room()}
 
@@ -247,10 +251,14 @@ def _flaw_of_image(*, is_new: bool) -> str | None:
     return None
 
 
-def main(key_hash: str | None = None) -> None:
+def main(key_hash: str | None = None, has_keeper: bool = False) -> None:
     loop = Loop()
     guest = Guest(loop)
     kernel.protect_guest()
+    if has_keeper:
+        from .lifeline import Lifeline
+
+        guest.on_terms = Lifeline(loop).report
     channel = Channel(loop, guest.dispatch)
     if key_hash:
         kernel.drop_relay_capability()

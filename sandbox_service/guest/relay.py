@@ -22,9 +22,6 @@ ADMITTED = b"+"
 _ADMISSION_SECONDS = 30
 _ATTEMPT_SECONDS = 5
 _RETRY_SECONDS = 0.01
-# How long a sidecar waits for the guest's container to start, which includes pulling its image.
-_GUEST_START_SECONDS = 900
-_WATCH_SECONDS = 0.5
 
 
 def main() -> None:
@@ -40,23 +37,6 @@ def main() -> None:
                     return
                 while data:  # Blocking is safe, as the guest and the service both always read.
                     data = data[os.write(targets[source], data) :]
-
-
-def wait_for_guest() -> None:
-    """The first process of a container that is only there to run relays. It ends with the guest."""
-    deadline = time.monotonic() + _GUEST_START_SECONDS
-    while True:
-        try:
-            with socket.socket() as connection:
-                connection.connect(ADDRESS)
-                deadline = 0
-                connection.recv(1)
-        except ConnectionRefusedError:
-            if time.monotonic() > deadline:
-                return
-        except (ConnectionError, TimeoutError):  # A command is flooding the port.
-            pass
-        time.sleep(_WATCH_SECONDS)
 
 
 def _connect(key: bytes) -> socket.socket:

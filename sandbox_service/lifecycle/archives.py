@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 from sandbox_service import messages
 from sandbox_service.drivers.base import NoRoomError, files_lost
+from sandbox_service.durable_files import private
 from sandbox_service.guest import frames
-from sandbox_service.lifecycle.durable_files import private
 from sandbox_service.lifecycle.sandbox import LiveSandbox
 
 READ_BYTES = 1 << 20

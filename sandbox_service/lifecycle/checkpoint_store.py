@@ -21,7 +21,7 @@ from typing import BinaryIO, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from sandbox_service.lifecycle.durable_files import (
+from sandbox_service.durable_files import (
     DRAFT_SUFFIX,
     private,
     rename_durably,

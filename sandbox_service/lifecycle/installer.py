@@ -59,6 +59,7 @@ class Installer:
         self._clock = count(1)
 
     async def image_for(self, spec: pb.SandboxSpec, tenant: str) -> ImageInfo:
+        self._driver.capabilities.check(spec)
         image = await self._driver.resolve_image(spec.image)
         needed: set[str] = set()
         for recipe in recipes_for(spec, self._settings.conda_channel):

@@ -8,9 +8,9 @@ from cryptography.fernet import InvalidToken
 from pydantic import BaseModel
 
 from sandbox_service.drivers.base import ImageInfo
+from sandbox_service.durable_files import DRAFT_SUFFIX, remove_durably, write_durably
 from sandbox_service.instance import Instance
 from sandbox_service.lifecycle.claims import cipher
-from sandbox_service.lifecycle.durable_files import DRAFT_SUFFIX, remove_durably, write_durably
 from workcell._server.logs import log
 from workcell.errors import ResourceExhaustedError
 

@@ -12,18 +12,16 @@ from sandbox_service.guest.relay import KEY_BYTES
 
 _PYTHON = [*layout.tool("python3"), "-I", "-S", "-X", "utf8", "-c"]
 RELAY_COMMAND = [*_PYTHON, "from guest.relay import main; main()"]
-# For a container that shares the sandbox's loopback, and is only there to run relays.
-SIDECAR_COMMAND = [*_PYTHON, "from guest.relay import wait_for_guest; wait_for_guest()"]
 
 
 def new_key() -> str:
     return secrets.token_hex(KEY_BYTES // 2)
 
 
-def guest_command(key: str | None) -> list[str]:
+def guest_command(key: str | None, *, has_keeper: bool = False) -> list[str]:
     """With a key, the guest admits relays, and outlives the end of its standard input."""
     key_hash = key and hashlib.sha256(greeting(key)).hexdigest()
-    return [*_PYTHON, f"from guest.main import main; main({key_hash!r})"]
+    return [*_PYTHON, f"from guest.main import main; main({key_hash!r}, {has_keeper})"]
 
 
 def greeting(key: str) -> bytes:

@@ -3,8 +3,11 @@
 The contract suite (`pytest -m contract`) goes past the service only through `PLATFORM`.
 """
 
+import json
 import os
+import subprocess
 from contextlib import closing, suppress
+from pathlib import Path
 
 import docker
 import pytest
@@ -61,7 +64,50 @@ class DockerPlatform:
         return {"label": f"workcell.data-dir={os.path.realpath(data_dir)}"}
 
 
-PLATFORM = {"docker": DockerPlatform}[DRIVER]()
+class KubernetesPlatform:
+    """The cluster that KUBECONFIG names, with kubectl on the PATH."""
+
+    features = frozenset({"memory_bytes", "cpus", "processes"})
+
+    def __init__(self, namespace=None):
+        self.namespace = namespace or VARIABLES["WORKCELL_KUBERNETES_NAMESPACE"]
+
+    def new_driver(self, instance, settings):
+        from sandbox_service.drivers.kubernetes.driver import KubernetesDriver
+
+        return KubernetesDriver(instance, settings)
+
+    def kubectl(self, *arguments, **options):
+        command = ["kubectl", "--namespace", self.namespace, *arguments]
+        return subprocess.check_output(command, text=True, **options)
+
+    def pods(self, data_dir):
+        """Those of its sandboxes."""
+        found = self.kubectl("get", "pods", "-l", "workcell.dev/sandbox", "-o", "json")
+        return [
+            pod
+            for pod in json.loads(found)["items"]
+            if pod["metadata"]["annotations"]["workcell.dev/data-dir"] == os.path.realpath(data_dir)
+            and pod["metadata"].get("deletionGracePeriodSeconds") != 0
+        ]
+
+    def containers(self, data_dir):
+        pods = self.pods(data_dir)
+        return [pod["metadata"]["name"] for pod in pods if pod["status"]["phase"] != "Succeeded"]
+
+    def storage(self, data_dir):
+        return [path.name for path in Path(data_dir).glob("*/paused/*")]
+
+    def remove_container(self, sandbox_id):
+        selector = f"workcell.dev/sandbox={sandbox_id}"
+        self.kubectl("delete", "pods,jobs", "-l", selector, "--force", "--ignore-not-found")
+
+    def clear(self, data_dir):
+        for pod in self.pods(data_dir):
+            self.remove_container(pod["metadata"]["labels"]["workcell.dev/sandbox"])
+
+
+PLATFORM = {"docker": DockerPlatform, "kubernetes": KubernetesPlatform}[DRIVER]()
 
 
 def needs(*features):

@@ -23,26 +23,16 @@ from sandbox_service.drivers.docker import overlays
 from sandbox_service.drivers.docker.engine import SANDBOX_LABEL, Engine
 from sandbox_service.drivers.docker.private_files import is_credential, is_open, readable
 from sandbox_service.guest import accounts, layout
-from sandbox_service.guest.accounts import Account
-from sandbox_service.settings import MIB
+from sandbox_service.guest.accounts import SANDBOX_USER, Account
 from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 from workcell.errors import InvalidArgumentError
 
 # Raise it when the layer changes, so that no older derived image is taken for a current one.
 VERSION = 7
-USER_ID = 1000
+USER_ID = SANDBOX_USER.uid
 USER_LABEL, UID_LABEL, HOME_LABEL = "workcell.user", "workcell.uid", "workcell.home"
 OWN_WORKDIR_LABEL = "workcell.own-workdir"
-# Each start copies the home into a volume, where it counts towards the disk limit.
-MAX_COPIED_HOME_BYTES = 128 * MIB
-# Programs must be able to write to these, so an empty one is better than a link to the image's.
-_CACHES = (".cache", ".npm")
 _VAR_TMP = "/var/tmp"
-_SANDBOX_USER = Account("sandbox", USER_ID, USER_ID, layout.HOME)
-# A login shell's /etc/profile replaces the PATH.
-_PROFILE = f"""[ ! -d {layout.TOOLCHAINS}/bin ] || PATH={layout.TOOLCHAINS}/bin:$PATH
-PATH=$HOME/.local/bin:$PATH
-"""
 
 
 class Variant(NamedTuple):
@@ -112,7 +102,7 @@ class _Layer:
         asked = "0" if variant.run_as_root else image.user or "0"
         self._owner = owner = accounts.find_account(asked, self._passwd, self._group)
         is_usable = owner and (variant.run_as_root or (owner.name and owner.uid))
-        self._user = owner if owner and is_usable else _SANDBOX_USER
+        self._user = owner if owner and is_usable else SANDBOX_USER
         # With no group in it, the engine adds those that the user is a member of.
         self._docker_user = asked if is_usable else f"{USER_ID}:{USER_ID}"
 
@@ -127,7 +117,7 @@ class _Layer:
             self._add_folder(path, 0o1777 if path == "/tmp" else 0o755)
         self._link_var_tmp(home)
         self._add_account(home)
-        self._add_text("/etc/profile.d/00-workcell.sh", _PROFILE)
+        self._add_text(layout.PROFILE, layout.PROFILE_TEXT)
         if not self._variant.writable_root:
             self._add_skeleton({workdir, home, *layout.WRITABLE, *self._image.volumes})
         return {
@@ -216,7 +206,7 @@ class _Layer:
             if not (members and members[0].isdir() and members[0].uid == owner.uid):
                 return layout.HOME
             is_own = self._user is owner
-            fits = self._variant.writable_root or _size(members) <= MAX_COPIED_HOME_BYTES
+            fits = self._variant.writable_root or _size(members) <= layout.MAX_COPIED_HOME_BYTES
             if is_own and fits and not is_within(home, self._variant.workdir):
                 return home
             if not is_own and not is_open(members[0]):  # Its profile and PATH name files in there.
@@ -231,13 +221,13 @@ class _Layer:
         entries = defaultdict(list)
         for member in members:
             entries[member.name.split("/")[1]].append(member)
-        room = MAX_COPIED_HOME_BYTES
+        room = layout.MAX_COPIED_HOME_BYTES
         for name, entry in sorted(entries.items(), key=lambda item: _size(item[1])):
             is_copied = _size(entry) <= room and not is_within(
                 self._variant.workdir, f"{home}/{name}"
             )
             room -= _size(entry) * is_copied
-            if not is_copied and name in _CACHES:
+            if not is_copied and name in layout.HOME_CACHES:
                 continue
             for member in entry if is_copied else entry[:1]:
                 path = member.name.partition("/")[2]
@@ -249,20 +239,11 @@ class _Layer:
                     self._archive.addfile(link)
 
     def _add_account(self, home: str) -> None:
-        """git, ssh and many libraries fail for a user that has no name, and Java ignores HOME."""
-        user = self._user
-        name = user.name or "root"
-        passwd, group = self._passwd.splitlines(), self._group.splitlines()
-        if user is _SANDBOX_USER or not user.name:
-            passwd = [
-                f"{name}:x:{user.uid}:{user.gid}::{home}:/bin/sh",
-                *_without(user.uid, passwd),
-            ]
-            group = [f"{name}:x:{user.gid}:", *_without(user.gid, group)]
-        entries = (line.split(":") for line in passwd)
-        passwd = [":".join([*e[:5], home, *e[6:]] if e[0] == name else e) for e in entries]
-        for path, lines in zip(accounts.FILES, (passwd, group), strict=True):
-            self._add_text(path, "\n".join([*lines, ""]))
+        is_new = self._user is SANDBOX_USER or not self._user.name
+        user = self._user._replace(home=home)
+        texts = accounts.with_account(self._passwd, self._group, user, is_new=is_new)
+        for path, text in zip(accounts.FILES, texts, strict=True):
+            self._add_text(path, text)
 
     def _add_copy(
         self,
@@ -318,7 +299,3 @@ class _Layer:
 
 def _size(members: list[tarfile.TarInfo]) -> int:
     return sum(max(member.size, 4096) for member in members)
-
-
-def _without(number: int, lines: list[str]) -> list[str]:
-    return [line for line in lines if line.split(":")[2:3] != [str(number)]]

@@ -19,6 +19,7 @@ from sandbox_service.drivers.base import (
     R,
     engine_down,
     files_lost,
+    shared_memory_bytes,
     writable_folders,
 )
 from sandbox_service.drivers.docker import podman
@@ -44,7 +45,7 @@ from sandbox_service.drivers.runtimes import host_limits
 from sandbox_service.egress.rules import Network
 from sandbox_service.guest import layout
 from sandbox_service.instance import Instance, is_abandoned
-from sandbox_service.settings import MIB, SandboxSettings
+from sandbox_service.settings import SandboxSettings
 from sandbox_service.transport import relay
 from sandbox_service.transport.channel import Receiver
 from workcell._server.workdir import workdir_of
@@ -88,11 +89,6 @@ def can_skip_networking(engine: dict[str, Any], runtime: str | None) -> bool:
         and engine["OperatingSystem"] != "Docker Desktop"
         and not _has_user_namespace(engine)
     )
-
-
-def _shared_memory_bytes(memory_bytes: int) -> int:
-    """/dev/shm counts as memory, and no kill frees it, so it must leave the guest room."""
-    return max(memory_bytes // 8, memory_bytes // 2 - 128 * MIB)
 
 
 def _refusal(image: ImageInfo, error: APIError) -> WorkcellError:
@@ -410,7 +406,7 @@ class DockerDriver(Driver):
             mounts=mounts,
             mem_limit=on_host.memory_bytes,
             memswap_limit=on_host.memory_bytes,
-            shm_size=_shared_memory_bytes(limits.memory_bytes),
+            shm_size=shared_memory_bytes(limits.memory_bytes),
             sysctls=kernel_parameters(self._engine.info),
             nano_cpus=int(limits.cpus * 1e9),
             pids_limit=on_host.processes,

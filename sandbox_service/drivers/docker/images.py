@@ -5,7 +5,6 @@ import hashlib
 import io
 import os
 import posixpath
-import re
 import ssl
 import sys
 import tempfile
@@ -22,7 +21,7 @@ import filelock
 from docker.credentials import StoreError
 from docker.errors import APIError, DockerException
 
-from sandbox_service.drivers.base import ImageInfo
+from sandbox_service.drivers.base import IMAGE_NAME, ImageInfo
 from sandbox_service.drivers.docker import deriving
 from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.settings import SandboxSettings
@@ -34,8 +33,6 @@ from workcell.errors import FailedPreconditionError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
 
 DERIVED_REPOSITORY = "workcell/derived"
-# The name goes into the path of a URL, where `..` or `?` would reach another part of the engine.
-_IMAGE_NAME = re.compile(r"(?!.*\.\.)[a-zA-Z0-9][a-zA-Z0-9_.:/@-]{0,511}")
 
 _SOURCE_NAMES = ("Dockerfile", "install_toolchains.py")
 # For a build that prints nothing, and for the wait on another process's build.
@@ -78,7 +75,7 @@ class Images:
 
     async def find(self, name: str) -> ImageInfo:
         """Pulls the image if the engine lacks it."""
-        if not _IMAGE_NAME.fullmatch(name):
+        if not IMAGE_NAME.fullmatch(name):
             raise _unknown_image(repr(name[:100]), "that is not an image's name")
         inspect = self._engine.api.inspect_image
         try:

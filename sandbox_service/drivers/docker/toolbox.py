@@ -2,26 +2,23 @@
 
 import asyncio
 import hashlib
-from pathlib import Path
 from typing import NamedTuple
 
 from docker.errors import APIError
 from docker.types import Mount
 
-from sandbox_service import guest
 from sandbox_service.drivers.base import ImageInfo
 from sandbox_service.drivers.docker.engine import Engine, explain
 from sandbox_service.drivers.docker.images import Images
 from sandbox_service.drivers.docker.volumes import anonymous_volumes
+from sandbox_service.drivers.toolbox import SOURCE, pack_sources
 from sandbox_service.guest import layout
-from workcell._server.archives import tar_of
 from workcell._server.logs import log
 from workcell.errors import FailedPreconditionError
 
 TOOLBOX_LABEL = "workcell.toolbox"
 TOOLBOX_PREFIX = "workcell-toolbox-"
 FILL_TIMEOUT_SECONDS = 600
-_SOURCE = "/workcell-source"
 
 
 class ToolboxVolume(NamedTuple):
@@ -40,7 +37,7 @@ class Toolbox:
         self._engine = engine
         self._images = images
         self._image_name = image_name
-        self._sources = _pack_sources()
+        self._sources = pack_sources()
         self._lock = asyncio.Lock()
         self._volume: ToolboxVolume | None = None
 
@@ -69,8 +66,8 @@ class Toolbox:
         async with engine.helper(
             image.id,
             {"mounts": [mount, *anonymous_volumes(image.volumes, engine.labels)]},
-            entrypoint=["python3", "-I", f"{_SOURCE}/fill_toolbox.py"],
-            command=[f"{_SOURCE}/guest", layout.TOOLBOX],
+            entrypoint=["python3", "-I", f"{SOURCE}/fill_toolbox.py"],
+            command=[f"{SOURCE}/guest", layout.TOOLBOX],
             user="0:0",
         ) as helper:
             try:
@@ -86,11 +83,3 @@ class Toolbox:
             f"Can't take the sandbox's tools from the image {image.name}: {cause}. Set "
             "WORKCELL_TOOLBOX_IMAGE to one with Python 3.11 or newer, git and ripgrep.",
         )
-
-
-def _pack_sources() -> bytes:
-    """The same bytes for the same code, since they name the volume."""
-    filler, package = Path(__file__).with_name("fill_toolbox.py"), Path(guest.__file__).parents[1]
-    paths = {str(path.relative_to(package)): path for path in sorted(package.glob("guest/**/*.py"))}
-    paths[filler.name] = filler
-    return tar_of((f"{_SOURCE[1:]}/{name}", path.read_bytes()) for name, path in paths.items())

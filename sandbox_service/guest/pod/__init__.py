@@ -1,0 +1,1 @@
+"""The programs that run beside the guest in a Kubernetes pod."""
