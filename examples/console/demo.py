@@ -1,5 +1,6 @@
 """`make demo-console`: the console on a private instance, with example tasks in every state."""
 
+import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -7,8 +8,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from google.protobuf.json_format import ParseDict
+from history import add_history
 from tasks import ANY_OTHER_TASK, EXAMPLES, SCRIPTED, Example
 
+from agent_service.store.sqlite.database import DATABASE_FILE
 from workcell import Client
 from workcell._client.launcher import PrivateServices, private_services
 from workcell.agent import v1 as pb
@@ -26,7 +29,7 @@ FILES = {
     for path in PROJECT.rglob(pattern)
     if ".pytest_cache" not in path.parts
 }
-NOTICE = "This is a demo. The model is scripted, and its costs are made up. The sandboxes are real."
+NOTICE = "This is a demo: the model is scripted, and costs and past usage are made up."
 SETTINGS = {
     "WORKCELL_ENV_FILE": os.devnull,
     "WORKCELL_CONSOLE_NOTICE": NOTICE,
@@ -50,6 +53,8 @@ async def demo() -> AsyncIterator[Client]:
             for match, turns in ({example.goal: example.turns} | example.scripts).items():
                 model.script(match, turns + [SCRIPTED] * SPARE_TURNS)
         async with private_services(http=True) as services, services.client() as client:
+            data_folder = Path(services.agent_address.removeprefix("unix:")).parent
+            await asyncio.to_thread(add_history, data_folder / DATABASE_FILE)
             for example in EXAMPLES:
                 print(f"  {example.tenant:10}{example.goal}", file=sys.stderr)
                 await play(client, as_tenant(services, example.tenant), example)
@@ -86,7 +91,10 @@ async def add_sandboxes(client: Client, services: PrivateServices) -> None:
 
 
 async def main(stop: Stop) -> int:
-    print(f"{NOTICE}\nIt needs no key. Starting the example tasks:", file=sys.stderr)
+    print(
+        f"{NOTICE}\nIt needs no key, and the sandboxes are real. Starting the example tasks:",
+        file=sys.stderr,
+    )
     async with demo() as client:
         await show_links_until(stop, client, opens=True)
     return 0

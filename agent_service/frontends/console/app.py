@@ -12,8 +12,9 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agent_service.api.console import ConsoleApi
-from agent_service.frontends.console import sessions, task_list
+from agent_service.frontends.console import sessions
 from agent_service.frontends.console.middleware import STATIC, ConsoleMiddleware
+from agent_service.frontends.console.overview import models, queue, sandboxes, tasks, usage
 from agent_service.frontends.console.pages import ROOT, failure
 from agent_service.frontends.console.task import routes as task
 from agent_service.settings import HttpSettings
@@ -31,11 +32,11 @@ def with_console(
         routes=[
             Mount(STATIC, StaticFiles(packages=[(__package__, "static")])),
             *sessions.routes(gateway, console),
-            *task_list.ROUTES,
+            *(route for page in (tasks, sandboxes, usage, models, queue) for route in page.ROUTES),
             *task.ROUTES,
         ],
         middleware=[Middleware(ConsoleMiddleware, gateway=gateway)],
-        exception_handlers={HTTPException: _no_route},
+        exception_handlers={HTTPException: _no_route, NotFoundError: tasks.find_tenant},
     )
     app.router.redirect_slashes = False  # behind a proxy, it would name the wrong scheme
     app.state.settings = settings

@@ -13,6 +13,7 @@ from agent_service.frontends.http.middleware import Reply, peer_header, serve_un
 from agent_service.frontends.rpc import GatewayRpcClient
 from workcell._server import auth
 from workcell._server.gateway import Gateway
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.errors import PermissionDeniedError, WorkcellError
 
 STATIC = f"{ROOT}/static"
@@ -40,7 +41,10 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class ConsoleMiddleware:
-    """Leaves `caller`, `tenant` and `calls` in the request's state. It reads no body."""
+    """Leaves the signed-in `caller` and their `own_calls` in the request's state. It reads no body.
+
+    `tenant` and `calls` are the same, unless the operator names a tenant in the query.
+    """
 
     app: ASGIApp
     gateway: Gateway
@@ -77,8 +81,9 @@ class ConsoleMiddleware:
     async def _admit(self, request: Request) -> None:
         headers = peer_header(request) | {auth.SESSION: sessions.secret_of(request)}
         request.state.caller = caller = await self.gateway.identify(headers)
+        request.state.own_calls = GatewayRpcClient(self.gateway, headers)
         if tenant := request.query_params.get("tenant"):
-            headers[auth.TENANT_HEADER] = tenant
+            headers = headers | {TENANT_HEADER: tenant}
         request.state.tenant = auth.effective_caller(caller, headers).tenant
         request.state.calls = GatewayRpcClient(self.gateway, headers)
 

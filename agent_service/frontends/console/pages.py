@@ -37,6 +37,7 @@ async def render_text(request: Request, template: str, /, **context: Any) -> str
         "request": request,
         "user": caller,  # in a template, `caller` is Jinja's own
         "url": partial(url, request),
+        "same_page": partial(same_page, request),
         "notice": request.app.state.settings.console_notice,
     }
     return await offload(
@@ -54,6 +55,11 @@ def url(request: Request, path: str, /, **query: Any) -> str:
     query = {"tenant": request.query_params.get("tenant")} | query
     given = urlencode({name: value for name, value in query.items() if value}, doseq=True)
     return f"{path}?{given}" if given else path
+
+
+def same_page(request: Request, /, **changes: Any) -> str:
+    """With other filters, which start at the list's first page."""
+    return url(request, request.url.path, **{**request.query_params, "page": None, **changes})
 
 
 def redirect(location: str) -> Response:

@@ -1,0 +1,1 @@
+"""The pages about many things at once: tasks, sandboxes, usage, models and the queue."""
