@@ -14,6 +14,7 @@ from workcell._client.content import Input, in_memory, pieces_of
 from workcell._client.sandbox_connection import SandboxConnection
 from workcell.errors import (
     FailedPreconditionError,
+    InvalidArgumentError,
     NotFoundError,
     ResourceExhaustedError,
     UnavailableError,
@@ -91,6 +92,8 @@ class Process:
 
 
 def exec_request(command: Command, **fields: Any) -> pb.ExecRequest:
+    if not command:  # The service would take it for a request to attach.
+        raise InvalidArgumentError("BAD_COMMAND", "The command is empty. Give a script or argv.")
     fields["command" if isinstance(command, str) else "argv"] = command
     return build(pb.ExecRequest, **fields)
 

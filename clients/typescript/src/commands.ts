@@ -80,6 +80,11 @@ export class Process {
 }
 
 export function commandFields(command: Command): Init<pb.ExecRequest> {
+  // The service would take it for a request to attach.
+  if (command.length === 0) {
+    const message = "The command is empty. Give a script or argv.";
+    throw new WorkcellError("INVALID_ARGUMENT", "BAD_COMMAND", message);
+  }
   return typeof command === "string" ? { command } : { argv: command };
 }
 

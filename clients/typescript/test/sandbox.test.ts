@@ -286,6 +286,7 @@ test("a mistake is refused by the compiler, and again at run time", async () => 
   // @ts-expect-error: no such value
   await refused(client.sandboxes({ state: "PAUSED" }), /SANDBOX_STATE_PAUSED/);
   await refused(client.create({ limits: { processes: -1 } }), /processes is not valid/);
+  await assert.rejects(client.run(""), { reason: "BAD_COMMAND", message: /empty/ });
 });
 
 test("a wrong token, port or address is named", async (t) => {

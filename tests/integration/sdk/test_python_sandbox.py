@@ -313,3 +313,9 @@ with workcell.BlockingSandboxClient(sys.argv[1]):
 async def test_a_blank_id_is_as_good_as_none(sandbox, blank):
     replies = [each async for each in sandbox.stream("true", exec_id=blank, background=True)]
     assert replies[0].HasField("started")
+
+
+@pytest.mark.parametrize("command", ["", []])
+async def test_an_empty_command_is_named(sandbox, command):
+    with pytest.raises(errors.InvalidArgumentError, match="command is empty"):
+        await sandbox.run(command)
