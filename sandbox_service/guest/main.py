@@ -14,6 +14,7 @@ from .channel import Channel, Stream
 from .commands import Commands
 from .frames import TYPE_CHECKING, VERSION, RpcError
 from .freezer import Freezer
+from .history import History
 from .launch import find_shell
 from .layout import EXPIRED_MARK, IMAGE_MARK, STATE, TOOLCHAINS, WORKSPACE
 from .ledger import Ledger
@@ -139,15 +140,9 @@ class Guest:
         self._folders = request["folders"]
         self._disk_bytes: int = request["disk_bytes"]
         self._monitor = Monitor(self._loop, self._processes, request, self._start_time)
-        ended_by = request.get("ended_by", "KILLED")
+        history = History(self._ledger, self._processes.new_tag, request.get("ended_by", "KILLED"))
         self._commands = Commands(
-            self._loop,
-            self._processes,
-            self._monitor,
-            self._ledger,
-            shell,
-            self._note_use,
-            ended_by,
+            self._loop, self._processes, self._monitor, history, shell, self._note_use
         )
         self._commands.env = request["env"]
         return {"version": VERSION, "start_time": self._start_time, "is_gvisor": gvisor.IS_GVISOR}
