@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from .gvisor import IS_GVISOR
 from .layout import WORKSPACE
 
 # The least that a name is charged, so that empty files can't use up the host's inodes.
@@ -108,8 +109,9 @@ class DiskMeter:
             since = self._start_time if folder == "/" else 0
             yield from _charges(folder, since, seen, self._unread)
         devices = {os.stat(folder).st_dev for folder in self._folders}
-        for info in _open_files():
-            yield _charge(info, seen) if info.st_nlink == 0 and info.st_dev in devices else 0
+        for info, is_deleted in _open_files():
+            is_own = is_deleted and info.st_dev in devices
+            yield _charge(info, seen, may_repeat=True) if is_own else 0
 
 
 def total(folders: list[str]) -> int:
@@ -128,8 +130,8 @@ def _outermost(folders: list[str]) -> list[str]:
     ]
 
 
-def _charge(info: os.stat_result, seen: set[tuple[int, int]]) -> int:
-    if info.st_nlink != 1 and not stat.S_ISDIR(info.st_mode):
+def _charge(info: os.stat_result, seen: set[tuple[int, int]], may_repeat: bool = False) -> int:
+    if (may_repeat or info.st_nlink != 1) and not stat.S_ISDIR(info.st_mode):
         if (info.st_dev, info.st_ino) in seen:
             return 0
         seen.add((info.st_dev, info.st_ino))
@@ -181,11 +183,14 @@ def _opened(path: str, start: int | None) -> Iterator[int]:
         os.close(folder)
 
 
-def _open_files() -> Iterator[os.stat_result]:
+def _open_files() -> Iterator[tuple[os.stat_result, bool]]:
+    """With whether each has been deleted, after which gVisor still counts its last link."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         if int(pid) == os.getpid():  # The guest's spools have a bound of their own.
             continue
         with suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
-                    yield os.stat(f"/proc/{pid}/fd/{fd}")
+                    info = os.stat(link := f"/proc/{pid}/fd/{fd}")
+                    is_marked = IS_GVISOR and os.readlink(link).endswith(" (deleted)")
+                    yield info, is_marked or info.st_nlink == 0

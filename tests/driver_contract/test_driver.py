@@ -87,7 +87,7 @@ async def test_a_sandbox_is_confined_to_its_spec(driver):
     _, channel = await start(driver, limits={"memory_bytes": 64 * MIB, "processes": 16})
     assert (await run(channel, "id -u"))[0] == b"1000\n"
     assert (await run(channel, "tail -n +2 /proc/net/route"))[0] == b""
-    assert b"Read-only" in (await run(channel, "touch /file"))[0]
+    assert (await run(channel, "grep -c '^[^ ]* / [^ ]* ro[, ]' /proc/mounts"))[0] == b"1\n"
     assert (await run(channel, f"touch file {'/file '.join(layout.WRITABLE)}/file"))[0] == b""
     for command, reason in [
         ("dd if=/dev/zero of=/dev/null bs=200M count=1", "OUT_OF_MEMORY"),

@@ -119,6 +119,12 @@ async def has_stopped(box, pattern):
     return not await is_running(box, pattern)
 
 
+async def is_alone(box):
+    """Whether a command finds only itself, and the guest and its relay, which have no parent."""
+    script = 'for p in /proc/[0-9]*; do read _ _ _ parent _ <$p/stat; echo "$parent"; done'
+    return [parent for parent in (await box.run(script)).stdout.split() if parent != b"0"] == [b"1"]
+
+
 def containers_of(service):
     """Asks the engine, past the service."""
     label = f"workcell.data-dir={service.data_dir.resolve()}"

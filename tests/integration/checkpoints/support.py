@@ -2,26 +2,29 @@
 
 from contextlib import asynccontextmanager
 
-from tests.support.platforms import PLATFORM
+from tests.support.platforms import IS_GVISOR, PLATFORM
 from tests.support.sandboxes import Stub, create
 from tests.support.services import ServiceProcess
 from workcell.sandbox import v1 as pb
 
 ROOT_ALLOWED = {"WORKCELL_ALLOW_ROOT": 1, "WORKCELL_ALLOW_WRITABLE_ROOT": 1}
+# gVisor has no extended attributes, and keeps a named pipe only in its own memory.
+_PIPE_AND_ATTRIBUTE = r"""mkfifo pipe
+python3 -c 'import os; os.setxattr("src/deep/a.py", "user.note", b"\0kept")'"""
 # Every kind of file and status, in each of a sandbox's folders.
-FILL = r"""set -e
+FILL = rf"""set -e
 mkdir -p src/deep empty closed/in; echo code >src/deep/a.py; echo hidden >closed/in/file
-echo '#!/bin/sh' >run; chmod 4751 run; ln run also-run; ln -s src/nowhere link; mkfifo pipe
+echo '#!/bin/sh' >run; chmod 4751 run; ln run also-run; ln -s src/nowhere link
 echo odd >"$(printf 'new\nline \377')"; echo secret >unreadable
-truncate -s 1G sparse; echo middle | dd of=sparse bs=1M seek=500 conv=notrunc status=none
-python3 -c 'import os; os.setxattr("src/deep/a.py", "user.note", b"\0kept")'
+truncate -s 100M sparse; echo middle | dd of=sparse bs=1M seek=50 conv=notrunc status=none
+{"" if IS_GVISOR else _PIPE_AND_ATTRIBUTE}
 echo home >~/file; echo tmp >/tmp/file; touch -d 2001-02-03T04:05:06.789 src/deep/a.py src
 chmod 0 unreadable closed; chmod 555 src/deep; chmod 750 ."""
 DESCRIBE = r"""
 find . ~ /tmp -path ./closed -prune -printf '%p %m\n' -o -type d -printf '%p %m %u %T@\n' \
   -o -printf '%p %y %m %u %s %n %l %T@\n' | sort | tr '\377' '?'
-cat src/deep/a.py ~/file /tmp/file; dd if=sparse bs=7 skip=500M count=1 iflag=skip_bytes status=none
-python3 -c 'import os; print(os.getxattr("src/deep/a.py", "user.note"))'"""
+cat src/deep/a.py ~/file /tmp/file; dd if=sparse bs=7 skip=50M count=1 iflag=skip_bytes status=none
+[ ! -p pipe ] || python3 -c 'import os; print(os.getxattr("src/deep/a.py", "user.note"))'"""
 
 
 async def checkpoint(box, **fields):

@@ -14,7 +14,7 @@ from tests.integration.checkpoints.support import (
     pause,
     resume,
 )
-from tests.support.platforms import PLATFORM, needs
+from tests.support.platforms import IS_GVISOR, PLATFORM, needs
 from tests.support.sandboxes import MIB, create, refused
 from tests.support.services import BUSYBOX_IMAGE, eventually
 from tests.support.workspace import Workspace
@@ -87,7 +87,8 @@ async def test_snapshots_and_tracking_work_in_a_fork(either):
         await stub.TrackFiles(pb.TrackFilesRequest(sandbox_id=origin.id))
         made = await checkpoint(origin)
         use = await stub.ListFileUse(pb.ListFileUseRequest(sandbox_id=origin.id))
-        assert {*use.read_paths} <= {b"link"}, "only a link can't be read without a trace"
+        if not IS_GVISOR:  # It ignores O_NOATIME, which only ever adds paths.
+            assert {*use.read_paths} <= {b"link"}, "only a link can't be read without a trace"
     async with await fork(stub, made) as box:
         await stub.TrackFiles(pb.TrackFilesRequest(sandbox_id=box.id))
         await box.output(READ_IN_EVERY_WAY, exec_id="once", epoch=1)

@@ -7,10 +7,12 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.sandboxes import MIB, collect, create, is_running, resident_bytes
+from sandbox_service.guest import layout
+from tests.support.sandboxes import MIB, collect, create, is_alone, is_running, resident_bytes
 from tests.support.services import DEBIAN_IMAGE, eventually
 
 pytestmark = pytest.mark.contract
+LISTENING = "0A"
 SHORT = timedelta(seconds=0.3)
 
 
@@ -65,15 +67,13 @@ async def test_orphans_are_reaped(stub, image):
     async with await create(stub, image=image, limits={"processes": 128}) as box:
         batch = "for j in $(seq 25); do (true &); done; sleep 0.02"
         assert (await box.run(f"for i in $(seq 20); do {batch}; done")).stderr == b""
-
-        async def only_guest_and_shell():
-            return await box.output("set -- /proc/[0-9]*; echo $#") == "2\n"
-
-        await eventually(only_guest_and_shell)
+        await eventually(lambda: is_alone(box))
 
 
 async def test_cleaning_up_does_not_kill_the_runtime(box):
-    assert await box.output("cat /proc/net/tcp | wc -l") == "1\n"  # It listens on no port.
+    sockets = [line.split() for line in (await box.output("cat /proc/net/tcp")).splitlines()]
+    ports = {int(fields[1][-4:], 16) for fields in sockets if fields[3] == LISTENING}
+    assert ports <= {layout.RELAY_PORT}
     await box.run("for s in INT TERM HUP QUIT SEGV STOP KILL; do kill -$s 1; done; kill -9 -1")
     assert await box.output("echo ok") == "ok\n"
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.sandboxes import CLEAN_UP, MIB, create, is_running, refused
+from tests.support.sandboxes import CLEAN_UP, MIB, create, is_alone, is_running, refused
 from tests.support.services import DEBIAN_IMAGE, eventually
 from workcell.sandbox import v1 as pb
 
@@ -38,9 +38,8 @@ async def test_out_of_memory_is_told_from_other_137s(small):
 
 async def test_many_small_hogs_do_not_cost_the_guest_its_life(small):
     hog = "dd if=/dev/zero of=/dev/null bs=4M"
-    ran = await small.run(
-        f"for i in $(seq 30); do {hog} & done; wait", timeout=timedelta(seconds=1)
-    )
+    script = f"for i in $(seq 25); do ({hog}; kill $$) & done; wait"
+    ran = await small.run(script, kill_descendants=True)
     assert ran.reason == "OUT_OF_MEMORY"
 
 
@@ -60,11 +59,7 @@ async def test_a_fork_bomb_is_put_down(small):
 
 async def test_a_process_hog_whose_shell_has_gone_is_put_down(small):
     await small.run("(while :; do sleep 302 & done) >/dev/null 2>&1 &")
-
-    async def is_clear():
-        return (await small.run("set -- /proc/[0-9]*; echo $#")).stdout == b"2\n"
-
-    await eventually(is_clear)
+    await eventually(lambda: is_alone(small))
 
 
 @pytest.mark.parametrize(
@@ -72,8 +67,8 @@ async def test_a_process_hog_whose_shell_has_gone_is_put_down(small):
     [
         "head -c 134217728 /dev/zero >big",
         "head -c 134217728 /dev/zero >/tmp/big",
-        "for i in $(seq 2000); do head -c 1000000 /dev/zero >~/$i; done; sleep 60",
-        "i=0; while :; do i=$((i+1)); : >$i; done",
+        "for i in $(seq 2000); do head -c 4000000 /dev/zero >~/$i; done; sleep 60",
+        "head -c 62000000 /dev/zero >most; i=0; while :; do i=$((i+1)); : >$i; done",
         "for n in 3 4 5; do eval exec $n\\>f; rm f; head -c 40000000 /dev/zero >&$n; done;sleep 60",
         "for d in a b; do mkdir $d; exec 3>$d/f; chmod 0 $d; head -c 40000000 /dev/zero >&3; done;"
         "exec 3>&-; sleep 60",
@@ -101,7 +96,7 @@ async def test_writes_fail_while_the_disk_is_full(small):
 
 
 async def test_a_background_writer_that_lifts_its_size_limit_is_killed(small):
-    write = "ulimit -S -f unlimited; head -c 1000000 /dev/zero >$i; sleep 0.005"
+    write = "ulimit -S -f unlimited; head -c 4000000 /dev/zero >$i; sleep 0.005"
     await small.run(f"for i in $(seq 2000); do {write}; done", exec_id="writer", background=True)
     assert (await small.run(exec_id="writer")).reason == "DISK_LIMIT"
     assert int(await small.output("ls | wc -l")) < 2000

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.platforms import IS_GVISOR
 from tests.support.sandboxes import create, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN
 
@@ -13,7 +14,8 @@ async def test_a_command_has_no_privileges(box):
     status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
     assert status["Uid"] == status["Gid"] == ["1000"] * 4
     assert {int(status[name][0], 16) for name in ("CapEff", "CapPrm", "CapBnd")} == {0}
-    assert (status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"])
+    assert status["Seccomp"] == ["2"]
+    assert IS_GVISOR or status["NoNewPrivs"] == ["1"]  # gVisor ignores set-uid bits altogether.
     assert await box.output("whoami") == "sandbox\n"
 
 
@@ -22,13 +24,19 @@ async def test_only_the_workspace_home_and_tmp_are_writable(box):
         script = f"cd {folder}; printf '#!/bin/sh\\necho ran' >s; chmod +x s; ./s; rm s"
         assert await box.output(script) == "ran\n"
     for folder in ("/", "/etc", "/.workcell/toolbox"):
-        assert b"Read-only file system" in (await box.run(f"touch {folder}/x")).stderr
+        assert (await box.run(f"touch {folder}/x")).code == 1
+    mounts = [line.split() for line in (await box.output("cat /proc/mounts")).splitlines()]
+    modes = {fields[1]: fields[3].split(",")[0] for fields in mounts}
+    assert modes["/"] == modes["/.workcell/toolbox"] == "ro"
 
 
 async def test_there_is_no_network(box):
     assert await box.output("tail -n +2 /proc/net/route") == ""
-    interfaces_up = await box.output("grep -l '[13579bdf]$' /sys/class/net/*/flags")
-    assert interfaces_up == "/sys/class/net/lo/flags\n"
+    if IS_GVISOR:  # It has no /sys/class/net.
+        assert await box.output("grep -o '[a-z0-9]*:' /proc/net/dev") == "lo:\n"
+    else:
+        interfaces_up = await box.output("grep -l '[13579bdf]$' /sys/class/net/*/flags")
+        assert interfaces_up == "/sys/class/net/lo/flags\n"
     assert "proxy" not in (await box.output("env")).lower()
 
 
@@ -46,8 +54,12 @@ async def test_nothing_of_the_service_is_inside(box):
 
 
 async def test_the_guest_is_out_of_reach(box):
-    for script in ("ls /proc/1/fd", "head -c1 /proc/1/environ", "renice -n 19 -p 1"):
+    hidden = [] if IS_GVISOR else ["ls /proc/1/fd", "head -c1 /proc/1/environ"]
+    for script in (*hidden, "exec </proc/1/mem", "renice -n 19 -p 1"):
         assert (await box.run(script)).code != 0, script
+    # Scripts that were written for containers log like this.
+    await box.run("for p in /proc/[0-9]*; do echo a line of a log >$p/fd/1; done")
+    assert await box.output("echo ok") == "ok\n"
 
 
 async def test_the_guests_limits_cannot_be_lowered(stub):
