@@ -90,13 +90,9 @@ class ConsoleMiddleware:
 
 def _is_from_the_console(request: Request) -> bool:
     """Another origin can set the key's header only after a preflight, which is refused here."""
-    if sessions.KEY_HEADER not in request.headers:
-        return False
-    if site := request.headers.get("sec-fetch-site"):
-        return site == "same-origin"
-    # Browsers send that header only to HTTPS and to loopback.
-    origin = request.headers.get("origin")
-    return not origin or origin.partition("://")[2] == request.headers.get("host")
+    # Browsers send this only to HTTPS and loopback. Origin can't stand in: proxies rewrite Host.
+    site = request.headers.get("sec-fetch-site", "same-origin")
+    return sessions.KEY_HEADER in request.headers and site == "same-origin"
 
 
 async def _send_with_headers(send: Send, caching: str, message: Message) -> None:

@@ -1,5 +1,6 @@
 """An agent service with its console, and browsers that are signed in to it."""
 
+import copy
 import uuid
 from contextlib import asynccontextmanager
 from functools import partial
@@ -8,6 +9,7 @@ from playwright.async_api import expect
 
 from tests.integration.frontends.support import open_frontend
 from tests.support.command import WORKCELL, run
+from tests.support.services import AUTH
 
 
 async def command(console, *arguments, **variables):
@@ -27,6 +29,25 @@ async def open_console(stack, data_dir, **variables):
         console.token = partial(new_token, console)
         yield console
         assert '"level": "error"' not in console.agent.log()
+
+
+def new_tenant(console):
+    """The console's stack, calling as a tenant that has nothing yet."""
+    caller = copy.copy(console.stack)
+    caller.name = f"t{uuid.uuid4().hex[:12]}"
+    caller.metadata = (*AUTH, ("workcell-tenant", caller.name))
+    return caller
+
+
+async def link(console, tenant="", **fields):
+    return (await console.stack.rpc("CreateConsoleLink", tenant=tenant, **fields)).url
+
+
+async def follow(page, url):
+    """Signs in by a link."""
+    await page.goto(url)
+    await expect(page.get_by_role("navigation", name="Sections")).to_be_visible()
+    return page
 
 
 async def sign_in(page, token):

@@ -9,7 +9,7 @@ from starlette.routing import Route
 from agent_service.frontends.console.overview import filters
 from agent_service.frontends.console.pages import ROOT, failure, redirect, render, same_page
 from workcell.agent import v1 as pb
-from workcell.errors import NotFoundError
+from workcell.errors import NotFoundError, ResourceExhaustedError
 
 STATUSES = {
     "": pb.TASK_STATUS_UNSPECIFIED,
@@ -31,16 +31,25 @@ async def tasks(request: Request) -> Response:
         **fields,
     )
     listed = await request.state.calls.call("ListTasks", asked)
-    counts = {name: await count(request, name, **fields) for name in STATUSES if name}
     return await render(
         request,
         "overview/tasks.html",
         listed=listed,
         status=status,
-        counts={"": sum(counts.values())} | counts,
+        statuses=STATUSES,
+        counts=await _counts(request, fields),
         sees_all=filters.sees_all(request),
         tenants=await filters.tenant_choices(request),
     )
+
+
+async def _counts(request: Request, fields: dict[str, Any]) -> dict[str, int]:
+    """Empty if the tenant's request rate has no room for them, since the list matters more."""
+    try:
+        counts = {name: await count(request, name, **fields) for name in STATUSES if name}
+    except ResourceExhaustedError:
+        return {}
+    return {"": sum(counts.values())} | counts
 
 
 async def count(request: Request, status: str, **fields: Any) -> int:

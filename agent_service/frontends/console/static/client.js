@@ -3,6 +3,7 @@
 import { showTimes } from "./times.js";
 
 export const KEY = "workcell-session";
+export const NOT_A_PAGE = "This address is not a page of the console.";
 const FIRST_RETRY_MS = 250;
 const LONGEST_RETRY_MS = 5000;
 const PASSING_CODES = ["UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"];
@@ -34,6 +35,12 @@ export function fragment(html) {
 export function isPage(response) {
   const has = (name, text) => response.headers.get(name)?.includes(text);
   return has("content-type", "text/html") && has("content-security-policy", "trusted-types console");
+}
+
+/** A link can lead to any address, and a patch or a command's output must never become elements. */
+export async function htmlOf(response) {
+  if (!isPage(response)) throw new Error(NOT_A_PAGE);
+  return response.text();
 }
 
 /** With `errorPages`, it gives an error's page instead of throwing. */

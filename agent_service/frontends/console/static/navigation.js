@@ -1,6 +1,6 @@
 // Fetches pages and puts them in the shell, each with its own styles and script.
 
-import { KEY, fragment, request } from "./client.js";
+import { KEY, NOT_A_PAGE, fragment, htmlOf, request } from "./client.js";
 
 const STATIC = "/console/static/";
 const TOAST_MS = 5000;
@@ -23,7 +23,7 @@ export function refresh() {
 
 /** Shows the page that a form led to. */
 export async function showReply(response) {
-  const html = await response.text();
+  const html = await htmlOf(response);
   const isNew = response.redirected && response.url !== location.href.split("#")[0];
   if (isNew) remember(response.url, false);
   await show(fragment(html), restart(), { scroll: isNew ? 0 : scrollY });
@@ -76,7 +76,7 @@ async function load(placing) {
   try {
     const response = await request(location.pathname + location.search, { ...AS_PAGE, signal });
     if (response.redirected) history.replaceState(null, "", response.url + location.hash);
-    await show(fragment(await response.text()), signal, placing);
+    await show(fragment(await htmlOf(response)), signal, placing);
   } catch (error) {
     if (!signal.aborted) await showTemplate("failure", error.message);
   }
@@ -90,6 +90,7 @@ function showTemplate(id, message) {
 
 async function show(content, signal, { scroll, quietly = false }) {
   const main = content.querySelector("main");
+  if (!main) throw new Error(NOT_A_PAGE);
   const { title, script, styles = "" } = main.dataset;
   const wanted = styles.split(" ").filter(Boolean);
   const [module] = await Promise.all([script && import(STATIC + script), ...wanted.map(addStyles)]);

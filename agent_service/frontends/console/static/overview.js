@@ -1,6 +1,6 @@
 // The overview's pages: filters that apply at once, and lists that keep themselves up to date.
 
-import { fragment, request } from "./client.js";
+import { fragment, htmlOf, request } from "./client.js";
 
 const FIRST_POLL_MS = 2000;
 // Every poll's calls are in the audit log, so a page on which nothing changes asks less often.
@@ -36,7 +36,7 @@ function poller(main, signal) {
     const turn = ++latest;
     try {
       const headers = { "workcell-refresh": "1" };
-      const html = await (await request(location.href, { headers, signal })).text();
+      const html = await htmlOf(await request(location.href, { headers, signal }));
       if (turn !== latest) return;
       stale.replaceChildren();
       if (html === shown) delay = Math.min(1.5 * delay, SLOWEST_POLL_MS);

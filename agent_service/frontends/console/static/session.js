@@ -31,10 +31,14 @@ export async function signInWithLink() {
   return true;
 }
 
+/** Even if the service is away, this browser loses the key. */
 export async function signOut() {
-  await request("/console/sign-out", { method: "POST" });
-  localStorage.removeItem(KEY);
-  await showSignIn();
+  try {
+    await request("/console/sign-out", { method: "POST" });
+  } finally {
+    localStorage.removeItem(KEY);
+    await showSignIn();
+  }
 }
 
 async function signIn(fields) {

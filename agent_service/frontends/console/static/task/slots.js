@@ -1,6 +1,6 @@
 // Places the HTML that the service renders. An element with `data-slot` can be updated by name.
 
-import { fragment, request } from "../client.js";
+import { fragment, htmlOf, request } from "../client.js";
 
 export class Slots {
   #byName = new Map();
@@ -32,7 +32,7 @@ export class Slots {
 }
 
 export async function fetchHtml(address, signal) {
-  return fragment(await (await request(address, { signal })).text());
+  return fragment(await htmlOf(await request(address, { signal })));
 }
 
 export function element(tag, className, ...children) {
