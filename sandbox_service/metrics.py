@@ -30,6 +30,8 @@ def serve_metrics(address: str, *, plaintext: bool) -> None:
             "WORKCELL_SANDBOX_METRICS_ADDRESS is served with no TLS and no token. Use a loopback "
             "address, or pass --plaintext on a network that you trust."
         )
+    for reason in LIMIT_REASONS:  # an alert sees no increase in a series that begins at 1
+        LIMIT_HITS.labels(reason)
     host, _, port = address.rpartition(":")
     try:
         server, _ = start_http_server(int(port), host.strip("[]"))

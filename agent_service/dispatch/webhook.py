@@ -27,6 +27,7 @@ DRAIN_SECONDS = 5.0
 MAX_REPLY_BYTES = 64 * 1024
 
 _EVENTS = Counter("workcell_webhook_events", "What became of each try to send one.", ["outcome"])
+_EVENTS.labels("dropped")  # an alert sees no increase in a series that begins at 1
 _BACKLOG = Gauge("workcell_webhook_backlog", "Events that the receiver is yet to take.")
 
 
