@@ -25,6 +25,7 @@ from workcell.sandbox.v1 import SandboxUsage
 GROUPS = ("tenant", "day", "model")
 MAX_MODEL_CHARS = 200
 HOURS_A_WRITE = 500
+EVENTS_A_READ = 8
 # A row is locked until its commit is on disk, so a cluster's tasks must not all add to one.
 SHARDS = 16
 
@@ -136,13 +137,23 @@ def _amounts(spent: pb.Usage) -> dict[str, float]:
 
 
 def _last_model(connection: Connection, task_id: str) -> str:
-    """The last one that answered, or else the last that was tried."""
+    """The last one that answered the task's own agent, or else the last that it tried."""
     for kind in ("model_turn", "model_retry"):
-        calls = select(events.c.event).where(events.c.task_id == task_id, events.c.kind == kind)
-        if last := connection.scalar(calls.order_by(events.c.sequence.desc()).limit(1)):
-            with suppress(DecodeError):  # a damaged task must still be able to end
-                return model_in(pb.Event.FromString(last))
+        for event in _last_first(connection, task_id, kind):
+            if not event.parent_call_id:
+                return model_in(event)
     return ""
+
+
+def _last_first(connection: Connection, task_id: str, kind: str) -> Iterator[pb.Event]:
+    own = (events.c.task_id == task_id) & (events.c.kind == kind)
+    query = select(events.c.sequence, events.c.event).where(own).order_by(events.c.sequence.desc())
+    earlier = query
+    while rows := connection.execute(earlier.limit(EVENTS_A_READ)).all():
+        for row in rows:
+            with suppress(DecodeError):  # a damaged task must still be able to end
+                yield pb.Event.FromString(row.event)
+        earlier = query.where(events.c.sequence < rows[-1].sequence)
 
 
 def _sums(asked: UsageQuery) -> Select[Any]:

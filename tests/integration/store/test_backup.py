@@ -68,6 +68,7 @@ async def test_a_backup_under_load_has_every_task_and_upload_and_key(
     assert restored.code == 0, restored.err
     assert again.code == 2 and "replaces nothing" in again.err
     async with another_agent(stack, new, **after) as own:
+        assert (await own.rpc("GetUsage")).total.succeeded_tasks >= len(promised_tasks)
         ids = [task.id for task in (await own.rpc("ListTasks", page_size=1000)).tasks]
         assert set(promised_tasks) <= set(ids)
         for task_id in ids:

@@ -26,6 +26,18 @@ def assert_holds(now, then, where="seen"):
         assert now == then, where
 
 
+def assert_counts(total, tasks):
+    """A result has its task's usage, and an unfinished task has only its turns'."""
+    results = [each["task"]["result"] for each in tasks if "result" in each["task"]]
+    unfinished = [e for each in tasks if "result" not in each["task"] for e in each["events"]]
+    spenders = [*results, *(event["modelTurn"] for event in unfinished if "modelTurn" in event)]
+    spent = [each.get("usage", {}) for each in spenders]
+    assert total.tasks == len(results) > 0
+    assert total.verified_tasks == sum(result.get("verified", False) for result in results) > 0
+    assert total.prompt_tokens == sum(int(each.get("promptTokens", 0)) for each in spent) > 0
+    assert total.cost_usd == pytest.approx(sum(each.get("costUsd", 0) for each in spent))
+
+
 def test_this_version_has_its_file():
     assert version("workcell") in [path.stem for path in FILES], "Run `make release-database`."
 
@@ -42,6 +54,7 @@ async def test_a_releases_database_opens_whole_and_its_tasks_go_on(stack, tmp_pa
 
     async with another_agent(stack, tmp_path, **releases.VARIABLES) as own:
         assert_holds(await releases.as_callers_see_it(own, then["artifacts"]), then)
+        assert_counts((await own.rpc("GetUsage")).total, then["tasks"].values())
 
         waiting = own.watch(ids["waiting"])
         await waiting.answer(await waiting.until("input_needed"), output="Go on.")

@@ -67,7 +67,8 @@ def _stored_usage() -> dict[tuple[str, int, str], dict[str, float]]:
     for tenant, event in _stored_events():
         if event.task_id != task_id:
             task_id, answered, tried = event.task_id, "", ""
-        answered, tried = event.model_turn.model or answered, event.model_retry.model or tried
+        if not event.parent_call_id:
+            answered, tried = event.model_turn.model or answered, event.model_retry.model or tried
         hour, body = event.time.seconds // 3600, getattr(event, event.WhichOneof("kind") or "")
         if event.HasField("finished"):
             row = sums[tenant, hour, _storable(answered or tried)]
