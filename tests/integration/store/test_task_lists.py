@@ -61,8 +61,8 @@ async def test_pages_have_each_task_once_while_tasks_begin_and_cease_to_wait(sto
             await store.events.append(claims[task_id], question, None)
         waiting.symmetric_difference_update([task_id])
 
-    for task_id in ids:
-        await store.tasks.create(replace(draft(task_id), tenant=chance.choice(["ann", "bob"])))
+    for task_id, tenant in zip(ids, ["ann", "bob"] * 12, strict=True):
+        await store.tasks.create(replace(draft(task_id), tenant=tenant))
         claims[task_id] = await store.tasks.claim(task_id)
     for task_id in chance.sample(ids, 7):
         await toggle(task_id)
