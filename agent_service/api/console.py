@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from agent_service.request_rules import require
 from agent_service.store.console_sessions import ConsoleSessions
-from workcell._server.auth import TENANT_HEADER, Authenticator, Caller, Grant, effective_caller
+from workcell._server.auth import Authenticator, Caller, Grant, effective_caller
+from workcell._tenant_limits import TENANT_HEADER
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, UnauthenticatedError
 
