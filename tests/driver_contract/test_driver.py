@@ -14,7 +14,7 @@ from sandbox_service.guest import frames, layout
 from sandbox_service.lifecycle import specs
 from sandbox_service.settings import MIB, SandboxSettings
 from sandbox_service.transport.channel import Channel
-from tests.support.platforms import needs
+from tests.support.platforms import PLATFORM, needs
 from tests.support.services import BUSYBOX_IMAGE, WAIT_SECONDS, eventually
 from workcell.errors import FailedPreconditionError, InvalidArgumentError
 from workcell.sandbox import v1 as pb
@@ -86,7 +86,7 @@ async def test_the_guest_outlives_its_connection_and_its_service(new_driver):
 async def test_a_sandbox_is_confined_to_its_spec(driver):
     _, channel = await start(driver, limits={"memory_bytes": 64 * MIB, "processes": 16})
     assert (await run(channel, "id -u"))[0] == b"1000\n"
-    assert (await run(channel, "tail -n +2 /proc/net/route"))[0] == b""
+    assert PLATFORM.filters_network or not (await run(channel, "tail -n +2 /proc/net/route"))[0]
     assert (await run(channel, "grep -c '^[^ ]* / [^ ]* ro[, ]' /proc/mounts"))[0] == b"1\n"
     assert (await run(channel, f"touch file {'/file '.join(layout.WRITABLE)}/file"))[0] == b""
     for command, reason in [
@@ -117,6 +117,7 @@ async def test_removing_a_sandbox_ends_its_connection_and_can_be_repeated(driver
     assert await driver.measure_disk(sandbox_id) is None
 
 
+@needs("packages")
 async def test_a_saved_image_has_the_sandboxs_folder_and_stays_while_it_is_used(driver):
     key, owner = secrets.token_hex(12), secrets.token_hex(4)
     base = await driver.resolve_image(BUSYBOX_IMAGE)

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import docker
 import pytest
 
-from tests.support.platforms import DRIVER
+from tests.support.platforms import DRIVER, PLATFORM
 
 BUILD_LABEL = "workcell.test-build"
 
@@ -22,9 +22,9 @@ def engine():
 
 
 @pytest.fixture(scope="session")
-def build_image(engine):
+def build_image():
     """Builds from a Dockerfile's text. The images go when the session ends."""
-    tags = []
+    tags, engine = [], docker.from_env()
 
     def build(dockerfile, tag=None):
         tag = tag or f"workcell-test/built:{secrets.token_hex(6)}"
@@ -33,6 +33,7 @@ def build_image(engine):
             fileobj=io.BytesIO(text.encode()), tag=tag, network_mode="none", forcerm=True
         )
         tags.append(built.labels[BUILD_LABEL])
+        PLATFORM.publish(tag)
         return tag
 
     yield build
@@ -40,3 +41,4 @@ def build_image(engine):
         for found in engine.api.images(filters={"label": f"{BUILD_LABEL}={tag}"}):
             with suppress(docker.errors.APIError):
                 engine.api.remove_image(found["Id"], force=True)
+    engine.close()

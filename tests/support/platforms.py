@@ -31,6 +31,10 @@ class DockerPlatform:
 
     new_driver = DockerDriver
     features = FEATURES  # Its driver refuses a spec that asks for any other.
+    filters_network = False  # If it does, a sandbox has an interface, which leads nowhere.
+
+    def publish(self, image):
+        """Makes an image of the local engine's available to sandboxes."""
 
     def containers(self, data_dir):
         """Their names, each of which has its sandbox's id in it."""
@@ -68,6 +72,7 @@ class KubernetesPlatform:
     """The cluster that KUBECONFIG names, with kubectl on the PATH."""
 
     features = frozenset({"memory_bytes", "cpus", "processes"})
+    filters_network = VARIABLES.get("WORKCELL_KUBERNETES_NETWORK") != "cut"
 
     def __init__(self, namespace=None):
         self.namespace = namespace or VARIABLES["WORKCELL_KUBERNETES_NAMESPACE"]
@@ -76,6 +81,10 @@ class KubernetesPlatform:
         from sandbox_service.drivers.kubernetes.driver import KubernetesDriver
 
         return KubernetesDriver(instance, settings)
+
+    def publish(self, image):
+        """Only the cluster of scripts/kube takes images this way."""
+        subprocess.run([Path(__file__).parents[2] / "scripts/kube", "load", image], check=True)
 
     def kubectl(self, *arguments, **options):
         command = ["kubectl", "--namespace", self.namespace, *arguments]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.platforms import IS_GVISOR
+from tests.support.platforms import IS_GVISOR, PLATFORM
 from tests.support.sandboxes import create, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN
 
@@ -30,6 +30,7 @@ async def test_only_the_workspace_home_and_tmp_are_writable(box):
     assert modes["/"] == modes["/.workcell/toolbox"] == "ro"
 
 
+@pytest.mark.skipif(PLATFORM.filters_network, reason="tests/kubernetes/driver tests the filter.")
 async def test_there_is_no_network(box):
     assert await box.output("tail -n +2 /proc/net/route") == ""
     if IS_GVISOR:  # It has no /sys/class/net.
