@@ -100,6 +100,11 @@ async def test_no_other_page_can_act_or_frame_the_console(stack, tmp_path, visit
         assert (await task.finish()).result.status == pb.TASK_STATUS_CANCELLED
 
 
+async def test_the_operator_is_told_when_a_link_would_give_a_task_away(page):
+    await page.goto("/console/tasks/new?tenant=stranger")
+    await expect(page.get_by_text("This task will belong to stranger")).to_be_visible()
+
+
 async def test_half_a_session_opens_nothing_and_a_whole_one_not_the_api(console, page):
     key = {"workcell-session": await page.evaluate("localStorage['workcell-session']")}
     [cookie] = await page.context.cookies()
