@@ -75,7 +75,7 @@ test-chaos: images
 
 # The cluster's own tests, and then one machine's, on a cluster.
 test-cluster: images
-	scripts/debian-packages nginx-light
+	scripts/debian-packages chromium nginx-light
 	scripts/with-tools scripts/with-servers $(PYTEST) $(PARALLEL) \
 		-m slow tests/integration/store tests/integration/cluster
 	scripts/with-servers $(PYTEST) $(PARALLEL) \
