@@ -3,7 +3,7 @@ from pathlib import Path
 
 import docker
 import pytest
-from docker.errors import DockerException
+from docker.errors import APIError, DockerException
 
 from tests.support.platforms import DRIVER
 
@@ -18,5 +18,7 @@ def no_volumes_left(tmp_path_factory):
     with suppress(DockerException), closing(docker.from_env()) as client:
         found = client.api.volumes({"label": "workcell.data-dir", "dangling": True})
         for volume in found["Volumes"] or []:
-            if Path(volume["Labels"]["workcell.data-dir"]).is_relative_to(own):
-                client.api.remove_volume(volume["Name"])
+            # Podman lists what passes either filter.
+            if Path(volume["Labels"].get("workcell.data-dir", "")).is_relative_to(own):
+                with suppress(APIError):
+                    client.api.remove_volume(volume["Name"])

@@ -25,6 +25,12 @@ async def attach(api: Any, container: str, receiver: Receiver) -> asyncio.Transp
     return await _upgrade(api, endpoint, "", Demultiplexer(receiver))
 
 
+async def watch_stderr(api: Any, container: str, receiver: Receiver) -> asyncio.Transport:
+    """The receiver gets the container's diagnostics, and is not told of this connection."""
+    endpoint = f"containers/{container}/attach?stream=1&stderr=1"
+    return await _upgrade(api, endpoint, "", Demultiplexer(_StderrOnly(receiver)))
+
+
 async def start_exec(api: Any, exec_id: str, receiver: Receiver, first_input: bytes) -> None:
     body = json.dumps({"Detach": False, "Tty": False})
     await _upgrade(api, f"exec/{exec_id}/start", body, Demultiplexer(receiver, first_input))
@@ -62,6 +68,14 @@ def _tls_context(api: Any) -> ssl.SSLContext:
     if api.cert:
         context.load_cert_chain(*api.cert)
     return context
+
+
+class _StderrOnly(Receiver):
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+
+    def stderr_received(self, data: bytes | memoryview) -> None:
+        self._receiver.stderr_received(data)
 
 
 class Demultiplexer(asyncio.Protocol):

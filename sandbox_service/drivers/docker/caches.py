@@ -62,10 +62,10 @@ class Caches:
                 await self.note_use(name)
 
     def _removals(self) -> dict[str, Callable[[], object]]:
-        api = self._engine.api
+        api, list_images = self._engine.api, self._engine.list_images
         volumes = [each["Name"] for each in api.volumes({"name": TOOLBOX_PREFIX})["Volumes"] or []]
-        images = [*api.images(DERIVED_REPOSITORY), *api.images(SAVED_REPOSITORY)]
-        tags = [tag for each in images for tag in each["RepoTags"] or []]
+        images = [*list_images(DERIVED_REPOSITORY), *list_images(SAVED_REPOSITORY)]
+        tags = [tag for each in images for tag in each["RepoTags"]]
         return {
             name: partial(remove, name)
             for names, prefix, remove in [

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from docker.errors import NotFound
 
 from sandbox_service.drivers.base import ImageInfo
-from sandbox_service.drivers.docker import overlays
+from sandbox_service.drivers.docker import overlays, podman
 from sandbox_service.drivers.docker.engine import SANDBOX_LABEL, Engine
 from sandbox_service.drivers.docker.private_files import is_credential, is_open, readable
 from sandbox_service.guest import accounts, layout
@@ -74,7 +74,7 @@ def derive(engine: Engine, image: ImageInfo, variant: Variant, name: str, scratc
     """
     with editable(engine, image) as container, tempfile.TemporaryFile(dir=scratch) as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
-            labels = _Layer(engine.slow_api, container, archive, image, variant, scratch).fill()
+            labels = _Layer(engine, container, archive, image, variant, scratch).fill()
         file.seek(0)
         engine.slow_api.put_archive(container, "/", file)
         commit(engine, container, name, labels)
@@ -83,14 +83,15 @@ def derive(engine: Engine, image: ImageInfo, variant: Variant, name: str, scratc
 class _Layer:
     def __init__(
         self,
-        api: Any,
+        engine: Engine,
         container: Any,
         archive: tarfile.TarFile,
         image: ImageInfo,
         variant: Variant,
         scratch: Path,
     ) -> None:
-        self._api = api
+        self._api = engine.slow_api
+        self._is_podman = engine.is_podman
         self._container = container
         self._archive = archive
         self._image = image
@@ -115,7 +116,11 @@ class _Layer:
             self._take_over(path)
         for path in (layout.HOME, layout.STATE, "/tmp"):
             self._add_folder(path, 0o1777 if path == "/tmp" else 0o755)
-        self._link_var_tmp(home)
+        if self._is_podman:
+            for folder, link in podman.LINKS.items():
+                self._add_link(link, folder)
+        else:
+            self._link_var_tmp(home)
         self._add_account(home)
         self._add_text(layout.PROFILE, layout.PROFILE_TEXT)
         if not self._variant.writable_root:
@@ -136,9 +141,7 @@ class _Layer:
             return
         with self._copy_out(_VAR_TMP) as (_, members):
             if len(members) == 1 and members[0].isdir():
-                link = tarfile.TarInfo(_VAR_TMP[1:])
-                link.type, link.linkname = tarfile.SYMTYPE, "/tmp"
-                self._archive.addfile(link)
+                self._add_link(_VAR_TMP, "/tmp")
 
     def _add_skeleton(self, folders: set[str]) -> None:
         """It comes last and names every level, so that no link of the image's is on its paths."""
@@ -234,9 +237,7 @@ class _Layer:
                 if is_copied and (member.isreg() or member.isdir()):
                     self._add_copy(source, member, layout.HOME, path)
                 else:
-                    link = tarfile.TarInfo(f"{layout.HOME[1:]}/{path}")
-                    link.type, link.linkname = tarfile.SYMTYPE, f"{home}/{path}"
-                    self._archive.addfile(link)
+                    self._add_link(f"{layout.HOME}/{path}", f"{home}/{path}")
 
     def _add_account(self, home: str) -> None:
         is_new = self._user is SANDBOX_USER or not self._user.name
@@ -267,6 +268,11 @@ class _Layer:
         folder.type, folder.mode = tarfile.DIRTYPE, mode
         folder.uid, folder.gid = self._user.uid, self._user.gid
         self._archive.addfile(folder)
+
+    def _add_link(self, path: str, target: str) -> None:
+        link = tarfile.TarInfo(path[1:])
+        link.type, link.linkname = tarfile.SYMTYPE, target
+        self._archive.addfile(link)
 
     def _add_text(self, path: str, text: str) -> None:
         member = tarfile.TarInfo(path[1:])

@@ -22,9 +22,8 @@ from sandbox_service.drivers.base import (
     shared_memory_bytes,
     writable_folders,
 )
-from sandbox_service.drivers.docker import podman
-from sandbox_service.drivers.docker.attach import attach
 from sandbox_service.drivers.docker.caches import Caches
+from sandbox_service.drivers.docker.connections import KEY_LABEL, Connections
 from sandbox_service.drivers.docker.engine import (
     INSTANCE_LABEL,
     LOCK_LABEL,
@@ -107,6 +106,7 @@ class DockerDriver(Driver):
         """It blocks, and raises ConfigurationError if the engine is missing or unfit."""
         self._engine = engine = Engine(instance)
         self._runtime = Runtime(engine, settings.runtime)
+        self._connections = Connections(engine, is_gvisor=self._runtime.is_gvisor)
         self._images = Images(engine, settings)
         self._volumes = Volumes(engine)
         self._saved = SavedImages(engine)
@@ -230,10 +230,7 @@ class DockerDriver(Driver):
 
     async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
         await self._runtime.check(NAME_PREFIX + sandbox_id)  # The setting may be newer than it.
-        if self._engine.is_podman:
-            await podman.reconnect(self._engine, NAME_PREFIX + sandbox_id, receiver)
-        else:
-            await attach(self._engine.api, NAME_PREFIX + sandbox_id, receiver)
+        await self._connections.connect(NAME_PREFIX + sandbox_id, receiver)
 
     async def list_running(self) -> list[str]:
         return (await self._list_own())[0]
@@ -343,7 +340,7 @@ class DockerDriver(Driver):
         *,
         verify: bool,
     ) -> str:
-        api, name = self._engine.api, NAME_PREFIX + sandbox_id
+        name = NAME_PREFIX + sandbox_id
         toolbox = await self._toolbox.volume(verify=verify)
         derived = await self._images.derived(image, spec, verify=verify)
         await self._caches.note_use(toolbox.name, derived.name)
@@ -355,11 +352,10 @@ class DockerDriver(Driver):
             mounts.append(Mount("/etc/hosts", toolbox.hosts_file, "bind", read_only=True))
         # Commands get the image's values back.
         no_loader_options = {variable: "" for variable in image.env if variable.startswith("LD_")}
-        key = relay.new_key() if self._engine.is_podman else None
+        key = self._connections.new_key()
         guest = relay.guest_command(key)
-        labels = {SANDBOX_LABEL: sandbox_id} | ({podman.KEY_LABEL: key} if key else {})
         await self._engine.call(
-            api.create_container,
+            self._engine.create_container,
             derived.name,
             name=name,
             hostname=_HOSTNAME,
@@ -369,30 +365,23 @@ class DockerDriver(Driver):
             user=derived.user,
             working_dir="/",
             environment=no_loader_options | {layout.WORKDIR_VARIABLE: workdir_of(spec)},
-            use_config_proxy=False,
             healthcheck={"test": ["NONE"]},
             stop_signal="SIGKILL",
             stdin_open=True,
             detach=True,  # Else the first hang-up closes the guest's input.
-            labels=self._engine.labels | labels,
+            labels=self._engine.labels | {SANDBOX_LABEL: sandbox_id, KEY_LABEL: key or ""},
             host_config=self._confinement(spec, mounts),
         )
         return name
 
     async def _run(self, name: str, receiver: R) -> R:
-        api = self._engine.api
         await self._runtime.check(name)
-        transport = await attach(api, name, receiver)  # First: the engine drops unread output.
-        try:
-            await self._engine.call(api.start, name)
-        except BaseException:
-            transport.abort()
-            raise
+        await self._connections.start(name, receiver)
         return receiver
 
     def _confinement(self, spec: pb.SandboxSpec, mounts: list[Mount]) -> Any:
         limits, on_host = spec.limits, host_limits(spec.limits, self._runtime.is_gvisor)
-        for_root = _ROOT_CAPABILITIES + [podman.RELAY_CAPABILITY] * self._engine.is_podman
+        for_root = _ROOT_CAPABILITIES + self._connections.root_capabilities
         return self._engine.api.create_host_config(
             runtime=self._runtime.asked,
             network_mode="none",

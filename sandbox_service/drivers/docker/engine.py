@@ -17,6 +17,7 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.types import DriverConfig
 
 from sandbox_service.drivers.base import engine_down
+from sandbox_service.drivers.docker import podman
 from sandbox_service.instance import Instance
 from workcell._server.logs import log
 from workcell.errors import ConfigurationError
@@ -33,8 +34,8 @@ SLOW_CALL_TIMEOUT_SECONDS = 30 * 60
 # docker-py blocks. More threads than this only queue inside the engine.
 MAX_CALLS = 16
 MAX_SLOW_CALLS = 4
-# What `docker info` calls the kernel features that a sandbox's limits need.
-_NEEDED_FEATURES = ("MemoryLimit", "PidsLimit", "CpuCfsQuota")
+# The cgroup controllers that a sandbox's limits need, and what `docker info` calls each.
+_CONTROLLERS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -74,6 +75,7 @@ def _connect() -> tuple[docker.DockerClient, dict[str, Any]]:
         # Else a proxy in the environment is used for the engine, and looked up on every call.
         client.api.trust_env = False
         info = client.info()
+        controllers = _controllers(client.api, info)
     except (DockerException, OSError, ImportError) as error:
         where = os.environ.get("DOCKER_HOST") or "the current Docker context"
         if "Permission denied" in str(error):
@@ -83,13 +85,23 @@ def _connect() -> tuple[docker.DockerClient, dict[str, Any]]:
         raise ConfigurationError(
             f"No Docker Engine answers at {where}. Start Docker, or set DOCKER_HOST."
         ) from None
-    if missing := [feature for feature in _NEEDED_FEATURES if not info.get(feature)]:
+    if missing := [name for name in _CONTROLLERS if name not in controllers]:
         raise ConfigurationError(
-            f"This Docker Engine can't enforce {', '.join(missing)}. Use one that runs Linux "
-            "containers with the memory, pids and cpu cgroup controllers. Rootless Docker needs "
+            f"This engine can't enforce limits on {', '.join(missing)}. Use one that runs Linux "
+            "containers with the memory, pids and cpu cgroup controllers. A rootless engine needs "
             "cgroup v2, and systemd to delegate all three."
         )
     return client, info
+
+
+def _controllers(api: Any, info: dict[str, Any]) -> list[str]:
+    """Without systemd, a rootless engine accepts limits and ignores them."""
+    is_rootless = "name=rootless" in (info.get("SecurityOptions") or [])
+    if is_rootless and (info.get("CgroupVersion"), info["CgroupDriver"]) != ("2", "systemd"):
+        return []
+    if podman.is_podman(info):
+        return podman.controllers(api)
+    return [name for name, feature in _CONTROLLERS.items() if info.get(feature)]
 
 
 def labels_of(instance: Instance) -> dict[str, str]:
@@ -110,7 +122,7 @@ class Engine:
     def __init__(self, instance: Instance) -> None:
         self.client, self.info = _connect()
         self.api: Any = self.client.api
-        self.is_podman = "BuildahVersion" in self.info
+        self.is_podman = podman.is_podman(self.info)
         slow = docker.from_env(version=self.api.api_version, timeout=SLOW_CALL_TIMEOUT_SECONDS)
         self.slow_api: Any = slow.api
         self.slow_api.trust_env = False
@@ -144,12 +156,28 @@ class Engine:
         with suppress(NotFound):
             return await self.call(inspect, name)
 
+    def create_container(self, image: str, *, host_config: Any, **options: Any) -> Any:
+        """It blocks."""
+        if self.is_podman:
+            host_config = podman.adapt_mounts(self.api, host_config)
+        return self.api.create_container(
+            image, host_config=host_config, use_config_proxy=False, **options
+        )
+
+    def list_images(self, repository: str | None = None, **options: Any) -> list[dict[str, Any]]:
+        """It blocks. Tags and parents are as Docker gives them, where Podman's differ."""
+        found: list[dict[str, Any]] = self.api.images(repository, **options)
+        for image in found:
+            image["RepoTags"] = [tag.removeprefix("docker.io/") for tag in image["RepoTags"] or []]
+            image["ParentId"] = "sha256:" + image["ParentId"].removeprefix("sha256:")
+        return found
+
     @asynccontextmanager
     async def helper(self, image: str, host: Any, **options: Any) -> AsyncIterator[Any]:
         """A container for a job of the service's own, not yet started, and removed afterwards."""
         host = {"network_mode": "none", "log_config": {"type": "json-file"}} | host
         options |= {"labels": self.labels, "host_config": self.api.create_host_config(**host)}
-        made = await self.call(self.api.create_container, image, use_config_proxy=False, **options)
+        made = await self.call(self.create_container, image, **options)
         try:
             yield made
         finally:

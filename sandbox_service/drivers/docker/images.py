@@ -125,7 +125,7 @@ class Images:
     def _remove_old_workdirs(self, used: list[str]) -> None:
         """One that a sandbox runs stays, and any other is made again when a start misses it."""
         api, rank = self._engine.api, {name: number for number, name in enumerate(used)}
-        found = api.images(filters={"label": f"{deriving.OWN_WORKDIR_LABEL}=True"})
+        found = self._engine.list_images(filters={"label": f"{deriving.OWN_WORKDIR_LABEL}=True"})
         names = [_name_of(each) for each in sorted(found, key=lambda each: each["Created"])]
         names.sort(key=lambda name: rank.get(name, -1))
         for name in names[: 1 - MAX_WORKDIR_IMAGES]:
@@ -154,7 +154,7 @@ class Images:
 
 def _name_of(listed: dict[str, Any]) -> str:
     """Its id if it has lost its tag to a copy that was made at the same time."""
-    tags = (tag for tag in listed["RepoTags"] or [] if tag.startswith(f"{DERIVED_REPOSITORY}:"))
+    tags = (tag for tag in listed["RepoTags"] if tag.startswith(f"{DERIVED_REPOSITORY}:"))
     return str(next(tags, listed["Id"]))
 
 

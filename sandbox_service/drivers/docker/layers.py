@@ -51,11 +51,13 @@ class Layers:
         # Those of a shared folder belong to no instance, so none takes them along when it ends.
         shared = settings.checkpoint_dir
         self._labels = {DATA_DIR_LABEL: str(shared)} if shared else engine.labels
-        self._are_possible = None if settings.checkpoint_overlays else False
+        # Podman ignores the options that make a mount an overlay.
+        may_be_possible = settings.checkpoint_overlays and not engine.is_podman
+        self._are_possible = None if may_be_possible else False
         self._probing = asyncio.Lock()
 
     async def are_possible(self) -> bool:
-        """Not with a rootless engine, before Linux 4.19, or on some file systems."""
+        """Not with Podman or a rootless engine, before Linux 4.19, or on some file systems."""
         async with self._probing:
             if self._are_possible is None:
                 self._are_possible = await self._probe()

@@ -1,38 +1,44 @@
-"""Reaches a guest again on Podman, which closes a container's input when its client hangs up."""
+"""Where Podman's version of the Docker API needs more than the same request."""
 
-from contextlib import suppress
+from typing import Any
 
-from docker.errors import APIError
+from docker.types import Mount
 
-from sandbox_service.drivers.docker.attach import start_exec
-from sandbox_service.drivers.docker.deriving import UID_LABEL
-from sandbox_service.drivers.docker.engine import Engine
-from sandbox_service.transport import relay
-from sandbox_service.transport.channel import Receiver
-
-KEY_LABEL = "workcell.relay-key"
-# The relay of a root sandbox has it, and the guest gives it up: see `drop_relay_capability`.
-RELAY_CAPABILITY = "LEASE"
-# In any other sandbox, the relay runs as the first of these that the commands don't.
-_RELAY_USERS = ("65533", "65532")
+# The derived image has these links.
+LINKS = {"/tmp": "/.workcell-tmp", "/var/tmp": "/.workcell-var-tmp", "/run": "/.workcell-run"}
 
 
-async def reconnect(engine: Engine, container: str, receiver: Receiver) -> None:
-    api = engine.api
-    with suppress(APIError):  # It has stopped.
-        labels = (await engine.call(api.inspect_container, container))["Config"]["Labels"]
-        # A guest of an earlier release has no key, and exits now that its input has ended.
-        if key := labels.get(KEY_LABEL):
-            user = _relay_user(labels[UID_LABEL])
-            made = await engine.call(
-                api.exec_create, container, relay.RELAY_COMMAND, stdin=True, user=f"{user}:{user}"
-            )
-            await start_exec(api, made["Id"], receiver, relay.greeting(key))
-            return
-    receiver.connection_lost(None)
+def is_podman(info: dict[str, Any]) -> bool:
+    return "BuildahVersion" in info
 
 
-def _relay_user(sandbox_uid: str) -> str:
-    if sandbox_uid == "0":
-        return sandbox_uid
-    return next(user for user in _RELAY_USERS if user != sandbox_uid)
+def controllers(api: Any) -> list[str]:
+    """The cgroup controllers that it may use, which only its own API gets right. It blocks."""
+    reply = api.get(f"{api.base_url}/v4.0.0/libpod/info", timeout=api.timeout)
+    reply.raise_for_status()
+    return reply.json()["host"]["cgroupControllers"] or []
+
+
+def adapt_mounts(api: Any, host_config: dict[str, Any]) -> dict[str, Any]:
+    """Makes the volumes, and gives a configuration that has Docker's effect. It blocks.
+
+    Podman ignores a mount's labels. It also covers three folders of a read-only container with
+    tmpfs, which counts as memory and is lost at a stop, even where a volume was asked for. Only a
+    bind mount keeps it from that, so such a volume's own folder is bound there. The volume is also
+    mounted through a link, for Podman to fill it from the image and to know that it is in use.
+    """
+    mounts, bound = [], {}
+    for mount in host_config.get("Mounts", []):
+        name, folder = mount["Source"], mount["Target"]
+        if name and (labels := mount.get("VolumeOptions", {}).get("Labels")):
+            api.create_volume(name, labels=labels)
+        if name and folder in LINKS and host_config.get("ReadonlyRootfs"):
+            bound[folder] = api.inspect_volume(name)["Mountpoint"]
+            mounts.append(Mount(LINKS[folder], name))
+        else:
+            mounts.append(mount)
+    if not bound:
+        return host_config
+    bound.setdefault("/var/tmp", bound["/tmp"])
+    mounts += [Mount(folder, path, "bind") for folder, path in bound.items()]
+    return host_config | {"Mounts": mounts, "Tmpfs": {} if "/run" in bound else {"/run": "ro"}}

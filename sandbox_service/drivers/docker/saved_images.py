@@ -46,15 +46,15 @@ class SavedImages:
 
     async def owned_by(self, owner: str) -> list[str]:
         filters = {"label": f"{OWNER_LABEL}={owner}"}
-        found = await self._engine.call(self._engine.api.images, SAVED_REPOSITORY, filters=filters)
+        found = await self._engine.call(self._engine.list_images, SAVED_REPOSITORY, filters=filters)
         oldest_first = sorted(found, key=lambda each: each["Created"])
-        tags = (tag.partition(":") for each in oldest_first for tag in each["RepoTags"] or [])
+        tags = (tag.partition(":") for each in oldest_first for tag in each["RepoTags"])
         return [key for repository, _, key in tags if repository == SAVED_REPOSITORY]
 
     def remove(self, key: str) -> None:
         """With the images built on it. It blocks, and raises APIError if a container has one."""
         api, filters = self._engine.api, {"label": _family_label(key)}
-        while family := api.images(all=True, filters=filters):
+        while family := self._engine.list_images(all=True, filters=filters):
             parents = {each["ParentId"] for each in family}
             for leaf in (each for each in family if each["Id"] not in parents):
                 try:

@@ -106,12 +106,14 @@ class Volumes:
             await self.remove(sandbox_id)
         for volume in await self._list(INSTANCE_LABEL, dangling=True):
             labels = volume["Labels"]
+            if INSTANCE_LABEL not in labels:  # Podman lists what passes either filter.
+                continue
             if labels[INSTANCE_LABEL] == self._engine.labels[INSTANCE_LABEL]:
                 is_leftover = labels.keys().isdisjoint({SANDBOX_LABEL, LAYER_LABEL})
             else:
                 is_leftover = await asyncio.to_thread(is_abandoned, labels.get(LOCK_LABEL, ""))
             if is_leftover:
-                with suppress(APIError):  # The engine is removing it too.
+                with suppress(APIError):  # It is in use, or the engine is removing it too.
                     await self._remove(volume["Name"])
 
     async def _list(self, label: str, **filters: bool) -> list[dict[str, Any]]:
