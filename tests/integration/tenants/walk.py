@@ -26,6 +26,7 @@ RPCS_WITHOUT_IDS = {
     "GetUsage": "OK",
     "ListSandboxUsage": "OK",
     "GetStatus": "PERMISSION_DENIED",
+    "CreateConsoleLink": "OK",
 }
 # Lists that hold nothing that a tenant wrote.
 SHARED_LISTS = {"ListModels", "ListSandboxUsage"}
