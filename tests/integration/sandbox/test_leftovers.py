@@ -11,6 +11,7 @@ import pytest
 from docker.errors import NotFound
 
 from sandbox_service.drivers.docker import caches
+from tests.support.platforms import needs
 from tests.support.sandboxes import MIB, containers_of, create, private_service, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, eventually
 
@@ -69,6 +70,7 @@ async def test_caches_go_once_they_are_long_unused(tmp_path, engine, build_image
 
 
 @pytest.mark.contract
+@needs("run_as_root")  # A driver with no root can measure a closed folder only by opening it.
 async def test_the_disk_meter_changes_no_mode(stub):
     async with await create(stub, image=DEBIAN_IMAGE, limits={"disk_bytes": 64 * MIB}) as box:
         script = "mkdir -p closed/in; chmod 0 closed; stat -c '%a %z' closed"

@@ -1,0 +1,47 @@
+"""A pod's end: by expiry with no service, by eviction, and before it begins."""
+
+import asyncio
+from datetime import timedelta
+from functools import partial
+
+import pytest
+
+from tests.integration.checkpoints.support import is_paused, resume
+from tests.kubernetes.driver.support import is_empty, lasting_service_in, pod_of
+from tests.support.sandboxes import Stub, create, refused
+from tests.support.services import eventually
+
+pytestmark = pytest.mark.slow
+
+
+async def test_the_cluster_removes_an_expired_sandbox_whose_service_was_killed(cluster, tmp_path):
+    async with lasting_service_in(cluster, tmp_path) as service, service.channel() as channel:
+        box = await create(Stub(channel), ttl=timedelta(seconds=5))
+        await box.run("sleep 300", exec_id="server", background=True)
+        await service.kill()
+    assert not await is_empty(cluster)
+    await eventually(partial(is_empty, cluster))
+
+
+async def test_a_sandbox_whose_pod_is_evicted_is_paused_with_its_files(
+    shared_cluster, served, stub
+):
+    async with await create(stub) as box:
+        await box.output("echo kept >file")
+        name = pod_of(shared_cluster, served[0], box)["metadata"]["name"]
+        await asyncio.to_thread(shared_cluster.kubectl, "delete", "pod", name, "--wait=false")
+        await eventually(partial(is_paused, box))
+        await resume(box)
+        assert await box.output("cat file") == "kept\n"
+
+
+async def test_a_namespaces_quota_is_a_typed_refusal(shared_cluster, stub):
+    await (await create(stub)).delete()
+    shared_cluster.kubectl("create", "quota", "none", "--hard=pods=0")
+    try:
+        await eventually(lambda: "pods: " in shared_cluster.kubectl("get", "quota", "none"))
+        with refused("RESOURCE_EXHAUSTED", "CLUSTER_FULL") as error:
+            await create(stub)
+    finally:
+        shared_cluster.kubectl("delete", "quota", "none")
+    assert "exceeded quota" in error.message
