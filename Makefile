@@ -37,6 +37,8 @@ demo-console: install
 
 readme: images
 	$(WITH_DOCKER) $(BIN)/python scripts/record_readme.py
+	scripts/debian-packages chromium fonts-inter fonts-jetbrains-mono
+	$(WITH_DOCKER) $(BIN)/python examples/console/screenshots.py
 
 # All of tests/ that is not marked slow or live, but for two folders that start many services.
 test: images

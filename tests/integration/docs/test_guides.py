@@ -66,6 +66,7 @@ RUN_ELSEWHERE = {
     "inspect": "inspect/test_evals.py",
     "checkpoints": "checkpoints/test_guide.py",
     "code": "code/test_guide.py",
+    "console": "console/test_demo.py",
     "previews": "previews/test_guide.py",
     "images": "projects/test_installs.py",
     "other-languages": "frontends/test_recipes.py",
