@@ -11,6 +11,7 @@ from functools import partial
 from . import frames
 from .channel import Stream
 from .frames import RpcError
+from .gvisor import IS_GVISOR
 from .loop import Callback, Loop
 from .processes import Processes
 
@@ -57,11 +58,11 @@ class Freezer:
         for _ in range(_MAX_SWEEPS):
             if not (fresh := self._processes.tagged().keys() - states.keys()):
                 break
-            for pid in sorted(fresh):
-                states[pid] = _state_of(pid)
-                if states[pid] != b"T":  # Else it must stay stopped afterwards.
-                    self._stopped.append(pid)
-                    _stop(pid, min(deadline, time.monotonic() + _STOP_SECONDS))
+            states |= {pid: _state_of(pid) for pid in fresh}
+            # One that is stopped already must stay so afterwards.
+            for pid, target in _targets({pid: states[pid] == b"T" for pid in sorted(fresh)}):
+                self._stopped.append(target)
+                _stop(pid, target, min(deadline, time.monotonic() + _STOP_SECONDS))
         return sum(state != b"Z" for state in states.values())
 
     def _finish(self, stream: Stream, _: bytes) -> None:
@@ -87,10 +88,31 @@ class Freezer:
                     stream.attempt(action)
 
 
-def _stop(pid: int, deadline: float) -> None:
+def _targets(is_stopped: dict[int, bool]) -> list[tuple[int, int]]:
+    """The processes that run, each with what to signal: itself, or its group as a negative number.
+
+    gVisor hangs up on a daemon's whole group if one member is reaped while another is stopped. So
+    there a group stops and goes on as one.
+    """
+    groups = {pid: _group_of(pid) if IS_GVISOR else 0 for pid in is_stopped}
+    singly = {0, _group_of(os.getpid()), *(groups[pid] for pid in groups if is_stopped[pid])}
+    return [
+        (pid, pid if group in singly else -group)
+        for pid, group in groups.items()
+        if not is_stopped[pid]
+    ]
+
+
+def _group_of(pid: int) -> int:
+    with suppress(ProcessLookupError):
+        return os.getpgid(pid)
+    return 0
+
+
+def _stop(pid: int, target: int, deadline: float) -> None:
     """Until the signal has taken effect, it could still write, or notice that a child stops."""
     with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGSTOP)
+        os.kill(target, signal.SIGSTOP)
     while _state_of(pid) not in (b"T", b"t", b"Z") and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
 

@@ -1,11 +1,22 @@
 """What the guest has to know when its kernel is gVisor."""
 
 import os
+import resource
+from contextlib import suppress
 
 from .frames import RpcError
 
 # No image can fake it, since /proc is mounted over the image's own.
 IS_GVISOR = os.path.exists("/proc/sentry-meminfo")
+
+
+def limit_processes(most: int) -> None:
+    """Makes forks fail before the host's limit is reached, which gVisor would die of."""
+    # It counts each user apart. On Linux it would count that user's processes in every sandbox.
+    resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+    # Only root may set it, and only root's commands can have several users.
+    with suppress(OSError), open("/sys/fs/cgroup/pids/pids.max", "w") as limit:
+        limit.write(str(most))
 
 
 def check_storage(folders: list[str]) -> None:

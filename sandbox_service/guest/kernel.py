@@ -17,6 +17,7 @@ _AUDIT_ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _X32_CALLS = 0x40000000
 _FALLOCATE, _IOCTL, _IO_URING_SETUP = (285, 47), (16, 29), (425, 425)
 _SETPRIORITY, _OPEN, _OPENAT, _OPENAT2 = (141, 140), (2, None), (257, 56), (437, 437)
+_SETPGID = (109, 154)
 _SETGROUPS, _SETRESGID, _SETRESUID = (116, 159), (119, 149), (117, 147)
 # prlimit64, sched_setscheduler, sched_setaffinity, sched_setattr
 _TAKE_A_PID = [(302, 261), (144, 119), (203, 122), (314, 274)]
@@ -73,6 +74,8 @@ def protect_guest() -> None:
         _deny(_SETPRIORITY, errno.EPERM, (0, _IF_EQUAL, os.PRIO_USER)),
         # Linux drops the signals that are sent to PID 1, and gVisor would deliver them.
         *(_deny(call, 0, (0, _IF_EQUAL, 1)) for call in _SIGNAL_A_PID if IS_GVISOR),
+        # There commands share its session, and could join its process group to signal that.
+        _deny(_SETPGID, errno.EPERM, (1, _IF_EQUAL, 1)) if IS_GVISOR else [],
     )
 
 

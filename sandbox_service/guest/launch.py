@@ -72,7 +72,8 @@ class Launch:
                 raise OSError(errno.ENOENT, "command not found", argv[0])
 
             def spawn() -> int:
-                return processes.spawn(tag, program, argv, env | {"PWD": folder}, self._actions)
+                whole_env, has_terminal = env | {"PWD": folder}, bool(request["terminal"])
+                return processes.spawn(tag, program, argv, whole_env, self._actions, has_terminal)
 
             if account:  # Or it could not open its terminal, or /dev/stdout.
                 for fd in self._for_child:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import resource
 import signal
 import time
 from collections.abc import Callable
 
 from .disk import TOO_DEEP_BYTES, DiskMeter
 from .frames import TYPE_CHECKING
-from .gvisor import IS_GVISOR
+from .gvisor import IS_GVISOR, limit_processes
 from .layout import SPARE_PROCESSES
 from .loop import Callback, Loop
 from .memory import MemoryLimit
@@ -97,9 +96,8 @@ class Monitor:
         # Neither Kubernetes nor gVisor has the kernel keep to the sandbox's own process limit.
         self._counts_processes = self._counters.max_processes() != self._process_limit
         self._memory = MemoryLimit(settings["memory_bytes"]) if IS_GVISOR else None
-        if IS_GVISOR:  # On Linux this would count the same user's processes in every sandbox.
-            most = self._process_limit + SPARE_PROCESSES
-            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+        if IS_GVISOR:
+            limit_processes(self._process_limit + SPARE_PROCESSES)
 
     def begin(self) -> dict[str, int]:
         """Call before starting anything. Gives the counts to show to `limit_hit_since`."""

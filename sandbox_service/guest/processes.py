@@ -10,8 +10,12 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from .frames import TYPE_CHECKING
 from .gvisor import IS_GVISOR
 from .loop import Loop
+
+if TYPE_CHECKING:
+    from typing import Any
 
 _RLIMIT_LOCKS = 10
 # With its line in /proc/PID/limits. gVisor lets nobody set the one that programs care least about.
@@ -72,8 +76,13 @@ class Processes:
         argv: list[str],
         env: dict[str, str],
         file_actions: list[tuple[int | str, ...]],
+        has_terminal: bool,
     ) -> int:
         """The guest takes on the child's limits for a moment, so the child never runs without."""
+        # A new session's group is an orphan, which gVisor hangs up on once a member is stopped.
+        apart: dict[str, Any] = (
+            {"setpgroup": 0} if IS_GVISOR and not has_terminal else {"setsid": True}
+        )
         os.write(self._peak_memory, b"5")  # A child's peak memory starts from its parent's.
         with self.expendable():  # First, since gVisor applies a size limit of 0 to /proc too.
             resource.setrlimit(_TAG_LIMIT, (tag, _UNLIMITED))
@@ -84,8 +93,8 @@ class Processes:
                     argv,
                     env,
                     file_actions=file_actions,
-                    setsid=True,
                     setsigdef=_IGNORED_BY_PYTHON,
+                    **apart,
                 )
             finally:
                 resource.setrlimit(_TAG_LIMIT, (_UNLIMITED, _UNLIMITED))
