@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-inspect test-install test-live test-lowest test-operator test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-gvisor test-inspect test-install test-live test-lowest test-operator test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 
 install: .venv/installed
 
@@ -60,6 +60,10 @@ test-operator: images
 
 test-checkpoints: images
 	$(PYTEST) $(PARALLEL) -m slow tests/integration/checkpoints tests/driver_contract
+
+# BusyBox's cases differ in the image and not in the runtime, and would double the time.
+test-gvisor: install
+	scripts/with-gvisor $(BIN)/pytest $(PARALLEL) -m 'contract or gvisor' -k 'not busybox'
 
 test-unit: install
 	$(BIN)/pytest $(PARALLEL) tests/unit
