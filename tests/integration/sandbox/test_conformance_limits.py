@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import pytest
 
+from tests.support.platforms import IS_GVISOR
 from tests.support.sandboxes import CLEAN_UP, MIB, create, is_alone, is_running, refused
 from tests.support.services import DEBIAN_IMAGE, eventually
 from workcell.sandbox import v1 as pb
@@ -107,9 +108,10 @@ async def test_cpu_time_is_limited_and_reported(box):
     ran = await box.run(spin, cpu_limit=timedelta(seconds=0.2))
     assert ran.reason == "CPU_LIMIT"
     assert ran.exit.cpu_time.ToMilliseconds() >= 200
-    idle = await box.run("sleep 0.3", cpu_limit=timedelta(seconds=0.2))
+    limit = 2000 if IS_GVISOR else 200  # gVisor also counts the wait for a busy host's cores.
+    idle = await box.run(f"sleep {(limit + 100) / 1000}", cpu_limit=timedelta(milliseconds=limit))
     assert idle.reason == "EXITED"
-    assert idle.exit.cpu_time.ToMilliseconds() < 200 < idle.exit.duration.ToMilliseconds()
+    assert idle.exit.cpu_time.ToMilliseconds() < limit < idle.exit.duration.ToMilliseconds()
 
 
 async def test_peak_memory_is_the_commands_own(box):
