@@ -1,15 +1,18 @@
-"""What each tenant uses: one row, changed in the same transaction as the thing that it counts.
+"""What each tenant uses, changed in the same transaction as the thing that it counts.
 
-The change locks the row until the commit, so a limit holds across replicas. It is a transaction's
-last lock, which rules out deadlocks. The operator's tenant has no row, and pays for no statement.
+A change locks its row until the commit. It is a transaction's last lock, which rules out deadlocks.
+All that can be refused changes the tenant's main row, so a limit holds across replicas. In a
+cluster, workers change further rows, `TENANT/SHARD`, or all of a tenant's events would take turns
+to commit. The account is the sum of its rows. The operator's tenant has none, and pays for none.
 """
 
+import secrets
 import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, select, update
+from sqlalchemy import Connection, Row, Select, case, func, select, update
 
 from agent_service.proto_values import usage_in
 from agent_service.store.database import Database
@@ -19,6 +22,7 @@ from workcell._tenant_limits import LimitsOf
 from workcell.agent import v1 as pb
 
 DAY_SECONDS = 24 * 3600
+SHARDS = 32
 _NOTHING = pb.Usage()
 _FREE_SPACE = "Delete tasks, artifacts or memory entries"
 _WAIT_A_DAY = "Wait for midnight UTC"
@@ -40,10 +44,21 @@ def refund(connection: Connection, deleted: Iterable[tuple[str, int]]) -> None:
         )
 
 
+def account_of(tenant: str) -> Select[Any]:
+    """One row, which has only today's spending."""
+    own = [tenant, *(f"{tenant}/{shard}" for shard in range(SHARDS))]
+    columns, is_today = accounts.c, accounts.c.day >= _today()
+    sums = {name: func.sum(columns[name]) for name in ("running_tasks", "stored_bytes")}
+    sums |= {name: func.sum(case((is_today, columns[name]))) for name in ("usd", "unpriced_tokens")}
+    labelled = (func.coalesce(total, 0).label(name) for name, total in sums.items())
+    return select(*labelled).where(columns.tenant.in_(own))
+
+
 class Accounts:
     def __init__(self, database: Database, limits_of: LimitsOf) -> None:
         self._database = database
         self._limits_of = limits_of
+        self._shard = f"/{secrets.randbelow(SHARDS)}" if database.is_shared else ""
         adding = database.upsert(accounts)
         old, new = accounts.c, adding.excluded
         # A replica whose clock is behind adds to the later day, and does not start it anew.
@@ -56,20 +71,21 @@ class Accounts:
                 name: case((same_day, old[name] + new[name]), else_=new[name])
                 for name in ("usd", "unpriced_tokens")
             },
-        ).returning(accounts)
+        )
 
     def admit(self, connection: Connection, tenant: str, size: int) -> None:
         """Counts a new task, or refuses it."""
-        if account := self._charge(connection, tenant, stored_bytes=size, running_tasks=1):
-            self._check(account)
+        if account := self._reserve(connection, tenant, stored_bytes=size, running_tasks=1):
+            self._check(tenant, account)
             if account.running_tasks > (limits := self._limits_of(tenant)).running_tasks:
                 raise limits.exceeded("running_tasks", "Wait for a task to finish, cancel one")
 
     def store(self, connection: Connection, tenant: str, size: int, *, refusable: bool) -> None:
         """A worker's writes are never refused: its task must be able to end, with its patch."""
-        account = self._charge(connection, tenant, stored_bytes=size)
-        if account and refusable:
-            self._check_space(account)
+        if not refusable:
+            self._charge(connection, tenant, self._shard, stored_bytes=size)
+        elif account := self._reserve(connection, tenant, stored_bytes=size):
+            self._check_space(tenant, account)
 
     def record(self, connection: Connection, tenant: str, event: pb.Event, size: int) -> None:
         usage = usage_in(event) or _NOTHING
@@ -77,6 +93,7 @@ class Accounts:
         self._charge(
             connection,
             tenant,
+            self._shard,
             stored_bytes=size,
             running_tasks=-event.HasField("finished"),
             usd=usage.cost_usd,
@@ -86,25 +103,30 @@ class Accounts:
     async def check(self, tenant: str) -> None:
         """Raises unless the tenant may pay for one more model call, and store its reply."""
         if tenant != OPERATOR_TENANT:
-            query = select(accounts).where(accounts.c.tenant == tenant)
-            if account := await self._database.first(query):
-                self._check(account)
+            [account] = await self._database.all(account_of(tenant))
+            self._check(tenant, account)
 
-    def _charge(self, connection: Connection, tenant: str, **amounts: float) -> Row[Any] | None:
+    def _reserve(self, connection: Connection, tenant: str, **amounts: float) -> Row[Any] | None:
+        """Gives the account after the change, which no other refusable change can then pass."""
         if tenant == OPERATOR_TENANT:
             return None
-        nothing = {"running_tasks": 0, "usd": 0.0, "unpriced_tokens": 0}
-        row = {"tenant": tenant, "day": _today()} | nothing | amounts
-        return connection.execute(self._add, row).one()
+        self._charge(connection, tenant, "", **amounts)
+        return connection.execute(account_of(tenant)).one()
 
-    def _check(self, account: Row[Any]) -> None:
-        self._check_space(account)
-        limits, is_today = self._limits_of(account.tenant), account.day >= _today()
-        if account.usd * is_today >= limits.daily_usd:
+    def _charge(self, connection: Connection, tenant: str, shard: str, **amounts: float) -> None:
+        if tenant != OPERATOR_TENANT:
+            nothing = {"running_tasks": 0, "usd": 0.0, "unpriced_tokens": 0}
+            row = {"tenant": tenant + shard, "day": _today()} | nothing | amounts
+            connection.execute(self._add, row)
+
+    def _check(self, tenant: str, account: Row[Any]) -> None:
+        self._check_space(tenant, account)
+        limits = self._limits_of(tenant)
+        if account.usd >= limits.daily_usd:
             raise limits.exceeded("daily_usd", _WAIT_A_DAY)
-        if account.unpriced_tokens * is_today > limits.daily_unpriced_tokens:
+        if account.unpriced_tokens > limits.daily_unpriced_tokens:
             raise limits.exceeded("daily_unpriced_tokens", _WAIT_A_DAY)
 
-    def _check_space(self, account: Row[Any]) -> None:
-        if account.stored_bytes > (limits := self._limits_of(account.tenant)).stored_bytes:
+    def _check_space(self, tenant: str, account: Row[Any]) -> None:
+        if account.stored_bytes > (limits := self._limits_of(tenant)).stored_bytes:
             raise limits.exceeded("stored_bytes", _FREE_SPACE)

@@ -107,10 +107,10 @@ class Events:
                 self._database.require_room(connection, Priority.JOURNAL, stored.size)
             claim.guard(connection, **changes)
             insert_event(connection, stored)
-            if ending:
-                ending.commit(connection, claim.task_id)
             self._outbox.add(connection, claim.tenant, event)
             self._usage.record(connection, claim.tenant, event)
+            if ending:  # after the usage, since it may charge the account
+                ending.commit(connection, claim.task_id)
             self._accounts.record(connection, claim.tenant, event, stored.size)
 
         try:

@@ -75,7 +75,7 @@ class UsageLedger:
         )
 
     def record(self, connection: Connection, tenant: str, event: pb.Event) -> None:
-        """It locks one row. Only the tenant's account may be locked after it."""
+        """It locks one row, which must come before the tenant's account."""
         amounts: dict[str, float]
         if event.HasField("finished"):
             result, model = event.finished.result, _last_model(connection, event.task_id)

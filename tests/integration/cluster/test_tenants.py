@@ -64,8 +64,8 @@ async def on_each_replica(cluster, name):
 
 
 def account(cluster, tenant):
-    used = "SELECT running_tasks, stored_bytes, usd FROM accounts WHERE tenant = %s"
-    return cluster.sql(used, tenant)[0]
+    used = "SELECT sum(running_tasks), sum(stored_bytes), sum(usd) FROM accounts"
+    return cluster.sql(f"{used} WHERE split_part(tenant, '/', 1) = %s", tenant)[0]
 
 
 async def test_a_token_works_and_is_revoked_on_every_replica_and_sidecar(cluster):
