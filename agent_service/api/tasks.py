@@ -93,7 +93,7 @@ class TasksApi:
     ) -> pb.DeleteTaskResponse:
         await self._store.tasks.get(caller.tenant, request.task_id)
         await self._store.deletion.delete(request.task_id)
-        self._services.janitor.wake()
+        self._services.janitor.wake(request.task_id)
         return pb.DeleteTaskResponse()
 
     async def send_message(

@@ -16,6 +16,7 @@ from agent_service.workspace.sandbox_services import SandboxClients
 from workcell._server.logs import log
 
 SWEEP_SECONDS = 5.0
+LEAVE_SECONDS = 2 * SWEEP_SECONDS
 DELETE_SECONDS = 30.0
 MAX_DELETES_AT_ONCE = 4
 # A sidecar that is silent for this long is gone for good, and its guests expire by themselves.
@@ -39,15 +40,19 @@ class Janitor:
         self._woken = asyncio.Event()
         self._short_of_room = False
         self._clearing: dict[str, asyncio.Task[None]] = {}
+        self._own_tasks: set[str] = set()
+        self._left_until: dict[SandboxRef, float] = {}
         self._silent_since: dict[str, float] = {}
         self._missing_since: dict[SandboxRef, float] = {}
 
-    def wake(self) -> None:
+    def wake(self, task_id: str) -> None:
+        """For a task that has released sandboxes."""
+        self._own_tasks.add(task_id)
         self._woken.set()
 
     def make_room(self) -> None:
         self._short_of_room = True
-        self.wake()
+        self._woken.set()
 
     async def run(self) -> None:
         """Each sweep has its own loop, so that one which fails or is slow holds up no other."""
@@ -71,18 +76,29 @@ class Janitor:
                         await self._woken.wait()
 
     async def _delete_sandboxes(self, background: asyncio.TaskGroup) -> None:
-        """Other replicas' sidecars are cleared in the background, as one may be dead."""
+        """Other sandbox services are cleared in the background, as one may be dead.
+
+        What other replicas have released there is left to them for a while, or each replica would
+        ask for every deletion in the cluster.
+        """
         own = self._sandboxes.own_address
-        most_kept = 0 if self._short_of_room else self._settings.max_kept_sandboxes
-        self._short_of_room = False
+        short_of_room, self._short_of_room = self._short_of_room, False
+        own_tasks, self._own_tasks = self._own_tasks, set()
+        most_kept = 0 if short_of_room else self._settings.max_kept_sandboxes
         due: defaultdict[str, dict[SandboxRef, str]] = defaultdict(dict)  # tenants, by address
-        for row in await self._store.leases.due(own, most_kept):
-            due[row.address][SandboxRef(row.id, row.address)] = row.tenant
-        refs = {ref for tenants in due.values() for ref in tenants}
+        rows = await self._store.leases.due(own, most_kept)
+        now, earlier, self._left_until = time.monotonic(), self._left_until, {}
+        for row in rows:
+            ref = SandboxRef(row.id, row.address)
+            due[row.address][ref] = row.tenant
+            at_once = short_of_room or row.task_id in own_tasks
+            self._left_until[ref] = now if at_once else earlier.get(ref, now + LEAVE_SECONDS)
+        ready = {ref.address for ref, until in self._left_until.items() if until <= now}
+        refs = self._left_until.keys()
         self._clearing = {at: work for at, work in self._clearing.items() if not work.done()}
         self._silent_since = {at: since for at, since in self._silent_since.items() if at in due}
         self._missing_since = {r: t for r, t in self._missing_since.items() if r in refs}
-        for address in due.keys() - {own, *self._clearing}:
+        for address in ready - {own, *self._clearing}:
             self._clearing[address] = background.create_task(self._clear(due[address]))
         await self._clear(due[own])
 
@@ -131,7 +147,7 @@ class Janitor:
             for task_id in old:
                 await _attempt("old_task", partial(self._store.deletion.delete, task_id))
             after = old[-1]
-            self.wake()
+            self._woken.set()
 
     async def _delete_old_uploads(self) -> None:
         if days := self._settings.retention_days:

@@ -218,7 +218,7 @@ async def _finish(run: Run, result: pb.Result, inbox_read: int | None) -> None:
     also = await recording(services.store.memories, run.journal, task)
     ending = Ending(inbox_read, sandbox.ref.id if sandbox else "", keep_until, also)
     await run.journal.append(pb.Event(finished=pb.Finished(result=result)), ending=ending)
-    services.janitor.wake()
+    services.janitor.wake(run.journal.claim.task_id)
 
 
 def cause_of(error: Exception) -> str:
@@ -258,4 +258,4 @@ async def abort(services: Services, claim: TaskClaim, reason: str, message: str)
     await store.events.append(claim, stored(event, EventMetadata()), Ending(None, "", 0))
     services.hub.publish(event, after=task.last_sequence)
     observe(event, 0)
-    services.janitor.wake()
+    services.janitor.wake(claim.task_id)

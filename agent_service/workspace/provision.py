@@ -48,8 +48,8 @@ class Untouched:
 class Cleaner(Protocol):
     """What a task may ask of the janitor."""
 
-    def wake(self) -> None:
-        """Says that a sandbox is due for deletion."""
+    def wake(self, task_id: str) -> None:
+        """Says that one of the task's sandboxes is due for deletion."""
 
     def make_room(self) -> None:
         """Gives up the sandboxes that are kept for continuations, as a running task needs one."""
@@ -104,12 +104,12 @@ class Provisioner:
 
     async def release(self, sandbox: SandboxHandle) -> None:
         await self._sandboxes.leases.release(self._journal.claim, sandbox.ref)
-        self._janitor.wake()
+        self._janitor.wake(self._journal.claim.task_id)
 
     async def release_all_but(self, kept: SandboxHandle | None) -> None:
         ref = kept.ref if kept else None
         await self._sandboxes.leases.release_all_but(self._journal.claim, ref)
-        self._janitor.wake()
+        self._janitor.wake(self._journal.claim.task_id)
 
     async def leased_checkpoint(self, sandbox: SandboxHandle) -> str:
         """It lasts no longer than the task, and is refused if a process runs there."""

@@ -39,6 +39,7 @@ class FakeSandboxes:
 @pytest.fixture(autouse=True)
 def quick_sweeps(monkeypatch):
     monkeypatch.setattr(janitors, "SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(janitors, "LEAVE_SECONDS", 0.02)
 
 
 @asynccontextmanager
@@ -100,6 +101,20 @@ async def test_a_failed_deletion_is_repeated_but_a_lost_sandbox_is_forgotten(sto
         await until_only(store, schema.sandboxes, "failing")
         sandboxes.outcomes.clear()
         await until_only(store, schema.sandboxes)
+
+
+async def test_what_another_replica_released_is_left_to_it_unless_room_is_short(store, monkeypatch):
+    monkeypatch.setattr(janitors, "LEAVE_SECONDS", 1000)
+    await lease(store, "theirs", "peer", keep_for=0)
+    await lease(store, "ours", "other_peer", keep_for=0)
+    await lease(store, "near", keep_for=0)
+
+    async with sweeping(store, sandboxes := FakeSandboxes(near=OSError())) as janitor:
+        await sandboxes.until_retried("near")
+        janitor.wake("ours")
+        await until_only(store, schema.sandboxes, "near", "theirs")
+        janitor.make_room()
+        await until_only(store, schema.sandboxes, "near")
 
 
 async def test_a_sidecar_that_hangs_holds_up_no_other(store):

@@ -99,5 +99,5 @@ class FakeSandboxes:
 
 
 class FakeJanitor:
-    def wake(self):
+    def wake(self, task_id):
         pass
