@@ -224,7 +224,7 @@ test-inspect: images
 
 bench: install .tools/peers .tools/mini-swe-agent
 	scripts/docker-engine images
-	$(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
+	scripts/with-servers $(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
 
 eval: install
 	@$(WITH_DOCKER) $(BIN)/python -m evals $(TASKS) $(addprefix --strategy ,$(STRATEGIES))

@@ -9,11 +9,11 @@ import platform
 
 import uvloop
 
-from benchmarks import agent, checkpoints, load, memory, sandbox, setup_cache, tenants
+from benchmarks import agent, checkpoints, load, memory, sandbox, setup_cache, sizing, tenants
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for module in [sandbox, checkpoints, agent, setup_cache, load, memory, tenants]
+    for module in [sandbox, checkpoints, agent, setup_cache, load, memory, tenants, sizing]
     for benchmark in module.BENCHMARKS
 }
 

@@ -98,12 +98,13 @@ def frozen(*services):
 
 
 @asynccontextmanager
-async def running_cluster(postgres, temporal, folder, size=2, **variables):
+async def running_cluster(postgres, temporal, folder, size=2, sidecar_variables=None, **variables):
     variables = cluster_variables(postgres.new_database(), temporal) | variables
 
     async def start_replica(data_dir):
         ending.push_async_callback(remove_from_engine, data_dir)
-        sidecar = ServiceProcess("sandbox_service", data_dir, WORKCELL_POOL_SIZE=0)
+        own = {"WORKCELL_POOL_SIZE": 0} | (sidecar_variables or {})
+        sidecar = ServiceProcess("sandbox_service", data_dir, **own)
         await ending.enter_async_context(sidecar)
         agent = agent_process(model, sidecar, data_dir, **variables)
         replica = Stack(model, sidecar, await ending.enter_async_context(agent))
