@@ -175,9 +175,9 @@ async def record_result(
 ) -> None:
     output = outcome.output
     # Masked before it is clipped, or a cut could leave half of a secret behind.
-    text, error, gave_up = [
+    text, error, gave_up, diff = [
         await offload_if_long(journal.masker.text, valid_text(part))
-        for part in (output.text, outcome.error, output.gave_up)
+        for part in (output.text, outcome.error, output.gave_up, output.diff)
     ]
     long = len(text) > MAX_OUTPUT_CHARS
     artifact_id = await journal.store_artifact(text.encode()) if long or output.keep else ""
@@ -192,6 +192,7 @@ async def record_result(
         duration=duration(outcome.seconds),
         artifact_id=artifact_id,
         usage=usage_to_proto(outcome.spent) if outcome.spent else None,
+        diff=diff,
     )
     metadata = EventMetadata(
         changed_paths=outcome.changed_paths,

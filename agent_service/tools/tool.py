@@ -47,6 +47,8 @@ class Output:
     """Ends the task as failed, for this reason."""
     plans: tuple[str, ...] = ()
     """Starts a branch on each."""
+    diff: str = ""
+    """What the call changed, for the caller and not for the model."""
 
 
 @dataclass(frozen=True)

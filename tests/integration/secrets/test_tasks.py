@@ -28,10 +28,12 @@ async def test_no_line_of_a_key_and_no_trimmed_token_is_shown(stack):
         bash("grep --color=always -n '[a-f]' key.pem token; cut -c 1-40 key.pem"),
         bash("head -c 3145710 /dev/zero | tr '\\0' .; cat token; seq 300000"),
         call("read_file", path="crlf.pem"),
+        call("write_file", path="crlf.pem", content="replaced\n"),
     ]
     task = await stack.run([*turns, DONE], workspace=workspace(files), secrets=[PEM, f"{TOKEN}\n"])
 
     assert f"\n{len(BODY) + 3}\tafter" in task.assert_succeeded().result.trace[0].output
+    assert f"-{MASK}" in task.of("tool_result")[-1].diff
     events = b"".join(event.SerializeToString() for event in task.events)
     everything = events + json.dumps(task.requests).encode() + database_bytes(stack)
     assert [line for line in [TOKEN, *BODY] if line[:16].encode() in everything] == []

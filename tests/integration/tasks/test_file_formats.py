@@ -34,3 +34,20 @@ async def test_the_file_tools_keep_each_format(stack, tmp_path):
         "windows.txt": b"\xef\xbb\xbfone\r\n2\r\n",
         "wide.ini": "\ufeffname=thé\r\nsize=2\r\n".encode("utf-16-le"),
     }
+
+
+async def test_a_result_has_the_diff_of_an_edit_or_a_replacement(stack):
+    long = "".join(f"line {number}\n" for number in range(1000))
+    turns = [
+        call("edit_file", path="long.js", old_string="end\n", new_string=long),
+        call("write_file", path="windows.txt", content="one\n2\n"),
+        call("write_file", path="new.txt", content="new\n"),
+        call("write_file", path="new.txt", content=long * 10),
+        call("write_file", path="new.txt", content="short\n"),
+    ]
+    task = await stack.run([*turns, DONE], workspace=workspace(FILES))
+
+    edited, replaced, *uncompared = task.assert_succeeded().of("tool_result")
+    assert "+line 200\n" in edited.diff and "line 200\n" not in edited.output
+    assert replaced.diff.endswith("@@ -1,2 +1,2 @@\n one\n-two\n+2")
+    assert [(each.error, each.diff) for each in uncompared] == [("", "")] * 3

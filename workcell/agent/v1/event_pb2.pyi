@@ -659,6 +659,7 @@ class ToolResult(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ARTIFACT_ID_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    DIFF_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call."""
     output: _builtins.str
@@ -669,6 +670,11 @@ class ToolResult(_message.Message):
     """The tool."""
     artifact_id: _builtins.str
     """The whole output, if it was long or a client tool's."""
+    diff: _builtins.str
+    """For people, and not for `git apply`: what `edit_file` or `multi_edit` changed, or what `write_file`
+    changed in a file that it replaced, if both versions have at most 64 KiB. An edit's diff is cut
+    short at 8 KiB, and says so.
+    """
     @_builtins.property
     def duration(self) -> _duration_pb2.Duration:
         """How long it ran."""
@@ -687,10 +693,11 @@ class ToolResult(_message.Message):
         name: _builtins.str = ...,
         artifact_id: _builtins.str = ...,
         usage: _result_pb2.Usage | None = ...,
+        diff: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact_id", b"artifact_id", "call_id", b"call_id", "duration", b"duration", "error", b"error", "name", b"name", "output", b"output", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact_id", b"artifact_id", "call_id", b"call_id", "diff", b"diff", "duration", b"duration", "error", b"error", "name", b"name", "output", b"output", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
