@@ -16,7 +16,7 @@ SUBJECT_CHARS = 160
 _EXIT = re.compile(r"\[exit code (-?\d+)(?:: [^\]\n]+)?\]\Z")
 _EDITED = re.compile(r"^\+\+\+ b/(.*)", re.MULTILINE)
 _COMMANDS = ("bash", "execute", "run_code")
-_EDITS = ("edit_file", "multi_edit")
+_EDITS = ("write_file", "edit_file", "multi_edit")
 # Each tool's icon, its verb, and the argument that says what it acts on.
 _TOOLS = {
     "bash": ("terminal", "", "command"),
@@ -31,8 +31,8 @@ _TOOLS = {
     "multi_edit": ("pencil", "Edit", "path"),
     "web_fetch": ("search", "Fetch", "url"),
     "web_search": ("search", "Search the web", "query"),
-    "task": ("user", "Sub-agent", "goal"),
-    "give_up": ("alert", "Give up", "reason"),
+    "task": ("user", "Sub-agent:", "goal"),
+    "give_up": ("alert", "Give up:", "reason"),
     "todo_write": ("list", "Update the plan", ""),
     "exit_plan": ("list", "Propose a plan", ""),
     "propose_plans": ("branch", "Propose plans", ""),
@@ -69,7 +69,7 @@ class Call:
 
     @property
     def is_edit(self) -> bool:
-        return self.name in (*_EDITS, "write_file")
+        return self.name in _EDITS
 
     @property
     def is_plan(self) -> bool:
@@ -124,12 +124,11 @@ def exit_code(result: pb.ToolResult) -> int:
 
 
 def changes_files(result: pb.ToolResult) -> bool:
-    return result.name in (*_COMMANDS, *_EDITS, "write_file", "run_setup")
+    return result.name in (*_COMMANDS, *_EDITS, "run_setup")
 
 
 def edited_path(result: pb.ToolResult) -> str:
-    """Empty unless the result has a diff."""
-    found = _EDITED.search(result.output) if result.name in _EDITS else None
+    found = _EDITED.search(result.diff)
     return found[1] if found else ""
 
 

@@ -37,29 +37,23 @@ class Diff:
 
 
 def parse(diff: str) -> Iterator[Line]:
-    """A tool's diff may lack its middle. The lines from there to the next hunk get no numbers."""
-    old: int | None = None
-    new: int | None = None
-    has_begun = follows_gap = False
+    """Of one file. Its header is skipped, and any other stray line is a note."""
+    old = new = -1
     for text in diff.removesuffix("\n").split("\n"):
         if header := _HUNK.match(text):
-            old, new, has_begun, follows_gap = int(header[1]), int(header[2]), True, False
+            old, new = int(header[1]), int(header[2])
             yield Line("hunk", text)
-        elif not has_begun:
+        elif old < 0:
             continue
-        elif text.startswith("\\ "):
-            yield Line("note", text[2:])
-        elif follows_gap or not (kind := _KINDS.get(text[:1])):
-            # What follows a gap begins in mid-line, so its first character means nothing.
-            old, new, follows_gap = None, None, text.startswith("[... ")
-            yield Line("note", text)
-        else:
+        elif kind := _KINDS.get(text[:1]):
             line = Line(kind, text[1:])
-            if kind != "added" and old is not None:
+            if kind != "added":
                 line.old, old = old, old + 1
-            if kind != "removed" and new is not None:
+            if kind != "removed":
                 line.new, new = new, new + 1
             yield line
+        else:
+            yield Line("note", text.removeprefix("\\ "))
 
 
 def is_crlf(diff: str) -> bool:

@@ -8,7 +8,6 @@ from starlette.responses import Response
 
 from agent_service.frontends.console.pages import render
 from agent_service.frontends.console.task import views
-from agent_service.verification.names import configures_checks, is_test_file
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
 
@@ -34,13 +33,6 @@ async def _parts(request: Request) -> dict[str, Any]:
         "task": task,
         "status": pb.TaskStatus.Name(task.status).removeprefix("TASK_STATUS_").lower(),
         "finished": task.HasField("result"),
-        "changed_tests": await offload(_changed_tests, task.result),
+        "changed_tests": await offload(views.changed_tests, task.result),
         "form_id": secrets.token_hex(16),
     }
-
-
-def _changed_tests(result: pb.Result) -> list[str]:
-    """The result names only those that were judged: none that is editable, or had no check."""
-    changed = result.patch.changed_files
-    by_name = {path for path in changed if is_test_file(path) or configures_checks(path, set())}
-    return sorted(by_name.union(result.changed_tests))

@@ -23,4 +23,5 @@ ROUTES = [
     Route(f"{_TASK}/steer", actions.steer, methods=["POST"]),
     Route(f"{_TASK}/cancel", actions.cancel, methods=["POST"]),
     Route(f"{_TASK}/follow-up", actions.follow_up, methods=["POST"]),
+    Route(f"{_TASK}/accept-tests", actions.accept_tests, methods=["POST"]),
 ]

@@ -11,6 +11,7 @@ from agent_service.frontends.console.task import calls, diff
 from agent_service.frontends.console.task.highlight import Highlighter
 from agent_service.frontends.console.task.markdown import markdown
 from agent_service.frontends.rpc import RpcClient
+from agent_service.verification.names import configures_checks, is_test_file
 from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
@@ -23,10 +24,6 @@ def context(request: Request) -> dict[str, Any]:
     highlighter = Highlighter()
     return {
         "task_path": f"/console/tasks/{request.path_params['task_id']}",
-        "literal": text.literal,
-        "one_line": text.one_line,
-        "prose": text.prose,
-        "plain": text.plain,
         "anchor": text.anchor,
         "markdown": partial(markdown, highlighter=highlighter),
         "highlight": highlighter.block,
@@ -65,6 +62,13 @@ async def get_event(request: Request, sequence: int) -> pb.Event:
 async def unclipped_event(client: RpcClient, artifact_id: str) -> pb.Event:
     stored = b"".join([piece async for piece in client.artifact(artifact_id)])
     return await offload(json_format.Parse, stored, pb.Event())
+
+
+def changed_tests(result: pb.Result) -> list[str]:
+    """The result names only those that were judged: none that is editable, or had no check."""
+    changed = result.patch.changed_files
+    by_name = {path for path in changed if is_test_file(path) or configures_checks(path, set())}
+    return sorted(by_name.union(result.changed_tests))
 
 
 def whole_number(value: str, what: str) -> int:

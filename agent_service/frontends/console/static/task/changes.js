@@ -27,7 +27,8 @@ export class Changes {
   async find(id) {
     await (this.#loaded ??= this.#load(this.#root.dataset.address));
     const name = id.replace(/-[LR]\d+$/, "");
-    const file = document.getElementById(name) ?? document.getElementById(`${name}-deleted`);
+    if (!name.startsWith("file-")) return byId(id);
+    const file = byId(name) ?? this.#root.querySelector(`[data-old-id="${CSS.escape(name)}"]`);
     const isWanted = (more) => (id === name ? !more.previousElementSibling : !byId(id));
     for (let more; (more = file?.querySelector("[data-load]")) && isWanted(more); ) {
       if (!(await loadInPlace(more, more.dataset.load, this.#signal))) break;

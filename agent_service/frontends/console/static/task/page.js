@@ -72,6 +72,8 @@ class TaskPage {
       toast("Cancelling. The task stops its commands, and keeps its patch.");
     } else {
       this.find(".questions").focus({ preventScroll: true });
+      // Reading the question may have scrolled the page, but its answer leads on.
+      if (this.find(".questions").children.length <= 1) this.follower.follow();
     }
     this.#updateState();
   }
@@ -179,6 +181,8 @@ class TaskPage {
     const question = this.questions.first;
     const doing = this.find(".doing");
     let text = this.isFinished ? "" : UNFINISHED[this.root.dataset.status];
+    const planned = this.slots.get("plan-main").querySelector("[data-state=in_progress] > bdi");
+    if (planned && text === UNFINISHED.running) text += `: ${planned.textContent}`;
     if (question) text = "Needs your answer";
     if (this.#isReconnecting) text = "Connection lost. Reconnecting…";
     const href = question && !this.#isReconnecting ? `#${question.id}` : "";
