@@ -67,6 +67,7 @@ RUN_ELSEWHERE = {
     "checkpoints": "checkpoints/test_guide.py",
     "code": "code/test_guide.py",
     "console": "console/test_demo.py",
+    "console-tasks": "console/test_steering.py",
     "previews": "previews/test_guide.py",
     "images": "projects/test_installs.py",
     "other-languages": "frontends/test_recipes.py",
