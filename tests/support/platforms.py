@@ -15,6 +15,7 @@ from docker.errors import APIError
 
 from sandbox_service.drivers.base import FEATURES
 from sandbox_service.drivers.docker.driver import NAME_PREFIX, DockerDriver
+from sandbox_service.drivers.docker.podman import is_podman
 
 # The only settings that the services under test inherit.
 VARIABLES = {
@@ -49,9 +50,12 @@ class DockerPlatform:
         return [volume["Name"] for volume in found["Volumes"] or []]
 
     def remove_container(self, sandbox_id):
-        """Behind the service's back."""
+        """Behind the service's back. Podman logs a forced removal as it does a shutdown."""
         with closing(docker.from_env()) as client:
-            client.api.remove_container(NAME_PREFIX + sandbox_id, v=True, force=True)
+            if is_podman(client.info()):
+                client.api.kill(NAME_PREFIX + sandbox_id)
+            else:
+                client.api.remove_container(NAME_PREFIX + sandbox_id, v=True, force=True)
 
     def clear(self, data_dir):
         """Claimed sandboxes and checkpoints outlive their service."""

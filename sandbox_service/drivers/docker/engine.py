@@ -201,12 +201,14 @@ class Engine:
 
         It takes a new connection, which an engine that is shutting down no longer accepts.
         """
+        filters = {"type": "container", "container": container, "event": actions}
+        if self.is_podman:
+            return podman.past_events(self.api, filters)
         options = {"version": self.api.api_version, "timeout": CALL_TIMEOUT_SECONDS}
         with closing(docker.from_env(**options)) as client:
             api: Any = client.api
             api.trust_env = False
             now = datetime.fromisoformat(api.info()["SystemTime"]).timestamp()
-            filters = {"type": "container", "container": container, "event": actions}
             events = api.events(since=1, until=f"{now:.9f}", filters=filters, decode=True)
             with closing(events):
                 return list(events)
@@ -229,6 +231,8 @@ async def _outcome(future: Future[Result]) -> Result:
     except APIError as error:
         if error.status_code in (502, 503, 504):  # From a proxy, such as Docker Desktop's.
             raise engine_down() from None
+        if error.is_server_error() and podman.means_not_found(error):
+            raise NotFound(str(error), error.response, error.explanation) from None
         raise
     except OSError:
         raise engine_down() from None

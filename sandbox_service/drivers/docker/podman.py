@@ -1,8 +1,11 @@
 """Where Podman's version of the Docker API needs more than the same request."""
 
+import json
 from typing import Any
 
+from docker.errors import APIError
 from docker.types import Mount
+from docker.utils import convert_filters
 
 # The derived image has these links.
 LINKS = {"/tmp": "/.workcell-tmp", "/var/tmp": "/.workcell-var-tmp", "/run": "/.workcell-run"}
@@ -12,11 +15,21 @@ def is_podman(info: dict[str, Any]) -> bool:
     return "BuildahVersion" in info
 
 
+def means_not_found(error: APIError) -> bool:
+    """It answers with status 500 if the thing is removed in the middle of the call."""
+    return str(error.explanation).endswith((": no such container", ": no such volume"))
+
+
 def controllers(api: Any) -> list[str]:
     """The cgroup controllers that it may use, which only its own API gets right. It blocks."""
-    reply = api.get(f"{api.base_url}/v4.0.0/libpod/info", timeout=api.timeout)
-    reply.raise_for_status()
-    return reply.json()["host"]["cgroupControllers"] or []
+    return json.loads(_get(api, "v4.0.0/libpod/info"))["host"]["cgroupControllers"] or []
+
+
+def past_events(api: Any, filters: dict[str, Any]) -> list[dict[str, Any]]:
+    """With Docker's `until`, it would hang up before it had sent them all. It blocks."""
+    query = {"since": "1", "stream": "false", "filters": convert_filters(filters)}
+    lines = _get(api, f"v{api.api_version}/events", **query).splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def adapt_mounts(api: Any, host_config: dict[str, Any]) -> dict[str, Any]:
@@ -42,3 +55,10 @@ def adapt_mounts(api: Any, host_config: dict[str, Any]) -> dict[str, Any]:
     bound.setdefault("/var/tmp", bound["/tmp"])
     mounts += [Mount(folder, path, "bind") for folder, path in bound.items()]
     return host_config | {"Mounts": mounts, "Tmpfs": {} if "/run" in bound else {"/run": "ro"}}
+
+
+def _get(api: Any, path: str, **query: str) -> bytes:
+    reply = api.get(f"{api.base_url}/{path}", params=query, timeout=api.timeout)
+    if not reply.ok:
+        raise APIError(reply.reason, reply, reply.text)
+    return bytes(reply.content)

@@ -1,17 +1,15 @@
 """What only Podman can get wrong. `scripts/engines/run podman` provides it."""
 
-import sys
-from asyncio import create_subprocess_exec
 from contextlib import suppress
-from subprocess import PIPE
 
 import pytest
 from grpc.aio import AioRpcError
 
-from tests.integration.checkpoints.support import ROOT_ALLOWED
+from tests.integration.checkpoints.support import ROOT_ALLOWED, is_paused, resume
+from tests.integration.engines.support import refusal_to_start
 from tests.support.platforms import PLATFORM
 from tests.support.sandboxes import MIB, Box, Stub, create
-from tests.support.services import ROOT, ServiceProcess, clean_environment, eventually
+from tests.support.services import ServiceProcess, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.podman]
 
@@ -27,14 +25,8 @@ async def service(tmp_path):
 @pytest.mark.parametrize("runtime", ["runsc", "crun"], ids=["missing", "installed"])
 async def test_a_runtime_that_it_lists_and_would_ignore_is_refused(engine, tmp_path, runtime):
     assert runtime in engine.info()["Runtimes"]
-    process = await create_subprocess_exec(
-        *(sys.executable, "-m", "sandbox_service", "--listen", "127.0.0.1:0"),
-        env=clean_environment(WORKCELL_DATA_DIR=tmp_path, WORKCELL_RUNTIME=runtime),
-        cwd=ROOT,
-        stderr=PIPE,
-    )
-    [line] = (await process.communicate())[1].decode().splitlines()
-    assert process.returncode == 2 and f"Make {runtime!r} the default in containers.conf" in line
+    line = await refusal_to_start(tmp_path, WORKCELL_RUNTIME=runtime)
+    assert f"Make {runtime!r} the default in containers.conf" in line
 
 
 async def test_temporary_files_are_on_the_disk_and_run_is_read_only(service):
@@ -43,6 +35,16 @@ async def test_temporary_files_are_on_the_disk_and_run_is_read_only(service):
         for folder in ("/tmp", "/var/tmp"):
             await box.output(f"head -c {100 * MIB} /dev/zero >{folder}/file; rm {folder}/file")
         assert b"Read-only file system" in (await box.run("touch /run/file")).stderr
+
+
+async def test_a_container_that_is_removed_by_force_leaves_its_sandbox_paused(service, engine):
+    async with service.channel() as channel:
+        box = await create(Stub(channel))
+        await box.output("echo kept | tee file /tmp/file")
+        engine.api.remove_container(f"workcell-{box.id}", v=True, force=True)
+        await eventually(lambda: is_paused(box))
+        await resume(box)
+        assert await box.output("cat file /tmp/file") == "kept\nkept\n"
 
 
 @pytest.mark.parametrize("root", [False, True])
