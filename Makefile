@@ -9,6 +9,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-gvisor test-inspect test-install test-live test-lowest test-operator test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+.PHONY: test-engines test-docker28 test-podman test-cgroup2 test-rootless bench-docker28
 
 install: .venv/installed
 
@@ -64,6 +65,27 @@ test-checkpoints: images
 # BusyBox's cases differ in the image and not in the runtime, and would double the time.
 test-gvisor: install
 	scripts/with-gvisor $(BIN)/pytest $(PARALLEL) -m 'contract or gvisor' -k 'not busybox'
+
+test-engines: test-gvisor test-docker28 test-podman test-cgroup2 test-rootless
+
+ON_ENGINE := $(WITH_DOCKER) scripts/engines/run
+
+test-docker28: images
+	$(ON_ENGINE) docker28 $(BIN)/pytest -m contract
+
+test-podman: images
+	$(ON_ENGINE) podman $(BIN)/pytest -m 'contract or podman'
+
+# Emulation is slow, so these get the tests of limits, confinement and a restart.
+EMULATED_TESTS := tests/integration/sandbox -m contract \
+	-k '(conformance_limits or containment or killed_service) and not (busybox or disk or image)'
+
+test-cgroup2: images
+	$(ON_ENGINE) cgroup2 $(BIN)/pytest $(EMULATED_TESTS)
+
+test-rootless: images
+	$(ON_ENGINE) rootless-cgroup1 $(BIN)/pytest -m slow tests/integration/engines/test_rootless.py
+	$(ON_ENGINE) rootless $(BIN)/pytest $(EMULATED_TESTS)
 
 test-unit: install
 	$(BIN)/pytest $(PARALLEL) tests/unit
@@ -225,6 +247,9 @@ test-inspect: images
 bench: install .tools/peers .tools/mini-swe-agent
 	scripts/docker-engine images
 	scripts/with-servers $(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
+
+bench-docker28: images
+	$(ON_ENGINE) docker28 $(BIN)/python -m benchmarks start throwaway fork_start
 
 eval: install
 	@$(WITH_DOCKER) $(BIN)/python -m evals $(TASKS) $(addprefix --strategy ,$(STRATEGIES))
