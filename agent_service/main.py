@@ -70,7 +70,8 @@ def _choose_backend(
     options: argparse.Namespace, settings: AgentSettings, stack: ExitStack
 ) -> Backend:
     """A command's private instance must never take a cluster's tasks."""
-    if options.ephemeral or not (settings.database_url or settings.temporal_address):
+    is_cluster = settings.database_url or settings.temporal_address or settings.sandbox_services
+    if options.ephemeral or not is_cluster:
         stack.enter_context(lock_data_dir(settings))
         return LocalBackend(settings, options.sandbox, plaintext=options.plaintext)
     try:
@@ -100,9 +101,7 @@ async def _serve(
             publishing(store.outbox, settings, ephemeral=options.ephemeral)
         )
         sandboxes = SandboxClients(placement, store.leases, settings)
-        sandbox_time = SandboxTimeCollector(
-            store.usage, sandboxes.locator, placement.own_address, placement.addresses
-        )
+        sandbox_time = SandboxTimeCollector(store.usage, sandboxes.locator, placement)
         if not options.ephemeral:  # whose database goes when it does
             await stack.enter_async_context(sandbox_time.collecting())
         counting = keep_counting(store.task_lists.whole_queue, settings)

@@ -39,7 +39,7 @@ class DetectionApi:
             request_id=f"detect-{uuid.uuid4().hex}", spec=request.sandbox
         )
         creation.spec.ttl.CopyFrom(SANDBOX_TTL)
-        address = ""
+        address = self._sandboxes.own_address
         if creation.spec.checkpoint_id:
             address = await self._sandboxes.locator.address_for(caller.tenant, creation)
         service = self._sandboxes.service(caller.tenant, address)

@@ -17,8 +17,8 @@ from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.secret_key import check_key
 from agent_service.store.sqlite.database import DATABASE_FILE, SqliteDatabase
+from agent_service.workspace.placement import LocalPlacement
 from agent_service.workspace.sandbox_connection import Link
-from agent_service.workspace.sandbox_services import LocalPlacement
 from workcell._common.channels import open_channel
 from workcell._server.fair_queue import FairQueue
 from workcell._server.logs import log

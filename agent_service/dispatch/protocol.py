@@ -7,7 +7,7 @@ from agent_service.journal.hub import Hub
 from agent_service.runner.run import Services
 from agent_service.store import Store
 from agent_service.store.database import Database
-from agent_service.workspace.sandbox_services import Placement
+from agent_service.workspace.placement import Placement
 from workcell.agent import v1 as pb
 from workcell.errors import ResourceExhaustedError
 

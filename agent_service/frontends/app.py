@@ -34,6 +34,11 @@ async def open_app(gateway: Gateway, settings: HttpSettings) -> AsyncIterator[Fa
             return {"status": "not serving", "cause": problem}
         return {"status": "serving"}
 
+    @app.get("/livez", openapi_extra={"security": []})
+    async def liveness() -> dict[str, str]:
+        """Answers while the process does, even if the database is down or full."""
+        return {"status": "alive"}
+
     @app.get("/metrics", response_class=Response)
     async def metrics(request: Request) -> Response:
         """Prometheus's metrics, for the operator's token."""

@@ -34,6 +34,8 @@ class AgentSettings(ModelSettings, TelemetrySettings):
 
     database_url: pydantic.SecretStr | None = None
     database_connections: pydantic.PositiveInt = 8
+    sandbox_services: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
+    sandbox_restart_seconds: pydantic.PositiveFloat = 300
     temporal_address: str | None = None
     temporal_namespace: str = pydantic.Field("default", min_length=1)
     temporal_tls: bool | None = None

@@ -40,8 +40,11 @@ class Link:
         self.stub = SandboxServiceStub(self.channel)
         self.timeout_seconds = settings.sandbox_patience_seconds
 
-    def watched(self) -> AbstractAsyncContextManager[None]:
-        """Surrounds each call with its retries. A cluster gives up here on a silent sidecar."""
+    def watched(self, *, patient: bool = True) -> AbstractAsyncContextManager[None]:
+        """Surrounds each call with its retries. A cluster gives up here on a silent service.
+
+        Only a `patient` call waits for a shared service to restart.
+        """
         return nullcontext()
 
 

@@ -1,4 +1,4 @@
-"""Finds the sandbox service that a request is for. A cluster has one beside each replica.
+"""Finds the sandbox service that a request is for. A cluster has several.
 
 The services themselves are asked, so no record of a sandbox's place can be lost or left over.
 Only where a request to create one went is recorded, since a silent service can't be asked.
@@ -6,11 +6,12 @@ Only where a request to create one went is recorded, since a silent service can'
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grpc
 
+from agent_service.workspace.placement import Placement
 from agent_service.workspace.reserved import (
     has_reserved_label,
     is_tasks_request,
@@ -72,18 +73,11 @@ class _Place(NamedTuple):
 
 
 class SandboxLocator:
-    def __init__(
-        self,
-        own_address: str,
-        addresses: Callable[[], Awaitable[list[str]]],
-        service: Callable[[str, str], SandboxService],
-        choose_once: Callable[[str, str, str], Awaitable[str]],
-    ) -> None:
-        """`service` takes a tenant and an address. The others are `Placement`'s."""
-        self._own_address = own_address
-        self._addresses = addresses
+    def __init__(self, placement: Placement, service: Callable[[str, str], SandboxService]) -> None:
+        """`service` takes a tenant and an address."""
+        self._placement = placement
+        self._addresses = placement.addresses
         self._service = service
-        self._choose_once = choose_once
         self._places: dict[tuple[str, str], _Place] = {}
 
     async def address_for(self, tenant: str, request: Any) -> str:
@@ -99,10 +93,10 @@ class SandboxLocator:
             if place.is_reserved and hasattr(request, "spec"):
                 raise reserved_checkpoint()
             return place.address
-        addresses = await self._addresses()
-        if self._own_address and isinstance(request, pb.CreateSandboxRequest):
+        addresses, own = await self._addresses(), self._placement.own_address
+        if own and isinstance(request, pb.CreateSandboxRequest):
             return await self._choose(tenant, request, addresses)
-        return self._own_address if self._own_address in addresses else addresses[0]
+        return own if own in addresses else addresses[0]
 
     async def holder_of(self, tenant: str, request: Any) -> str | None:
         """The address of the service that has what a task's own request names."""
@@ -175,15 +169,16 @@ class SandboxLocator:
         walks = (self._walk(tenant, address, "ListSandboxes", everything) for address in addresses)
         found = zip(addresses, await asyncio.gather(*walks, return_exceptions=True), strict=True)
         answers = {address: each for address, each in found if isinstance(each, list)}
-        if not answers:
+        if not (candidates := [*filter(self._placement.takes_new_sandboxes, answers)]):
             raise _out_of_reach()
-        chosen = secrets.choice([*answers])
+        chosen = secrets.choice(candidates)
         if not request.request_id:
             return chosen
         for address, sandboxes in answers.items():
             if any(sandbox.request_id == request.request_id for sandbox in sandboxes):
                 return address
-        if (chosen := await self._choose_once(tenant, request.request_id, chosen)) not in answers:
+        chosen = await self._placement.choose_once(tenant, request.request_id, chosen)
+        if chosen not in answers:
             raise UnavailableError(
                 "SANDBOX_UNAVAILABLE",
                 "This request_id went to a sandbox service that is now out of reach. Try again "
@@ -211,7 +206,7 @@ class SandboxLocator:
     async def _ask(self, tenant: str, address: str, method: str, request: Any) -> Any:
         service = self._service(tenant, address)
         try:
-            async with service.link.watched():
+            async with service.link.watched(patient=False):
                 return await getattr(service.link.stub, method)(request, metadata=service.metadata)
         except grpc.aio.AioRpcError as failure:
             raise relayed_error(failure) from None

@@ -1,17 +1,15 @@
 """Creates, reaches and deletes sandboxes, at whichever sandbox service each is placed."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Protocol
 
 from agent_service.settings import AgentSettings
 from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxLeases, SandboxRef
+from agent_service.workspace.placement import Placement
 from agent_service.workspace.reserved import has_reserved_label, reserved_checkpoint
 from agent_service.workspace.sandbox_client import SandboxHandle
 from agent_service.workspace.sandbox_connection import (
     Confirm,
-    Link,
     SandboxLostError,
     SandboxService,
     SidecarSilentError,
@@ -21,9 +19,6 @@ from workcell import errors
 from workcell._server.labels import LEASE_LABEL
 from workcell._tenant_limits import TENANT_HEADER
 from workcell.sandbox import v1 as sandbox_pb
-
-CreateAt = Callable[[str], Awaitable[SandboxRef]]
-"""Creates the sandbox at the service that has this address."""
 
 PENDING = "request/"
 """With a request's id, stands in the leases for a sandbox that a service may have made."""
@@ -38,53 +33,19 @@ _REFUSALS = (
 )
 
 
-class Placement(Protocol):
-    """Chooses the sandbox service for each new sandbox."""
-
-    own_address: str
-    """As a `SandboxRef` names this process's sandbox service."""
-
-    def link(self, address: str) -> Link: ...
-    async def addresses(self) -> list[str]:
-        """Every sandbox service that may be running. There is always one."""
-
-    async def choose_once(self, tenant: str, request_id: str, address: str) -> str:
-        """The address for a caller's new sandbox: this one, unless the request has had another."""
-
-    async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef: ...
-
-
-class LocalPlacement:
-    own_address = ""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-
-    def link(self, address: str) -> Link:
-        return self._link
-
-    async def addresses(self) -> list[str]:
-        return [self.own_address]
-
-    async def choose_once(self, tenant: str, request_id: str, address: str) -> str:
-        return address
-
-    async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef:
-        return await create_at(self.own_address)
-
-
 class SandboxClients:
     def __init__(
         self, placement: Placement, leases: SandboxLeases, settings: AgentSettings
     ) -> None:
         self.leases = leases
-        self.own_address = placement.own_address
-        self.locator = SandboxLocator(
-            self.own_address, placement.addresses, self.service, placement.choose_once
-        )
+        self.locator = SandboxLocator(placement, self.service)
         self.timeout_seconds = settings.sandbox_patience_seconds
         self._placement = placement
         self._token = settings.sandbox_service_token()
+
+    @property
+    def own_address(self) -> str:
+        return self._placement.own_address
 
     def service(
         self, tenant: str, address: str = "", confirm: Confirm | None = None

@@ -6,10 +6,11 @@ sandbox expires or is paused.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from agent_service.store.usage import UsageLedger
+from agent_service.workspace.placement import Placement
 from agent_service.workspace.sandbox_locator import SandboxLocator
 from workcell._server.filters import HOUR_SECONDS
 from workcell._server.logs import log
@@ -25,21 +26,19 @@ class SandboxTimeCollector:
         self,
         ledger: UsageLedger,
         locator: SandboxLocator,
-        own_address: str,
-        addresses: Callable[[], Awaitable[list[str]]],
+        placement: Placement,
     ) -> None:
         self._ledger = ledger
         self._locator = locator
-        self._own_address = own_address
-        self._addresses = addresses
+        self._placement = placement
         self._under_way: dict[str, tuple[asyncio.Task[None], float]] = {}
         # By address, the time before which its hours are complete, and stored.
         self._complete_until: dict[str, int] = {}
 
     async def catch_up(self) -> None:
         """Takes in all that has been counted up to now, from every service that answers."""
-        addresses = await self._addresses()
-        for gone in self._under_way.keys() - {self._own_address, *addresses}:
+        addresses = await self._placement.addresses()
+        for gone in self._under_way.keys() - {self._placement.own_address, *addresses}:
             self._under_way.pop(gone)[0].cancel()
             self._complete_until.pop(gone, None)
         with suppress(TimeoutError):
@@ -56,14 +55,17 @@ class SandboxTimeCollector:
             repeating.cancel()
             with suppress(TimeoutError):
                 async with asyncio.timeout(WAIT_SECONDS):
-                    await self._collect_anew(self._own_address)
+                    await self._collect_own()
             for collection, _ in self._under_way.values():
                 collection.cancel()
 
     async def _keep_collecting(self) -> None:
         while True:
             await asyncio.sleep(COLLECT_SECONDS)
-            await self._collect_anew(self._own_address)
+            await self._collect_own()
+
+    async def _collect_own(self) -> None:
+        await asyncio.gather(*map(self._collect_anew, self._placement.used_addresses()))
 
     async def _collect_anew(self, address: str) -> None:
         """Waits for a collection that begins after this call. Callers share it, one at a time."""

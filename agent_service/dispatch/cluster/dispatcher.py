@@ -22,6 +22,7 @@ from agent_service.dispatch.cluster.activities import (
     send_heartbeats,
 )
 from agent_service.dispatch.cluster.schedules import Schedules
+from agent_service.dispatch.cluster.shared_services import SharedPlacement
 from agent_service.dispatch.cluster.sidecars import SidecarPlacement
 from agent_service.dispatch.protocol import Admitter, queue_full
 from agent_service.runner.run import Services
@@ -44,14 +45,14 @@ class TemporalDispatcher:
         admitter: Admitter,
         client: Client,
         queue: str,
-        sidecars: SidecarPlacement,
+        placement: SidecarPlacement | SharedPlacement,
     ) -> None:
         self._settings = services.settings
         self._tasks = services.store.tasks
         self._client = client
         self._queue = queue
         self._backlog = Backlog(services.store.database)
-        self._sidecars = sidecars
+        self._placement = placement
         self._activities = TaskActivities(services, self._backlog)
         self._schedules = Schedules(services, admitter, self, client, queue)
         self._admitting: dict[str, str] = {}
@@ -104,9 +105,9 @@ class TemporalDispatcher:
                 job.cancel()
 
     async def _take_tasks(self) -> None:
-        """Only while its sidecar answers, or tasks would wait here that others could run."""
+        """Only while it can get sandboxes, or tasks would wait here that others could run."""
         while True:
-            await self._sidecars.until_own_answers()
+            await self._placement.until_available()
             try:
                 await temporal.check_namespace(self._client)
             except RPCError:  # a worker that starts while Temporal is away fails for good
@@ -117,7 +118,7 @@ class TemporalDispatcher:
                 workflows.reserve_queue(self._queue): self._settings.reserved_tasks,
             }
             async with asyncio.TaskGroup() as group:
-                silent = group.create_task(self._sidecars.until_own_is_silent())
+                silent = group.create_task(self._placement.until_unavailable())
                 for queue in filter(slots.get, slots):
                     worker = self._worker(
                         queue,

@@ -1,80 +1,23 @@
 """Every replica's sandbox service. A task keeps to one, wherever it runs, while that answers."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-
+from agent_service.dispatch.cluster.links import PROBE_SECONDS, PeerLink, answers, until_silent
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.settings import AgentSettings
 from agent_service.store import Store
 from agent_service.store.claims import TaskClaim
 from agent_service.store.leases import SandboxRef
+from agent_service.workspace.placement import CreateAt
 from agent_service.workspace.sandbox_connection import Link, SidecarSilentError
-from agent_service.workspace.sandbox_services import CreateAt
 from workcell import errors
 from workcell._common.channels import channel_credentials, open_channel
 
-PROBE_SECONDS = 2.0
-# Several, since the probe that is under way when this process freezes fails too.
-MAX_MISSED_PROBES = 3
-AVOID_SECONDS = 30.0
-"""For this long after a silence, a sidecar is not asked for new sandboxes."""
 ANNOUNCE_SECONDS = 10.0
 GONE_SECONDS = 60.0
 """After this long with no answer, callers are told that a sidecar's sandboxes are gone."""
-
-
-async def _answers(link: Link) -> bool:
-    health: Any = health_pb2_grpc.HealthStub(link.channel)
-    try:
-        await health.Check(
-            health_pb2.HealthCheckRequest(), timeout=PROBE_SECONDS, wait_for_ready=True
-        )
-    except grpc.aio.AioRpcError:
-        return False
-    return True
-
-
-async def _until_silent(link: Link) -> None:
-    missed = 0
-    while missed < MAX_MISSED_PROBES:
-        if not missed:
-            await asyncio.sleep(PROBE_SECONDS / 2)
-        missed = 0 if await _answers(link) else missed + 1
-
-
-class PeerLink(Link):
-    """Another replica's sidecar. It may never come back, so calls give up on its silence."""
-
-    avoid_until = 0.0
-
-    @asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(None) as limit:
-                watcher = asyncio.create_task(self._expire_when_silent(limit))
-                try:
-                    yield
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            self.avoid_until = time.monotonic() + AVOID_SECONDS
-            raise SidecarSilentError(f"{self.address} does not answer") from None
-        except errors.UnauthenticatedError:
-            # As while a new token is rolled out: the task goes on without that sandbox.
-            raise SidecarSilentError(f"{self.address} has another token") from None
-
-    async def _expire_when_silent(self, limit: asyncio.Timeout) -> None:
-        await _until_silent(self)
-        limit.reschedule(0)
 
 
 class SidecarPlacement:
@@ -91,12 +34,18 @@ class SidecarPlacement:
         self._own = Link(address, settings, self._open(address))
         self._peers: dict[str, PeerLink] = {}
 
-    async def until_own_answers(self) -> None:
-        while not await _answers(self._own):  # noqa: ASYNC110
+    async def until_available(self) -> None:
+        while not await answers(self._own):  # noqa: ASYNC110
             await asyncio.sleep(PROBE_SECONDS / 2)
 
-    async def until_own_is_silent(self) -> None:
-        await _until_silent(self._own)
+    async def until_unavailable(self) -> None:
+        await until_silent(self._own)
+
+    def used_addresses(self) -> list[str]:
+        return [self.own_address]
+
+    def takes_new_sandboxes(self, address: str) -> bool:
+        return True
 
     def link(self, address: str) -> Link:
         return self._own if address in ("", self.own_address) else self._peer(address)
@@ -121,15 +70,15 @@ class SidecarPlacement:
             await asyncio.sleep(ANNOUNCE_SECONDS if is_announced else PROBE_SECONDS / 2)
 
     async def _announce(self, address: str) -> bool:
-        if answers := await _answers(self.link(address)):
+        if has_answered := await answers(self.link(address)):
             await self._store.sidecars.note_answer(address)
-        return answers
+        return has_answered
 
     async def place(self, claim: TaskClaim, create_at: CreateAt) -> SandboxRef:
         """A successor asks where its predecessor did, and so finds a setup or check under way."""
         own = self.own_address
         if (chosen := await self._store.tasks.choose_sidecar(claim, own)) != own:
-            if time.monotonic() > self._peer(chosen).avoid_until:
+            if not self._peer(chosen).is_avoided:
                 with suppress(SidecarSilentError, errors.ResourceExhaustedError):
                     return await create_at(chosen)
             await self._store.tasks.choose_sidecar(claim, own, move=True)

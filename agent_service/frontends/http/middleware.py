@@ -21,7 +21,7 @@ from workcell._server.offloading import offload
 from workcell._server.request_size import MAX_VALUES, check_json
 from workcell._server.serving import MAX_REQUEST_BYTES
 
-PUBLIC_PATHS = ("/healthz", "/openapi.json", "/.well-known/agent-card.json")
+PUBLIC_PATHS = ("/healthz", "/livez", "/openapi.json", "/.well-known/agent-card.json")
 # Routes here only make RPCs, which check the scope. Any other refuses a scoped token outright.
 SCOPED_PATHS = ("/tasks/", "/sandboxes/", "/artifacts/")
 # A browser can't set a WebSocket's headers, and a token in a URL ends up in logs.

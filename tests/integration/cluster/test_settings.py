@@ -9,6 +9,11 @@ from tests.support.stack import DONE, another_agent, refusal
 from workcell.errors import FailedPreconditionError
 
 PASSWORD = "the-databases-password"
+ONLY_SHARED_SERVICES = {
+    "WORKCELL_DATABASE_URL": "",
+    "WORKCELL_TEMPORAL_ADDRESS": "",
+    "WORKCELL_SANDBOX_SERVICES": "127.0.0.1:50052",
+}
 
 
 @pytest.fixture
@@ -29,6 +34,7 @@ def variables():
     [
         ({"WORKCELL_DATABASE_URL": ""}, "needs both"),
         ({"WORKCELL_TEMPORAL_ADDRESS": ""}, "needs both"),
+        (ONLY_SHARED_SERVICES, "is for a cluster"),
         ({"WORKCELL_TOKEN": ""}, "none is generated"),
         ({"WORKCELL_SECRET_KEY": ""}, "none is generated"),
         ({"WORKCELL_TEMPORAL_ADDRESS": "temporal.example.com:7233"}, "can't reach this one's"),

@@ -31,7 +31,7 @@ from workcell.sandbox import v1 as sandbox_pb
 NEEDS_A_CLUSTER = dict.fromkeys(
     ("CreateSchedule", "ListSchedules", "DeleteSchedule"), "FAILED_PRECONDITION"
 )
-PUBLIC_ROUTES = {"/healthz", "/openapi.json", "/.well-known/agent-card.json"}
+PUBLIC_ROUTES = {"/healthz", "/livez", "/openapi.json", "/.well-known/agent-card.json"}
 ROUTES_WITHOUT_IDS = {
     "GET /tasks": 200,
     "GET /memory/{memory}": 200,

@@ -15,8 +15,9 @@ from agent_service.settings import AgentSettings
 from agent_service.store.leases import SandboxRef
 from agent_service.verification.reports.comparison import compare
 from agent_service.verification.reports.running import run_check
+from agent_service.workspace.placement import LocalPlacement
 from agent_service.workspace.sandbox_connection import Link
-from agent_service.workspace.sandbox_services import LocalPlacement, SandboxClients
+from agent_service.workspace.sandbox_services import SandboxClients
 from tests.support.sandboxes import CLEAN_UP
 from tests.support.services import TOKEN
 from workcell._common.channels import open_channel
