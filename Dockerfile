@@ -18,7 +18,7 @@ RUN { cat /etc/ssl/certs/ca-certificates.crt; echo "$EXTRA_CA"; } >/tmp/ca.pem \
 ENV SSL_CERT_FILE=/tmp/ca.pem VIRTUAL_ENV=/opt/workcell UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 WORKDIR /src
 COPY pyproject.toml requirements.txt ./
-ARG EXTRAS="http mcp a2a web otel cluster"
+ARG EXTRAS="http mcp a2a web otel cluster kubernetes"
 RUN /opt/uv/bin/uv pip install --constraint requirements.txt --requirements pyproject.toml \
     $(for extra in $EXTRAS; do echo --extra "$extra"; done)
 COPY . .

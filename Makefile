@@ -8,8 +8,12 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
+<<<<<<< HEAD
 .PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-gvisor test-inspect test-install test-live test-lowest test-operator test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
 .PHONY: test-engines test-docker28 test-podman test-cgroup2 test-rootless bench-docker28
+=======
+.PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-chart test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-gvisor test-inspect test-install test-kubernetes test-live test-lowest test-operator test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
+>>>>>>> 03c2302 (Add a Helm chart, and test it on a real cluster)
 
 install: .venv/installed
 
@@ -122,6 +126,15 @@ test-compose: images
 test-compose-cluster: images
 	$(WITH_DOCKER) scripts/build-server-images
 	scripts/with-tools $(PYTEST) -m slow tests/integration/packaging/test_compose_cluster.py
+
+.tools/helm:
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge kubernetes-helm
+
+test-chart: install | .tools/helm
+	PATH=$(CURDIR)/.tools/helm/bin:$$PATH $(BIN)/pytest -m slow tests/kubernetes/test_templates.py
+
+test-kubernetes: images
+	$(WITH_DOCKER) scripts/test-kubernetes $(BIN)/pytest
 
 test-eval: images
 	$(PYTEST) -m slow tests/integration/packaging/test_eval.py
