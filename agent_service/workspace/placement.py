@@ -18,8 +18,8 @@ class Placement(Protocol):
     def own_address(self) -> str:
         """As a `SandboxRef` names this process's sandbox service, or any of the shared ones."""
 
-    def used_addresses(self) -> list[str]:
-        """This process's sandbox service, or all the shared ones that it is connected to."""
+    def metered_addresses(self) -> list[str]:
+        """Whose sandbox time to collect now: this process's service, or a few shared ones."""
 
     def takes_new_sandboxes(self, address: str) -> bool: ...
     def link(self, address: str) -> Link: ...
@@ -38,7 +38,7 @@ class LocalPlacement:
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def used_addresses(self) -> list[str]:
+    def metered_addresses(self) -> list[str]:
         return [self.own_address]
 
     def takes_new_sandboxes(self, address: str) -> bool:

@@ -65,7 +65,7 @@ class SandboxTimeCollector:
             await self._collect_own()
 
     async def _collect_own(self) -> None:
-        await asyncio.gather(*map(self._collect_anew, self._placement.used_addresses()))
+        await asyncio.gather(*map(self._collect_anew, self._placement.metered_addresses()))
 
     async def _collect_anew(self, address: str) -> None:
         """Waits for a collection that begins after this call. Callers share it, one at a time."""

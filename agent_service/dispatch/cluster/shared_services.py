@@ -22,6 +22,8 @@ from workcell.errors import ResourceExhaustedError
 
 ANNOUNCE_SECONDS = 10.0
 POLL_SECONDS = 0.2
+# Each service keeps its own count for weeks, and all asking all would grow with the square.
+METERED_AT_ONCE = 4
 
 
 class _SharedLink(PeerLink):
@@ -63,8 +65,9 @@ class SharedPlacement:
     def own_address(self) -> str:
         return random.choice(self._connected() or self._listed)
 
-    def used_addresses(self) -> list[str]:
-        return [address for address, link in self._links.items() if link.is_connected()]
+    def metered_addresses(self) -> list[str]:
+        connected = [address for address, link in self._links.items() if link.is_connected()]
+        return random.sample(connected, min(len(connected), METERED_AT_ONCE))
 
     def takes_new_sandboxes(self, address: str) -> bool:
         return address in self._listed

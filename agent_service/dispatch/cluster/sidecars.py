@@ -41,7 +41,7 @@ class SidecarPlacement:
     async def until_unavailable(self) -> None:
         await until_silent(self._own)
 
-    def used_addresses(self) -> list[str]:
+    def metered_addresses(self) -> list[str]:
         return [self.own_address]
 
     def takes_new_sandboxes(self, address: str) -> bool:
