@@ -104,7 +104,7 @@ sandboxes:
   pullPolicy: IfNotPresent
   # Secrets in the sandboxes' namespace.
   pullSecrets: []
-  # It must hold nothing else. The default is NAMESPACE-RELEASE-sandboxes.
+  # It must hold nothing else. The default is NAMESPACE-sandboxes.
   namespace: ""
   createNamespace: true
   # `policy`, or `cut` on a cluster that ignores NetworkPolicies.

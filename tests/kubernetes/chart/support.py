@@ -50,7 +50,7 @@ class Release:
 
     def __init__(self, namespace, folder):
         self.namespace = namespace
-        self.sandbox_namespace = f"{namespace}-workcell-sandboxes"
+        self.sandbox_namespace = f"{namespace}-sandboxes"
         self.host = f"workcell.{namespace}.svc"
         self._folder, self._values = folder, [folder / "values.json"]
         self._values[0].write_text(json.dumps(FOR_THIS_CLUSTER))

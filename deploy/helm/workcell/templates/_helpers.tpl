@@ -9,7 +9,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "workcell.sandboxNamespace" -}}
-{{ .Values.sandboxes.namespace | default (printf "%s-%s-sandboxes" .Release.Namespace .Release.Name) }}
+{{ .Values.sandboxes.namespace | default (printf "%s-sandboxes" .Release.Namespace) }}
 {{- end }}
 
 {{/* The one name that the certificate must have. */}}
