@@ -19,11 +19,15 @@ from tests.support.services import AUTH
 
 GROUP, VERSION = "external.metrics.k8s.io", "v1beta1"
 API = f"{GROUP}/{VERSION}"
+LIST = "ExternalMetricValueList"
 
 
 def _application(scrape):
     async def resources(_):
-        return web.json_response({"kind": "APIResourceList", "groupVersion": API, "resources": []})
+        # Clients take an empty list for a failure, and no namespace could then be deleted.
+        metric = {"name": "workcell_tasks", "namespaced": True, "kind": LIST, "verbs": ["get"]}
+        kind = {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": API}
+        return web.json_response(kind | {"resources": [metric]})
 
     async def values(request):
         name, now = request.match_info["name"], f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
@@ -34,7 +38,7 @@ def _application(scrape):
             for sample in family.samples
             if sample.name == name and sample.labels[label] in wanted.split(",")
         ]
-        kind = {"kind": "ExternalMetricValueList", "apiVersion": API}
+        kind = {"kind": LIST, "apiVersion": API}
         return web.json_response(kind | {"items": items})
 
     application = web.Application()
