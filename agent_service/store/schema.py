@@ -65,6 +65,14 @@ requests = sa.Table(
     sa.Column("sealed", sa.Boolean, nullable=False),
 )
 
+# For searches, where `tasks.goal` is only the goal's start.
+long_goals = sa.Table(
+    "long_goals",
+    metadata,
+    _task_key(),
+    sa.Column("goal", sa.Text, nullable=False),
+)
+
 labels = sa.Table(
     "labels",
     metadata,

@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Row, Select, exists, func, or_, select, tu
 from agent_service.request_rules import MAX_ID_CHARS, TASK_ID
 from agent_service.store.database import Database, Filter
 from agent_service.store.inboxes import ANSWER_PREFIX
-from agent_service.store.schema import events, inbox, labels, tasks
+from agent_service.store.schema import events, inbox, labels, long_goals, tasks
 from workcell._server.filters import query_words, time_range
 from workcell._server.paging import bad_page_token
 from workcell.agent import v1 as pb
@@ -23,6 +23,10 @@ _ID_PREFIX = "task_"
 # Times are shown in whole microseconds, and a task must match the one that it was shown with.
 _ROUNDING_SECONDS = 0.5e-6
 
+_GOAL = func.coalesce(
+    select(long_goals.c.goal).where(long_goals.c.task_id == tasks.c.id).scalar_subquery(),
+    tasks.c.goal,
+)
 _UNFINISHED = tasks.c.finished_at.is_(None)
 # Not by its status, which stays RUNNING while one branch waits. Every question is settled through
 # the inbox, also one that expires or is withdrawn.
@@ -139,7 +143,7 @@ def _filters(tenant: str | None, asked: pb.ListTasksRequest) -> Iterator[Filter]
             yield tasks.c.id == word
         else:
             in_label = exists().where(own, _contains(labels.c.name + "=" + labels.c.value, word))
-            yield or_(_contains(tasks.c.id, word), _contains(tasks.c.goal, word), in_label)
+            yield or_(_contains(tasks.c.id, word), _contains(_GOAL, word), in_label)
 
 
 def _contains(text: ColumnElement[str], word: str) -> Filter:

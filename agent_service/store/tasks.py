@@ -16,12 +16,14 @@ from agent_service.store.continuations import Continuation, Continuations
 from agent_service.store.database import Database, Priority
 from agent_service.store.events import StoredEvent, insert_event
 from agent_service.store.outbox import Outbox
-from agent_service.store.schema import labels, requests, tasks
+from agent_service.store.schema import labels, long_goals, requests, tasks
 from agent_service.store.vault import Vault
 from workcell.agent import v1 as pb
 from workcell.errors import NotFoundError
 
 GOAL_PREVIEW_CHARS = 200
+# A search may read this much of every task.
+SEARCHED_GOAL_CHARS = 10_000
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Tasks:
 
     async def create(self, task: NewTask) -> bool:
         """False if the tenant has a task with this request id already."""
+        goal = task.started.event.started.goal[:SEARCHED_GOAL_CHARS].replace("\0", " ")
 
         def transaction(drafts: list[str], connection: Connection) -> bool:
             size = task.request.ByteSize() + task.started.size
@@ -64,7 +67,7 @@ class Tasks:
                 "tenant": task.tenant,
                 "request_id": task.request.request_id or None,
                 "request_hash": task.request_hash,
-                "goal": task.started.event.started.goal[:GOAL_PREVIEW_CHARS].replace("\0", " "),
+                "goal": goal[:GOAL_PREVIEW_CHARS],
                 "status": pb.TASK_STATUS_QUEUED,
                 "epoch": task.epoch,
                 "last_sequence": 1,
@@ -80,6 +83,8 @@ class Tasks:
             connection.execute(
                 insert(requests), {"task_id": task.id, "request": request, "sealed": task.sealed}
             )
+            if len(goal) > GOAL_PREVIEW_CHARS:
+                connection.execute(insert(long_goals), {"task_id": task.id, "goal": goal})
             for name, value in task.labels.items():
                 connection.execute(
                     insert(labels), {"task_id": task.id, "name": name, "value": value}

@@ -6,10 +6,25 @@ import re
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from alembic.script import ScriptDirectory
 from sqlalchemy import inspect, text
 
 from agent_service.store import schema
+from tests.support.services import ROOT
 from workcell.errors import ConfigurationError
+
+
+async def migrate_again(database, revision, *its_tables):
+    scripts = ScriptDirectory(ROOT / "agent_service/store/migrations")
+    migration = scripts.get_revision(revision).module
+
+    def transaction(connection):
+        schema.metadata.drop_all(connection, its_tables)
+        with Operations.context(MigrationContext.configure(connection)):
+            migration.upgrade()
+
+    await database.run(transaction)
 
 
 @pytest.mark.filterwarnings("ignore:Did not recognize type 'vector'")

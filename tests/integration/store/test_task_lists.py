@@ -1,13 +1,19 @@
 """Searching and paging tasks, on both databases."""
 
+import asyncio
 import random
+import threading
 from dataclasses import replace
 
 import pytest
 
 from agent_service.journal.inbox import answer_key
+from agent_service.store import schema
 from agent_service.store.inboxes import InboxMessage
+from agent_service.store.tasks import GOAL_PREVIEW_CHARS, SEARCHED_GOAL_CHARS
+from tests.integration.store.test_migrations import migrate_again
 from tests.integration.store.test_store import draft, event
+from tests.support.services import WAIT_SECONDS
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError
 
@@ -43,6 +49,31 @@ async def test_a_query_matches_words_as_they_are_in_any_case(store):
     }.items():
         assert await found(store, query=query) == expected, query
     assert await found(store, "ann", query="fix") == ["task_1"]
+
+
+@pytest.mark.parametrize("is_migrated", [False, True])
+async def test_a_query_reaches_far_into_a_long_goal(store, database, is_migrated):
+    start = "Mend it.".ljust(GOAL_PREVIEW_CHARS - 3, "\0") + "straddles ÉCOLE"
+    goal = start.ljust(SEARCHED_GOAL_CHARS - len("last")) + "last beyond"
+    await store.tasks.create(draft("task_1", goal=goal))
+    await store.tasks.create(draft("task_2", goal="Mend it."))
+    if is_migrated:
+        await migrate_again(database, "0008", schema.long_goals)
+
+    assert await found(store, query="mend Straddles école last") == ["task_1"]
+    assert await found(store, query="beyond") == []
+
+
+async def test_slow_searches_do_not_hold_up_a_write(store, database):
+    over = threading.Event()
+    searching = asyncio.gather(*(database.search(lambda _: over.wait()) for _ in range(20)))
+    await asyncio.sleep(0)
+    try:
+        async with asyncio.timeout(WAIT_SECONDS / 3):
+            assert await store.tasks.create(draft("task_1"))
+    finally:
+        over.set()
+        await searching
 
 
 @pytest.mark.parametrize("by_status_time", [False, True])

@@ -7,16 +7,13 @@ from datetime import UTC, datetime
 
 import pytest
 import sqlalchemy as sa
-from alembic.migration import MigrationContext
-from alembic.operations import Operations
-from alembic.script import ScriptDirectory
 
 from agent_service.interruptions import FencedError, StoreUnavailableError
 from agent_service.store import schema
 from agent_service.store.events import Ending
 from agent_service.store.usage import GROUPS, UsageQuery
+from tests.integration.store.test_migrations import migrate_again
 from tests.integration.store.test_store import draft, event
-from tests.support.services import ROOT
 from workcell.agent import v1 as pb
 from workcell.sandbox.v1 import SandboxUsage
 
@@ -130,14 +127,8 @@ async def test_the_migration_finds_what_was_recorded_and_passes_over_damage(stor
     own = schema.events.c.task_id == damaged.task_id
     await database.change(sa.update(schema.events).where(own).values(event=b"\xff"))
     recorded = await rows(store, *GROUPS)
-    migration = ScriptDirectory(ROOT / "agent_service/store/migrations").get_revision("0006").module
 
-    def migrate_again(connection):
-        schema.metadata.drop_all(connection, [schema.usage, schema.replicas])
-        with Operations.context(MigrationContext.configure(connection)):
-            migration.upgrade()
-
-    await database.run(migrate_again)
+    await migrate_again(database, "0006", schema.usage, schema.replicas)
 
     assert await rows(store, *GROUPS) == recorded
     assert sum(row.tasks for row in recorded) == 17

@@ -294,7 +294,8 @@ class ListTasksRequest(_message.Message):
     all_tenants: _builtins.bool
     """Those of every tenant. Only the operator may."""
     query: _builtins.str
-    """Only tasks that have each of these words, in any case, in their id, `goal` or a label's `name=value`.
+    """Only tasks that have each of these words, in any case, in their id, a label's `name=value`
+    or the first 10,000 characters of their goal.
     A whole task id finds only that task.
     """
     waiting_first: _builtins.bool
