@@ -107,7 +107,14 @@ class PostgresDatabase(Database):
             pool_size=connections,
             hide_parameters=True,
         )
-        self._writers = self._readers = self._searchers = ThreadPoolExecutor(connections, "store")
+        self._writers = self._readers = ThreadPoolExecutor(connections, "store")
+        self._searchers = ThreadPoolExecutor(max(connections // 2, 1), "search")
+
+    async def search(self, reading: Transaction[T]) -> T:
+        """Searches get half of the connections at most, also once their callers have hung up."""
+        return await in_thread(
+            self._searchers, lambda: self._readers.submit(self._commit, reading).result()
+        )
 
     def open_error(self, cause: str) -> ConfigurationError:
         if re.search("client certificate|alert (unknown ca|certificate|bad cert)", cause):
