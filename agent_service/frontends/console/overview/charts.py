@@ -82,4 +82,6 @@ def _ticks(highest: float, units: Sequence[float]) -> list[float]:
     unit = max(each for each in units if each <= least)
     power = unit * 10 ** math.floor(math.log10(least / unit))
     step = next(power * n for n in (1, 2, 5, 10) if power * n >= least)
+    # Time reads better in steps of an hour than of 50 minutes.
+    step = min((each for each in units if step <= each < 2 * step), default=step)
     return [step * n for n in range(math.ceil(highest / step) + 1)]

@@ -20,3 +20,14 @@ def test_a_chart_loses_nothing_and_stays_in_its_frame(points, units):
         total = sum(value for day, _, value in points if day == bar.day)
         assert sum(piece.value for piece in bar.pieces) == pytest.approx(total)
         assert all(-1e-6 <= piece.top <= 100 for piece in bar.pieces)
+
+
+@pytest.mark.parametrize(
+    ("highest", "labels"),
+    [(9000, ["0 s", "1 h", "2 h", "3 h"]), (130, ["0 s", "1 min", "2 min", "3 min"])],
+)
+def test_time_has_round_ticks(highest, labels):
+    metric = METRICS["time"]
+    chart = stacked_bars(DAYS, [(DAYS[0], "a", highest)], metric.units)
+
+    assert [metric.text(value) for value, _ in chart.ticks] == labels
