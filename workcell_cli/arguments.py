@@ -49,6 +49,7 @@ class Parser(argparse.ArgumentParser):
         """Dates and times that name no zone are in this one, or else local."""
         since = f"only {what} from then on: 2027-01-31, 2027-01-31T09:00, or as long ago as 7d"
         until = f"only {what} before then, or to the end of that date"
+        since += f". Dates and times are {zone or 'local'}, unless they name an offset"
         self.add_argument("--since", type=partial(_moment, zone, 0), metavar="WHEN", help=since)
         self.add_argument("--until", type=partial(_moment, zone, 1), metavar="WHEN", help=until)
 

@@ -37,11 +37,11 @@ def main(argv: list[str]) -> int:
 
 
 def _print(status: pb.GetStatusResponse) -> None:
-    queue = status.queue
+    queue, slots = status.queue, "slot" if status.task_slots == 1 else "slots"
     if status.is_cluster:
         print(f"Replicas: {status.replicas:,}")
     print(
-        f"Tasks: {queue.running:,} running in {status.task_slots:,} slots, {queue.waiting:,} "
+        f"Tasks: {queue.running:,} running in {status.task_slots:,} {slots}, {queue.waiting:,} "
         f"waiting for an answer, {queue.queued:,} queued of at most {status.max_queued_tasks:,}\n"
     )
     if status.tenants:
