@@ -170,6 +170,31 @@ test("models can be listed and changed", async (t) => {
   assert.equal((await client.setModels({ fallback: "" })).fallback, "");
 });
 
+test("the operator reads a tenant's tasks and usage, and the status", async () => {
+  const tenant = "typescript";
+  const theirs = new Client(AGENT, { tenant });
+  const startTime = new Date();
+  await theirs.run("Do nothing");
+  await theirs.run("Do nothing", { model: { primary: "scripted/large" } });
+
+  const listed = await all(client.tasks({ allTenants: true, query: "nothing", startTime }));
+  assert.deepEqual(
+    listed.map((task) => task.tenant),
+    [tenant, tenant],
+  );
+  const { rows, total } = await client.usage({ tenant, groupBy: ["model"], pageSize: 1 });
+  assert.equal(rows.filter((row) => row.tasks === 1 && row.tokens > 0).length, 2);
+  assert.equal(total!.tasks, 2);
+  assert.equal((await theirs.usage()).rows[0].tokens, total!.tokens);
+  assert.deepEqual((await theirs.usage({ groupBy: ["day"], endTime: new Date(0) })).rows, []);
+
+  const { models, taskSlots } = await client.status();
+  assert.ok(taskSlots > 0 && models.some((model) => model.isPrimary && model.calls > 0));
+  await assert.rejects(theirs.status(), { reason: "OPERATOR_ONLY" });
+  await assert.rejects(theirs.usage({ allTenants: true }), { reason: "OPERATOR_ONLY" });
+  await assert.rejects(client.createConsoleLink({ tenant }), { reason: "NO_HTTP_PORT" });
+});
+
 test("a scoped token reaches one sandbox", async () => {
   await using sandbox = await new SandboxClient(AGENT).create();
   await sandbox.writeFile("a", "seen");

@@ -20,6 +20,7 @@ SCRIPTS = {
     ],
     "Read src/a": [bash("cat src/a"), DONE],
     "Build it": [bash("mkdir out; touch a.log kept.log out/a made near new top"), DONE],
+    "Do nothing": [DONE],
     "Sleep": [bash("sleep 100"), DONE],
     "Take notes": [
         call("governance_note", proposal_id="typescript", note="Seen"),
