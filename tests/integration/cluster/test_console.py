@@ -33,12 +33,6 @@ async def test_a_link_from_one_replica_signs_in_at_another(cluster, browser, tmp
         assert again.json()["error"]["reason"] == "LINK_EXPIRED"
 
         await page.get_by_role("link", name="Queue", exact=True).click()
-        await page.wait_for_selector("#queue")  # SHOT
-        for w in (1200, 390):
-            await page.set_viewport_size({"width": w, "height": 600})
-            await page.screenshot(
-                path=f"/tmp/wc-console-shots/sched{w}.png", full_page=True
-            )  # SHOT
         for tenant in ("early", "late"):
             row = page.get_by_role("row", name=f"<b>Tidy up</b> for {tenant}.")
             await row.get_by_role("button", name="Delete").click()
