@@ -17,6 +17,7 @@ from workcell.errors import PermissionDeniedError
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * WAIT_SECONDS)]
 GATED = "echo ran >>runs; echo waiting; until [ -e /tmp/go ]; do sleep 0.5; done; cat runs"
+IN_A_REPLICA = ("exec", "deployment/workcell-agent", "-c", "agent", "--")
 COUNTED = [bash(f"echo {n} >>runs; sleep 1") for n in range(4)]
 
 
@@ -93,7 +94,7 @@ async def test_from_one_replica_to_three_and_back_nothing_is_lost_or_run_twice(
     async with (
         external_metrics(release),
         SandboxClient(f"{release.ip}:50051", token=TOKEN) as sandboxes,
-        await sandboxes.create() as own,
+        sandboxes.sandbox() as own,
         asyncio.TaskGroup() as group,
     ):
         await own.run("echo mine >file")
@@ -135,9 +136,23 @@ async def test_a_command_runs_on_while_every_pod_of_the_release_is_replaced(rele
     await task.let_go(release)
 
 
+async def test_the_guides_first_command_works(release):
+    first = ("workcell", "exec", "--server", "127.0.0.1:50051", "echo hello")
+
+    assert await release.kubectl(*IN_A_REPLICA, *first) == "hello\n"
+
+
+async def test_a_sandbox_service_passes_its_liveness_probe(release):
+    """The kubelet would take longer to act on a failure than these pods live."""
+    pod = await release.get("pod/workcell-sandbox-0")
+    [container] = pod["spec"]["containers"]
+    probe = container["livenessProbe"]["exec"]["command"]
+
+    await release.kubectl("exec", "workcell-sandbox-0", "-c", container["name"], "--", *probe)
+
+
 async def test_a_tenants_token_is_made_in_a_pod_and_its_calls_reach_the_logs(release, client):
-    in_a_replica = ("exec", "deployment/workcell-agent", "-c", "agent", "--")
-    token = await release.kubectl(*in_a_replica, "workcell", "token", "create", "acme")
+    token = await release.kubectl(*IN_A_REPLICA, "workcell", "token", "create", "acme")
 
     async with Client(f"{release.ip}:50051", token=token.strip()) as tenant:
         with pytest.raises(PermissionDeniedError):
@@ -168,3 +183,4 @@ async def test_only_the_sandbox_services_may_run_pods_and_only_among_the_sandbox
         assert not await may("sandbox", "create", resource, release.namespace)
         assert not await may("agent", "create", resource, release.sandbox_namespace)
     assert not await may("sandbox", "get", "secrets", release.sandbox_namespace)
+    assert await may("sandbox", "list", "nodes", "")
