@@ -102,7 +102,9 @@ def _coloured(hunk: list[Line], language: str, highlighter: Highlighter) -> dict
     for changed in ("removed", "added"):
         side = [line for line in hunk if line.kind in (changed, "same")]
         if changed == "added" or any(line.kind == changed for line in side):
-            coloured = highlighter.lines([line.text for line in side], language)
+            texts = [line.text for line in side]
+            is_excerpt = not any(1 in (line.old, line.new) for line in side[:1])
+            coloured = highlighter.lines(texts, language, is_excerpt=is_excerpt)
             spans |= dict(zip(map(id, side), coloured, strict=True))
     return spans
 

@@ -9,6 +9,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
+from agent_service.frontends.console.task import excerpts
 from agent_service.frontends.console.text import literal
 
 Spans = list[tuple[str, str]]
@@ -83,14 +84,15 @@ class Highlighter:
     def __init__(self) -> None:
         self._deadline = time.monotonic() + MAX_SECONDS
 
-    def lines(self, lines: list[str], language: str) -> list[Spans]:
+    def lines(self, lines: list[str], language: str, *, is_excerpt: bool = False) -> list[Spans]:
         plain = [[("", line)] for line in lines]
         known = _LANGUAGES.get(language.lower())
         if not known or not lines or sum(map(len, lines)) > MAX_CHARS:
             return plain
         text = "".join(f"{line}\n" if len(line) <= MAX_LINE_CHARS else "\n" for line in lines)
+        opening = excerpts.opening(text, known) if is_excerpt else ""
         coloured: list[Spans] = [[]]
-        for _, token, value in _lexer(known).get_tokens_unprocessed(text):
+        for _, token, value in _lexer(known).get_tokens_unprocessed(f"{opening}\n{text}"):
             if time.monotonic() > self._deadline:
                 break
             style = _class_of(token)
@@ -100,7 +102,7 @@ class Highlighter:
                 if piece:
                     coloured[-1].append((style, piece))
         # Whatever a lexer did, a line never shows other text than its own.
-        for index, (line, spans) in enumerate(zip(lines, coloured, strict=False)):
+        for index, (line, spans) in enumerate(zip(lines, coloured[1:], strict=False)):
             if "".join(piece for _, piece in spans) == line:
                 plain[index] = spans
         return plain

@@ -16,6 +16,7 @@ MAX_CHARS = 50_000
 HEADING_OFFSET = 2
 
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_CHECKBOXES = {"[ ] ": "☐ ", "[x] ": "☑ "}
 _WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
 
 
@@ -28,9 +29,11 @@ def markdown(text: str, highlighter: Highlighter) -> Markup:
 def _html(tokens: Sequence[Token], highlighter: Highlighter) -> Iterator[str]:
     """The library's renderer would copy the tokens' attributes, among them `src` and `style`."""
     link_end = ""
-    for token in tokens:
+    for index, token in enumerate(tokens):
         match token.type:
             case "inline":
+                if index >= 2 and tokens[index - 2].type == "list_item_open" and token.children:
+                    _draw_checkbox(token.children[0])
                 yield from _html(token.children or [], highlighter)
             case "text" | "text_special":
                 yield prose(token.content)
@@ -53,6 +56,12 @@ def _html(tokens: Sequence[Token], highlighter: Highlighter) -> Iterator[str]:
                 yield f"{start}[Image: {prose(token.content) or 'no description'}]{end}"
             case _ if not token.hidden:
                 yield _tag(token)
+
+
+def _draw_checkbox(first: Token) -> None:
+    """Of an item in a task list, which CommonMark does not have."""
+    if first.type == "text" and (box := _CHECKBOXES.get(first.content[:4].lower())):
+        first.content = box + first.content[4:]
 
 
 def _link(address: str) -> tuple[str, str]:

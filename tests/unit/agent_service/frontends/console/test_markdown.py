@@ -44,3 +44,9 @@ def test_an_image_becomes_a_link_and_html_stays_text():
 
 def test_a_character_that_reorders_text_is_spelled_out():
     assert rendered("a&#x202e;b") == '<p>a<span class="control">\\u202e</span>b</p>'
+
+
+def test_a_task_list_has_boxes():
+    html = rendered("- [x] one\n- [ ] two\n\n[x] three")
+
+    assert html == "<ul><li>☑ one</li><li>☐ two</li></ul><p>[x] three</p>"

@@ -79,3 +79,26 @@ def test_colours_never_change_a_line(lines, path):
     bare = [re.sub(r'<span class="[-\w ]+">|</span>', "", str(line.html)) for line in shown]
     assert "<" not in "".join(bare)
     assert list(map(html.unescape, bare)) == [text for _, text in lines]
+
+
+@pytest.mark.parametrize(
+    ("path", "context"),
+    [
+        ("a.py", ["", '    """']),
+        ("a.py", ['    """']),
+        ("a.py", ['    It is not known."""']),
+        ("a.py", ["def f():", '    """', "    It is not known.", '    """']),
+        ("a.py", ['    """', "    It is not known.", '    """']),
+        ("a.py", ['    """It is not known."""']),
+        ("a.py", ["    query = r'''", "    it is not known", "    '''"]),
+        ("A.java", [" * It is not known if it's new.", " */"]),
+        ("a.js", ["/* It is not known", "if it's new. */"]),
+    ],
+)
+def test_a_hunk_may_begin_inside_a_docstring_or_a_comment(path, context):
+    hunk = "@@ -9 +9 @@\n" + "".join(f" {line}\n" for line in context) + "+    return 1\n"
+
+    *before, added = (line for run in diff.render(hunk, path, Highlighter()).runs for line in run)
+
+    assert '<span class="t-keyword">return</span>' in added.html
+    assert not any("t-keyword" in line.html for line in before if "known" in line.text)
