@@ -43,6 +43,12 @@ async def test_a_task_starts_from_a_private_repository(console, page, tmp_path):
     assert {each["model"] for each in console.stack.model.requests_for(goal)} == {"scripted/blind"}
     assert forge.READER not in await page.content()
 
+    await page.go_back()
+    await expect(page.get_by_label("Goal", exact=True)).to_have_value(goal)
+    await expect(page.get_by_label("Branch, tag or commit")).to_have_value("next")
+    await expect(page.get_by_role("radio", name="Waits for your approval")).to_be_checked()
+    await expect(page.get_by_label("Access token")).to_be_empty()
+
 
 async def test_a_folder_goes_without_its_secrets_and_ignored_files(console, page, tmp_path):
     long_name = f"src/{'é' * 90}.txt"
@@ -88,10 +94,9 @@ async def test_a_refusal_keeps_the_form_and_a_double_click_starts_one_task(conso
     goal = await open_form(page, console, [DONE])
     await page.get_by_role("radio", name="Empty").check()
     await page.get_by_label("Cost limit").fill("0")
-    await submit(page)
-    await expect(page.get_by_role("alert")).to_have_text(
-        "The limit on cost must be a number above 0."
-    )
+    await page.get_by_label("Goal", exact=True).press("Control+Enter")
+    refusal = page.get_by_text("The limit on cost must be a number above 0.")
+    await expect(refusal).to_be_in_viewport()
 
     await page.get_by_label("Cost limit").fill("0.5")
     await page.get_by_role("button", name="Start task").dblclick()

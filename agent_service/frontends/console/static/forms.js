@@ -34,6 +34,7 @@ export async function whileBusy(form, work) {
     await work();
   } catch (error) {
     alert.textContent = error.message;
+    alert.scrollIntoView({ block: "nearest" }); // Ctrl+Enter sends a long form from its top
   } finally {
     form.ariaBusy = null;
     for (const button of buttons) button.disabled = false;

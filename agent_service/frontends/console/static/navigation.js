@@ -58,7 +58,7 @@ export function followHistory() {
 }
 
 function remember(url, replace) {
-  history.replaceState({ scroll: scrollY }, "");
+  history.replaceState({ ...history.state, scroll: scrollY }, "");
   const isSame = new URL(url, location).href === location.href;
   history[replace || isSame ? "replaceState" : "pushState"](null, "", url);
 }

@@ -2,6 +2,7 @@
 
 import { request } from "../client.js";
 import { submit, whileBusy } from "../forms.js";
+import { keepDraft } from "./draft.js";
 import { sortFolder } from "./folder.js";
 import { element } from "./slots.js";
 import { tar } from "./tar.js";
@@ -64,12 +65,19 @@ export default async function (main, signal) {
     }
   }
 
-  part(".workspace").addEventListener("change", ({ target }) => {
-    form.artifact_id.value = "";
-    part(".form-error").textContent = "";
+  function showSource() {
     for (const source of form.querySelectorAll("[data-source]")) {
       source.hidden = source.disabled = source.dataset.source !== form.source.value;
     }
+  }
+
+  keepDraft(form);
+  showSource();
+
+  part(".workspace").addEventListener("change", ({ target }) => {
+    form.artifact_id.value = "";
+    part(".form-error").textContent = "";
+    showSource();
     if (target.webkitdirectory) {
       part(".untracked input").checked = false;
       folder = sortFolder([...target.files], form.dataset.leftOut);
