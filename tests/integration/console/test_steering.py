@@ -20,7 +20,7 @@ from tests.integration.console.task_pages import (
     shown_task,
     watch,
 )
-from tests.support.services import ROOT, TOKEN
+from tests.support.services import ROOT, TOKEN, eventually
 from tests.support.stack import DONE, bash, call, workspace
 from workcell.agent import v1 as pb
 
@@ -97,18 +97,26 @@ async def test_a_phone_approves_a_plan_and_answers_a_question(console, visit):
 async def test_a_message_steers_and_cancelling_keeps_the_patch(console, page):
     gate = Gate()
     task = await watch(page, console, [gate(FIX), bash("sleep 600")])
+    await eventually(lambda: task.requests)
 
     await page.get_by_label("Steer the agent").fill("Keep it short.")
     await page.keyboard.press("Control+Enter")
     await expect(page.get_by_label("Steer the agent")).to_be_empty()
+    await expect(page.locator(".outbox")).to_contain_text("Keep it short.")
     gate.set()
     await expect(page.locator("#step-2")).to_contain_text("sleep 600")
-    await expect(page.locator(".message").last).to_contain_text("Keep it short.")
+    await expect(page.locator(".message.read")).to_contain_text("Keep it short.")
+    await expect(page.locator(".outbox")).to_be_empty()
     assert "Keep it short." in task.told
 
+    await page.get_by_label("Steer the agent").fill("Too late.")
+    await page.get_by_role("button", name="Send").click()
+    await expect(page.locator(".outbox")).to_contain_text("Too late.")
     await page.get_by_role("button", name="Cancel task").click()
     await page.get_by_role("button", name="Confirm").click()
     await expect_verdict(page, "Cancelled, not verified")
+    await expect(page.locator("#step-2 .state")).to_contain_text("stopped")
+    await expect(page.get_by_label("Follow up")).to_have_value("Too late.")
     assert b"+ANSWER = 42" in await downloaded(page, "Download patch")
 
 
@@ -117,11 +125,16 @@ async def test_a_follow_up_goes_on_and_a_rewind_goes_back(console, page):
     files = page.locator(".file .path")
 
     await review(page, task)
-    await page.get_by_label("Follow up").fill(console.script([bash("echo 3 >third"), DONE]))
+    for box in (0, 1):
+        await page.get_by_label("Viewed").nth(box).check()
+    await expect(page.locator(".viewed-count")).to_have_text("2 of 2 viewed")
+    further = bash("echo 3 | tee second >third")
+    await page.get_by_label("Follow up").fill(console.script([further, DONE]))
     await page.get_by_role("button", name="Follow up", exact=True).click()
     await expect(files).to_have_text(["first", "second", "third"])
+    await expect(page.locator(".file[open] .path")).to_have_text(["second", "third"])
     await page.get_by_role("button", name="This follow-up").click()
-    await expect(files).to_have_text(["third"])
+    await expect(files).to_have_text(["second", "third"])
 
     await page.get_by_role("link", name="an earlier task").click()
     await expect(files).to_have_text(["first", "second"])

@@ -3,6 +3,7 @@
 import { element, failure, fetchHtml, loadInPlace } from "./slots.js";
 
 const LAYOUT = "workcell-diff-layout";
+const VIEWED = "workcell-viewed-";
 const NARROW = matchMedia("(max-width: 960px)");
 
 export class Changes {
@@ -18,7 +19,10 @@ export class Changes {
       if (layout) localStorage.setItem(LAYOUT, layout);
       if (layout) this.#layOut();
     });
-    root.addEventListener("input", ({ target }) => this.#filter(target.value));
+    root.addEventListener("input", ({ target }) => {
+      if (target.type === "search") this.#filter(target.value);
+      else this.#markViewed(target.closest(".file"), target.checked);
+    });
     root.addEventListener("loaded", () => this.#layOut());
     NARROW.addEventListener("change", () => this.#layOut(), { signal });
   }
@@ -43,6 +47,7 @@ export class Changes {
     try {
       this.#root.replaceChildren(await fetchHtml(address, this.#signal));
       this.#layOut();
+      this.#showViewed();
       if (hadFocus) this.#root.querySelector("[aria-pressed=true]").focus();
     } catch (error) {
       this.#root.replaceChildren(failure(error, () => (this.#loaded = this.#load(address))));
@@ -57,6 +62,29 @@ export class Changes {
       file.hidden = entries[index].hidden = !path.toLowerCase().includes(text.toLowerCase());
     }
     this.#root.querySelector(".no-match").hidden = files.some((file) => !file.hidden);
+  }
+
+  /** The mark belongs to the file's change, so it lasts through follow-ups that leave that alone. */
+  #markViewed(file, isViewed) {
+    sessionStorage[isViewed ? "setItem" : "removeItem"](VIEWED + file.dataset.change, "yes");
+    file.open = !isViewed;
+    file.firstElementChild.scrollIntoView({ block: "nearest" });
+    this.#showViewed();
+  }
+
+  #showViewed() {
+    const files = [...this.#root.querySelectorAll(".file")];
+    const entries = this.#root.querySelectorAll(".file-list li");
+    let count = 0;
+    for (const [index, file] of files.entries()) {
+      const isViewed = VIEWED + file.dataset.change in sessionStorage;
+      const box = file.querySelector(".viewed input");
+      if (isViewed && !box.checked) file.open = false;
+      box.checked = entries[index].classList.toggle("muted", isViewed);
+      count += isViewed;
+    }
+    const summary = count ? `${count} of ${files.length} viewed` : "";
+    this.#root.querySelector(".viewed-count").textContent = summary;
   }
 
   #layOut() {

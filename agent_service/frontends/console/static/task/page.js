@@ -3,6 +3,7 @@
 import { toast } from "../navigation.js";
 import { Activity } from "./activity.js";
 import { Changes } from "./changes.js";
+import { Outbox } from "./outbox.js";
 import { Questions } from "./questions.js";
 import { Follower } from "./scrolling.js";
 import { Slots, element, failure, fetchHtml, loadInPlace } from "./slots.js";
@@ -25,6 +26,7 @@ class TaskPage {
     this.activity = new Activity(this.find(".activity"), this.slots, signal);
     this.changes = new Changes(this.find(".changes"), signal);
     this.questions = new Questions(this.find(".questions"));
+    this.outbox = new Outbox(this.find(".outbox"), this.find(".timeline"));
     this.follower = new Follower(this.find(".timeline"), this.find(".to-latest"), signal);
   }
 
@@ -38,6 +40,9 @@ class TaskPage {
 
   async start() {
     this.root.addEventListener("click", (event) => this.#onClick(event));
+    this.root.addEventListener("submit", ({ target }) => {
+      if (target.matches(".composer:not([aria-busy])")) this.outbox.sending(target.text.value.trim());
+    });
     this.root.addEventListener("sent", ({ target }) => this.#onSent(target));
     addEventListener("hashchange", () => this.#showLinked(), { signal: this.signal });
     this.#showProgress();
@@ -67,7 +72,8 @@ class TaskPage {
   #onSent(form) {
     if (form.matches(".composer")) {
       form.form_id.value = crypto.getRandomValues(new Uint32Array(4)).join("-");
-      toast("Sent. The agent reads it before its next step.");
+      this.outbox.sent();
+      this.follower.follow();
     } else if (form.matches(".cancel")) {
       toast("Cancelling. The task stops its commands, and keeps its patch.");
     } else {
@@ -110,6 +116,7 @@ class TaskPage {
     return new Promise((caughtUp) => {
       const onStored = ({ isCurrent, changesState }) => {
         this.#showProgress();
+        this.outbox.update();
         if (!isCurrent) return;
         this.find(".timeline > .loading")?.remove();
         caughtUp();
@@ -165,7 +172,8 @@ class TaskPage {
     if (!this.isFinished) return;
 
     // What was meant to steer the task can still be sent, as a follow-up.
-    this.find(".composer textarea").value = draft.value;
+    const unsent = [...this.outbox.takeUnread(), draft.value].filter(Boolean);
+    this.find(".composer textarea").value = unsent.join("\n\n");
     if (isTyping) this.find(".composer textarea").focus({ preventScroll: true });
     if (wasFollowing) {
       history.replaceState(null, "", location.pathname + location.search);
