@@ -134,7 +134,7 @@ test-chart: install | .tools/helm
 	PATH=$(CURDIR)/.tools/helm/bin:$$PATH $(BIN)/pytest -m slow tests/kubernetes/test_templates.py
 
 test-kubernetes: images
-	$(WITH_DOCKER) scripts/test-kubernetes $(BIN)/pytest
+	$(WITH_DOCKER) scripts/test-kubernetes $(BIN)/pytest $(PARTS)
 
 test-eval: images
 	$(PYTEST) -m slow tests/integration/packaging/test_eval.py
