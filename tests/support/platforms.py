@@ -33,6 +33,7 @@ class DockerPlatform:
     new_driver = DockerDriver
     features = FEATURES  # Its driver refuses a spec that asks for any other.
     filters_network = False  # If it does, a sandbox has an interface, which leads nowhere.
+    has_overlays = True  # Otherwise every checkpoint is an archive, whatever the setting.
 
     def publish(self, image):
         """Makes an image of the local engine's available to sandboxes."""
@@ -77,6 +78,7 @@ class KubernetesPlatform:
 
     features = frozenset({"memory_bytes", "cpus", "processes"})
     filters_network = VARIABLES.get("WORKCELL_KUBERNETES_NETWORK") != "cut"
+    has_overlays = False
 
     def __init__(self, namespace=None):
         self.namespace = namespace or VARIABLES["WORKCELL_KUBERNETES_NAMESPACE"]

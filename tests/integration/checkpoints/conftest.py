@@ -4,6 +4,7 @@ import secrets
 import pytest
 
 from tests.integration.checkpoints.support import ROOT_ALLOWED, leftovers
+from tests.support.platforms import PLATFORM
 from tests.support.sandboxes import MIB, Stub, private_service
 
 LIMITS = {
@@ -35,7 +36,7 @@ async def with_archives(tmp_path_factory):
         yield started
 
 
-@pytest.fixture(params=["overlays", "archives"])
+@pytest.fixture(params=["overlays", "archives"] if PLATFORM.has_overlays else ["archives"])
 def either(request, with_overlays, with_archives):
     """A service and its operator's stub, for each way of keeping a checkpoint."""
     return with_overlays if request.param == "overlays" else with_archives
