@@ -71,7 +71,7 @@ class Chooser:
                     purpose, choose_and_work, offline=offline, toolchains=toolchains
                 )
             except InvalidArgumentError as error:
-                if error.reason != "PACKAGE_NOT_FOUND" or not toolchains:
+                if error.reason not in ("PACKAGE_NOT_FOUND", "SANDBOX_REFUSED") or not toolchains:
                     raise
                 raise self._unavailable(toolchains, error) from None
 
