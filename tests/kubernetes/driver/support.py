@@ -1,8 +1,11 @@
 """Services in namespaces of their own, on the cluster of scripts/kube."""
 
 import asyncio
+import os
 import secrets
+import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.support.platforms import KubernetesPlatform
 from tests.support.sandboxes import private_service
@@ -50,6 +53,14 @@ def pod_of(cluster, service, box):
     pods = cluster.pods(service.data_dir)
     [pod] = [pod for pod in pods if box.id in pod["metadata"]["name"]]
     return pod
+
+
+def kill_guest(pod):
+    """Through the node's containerd, whose socket scripts/kube keeps beside the kubeconfig."""
+    [guest] = [each for each in pod["status"]["containerStatuses"] if each["name"] == "guest"]
+    socket = Path(os.environ["KUBECONFIG"]).with_name("containerd.sock")
+    kill = ["tasks", "kill", "--signal=KILL", guest["containerID"].removeprefix("containerd://")]
+    subprocess.run(["ctr", "--address", socket, "--namespace=k8s.io", *kill], check=True)
 
 
 async def workloads(cluster):
