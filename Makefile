@@ -259,6 +259,7 @@ test-inspect: images
 
 bench: install .tools/peers .tools/mini-swe-agent
 	scripts/docker-engine images
+	scripts/debian-packages chromium
 	scripts/with-servers $(WITH_DOCKER) $(BIN)/python -m benchmarks $(ROWS)
 
 bench-docker28: images

@@ -9,11 +9,21 @@ import platform
 
 import uvloop
 
-from benchmarks import agent, checkpoints, load, memory, sandbox, setup_cache, sizing, tenants
+from benchmarks import (
+    agent,
+    checkpoints,
+    console,
+    load,
+    memory,
+    sandbox,
+    setup_cache,
+    sizing,
+    tenants,
+)
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for module in [sandbox, checkpoints, agent, setup_cache, load, memory, tenants, sizing]
+    for module in [sandbox, checkpoints, agent, setup_cache, load, memory, tenants, sizing, console]
     for benchmark in module.BENCHMARKS
 }
 
