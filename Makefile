@@ -8,12 +8,8 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 # The tests start hundreds of services, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-<<<<<<< HEAD
-.PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-gvisor test-inspect test-install test-live test-lowest test-operator test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
-.PHONY: test-engines test-docker28 test-podman test-cgroup2 test-rootless bench-docker28
-=======
-.PHONY: install images demo demo-console readme test test-unit coverage test-branches test-chaos test-chart test-checkpoints test-cli test-cluster test-code test-compose test-compose-cluster test-console test-eval test-go test-gvisor test-inspect test-install test-kubernetes test-live test-lowest test-operator test-peers test-previews test-projects test-protocols test-reach test-real-model test-recipes test-runners test-sdk test-setup-cache test-sandbox-frontends test-tenants test-toolchains test-vercel test-verdicts bench eval release-database release-protos lint protos pins
->>>>>>> 03c2302 (Add a Helm chart, and test it on a real cluster)
+# Every target is a command, but for the folders .venv and .tools.
+.PHONY: $(shell sed -n "s/^\([a-z][a-z0-9-]*\):.*/\1/p" Makefile)
 
 install: .venv/installed
 
