@@ -126,7 +126,7 @@ def _filters(tenant: str | None, asked: pb.ListTasksRequest) -> Iterator[Filter]
     if tenant:
         yield tasks.c.tenant == tenant
     if asked.status:
-        yield tasks.c.status == asked.status
+        yield _has_status(asked.status)
     if asked.HasField("min_status_time"):
         earliest = asked.min_status_time.seconds + asked.min_status_time.nanos / 1e9
         yield tasks.c.status_at >= earliest - _ROUNDING_SECONDS
@@ -144,6 +144,16 @@ def _filters(tenant: str | None, asked: pb.ListTasksRequest) -> Iterator[Filter]
         else:
             in_label = exists().where(own, _contains(labels.c.name + "=" + labels.c.value, word))
             yield or_(_contains(tasks.c.id, word), _contains(_GOAL, word), in_label)
+
+
+def _has_status(status: int) -> Filter:
+    """Whoever looks for the tasks that wait must also find one of which only a branch does."""
+    is_running = tasks.c.status == pb.TASK_STATUS_RUNNING
+    if status == pb.TASK_STATUS_WAITING:
+        return (tasks.c.status == status) | (is_running & _NEEDS_ANSWER)
+    if status == pb.TASK_STATUS_RUNNING:
+        return is_running & ~_NEEDS_ANSWER
+    return tasks.c.status == status
 
 
 def _contains(text: ColumnElement[str], word: str) -> Filter:

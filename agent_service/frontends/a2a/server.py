@@ -197,6 +197,9 @@ class _Handler(RequestHandler):
             request.min_status_time.CopyFrom(params.status_timestamp_after)
         with _calling(params, context) as calls:
             page = await calls.call("ListTasks", request)
+            for task in page.tasks:
+                if task.needs_answer:  # a list has no `pending_inputs` to tell by
+                    task.status = pb.TASK_STATUS_WAITING
             # A list has only the start of each answer.
             tasks = [await calls.task(t.id) if params.include_artifacts else t for t in page.tasks]
         return a2a.ListTasksResponse(

@@ -106,6 +106,8 @@ async def test_pages_have_each_task_once_while_tasks_begin_and_cease_to_wait(sto
         for task_id in chance.sample(ids, 5):
             await toggle(task_id)
         assert await store.task_lists.needing_answers(ids) == waiting
+        assert set(await found(store, status=pb.TASK_STATUS_WAITING)) == waiting
+        assert set(await found(store, status=pb.TASK_STATUS_RUNNING)) == set(ids) - waiting
 
     assert seen == expected
 

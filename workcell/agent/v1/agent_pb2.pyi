@@ -280,7 +280,7 @@ class ListTasksRequest(_message.Message):
     END_TIME_FIELD_NUMBER: _builtins.int
     WAITING_FIRST_FIELD_NUMBER: _builtins.int
     status: _result_pb2.TaskStatus.ValueType
-    """Only tasks with this status, if set."""
+    """Only tasks with this status, if set. A running task with `needs_answer` counts as waiting."""
     page_size: _builtins.int
     """At most this many; 50 if unset, and never above 100."""
     page_token: _builtins.str
