@@ -56,7 +56,8 @@ async def test_the_page_shows_the_work_as_it_happens(console, page):
 
 async def test_words_and_output_show_before_they_are_complete(console, page):
     gate = Gate()
-    talk = {"text": "Thinking aloud.", "pause_seconds": 600} | bash("true")
+    # The last few characters are held back if they could begin a secret.
+    talk = {"text": "Thinking aloud. There is more.", "pause_seconds": 600} | bash("true")
     ticks = bash("while sleep 0.1; do echo tick $((1 + 1)); done")
     for turn, text in ((talk, "Thinking aloud."), (ticks, "tick 2")):
         gate.clear()
