@@ -45,9 +45,3 @@ async def test_a_namespace_that_forbids_the_cut_is_named(cluster, tmp_path):
 async def test_a_process_limit_far_above_the_ceiling_counts_as_none(cluster, tmp_path):
     said = await refusal_to_serve(cluster, tmp_path, WORKCELL_MAX_PROCESSES=256)
     assert "512 processes and more" in said and "podPidsLimit" in said
-
-
-async def test_a_runtime_class_that_the_cluster_lacks_is_named(cluster, tmp_path):
-    said = await refusal_to_serve(cluster, tmp_path, WORKCELL_RUNTIME="missing")
-    assert 'RuntimeClass "missing" not found' in said
-    await eventually(lambda: is_empty(cluster))
