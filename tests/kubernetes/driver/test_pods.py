@@ -89,6 +89,19 @@ async def test_an_image_keeps_its_user_home_and_workdir(stub, build_image):
         assert said.split() == ["1234", "/app", "/home/app", "$(HOSTNAME)", "rc", "code", "more"]
 
 
+async def test_roots_home_is_copied_if_it_is_open_and_a_private_workdir_is_named(stub, build_image):
+    dockerfile = f"""FROM {BUSYBOX_IMAGE}
+        RUN echo root:x:0:0::/root:/bin/sh >/etc/passwd && mkdir -m 755 /root /app \
+            && echo rc >/root/.rc && echo key >/app/key && chmod 600 /app/key
+        WORKDIR /app"""
+    image = await asyncio.to_thread(build_image, dockerfile)
+    async with await create(stub, image=image) as box:
+        assert await box.output("id -u; echo more >>~/.rc; cat ~/.rc") == "1000\nrc\nmore\n"
+    with refused("INVALID_ARGUMENT", "BAD_WORKDIR") as error:
+        await create(stub, image=image, workdir="/app")
+    assert "/app/key" in error.message and "Let everyone read it" in error.message
+
+
 @pytest.mark.parametrize(
     "spec",
     [{"packages": ["jq"]}, {"toolchains": ["go"]}, {"run_as_root": True}, {"writable_root": True}],
