@@ -1,6 +1,7 @@
 """Where Podman's version of the Docker API needs more than the same request."""
 
 import json
+from pathlib import PurePosixPath
 from typing import Any
 
 from docker.errors import APIError
@@ -23,6 +24,12 @@ def means_not_found(error: APIError) -> bool:
 def controllers(api: Any) -> list[str]:
     """The cgroup controllers that it may use, which only its own API gets right. It blocks."""
     return json.loads(_get(api, "v4.0.0/libpod/info"))["host"]["cgroupControllers"] or []
+
+
+def runtime_of(api: Any, container: str) -> str:
+    """A container keeps the default that it was made with, and only this API says so. It blocks."""
+    found = json.loads(_get(api, f"v4.0.0/libpod/containers/{container}/json"))
+    return PurePosixPath(found["OCIRuntime"]).name
 
 
 def past_events(api: Any, filters: dict[str, Any]) -> list[dict[str, Any]]:
@@ -59,6 +66,5 @@ def adapt_mounts(api: Any, host_config: dict[str, Any]) -> dict[str, Any]:
 
 def _get(api: Any, path: str, **query: str) -> bytes:
     reply = api.get(f"{api.base_url}/{path}", params=query, timeout=api.timeout)
-    if not reply.ok:
-        raise APIError(reply.reason, reply, reply.text)
+    api._raise_for_status(reply)  # As docker-py's own errors.
     return bytes(reply.content)

@@ -2,6 +2,7 @@
 
 from pathlib import PurePosixPath
 
+from sandbox_service.drivers.docker import podman
 from sandbox_service.drivers.docker.engine import Engine
 from sandbox_service.drivers.runtimes import names_gvisor, wrong_runtime
 from workcell.errors import ConfigurationError
@@ -33,8 +34,13 @@ class Runtime:
         """Comes before a start, since even the guest's start can run an image's own code."""
         if not self.asked:
             return
-        if found := await self._engine.find(self._engine.api.inspect_container, container):
-            given = found["HostConfig"].get("Runtime")
-            in_use = self._default if given in (None, "", "oci") else given
-            if in_use != self.asked:
-                raise wrong_runtime(self.asked, repr(in_use))
+        in_use = await self._engine.find(self._runtime_of, container)
+        if in_use not in (None, self.asked):
+            raise wrong_runtime(self.asked, repr(in_use))
+
+    def _runtime_of(self, container: str) -> str:
+        """It blocks."""
+        api = self._engine.api
+        if self._engine.is_podman:
+            return podman.runtime_of(api, container)
+        return api.inspect_container(container)["HostConfig"].get("Runtime") or self._default

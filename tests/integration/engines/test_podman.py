@@ -1,15 +1,19 @@
 """What only Podman can get wrong. `scripts/engines/run podman` provides it."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from grpc.aio import AioRpcError
 
+from sandbox_service.instance import Instance
+from sandbox_service.settings import SandboxSettings
+from sandbox_service.transport.channel import Channel
 from tests.integration.checkpoints.support import ROOT_ALLOWED, is_paused, resume
 from tests.integration.engines.support import refusal_to_start
 from tests.support.platforms import PLATFORM
 from tests.support.sandboxes import MIB, Box, Stub, create
 from tests.support.services import ServiceProcess, eventually
+from workcell.errors import FailedPreconditionError
 
 pytestmark = [pytest.mark.slow, pytest.mark.podman]
 
@@ -27,6 +31,15 @@ async def test_a_runtime_that_it_lists_and_would_ignore_is_refused(engine, tmp_p
     assert runtime in engine.info()["Runtimes"]
     line = await refusal_to_start(tmp_path, WORKCELL_RUNTIME=runtime)
     assert f"Make {runtime!r} the default in containers.conf" in line
+
+
+async def test_a_container_from_before_a_change_of_the_default_runtime_is_refused(tmp_path):
+    """scripts/engines/serve-podman has made it."""
+    settings = SandboxSettings(data_dir=tmp_path, runtime="runc")
+    with closing(Instance(settings, ephemeral=True)) as instance:
+        driver = PLATFORM.new_driver(instance, settings)
+        with pytest.raises(FailedPreconditionError, match="would run on 'crun'"):
+            await driver.connect("made-with-crun", Channel(is_new=False))
 
 
 async def test_temporary_files_are_on_the_disk_and_run_is_read_only(service):
