@@ -109,6 +109,8 @@ async def test_cpu_time_is_limited_and_reported(box):
     assert ran.reason == "CPU_LIMIT"
     assert ran.exit.cpu_time.ToMilliseconds() >= 200
     limit = 2000 if IS_GVISOR else 200  # gVisor also counts the wait for a busy host's cores.
+    # Under emulation, merely starting a shell and `sleep` can take more than that.
+    limit += 3 * (await box.run("sleep 0")).exit.cpu_time.ToMilliseconds()
     idle = await box.run(f"sleep {(limit + 100) / 1000}", cpu_limit=timedelta(milliseconds=limit))
     assert idle.reason == "EXITED"
     assert idle.exit.cpu_time.ToMilliseconds() < limit < idle.exit.duration.ToMilliseconds()
