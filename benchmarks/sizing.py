@@ -68,6 +68,12 @@ def _cpu_seconds(pid: int) -> float:
     return total
 
 
+def _backend_seconds(postgres: PostgresServer) -> float:
+    """From the scheduler's nanoseconds: each of many connections may use less than one tick."""
+    backends = psutil.Process(postgres.process.pid).children()
+    return sum(int(Path(f"/proc/{b.pid}/schedstat").read_text().split()[0]) for b in backends) / 1e9
+
+
 @dataclass(frozen=True)
 class Reading:
     cpu: dict[str, float]
@@ -175,14 +181,14 @@ async def _seconds_a_commit(postgres: PostgresServer, size: int) -> float:
             notifier.send("hello")
             [name] = {await arrivals.get() for _ in notifiers[1:]}
             names.append(name)
-        before = _cpu_seconds(postgres.process.pid)
+        before = _backend_seconds(postgres)
         for number in range(COMMITS):
             sender = number % CLUSTER_REPLICAS
             for name in names[:sender] + names[sender + 1 :]:
                 notifiers[sender].send("x" * (size // (CLUSTER_REPLICAS - 1)), name)
             for _ in names[1:]:
                 await arrivals.get()
-        return (_cpu_seconds(postgres.process.pid) - before) / COMMITS
+        return (_backend_seconds(postgres) - before) / COMMITS
 
 
 def _forwarded_bytes(tasks: list[Task]) -> int:
