@@ -22,16 +22,17 @@ class MemoryLimit:
     def __init__(self, limit: int) -> None:
         self.kills = 0
         self._limit = limit
-        self._baseline = _in_use()
+        self._baseline, self._rough_baseline = _anonymous(), _with_mapped_files()
         self._tolerated, self._tolerated_until = 0, 0.0
 
     @property
     def used(self) -> int:
-        return max(0, _in_use() - self._baseline)
+        return max(0, _anonymous() - self._baseline)
 
     def enforce(self) -> int:
         """Kills the largest processes until the rest fit. Gives the room that was left."""
-        used = self.used
+        if (used := _with_mapped_files() - self._rough_baseline) > self._limit:
+            used = self.used
         is_releasing = time.monotonic() < self._tolerated_until and used <= self._tolerated
         if used > self._limit and not is_releasing:
             self._kill_largest(used - self._limit)
@@ -48,8 +49,14 @@ class MemoryLimit:
                     return
 
 
-def _in_use() -> int:
-    """With /dev/shm and without cached files. /proc/meminfo would take forty times as long."""
+def _anonymous() -> int:
+    """With /dev/shm, and without files, whose pages the host can drop."""
+    with open("/proc/meminfo", "rb") as table:
+        return int(table.read().partition(b"AnonPages:")[2].split()[0]) << 10
+
+
+def _with_mapped_files() -> int:
+    """Forty times as quick, but only an upper bound: it has even the unread pages of a mapping."""
     info = ctypes.create_string_buffer(_SYSINFO_BYTES)
     _libc.sysinfo(info)
     total, free = _TOTAL_AND_FREE.unpack_from(info)

@@ -79,6 +79,18 @@ async def test_a_throwaway_sandbox_that_dies_says_why(served, engine):
     assert (await call.read()).exit.reason == pb.EXIT_REASON_OUT_OF_MEMORY
 
 
+async def test_a_mapped_file_neither_counts_as_memory_nor_hides_a_hog(served):
+    """gVisor counts all of a mapping as in use once a page of it has been read."""
+    mapped = 'import mmap, os, time; m = mmap.mmap(os.open("f", 0), 0, prot=1); m[0]'
+    service, stub = served
+    async with await create(stub, limits={"memory_bytes": 64 * MIB}) as box:
+        await box.output("truncate -s 2G f")
+        assert (await box.run(f"python3 -c '{mapped}; time.sleep(1)'")).reason == "EXITED"
+        ran = await box.run(f"python3 -c '{mapped}; hog = m[:1] * {128 * MIB}; time.sleep(20)'")
+        assert ran.reason == "OUT_OF_MEMORY"
+        assert f'"sandbox_id": "{box.id}", "event": "sandbox_restarted"' not in service.log()
+
+
 async def test_the_process_limit_holds_for_all_users_together(served):
     """gVisor's own backstop counts each user's processes apart."""
     many = "for n in $(seq 30); do sleep 300 & done; wait"
