@@ -62,9 +62,8 @@ test-operator: images
 test-checkpoints: images
 	$(PYTEST) $(PARALLEL) -m slow tests/integration/checkpoints tests/driver_contract
 
-# BusyBox's cases differ in the image and not in the runtime, and would double the time.
 test-gvisor: install
-	scripts/with-gvisor $(BIN)/pytest $(PARALLEL) -m 'contract or gvisor' -k 'not busybox'
+	scripts/with-gvisor $(BIN)/pytest $(PARALLEL) -m 'contract or gvisor'
 
 test-engines: test-gvisor test-docker28 test-podman test-cgroup2 test-rootless
 
