@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox_service.drivers.kubernetes import cut_network
 from tests.integration.checkpoints.support import (
     ROOT_ALLOWED,
     checkpoint,
@@ -17,7 +18,7 @@ from tests.integration.checkpoints.support import (
 )
 from tests.support.platforms import PLATFORM
 from tests.support.sandboxes import MIB, collect, create, has_stopped, private_service, refused
-from tests.support.services import eventually
+from tests.support.services import DEBIAN_IMAGE, eventually
 from workcell.sandbox import v1 as pb
 
 pytestmark = [pytest.mark.slow, pytest.mark.gvisor]
@@ -179,3 +180,17 @@ async def test_a_read_is_tracked_however_it_was_made(served):
         await box.output(f"./run; python3 -c 'import mmap, os; {reads}'; du -s /usr/share")
         use = await stub.ListFileUse(pb.ListFileUseRequest(sandbox_id=box.id))
     assert use.reads_complete and {*map(bytes.decode, use.read_paths)} == {"run", *ways}
+
+
+def test_a_pods_network_can_be_cut(engine):
+    """No interface goes down here. This runtime has none, so a TAP device stands in for a pod's."""
+    program = f"""
+import fcntl, os, socket, struct
+TUNSETIFF, IFF_TAP = 0x400454CA, 2
+fcntl.ioctl(os.open("/dev/net/tun", os.O_RDWR), TUNSETIFF, struct.pack("16sH22x", b"eth0", IFF_TAP))
+print(*sorted(name for _, name in socket.if_nameindex()))
+exec({Path(cut_network.__file__).read_text()!r})
+print(*sorted(name for _, name in socket.if_nameindex()))"""
+    options = {"runtime": "runsc", "network_mode": "none", "cap_add": ["NET_ADMIN"], "remove": True}
+    said = engine.containers.run(DEBIAN_IMAGE, ["python3", "-c", program], **options)
+    assert said == b"eth0 lo\nlo\n"
