@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from ..layout import EXPIRED_MARK
 from ..lifeline import ADDRESS
-from .paths import ENDED_MARK, TREE
+from .paths import ENDED_MARK, RESTORED_MARK, TREE
 
 _GUEST_START_SECONDS = 120
 # Enough for a service that is there to notice the guest's end.
@@ -24,7 +24,9 @@ _POLL_SECONDS = 0.005
 
 def main() -> None:
     """Its argument is how long a paused sandbox is kept."""
-    paused_seconds, seconds, is_asked_to_end = float(sys.argv[1]), 0.0, False
+    paused_seconds, is_asked_to_end = float(sys.argv[1]), False
+    # A resumed sandbox's only copy is here before any service has told the guest its terms.
+    seconds = paused_seconds if os.path.exists(RESTORED_MARK) else 0.0
     with socket.create_server(ADDRESS) as listener:
         listener.settimeout(_GUEST_START_SECONDS)
         lifeline, _ = listener.accept()
