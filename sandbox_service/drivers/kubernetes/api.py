@@ -85,7 +85,10 @@ class ApiServer:
     async def exec(
         self, pod: str, container: str, argv: Sequence[str], *, has_input: bool
     ) -> aiohttp.ClientWebSocketResponse | None:
-        """None if the container isn't running. The library's own call would drop TLS's name."""
+        """None if the container isn't running, or the API server can't reach its node.
+
+        The library's own call would drop TLS's name.
+        """
         query = [("container", container), ("stdout", "true"), ("stderr", "true")]
         query += [("stdin", str(has_input).lower()), *(("command", each) for each in argv)]
         headers: dict[str, str] = {}
@@ -171,10 +174,23 @@ class ApiServer:
 
 
 @contextmanager
+def refusals_as_outages() -> Iterator[None]:
+    """For work on a sandbox that exists, which must be tried again.
+
+    An API server that has just started refuses everybody until it has read the roles.
+    """
+    try:
+        yield
+    except RefusedError as error:
+        log.warning("cluster_refused", cause=error.message)
+        raise engine_down() from None
+
+
+@contextmanager
 def _outages() -> Iterator[None]:
     try:
         yield
-    except (aiohttp.ClientError, OSError) as error:
+    except (aiohttp.ClientError, OSError, json.JSONDecodeError) as error:
         log.warning("cluster_not_answering", cause=str(error) or type(error).__name__)
         raise engine_down() from None
 

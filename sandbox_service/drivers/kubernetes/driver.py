@@ -15,7 +15,7 @@ from sandbox_service.background import BackgroundTasks
 from sandbox_service.drivers import runtimes
 from sandbox_service.drivers.base import Capabilities, Driver, ImageInfo, R, engine_down, files_lost
 from sandbox_service.drivers.kubernetes import failures
-from sandbox_service.drivers.kubernetes.api import ApiServer, RefusedError
+from sandbox_service.drivers.kubernetes.api import ApiServer, RefusedError, refusals_as_outages
 from sandbox_service.drivers.kubernetes.canary import Canary, UnsafeClusterError
 from sandbox_service.drivers.kubernetes.images import Images, ProbedImage
 from sandbox_service.drivers.kubernetes.jobs import Jobs
@@ -48,6 +48,9 @@ CANARY_RETRY_SECONDS = 30
 # Of a pod's processes, these are for the keeper, the relay and the runtime.
 SPARE_PROCESSES = 64
 END_SECONDS = 15
+# A container's end shows in its pod's status within this long.
+STATUS_SECONDS = 15
+CONNECT_RETRY_SECONDS = 0.25
 MEASURE_SECONDS = 120
 SAVE_SECONDS = 30 * 60
 SAVE_RETRY_SECONDS = 2
@@ -163,12 +166,17 @@ class KubernetesDriver(Driver):
         return receiver
 
     async def stop(self, sandbox_id: str) -> None:
-        async with self._saving.setdefault(sandbox_id, asyncio.Lock()):
-            pod = self._jobs.of_sandbox(sandbox_id)
-            if pod and pod.runs(KEEPER) and sandbox_id not in self._paused.sizes:
-                await self._save(pod)
-        if pod:
-            await self._jobs.delete(pod.job)
+        with refusals_as_outages():
+            async with self._saving.setdefault(sandbox_id, asyncio.Lock()):
+                pod = self._jobs.of_sandbox(sandbox_id)
+                if pod and pod.runs(KEEPER) and sandbox_id not in self._paused.sizes:
+                    try:
+                        await self._save(pod)
+                    except UnavailableError:
+                        if not pod.is_overdue:  # Otherwise the files have gone with their node.
+                            raise
+            if pod:
+                await self._jobs.delete(pod.job)
 
     async def resume(
         self, sandbox_id: str, image: ImageInfo, spec: pb.SandboxSpec, new_receiver: Callable[[], R]
@@ -191,15 +199,22 @@ class KubernetesDriver(Driver):
         return True
 
     async def connect(self, sandbox_id: str, receiver: Receiver) -> None:
-        pod = self._jobs.of_sandbox(sandbox_id)
-        socket = pod and await self._api.exec(pod.name, KEEPER, relay.RELAY_COMMAND, has_input=True)
-        if not (pod and socket):
-            receiver.connection_lost(None)
-            return
-        transport = ExecTransport(socket, receiver)
-        transport.write(relay.greeting(pod.key))
-        receiver.connection_made(transport)
-        self._tasks.spawn(transport.run())
+        """Only its status tells a pod that has ended from one whose node is out of reach."""
+        deadline = time.monotonic() + STATUS_SECONDS
+        while (pod := self._jobs.of_sandbox(sandbox_id)) and pod.runs(KEEPER):
+            with refusals_as_outages():
+                socket = await self._api.exec(pod.name, KEEPER, relay.RELAY_COMMAND, has_input=True)
+            if socket:
+                transport = ExecTransport(socket, receiver)
+                transport.write(relay.greeting(pod.key))
+                receiver.connection_made(transport)
+                self._tasks.spawn(transport.run())
+                return
+            if time.monotonic() > deadline:
+                log.warning("node_not_answering", sandbox_id=sandbox_id, node=pod.node)
+                raise engine_down()
+            await asyncio.sleep(CONNECT_RETRY_SECONDS)
+        receiver.connection_lost(None)
 
     async def list_running(self) -> list[str]:
         return [pod.sandbox_id for pod in self._jobs.pods if pod.sandbox_id and _is_live(pod)]
@@ -239,10 +254,11 @@ class KubernetesDriver(Driver):
     async def remove(self, sandbox_id: str) -> None:
         if pod := self._jobs.of_sandbox(sandbox_id):
             if pod.runs(KEEPER):  # It is quicker than the node, which kills them in any case.
-                with suppress(ExecError, UnavailableError):
+                with suppress(ExecError, UnavailableError, RefusedError):
                     argv = program("keeper", "end")
                     await output_of(self._api, pod.name, KEEPER, argv, END_SECONDS)
-            await self._jobs.delete(pod.job)
+            with refusals_as_outages():
+                await self._jobs.delete(pod.job)
         async with self._saving.setdefault(sandbox_id, asyncio.Lock()):
             await self._paused.remove(sandbox_id)
 
@@ -268,7 +284,8 @@ class KubernetesDriver(Driver):
             pod = await self._jobs.wait(job, _is_live)
             if (asked := self._settings.runtime) and pod.runtime_class != asked:
                 raise runtimes.wrong_runtime(asked, pod.runtime_class or "the cluster's default")
-            if pod.image_id(GUEST) != image.id:
+            # A digest fixes the content, which another node may list under another of its names.
+            if "@" not in probed.reference and pod.image_id(GUEST) != image.id:
                 self._images.forget(probed)
                 raise failures.failed(f"its node has other content under the name {image.name}")
 

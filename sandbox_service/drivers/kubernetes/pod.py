@@ -1,6 +1,7 @@
 """What the API server has last said of a pod."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from sandbox_service.drivers.kubernetes.api import Json
 
@@ -56,6 +57,12 @@ class Pod:
     def is_ending(self) -> bool:
         has_finished = self._status.get("phase") in ("Succeeded", "Failed")
         return has_finished or "deletionTimestamp" in self.manifest["metadata"]
+
+    @property
+    def is_overdue(self) -> bool:
+        """Its grace has passed. On a node that has died, it goes on being listed as running."""
+        due = self.manifest["metadata"].get("deletionTimestamp")
+        return bool(due and datetime.fromisoformat(due) < datetime.now(UTC))
 
     @property
     def message(self) -> str:
