@@ -68,7 +68,7 @@ async def test_callers_need_a_token_and_the_sandbox_service_a_certificate_too(
     become(model | {"WORKCELL_LOG_LEVEL": "error"})
     for name, file in {"CA": "ca.pem", "CERT": "service.pem", "KEY": "service.key"}.items():
         (tmp_path / file).symlink_to(own[f"WORKCELL_TLS_{name}"])
-    script = "".join(examples("operate/tenants.md", "sh")[1:])
+    script = "".join(e for e in examples("operate/tenants.md", "sh") if e.startswith("export"))
     script = script.replace("0.0.0.0:50051", "127.0.0.1:0 --http 127.0.0.1:0")
     serve = await command.start(*typed(script), cwd=tmp_path)
     try:
