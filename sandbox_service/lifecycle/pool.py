@@ -13,8 +13,6 @@ from workcell.sandbox import v1 as pb
 
 # Starting a container takes the CPU and the engine from the caller who has just been served.
 REFILL_DELAY_SECONDS = 0.05
-# So while the pool has another to give, the refill lets that caller's first commands go ahead.
-MAX_REFILL_DELAYS = 10
 RETRY_SECONDS = 30
 
 
@@ -56,10 +54,7 @@ class Pool:
             log.debug("pool_full", image=self.spec.image)
             self._has_room.clear()
             await self._has_room.wait()
-            for _ in range(MAX_REFILL_DELAYS):
-                await asyncio.sleep(REFILL_DELAY_SECONDS)
-                if not self.ready:
-                    break
+            await asyncio.sleep(REFILL_DELAY_SECONDS)
 
     def _forget(self, sandbox: LiveSandbox) -> None:
         if sandbox in self.ready:
