@@ -6,7 +6,7 @@ from tests.support.stack import DONE, bash, workspace
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
-INSTALL = "cp requirements ~/installed; od -An -N16 -tx8 /dev/urandom >~/stamp"
+INSTALL = "cp requirements ~/installed; od -An -N8 -tx8 /dev/urandom | tr -d ' ' >~/stamp"
 FIX = bash("echo fixed >source")
 STAMP = bash("cat ~/stamp")
 CHECK = "grep -q fixed source && cmp requirements ~/installed"
