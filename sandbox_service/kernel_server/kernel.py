@@ -102,6 +102,7 @@ class Kernel:
             cell.add(encode("state_lost", self.loss))
             self.loss = ""
         sent = self._client.execute(cell.request["code"], allow_stdin=False, stop_on_error=False)
+        self._wake_reader()
         self._running = running = Execution(sent, cell)
         try:
             was_signalled, was_late = await self._supervise(running)
@@ -148,6 +149,16 @@ class Kernel:
         # In a cell that awaits, ipykernel heeds the signal only once a message wakes its loop.
         if not self.fate:
             self._client.kernel_info()
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        """A send can use up the socket's one signal that it has a reply, and no other would come.
+
+        The client sends past pyzmq's async socket, which looks again when asked for its events.
+        """
+        import zmq
+
+        self._client.shell_channel.socket.get(zmq.EVENTS)
 
     async def _read(self, source: Any) -> None:
         """Also between cells, or what an earlier cell's threads print would pile up.

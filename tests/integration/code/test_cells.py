@@ -11,6 +11,7 @@ import workcell
 from sandbox_service.guest.layout import KERNEL_SERVER_PORT
 from sandbox_service.kernel_server.contexts import MAX_KERNELS
 from sandbox_service.kernel_server.kernel import INTERRUPT_GRACE_SECONDS
+from sandbox_service.kernel_server.script import SCRIPT
 from tests.integration.code.support import Ran, run, start
 from tests.support.sandboxes import MIB, Box, Stub, create, refused
 from tests.support.services import BUSYBOX_IMAGE, DEBIAN_IMAGE, TOKEN, ServiceProcess, eventually
@@ -281,6 +282,30 @@ async def test_a_cell_that_is_slow_to_heed_an_interrupt_keeps_its_kernel(box):
     await interrupt(box, run_id="deaf")
 
     assert (await run(box, "slow")).value == "1"
+
+
+async def test_a_reply_that_arrives_just_as_a_cell_is_sent_hides_no_later_one(box):
+    """No caller can time this, so a script drives the server's own class."""
+    race = """
+import asyncio, pathlib, time
+from sandbox_service.kernel_server.cell import Cell
+from sandbox_service.kernel_server.kernel import Kernel
+
+async def race():
+    kernel = Kernel("python", pathlib.Path("/tmp/race.json"))
+    await kernel.start("/tmp")
+    await kernel.run(Cell({"code": "0", "timeout": 20}))
+    await kernel._interrupt()
+    time.sleep(1)  # Its reply arrives, and the loop has not looked.
+    await kernel.run(cell := Cell({"code": "print(0)", "timeout": 20}))
+    await kernel.end("ended")
+    print(*(event.split()[0].decode() for event in cell.events))
+
+asyncio.run(race())
+"""
+    script = SCRIPT.decode().replace("module.main(*sys.argv[1:])", race)
+
+    assert await box.output("", argv=["/opt/jupyter/bin/python", "-c", script]) == "stdout\n"
 
 
 async def test_an_interrupt_needs_no_kernel_and_is_refused_to_another_tenant(stub):
