@@ -111,7 +111,8 @@ async def test_every_rpc_keeps_tenants_apart_with_schedules_too(cluster):
     ids["schedule_id"] = made.schedule.id
 
     channel = cluster.replicas[1].channel
-    named = await walk_rpcs(channel, AGENT, ids, owner, stranger, {})
+    no_console = {"CreateConsoleLink": "FAILED_PRECONDITION"}
+    named = await walk_rpcs(channel, AGENT, ids, owner, stranger, no_console)
     await assert_found_by_owner(channel, named, owner)
 
 
