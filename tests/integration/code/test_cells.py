@@ -294,10 +294,11 @@ from sandbox_service.kernel_server.kernel import Kernel
 async def race():
     kernel = Kernel("python", pathlib.Path("/tmp/race.json"))
     await kernel.start("/tmp")
-    await kernel.run(Cell({"code": "0", "timeout": 20}))
+    request = {"code": "0", "timeout": 20, "max_output_bytes": 10_000}
+    await kernel.run(Cell(request))
     await kernel._interrupt()
     time.sleep(1)  # Its reply arrives, and the loop has not looked.
-    await kernel.run(cell := Cell({"code": "print(0)", "timeout": 20}))
+    await kernel.run(cell := Cell(request))
     await kernel.end("ended")
     print(*(event.split()[0].decode() for event in cell.events))
 
@@ -305,7 +306,7 @@ asyncio.run(race())
 """
     script = SCRIPT.decode().replace("module.main(*sys.argv[1:])", race)
 
-    assert await box.output("", argv=["/opt/jupyter/bin/python", "-c", script]) == "stdout\n"
+    assert await box.output("", argv=["/opt/jupyter/bin/python", "-c", script]) == "value\n"
 
 
 async def test_an_interrupt_needs_no_kernel_and_is_refused_to_another_tenant(stub):
