@@ -112,6 +112,8 @@ class Monitor:
         return self._hits()
 
     def limit_hit_since(self, before: dict[str, int], *, walk: bool) -> str | None:
+        if walk and self.disk.is_walking:  # That one may have passed a file before it grew.
+            self._check_disk(_WALK_WAIT_SECONDS)
         self._check_disk(_WALK_WAIT_SECONDS, walk=walk)
         if self._is_past_process_limit():
             self.make_room()
