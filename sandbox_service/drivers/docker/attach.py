@@ -18,6 +18,9 @@ MAX_HTTP_HEAD_BYTES = 16 << 10
 # Before each piece of output: which stream it is from, and its length.
 _HEADER = struct.Struct("!BxxxI")
 _STDOUT = 1
+# In the reply to a wait, and in no refusal of one.
+_EXIT_FIELD = b'"StatusCode"'
+_LAST_OUTPUT_SECONDS = 1
 
 
 async def attach(api: Any, container: str, receiver: Receiver) -> asyncio.Transport:
@@ -31,13 +34,25 @@ async def watch_stderr(api: Any, container: str, receiver: Receiver) -> asyncio.
     return await _upgrade(api, endpoint, "", Demultiplexer(_StderrOnly(receiver)))
 
 
-async def start_exec(api: Any, exec_id: str, receiver: Receiver, first_input: bytes) -> None:
-    body = json.dumps({"Detach": False, "Tty": False})
-    await _upgrade(api, f"exec/{exec_id}/start", body, Demultiplexer(receiver, first_input))
+async def start_exec(
+    api: Any, container: str, exec_id: str, receiver: Receiver, first_input: bytes
+) -> None:
+    """Docker can leave an exec's stream open when the host kills gVisor, so its exit is watched."""
+    watch, stream = _ExitWatch(), Demultiplexer(receiver, first_input)
+    watching = await _upgrade(api, f"containers/{container}/wait", "", watch)
+    try:
+        body = json.dumps({"Detach": False, "Tty": False})
+        transport = await _upgrade(api, f"exec/{exec_id}/start", body, stream)
+    except BaseException:
+        watching.abort()
+        raise
+    later = asyncio.get_running_loop().call_later
+    watch.exited.add_done_callback(lambda _: later(_LAST_OUTPUT_SECONDS, transport.abort))
+    stream.ended.add_done_callback(lambda _: watching.abort())
 
 
 async def _upgrade(
-    api: Any, endpoint: str, body: str, protocol: "Demultiplexer"
+    api: Any, endpoint: str, body: str, protocol: asyncio.Protocol
 ) -> asyncio.Transport:
     loop, url = asyncio.get_running_loop(), urlsplit(api.base_url)
     if url.scheme == "http+docker":
@@ -70,6 +85,17 @@ def _tls_context(api: Any) -> ssl.SSLContext:
     return context
 
 
+class _ExitWatch(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.exited: asyncio.Future[None] = asyncio.Future()
+        self._tail = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._tail = self._tail[-len(_EXIT_FIELD) :] + data
+        if _EXIT_FIELD in self._tail and not self.exited.done():
+            self.exited.set_result(None)
+
+
 class _StderrOnly(Receiver):
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -82,6 +108,7 @@ class Demultiplexer(asyncio.Protocol):
     """Strips the HTTP reply and the headers. Input has none, so the receiver writes directly."""
 
     def __init__(self, receiver: Receiver, first_input: bytes = b"") -> None:
+        self.ended: asyncio.Future[None] = asyncio.Future()
         self._receiver = receiver
         self._first_input = first_input
         self._is_upgraded = False
@@ -92,6 +119,7 @@ class Demultiplexer(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.ended.set_result(None)
         self._receiver.connection_lost(error)
 
     def pause_writing(self) -> None:

@@ -57,7 +57,7 @@ class Connections:
                 user = _relay_user(labels[UID_LABEL])
                 options = {"stdin": True, "user": f"{user}:{user}"}
                 made = await engine.call(api.exec_create, container, relay.RELAY_COMMAND, **options)
-                await start_exec(api, made["Id"], receiver, relay.greeting(key))
+                await start_exec(api, container, made["Id"], receiver, relay.greeting(key))
             else:
                 await attach(api, container, receiver)
             return

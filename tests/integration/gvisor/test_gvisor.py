@@ -69,6 +69,16 @@ async def test_a_sandbox_that_dies_of_its_memory_limit_comes_back(served, engine
             await box.run("true", epoch=1)
 
 
+async def test_every_death_is_noticed_though_the_engine_may_leave_the_relay_open(served, engine):
+    async def die():
+        async with await create(served[1]) as box:
+            lower_host_limit(engine, f"workcell-{box.id}")
+            return (await box.run(HOG)).reason
+
+    for _ in range(3):
+        assert await asyncio.gather(die(), die(), die()) == ["OUT_OF_MEMORY"] * 3
+
+
 async def test_a_throwaway_sandbox_that_dies_says_why(served, engine):
     service, stub = served
     await eventually(lambda: not PLATFORM.containers(service.data_dir))
