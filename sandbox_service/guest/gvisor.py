@@ -1,13 +1,21 @@
 """What the guest has to know when its kernel is gVisor."""
 
+import ctypes
 import os
 import resource
-from contextlib import suppress
+import signal
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from .frames import RpcError
 
 # No image can fake it, since /proc is mounted over the image's own.
 IS_GVISOR = os.path.exists("/proc/sentry-meminfo")
+
+_libc = ctypes.CDLL(None)
+# `struct sysinfo`, with its total memory, its free memory and its count of threads.
+_SYSINFO = struct.Struct("32xQQ32xH30x")
 
 
 def limit_processes(most: int) -> None:
@@ -29,3 +37,23 @@ def check_storage(folders: list[str]) -> None:
             "Have the operator add --overlay2=none to the runtime's arguments."
         )
         raise RpcError("FAILED_PRECONDITION", "SANDBOX_REFUSED", message)
+
+
+def memory_and_threads() -> tuple[int, int]:
+    """The whole sandbox's, at one moment. A fork bomb's processes end before /proc can be read."""
+    info = ctypes.create_string_buffer(_SYSINFO.size)
+    _libc.sysinfo(info)
+    total, free, threads = _SYSINFO.unpack_from(info)
+    return total - free, threads
+
+
+@contextmanager
+def all_stopped() -> Iterator[None]:
+    """A fork bomb outruns signals to one process after another, but not one signal to all."""
+    with suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(-1, signal.SIGCONT)

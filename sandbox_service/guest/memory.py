@@ -1,15 +1,12 @@
 """An out-of-memory killer for gVisor, which has none: the host's would end the whole sandbox."""
 
-import ctypes
 import os
 import signal
-import struct
 import time
 from contextlib import suppress
 
-_libc = ctypes.CDLL(None)
-# The size of `struct sysinfo`, and where its total and free memory are.
-_SYSINFO_BYTES, _TOTAL_AND_FREE = 112, struct.Struct("32xQQ")
+from .gvisor import memory_and_threads
+
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # gVisor frees a dead process's memory a moment later. Until then, only growth costs another life.
 _RELEASE_SECONDS = 0.5
@@ -57,10 +54,7 @@ def _anonymous() -> int:
 
 def _with_mapped_files() -> int:
     """Forty times as quick, but only an upper bound: it has even the unread pages of a mapping."""
-    info = ctypes.create_string_buffer(_SYSINFO_BYTES)
-    _libc.sysinfo(info)
-    total, free = _TOTAL_AND_FREE.unpack_from(info)
-    return int(total - free)
+    return memory_and_threads()[0]
 
 
 def _resident_sizes() -> list[tuple[int, int]]:

@@ -6,10 +6,11 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from .disk import TOO_DEEP_BYTES, DiskMeter
 from .frames import TYPE_CHECKING
-from .gvisor import IS_GVISOR, limit_processes
+from .gvisor import IS_GVISOR, all_stopped, limit_processes, memory_and_threads
 from .layout import SPARE_PROCESSES
 from .loop import Callback, Loop
 from .memory import MemoryLimit
@@ -214,21 +215,22 @@ class Monitor:
     def _is_past_process_limit(self) -> bool:
         if not self._counts_processes:
             return False
-        count = self._counters.processes() or sum(self._processes.count_threads().values())
-        return count > self._process_limit
+        count = memory_and_threads()[1] if IS_GVISOR else self._counters.processes()
+        return (count or sum(self._processes.count_threads().values())) > self._process_limit
 
     def make_room(self) -> None:
         """Kills the command that has most of the process slots, even if its shell is long gone."""
-        counts = self._processes.count_threads()
-        largest = max(counts, key=counts.__getitem__, default=0)
-        is_past_limit = bool(counts) and self._is_past_process_limit()
-        self._process_hits += is_past_limit
-        if is_past_limit or counts.get(largest, 0) > self._process_limit // 4:
-            self._processes.signal(largest, signal.SIGKILL)
-            deadline = time.monotonic() + _ROOM_WAIT_SECONDS
-            while self._processes.tagged(largest) and time.monotonic() < deadline:
-                time.sleep(_MIN_TICK_SECONDS)
-                self._processes.reap()
+        with all_stopped() if IS_GVISOR else nullcontext():
+            counts = self._processes.count_threads()
+            largest = max(counts, key=counts.__getitem__, default=0)
+            is_past_limit = bool(counts) and self._is_past_process_limit()
+            self._process_hits += is_past_limit
+            if must_go := is_past_limit or counts.get(largest, 0) > self._process_limit // 4:
+                self._processes.signal(largest, signal.SIGKILL)
+        deadline = time.monotonic() + _ROOM_WAIT_SECONDS
+        while must_go and self._processes.tagged(largest) and time.monotonic() < deadline:
+            time.sleep(_MIN_TICK_SECONDS)
+            self._processes.reap()
         self._refused_forks = self._counters.refused_forks()
 
     def _check_disk(self, seconds: float, *, walk: bool = False) -> None:

@@ -105,7 +105,7 @@ async def test_a_mapped_file_neither_counts_as_memory_nor_hides_a_hog(served):
 async def test_the_process_limit_holds_for_all_users_together(served):
     """gVisor's own backstop counts each user's processes apart."""
     many = "for n in $(seq 30); do sleep 300 & done; wait"
-    script = f"for u in $(seq 20); do setpriv --reuid $u sh -c '{many}' & done; wait"
+    script = f"for u in $(seq 20); do setpriv --reuid $u sh -c '{many}' & done; sleep 300"
     async with await create(served[1], run_as_root=True, limits={"processes": 64}) as box:
         await box.run("sleep 301 &")
         assert (await box.run(script)).reason == "PROCESS_LIMIT"
