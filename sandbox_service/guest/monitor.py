@@ -223,9 +223,11 @@ class Monitor:
         with all_stopped() if IS_GVISOR else nullcontext():
             counts = self._processes.count_threads()
             largest = max(counts, key=counts.__getitem__, default=0)
-            is_past_limit = bool(counts) and self._is_past_process_limit()
-            self._process_hits += is_past_limit
+            # What is left of a killed command counts for a moment, and must cost no other its life.
+            is_commands_doing = sum(counts.values()) > self._process_limit // 2
+            is_past_limit = is_commands_doing and self._is_past_process_limit()
             if must_go := is_past_limit or counts.get(largest, 0) > self._process_limit // 4:
+                self._process_hits += 1
                 self._processes.signal(largest, signal.SIGKILL)
         deadline = time.monotonic() + _ROOM_WAIT_SECONDS
         while must_go and self._processes.tagged(largest) and time.monotonic() < deadline:
