@@ -18,14 +18,12 @@ from benchmarks import (
     sandbox,
     setup_cache,
     sizing,
+    steady,
     tenants,
 )
 
-BENCHMARKS = {
-    benchmark.__name__: benchmark
-    for module in [sandbox, checkpoints, agent, setup_cache, load, memory, tenants, sizing, console]
-    for benchmark in module.BENCHMARKS
-}
+MODULES = [steady, sandbox, checkpoints, agent, setup_cache, load, memory, tenants, sizing, console]
+BENCHMARKS = {each.__name__: each for module in MODULES for each in module.BENCHMARKS}
 
 
 async def report(names: list[str]) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import os
 import random
 import statistics
 import sys
@@ -17,13 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import Figure, median_seconds, ms, seconds
-from tests.support.services import DEBIAN_IMAGE, ROOT
 from tests.support.stack import DONE, Stack, bash, call, running_stack
 from workcell.agent import v1 as pb
 
 Figures = AsyncIterator[Figure]
 STEPS, RUNS, TOKENS, LONG_STEPS = 20, 5, 1000, 510
-PEER_PYTHON = ROOT / ".tools/mini-swe-agent/bin/python"
 UNLIMITED = pb.Budget(max_steps=10_000, max_cost_usd=1e6)
 
 
@@ -46,39 +43,6 @@ def clocked(turns: list[Any], asked_at: list[float]) -> list[Any]:
 
 def gaps(moments: list[float]) -> list[float]:
     return [later - earlier for earlier, later in pairwise(moments)]
-
-
-async def step() -> Figures:
-    """A step is the time from one request to the next, as the model sees it."""
-    echoes = [bash(f"echo {n}") for n in range(STEPS)]
-    ours, theirs = [], []
-    async with services() as stack:
-        for _ in range(RUNS):
-            moments: list[float] = []
-            (await stack.run(clocked([*echoes, DONE], moments))).assert_succeeded()
-            ours += gaps(moments)
-            moments = []
-            last = bash("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
-            await _run_peer(stack, stack.script(clocked([*echoes, last], moments)))
-            theirs += gaps(moments)
-    mine, peer = statistics.median(ours), statistics.median(theirs)
-    figure = f"{ms(mine)}, {peer / mine:.1f} times faster than mini-swe-agent's {ms(peer)}"
-    yield Figure("a step of a 20-step shell task, p50", figure, "5 times", peer / mine >= 5)
-
-
-async def _run_peer(stack: Stack, goal: str) -> None:
-    with tempfile.TemporaryDirectory() as config:
-        peer = await asyncio.create_subprocess_exec(
-            *(PEER_PYTHON, "-P", Path(__file__).with_name("mini_swe_agent.py")),
-            *(stack.model.base_url, DEBIAN_IMAGE, goal),
-            env=os.environ
-            | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_GLOBAL_CONFIG_DIR": config},
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-        )
-        output = (await peer.communicate())[0]
-    if b"Submitted" not in output:
-        raise RuntimeError(output.decode())
 
 
 async def token() -> Figures:
@@ -204,4 +168,4 @@ async def cli() -> Figures:
     yield Figure("`workcell --help`", ms(taken), "under 200 ms", taken < 0.2)
 
 
-BENCHMARKS = [step, token, long_task, large_workspace, interruptions, cli]
+BENCHMARKS = [token, long_task, large_workspace, interruptions, cli]

@@ -33,7 +33,7 @@ from workcell._common.channels import CHUNK_BYTES
 from workcell.sandbox import v1 as pb
 
 Figures = AsyncIterator[Figure]
-WARM_RUNS, PEER_RUNS, START_RUNS = 1000, 100, 15
+WARM_RUNS, START_RUNS = 1000, 15
 CELL_ROUNDS, CELL_RUNS = 5, 200
 IDLE_SECONDS, SUSTAINED_SECONDS, CONCURRENCY = 20, 60, 4
 TRUE = {"argv": ["true"]}
@@ -48,26 +48,6 @@ async def service(**variables: Any) -> AsyncIterator[tuple[ServiceProcess, Stub]
         async with private_service(folder, **variables) as (process, stub):
             await (await create(stub)).delete()
             yield process, stub
-
-
-async def warm() -> Figures:
-    async with service() as (_, stub):
-        box = await create(stub)
-        ours = await median_seconds(partial(box.run, **TRUE), WARM_RUNS)
-        shell = await median_seconds(partial(box.run, "true"), WARM_RUNS)
-        listing = pb.ListDirectoryRequest(sandbox_id=box.id)
-        operation = await median_seconds(lambda: stub.ListDirectory(listing), WARM_RUNS)
-    plain = peers.docker_exec(engine(), PEER_RUNS)
-    rex = peers.swe_rex_execute(engine(), PEER_RUNS)
-    for name, time_taken in (("`Exec` of `true`", ours), ("the same in a fresh bash", shell)):
-        yield Figure(
-            f"{name}, p50",
-            f"{ms(time_taken)}, {plain / time_taken:.0f} times faster than `docker exec`",
-            "12 times, and ahead of SWE-ReX",
-            plain / time_taken >= 12 and time_taken < rex,
-        )
-    yield Figure("`docker exec` by docker-py; SWE-ReX's `execute`", f"{ms(plain)}; {ms(rex)}")
-    yield Figure("`ListDirectory`, p50", ms(operation))
 
 
 async def code() -> Figures:
@@ -266,4 +246,4 @@ async def disk() -> Figures:
             yield Figure(measure, mib(max(used) - limit * MIB))
 
 
-BENCHMARKS = [warm, code, start, files, output, idle, many, throwaway, disk]
+BENCHMARKS = [code, start, files, output, idle, many, throwaway, disk]

@@ -1,7 +1,6 @@
-"""Runs in the peer's container. Prints the median seconds of SWE-ReX's `execute` of `true`."""
+"""Runs in the peer's container. Prints the seconds that each `execute` of SWE-ReX's took."""
 
 import asyncio
-import statistics
 import subprocess
 import sys
 import time
@@ -12,20 +11,19 @@ from swerex.runtime.remote import RemoteRuntime
 SERVER = ["-m", "swerex", "--host", "127.0.0.1", "--port", "8000", "--auth-token", "token"]
 
 
-async def measure(runs: int) -> float:
+async def measure(script: str, duration: float) -> list[float]:
     runtime = RemoteRuntime(host="http://127.0.0.1", port=8000, auth_token="token")
     await runtime.wait_until_alive(timeout=60)
-    times = []
-    for _ in range(runs):
-        before = time.perf_counter()
-        await runtime.execute(Command(command=["true"], check=True))
+    times, end = [], time.perf_counter() + duration
+    while (before := time.perf_counter()) < end:
+        await runtime.execute(Command(command=["bash", "-c", script], check=True))
         times.append(time.perf_counter() - before)
-    return statistics.median(times)
+    return times
 
 
 quiet = subprocess.DEVNULL
 with subprocess.Popen([sys.executable, *SERVER], stdout=quiet, stderr=quiet) as server:
     try:
-        print(asyncio.run(measure(int(sys.argv[1]))))
+        print(*asyncio.run(measure(sys.argv[1], float(sys.argv[2]))))
     finally:
         server.kill()
