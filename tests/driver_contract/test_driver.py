@@ -90,7 +90,7 @@ async def test_a_sandbox_is_confined_to_its_spec(driver):
     assert (await run(channel, "grep -c '^[^ ]* / [^ ]* ro[, ]' /proc/mounts"))[0] == b"1\n"
     assert (await run(channel, f"touch file {'/file '.join(layout.WRITABLE)}/file"))[0] == b""
     for command, reason in [
-        ("dd if=/dev/zero of=/dev/null bs=200M count=1", "OUT_OF_MEMORY"),
+        ("dd if=/dev/zero of=/dev/null bs=200M", "OUT_OF_MEMORY"),
         ("for n in $(seq 40); do sleep 60 & done; wait", "PROCESS_LIMIT"),
     ]:
         assert (await run(channel, command))[1]["reason"] == reason
