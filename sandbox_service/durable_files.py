@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from workcell._server.disk import sync_to_disk
+
 DRAFT_SUFFIX = ".draft"
 
 
@@ -17,22 +19,14 @@ def write_durably(path: Path, content: bytes) -> None:
 
 def remove_durably(path: Path) -> None:
     path.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    sync_to_disk(path.parent)
 
 
 def rename_durably(path: Path, new_path: Path) -> None:
     path.rename(new_path)
-    _sync_folder(path.parent)
+    sync_to_disk(path.parent)
 
 
 def private(path: str, flags: int) -> int:
     """An `opener` for files that only this user may read."""
     return os.open(path, flags, 0o600)
-
-
-def _sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -19,6 +19,7 @@ from sqlalchemy import Connection, delete, update
 from agent_service.store.database import Database, allow_long
 from agent_service.store.schema import console_sessions, sandboxes, tasks
 from agent_service.store.vault import KEY_FILE
+from workcell._server.disk import sync_to_disk
 from workcell.errors import ConfigurationError
 
 CHECKSUMS_FILE = "SHA256SUMS"
@@ -51,7 +52,7 @@ def back_up(dumper: Dumper, data_dir: Path, destination: Path) -> list[str]:
         (draft / CHECKSUMS_FILE).write_text("".join(f"{_sha256(draft / n)}  {n}\n" for n in names))
         for path in draft.iterdir():
             path.chmod(0o600)
-            _sync(path)
+            sync_to_disk(path)
         _move_durably(draft, destination)
     return names
 
@@ -140,17 +141,9 @@ def _explained(failure: str) -> Iterator[None]:
 
 
 def _move_durably(draft: Path, destination: Path) -> None:
-    _sync(draft)
+    sync_to_disk(draft)
     draft.rename(destination)
-    _sync(destination.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_to_disk(destination.parent)
 
 
 def _sha256(path: Path) -> str:
