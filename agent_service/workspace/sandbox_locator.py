@@ -117,11 +117,10 @@ class SandboxLocator:
         self._places.pop((tenant, _named_id(request)), None)
 
     async def merged_list(self, method: str, request: Any, caller: Caller) -> Any:
-        """It fails while a service is silent, or its sandboxes would seem to have ended."""
         field, key = LISTS[method]
         page: Page[Any] = Page(request, DEFAULT_PAGE_SIZE, reason="BAD_PAGE_SIZE")
         addresses = await self._addresses()
-        walks = (self._walk(caller.tenant, address, method, request) for address in addresses)
+        walks = (self._share(caller.tenant, address, method, request) for address in addresses)
         for item in sorted(
             (item for each in await asyncio.gather(*walks) for item in each), key=key
         ):
@@ -134,6 +133,19 @@ class SandboxLocator:
         return getattr(pb, f"{method}Response")(
             **{field: page.items}, next_page_token=page.next_token
         )
+
+    async def _share(self, tenant: str, address: str, method: str, request: Any) -> list[Any]:
+        """A silent service fails the list, or its sandboxes would seem to have ended.
+
+        One that is draining is left out instead, since its silence is how a scale-down ends.
+        """
+        try:
+            return await self._walk(tenant, address, method, request)
+        except UnavailableError as error:
+            is_draining = not self._placement.takes_new_sandboxes(address)
+            if is_draining and error.reason == "SANDBOX_UNAVAILABLE":
+                return []
+            raise
 
     async def _find(self, tenant: str, request: Any, addresses: list[str]) -> _Place | None:
         async def holder(address: str) -> _Place:

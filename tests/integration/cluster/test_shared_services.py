@@ -8,6 +8,7 @@ import pytest
 
 from tests.integration.cluster.support import GATED, open_gates, states
 from tests.support.cluster import cluster_variables
+from tests.support.sandboxes import refused
 from tests.support.services import AUTH, ServiceProcess
 from tests.support.stack import DONE, Stack, agent_process, bash, remove_from_engine
 from workcell.sandbox import v1 as sandbox_pb
@@ -128,3 +129,29 @@ async def test_tasks_stay_queued_until_a_service_answers(replica_of, services):
 
         await services[0].start()
         (await task.finish()).assert_succeeded()
+
+
+async def test_lists_go_on_without_a_service_that_was_removed(replica_of, services):
+    old, new = services
+    async with replica_of(old) as first:
+        left = await create_sandbox(first)
+
+    async with replica_of(new) as second:
+        relay, kept = SandboxServiceStub(second.channel), await create_sandbox(second)
+
+        async def listed():
+            found = await relay.ListSandboxes(sandbox_pb.ListSandboxesRequest(), metadata=AUTH)
+            return {sandbox.id for sandbox in found.sandboxes} & {left, kept}
+
+        assert await listed() == {left, kept}
+        await old.stop()
+
+        assert await listed() == {kept}
+        await relay.ListCheckpoints(sandbox_pb.ListCheckpointsRequest(), metadata=AUTH)
+        # It may only be restarting, so nobody is told that its sandbox has ended.
+        with refused("UNAVAILABLE", "SANDBOX_UNAVAILABLE"):
+            await relay.GetSandbox(sandbox_pb.GetSandboxRequest(sandbox_id=left), metadata=AUTH)
+
+        await new.stop()
+        with refused("UNAVAILABLE", "SANDBOX_UNAVAILABLE"):
+            await listed()
