@@ -13,6 +13,7 @@ from agent_service.api.models import ModelsApi
 from agent_service.api.sandbox_relay import SandboxRelay
 from agent_service.api.scoped_tokens import ScopedTokensApi
 from agent_service.api.status import StatusApi
+from agent_service.api.step_diffs import StepDiffsApi
 from agent_service.api.storage import StorageApi
 from agent_service.api.tasks import TasksApi
 from agent_service.api.usage import UsageApi
@@ -146,6 +147,7 @@ async def _serve(
             agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
             [
                 TasksApi(services, admission, dispatcher),
+                StepDiffsApi(store, services.masker),
                 StorageApi(store, settings.max_upload_bytes, services.masker),
                 models_api,
                 status_api,

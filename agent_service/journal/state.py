@@ -1,7 +1,7 @@
 """A task's state, as a fold over its journal. Starting and recovering both come through here."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -41,10 +41,10 @@ REBUILT = (
 
 
 async def replay(
-    events: Events, task_id: str
+    events: Events, task_id: str, kinds: Collection[str] = ()
 ) -> AsyncGenerator[tuple[pb.Event, EventMetadata], None]:
     after = 0
-    while page := await events.page(task_id, after):
+    while page := await events.page(task_id, after, kinds=kinds):
         for stored in page:
             metadata = EventMetadata.model_validate_json(stored.metadata)
             if stored.event.sequence == 1 and not metadata.origin:

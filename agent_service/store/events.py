@@ -120,10 +120,13 @@ class Events:
                 "STORE_UNAVAILABLE", "An event that seemed lost was stored after all."
             ) from error
 
-    async def page(self, task_id: str, after: int, limit: int = PAGE_EVENTS) -> list[StoredEvent]:
+    async def page(
+        self, task_id: str, after: int, limit: int = PAGE_EVENTS, kinds: Collection[str] = ()
+    ) -> list[StoredEvent]:
+        of_kinds = [events.c.kind.in_(kinds)] if kinds else []
         rows = await self._database.all(
             select(events.c.event, events.c.detail)
-            .where(events.c.task_id == task_id, events.c.sequence > after)
+            .where(events.c.task_id == task_id, events.c.sequence > after, *of_kinds)
             .order_by(events.c.sequence)
             .limit(limit)
         )

@@ -119,6 +119,15 @@ class Client(Connection):
             for task in page.tasks:
                 yield task
 
+    async def step_diff(
+        self, task_id: str, sequence: int, *, path: str = ""
+    ) -> AsyncIterator[pb.FileDiff]:
+        """Each file that the `files_changed` event with this number changed."""
+        request = pb.GetStepDiffRequest(task_id=task_id, sequence=sequence, path=path)
+        async for page in self.pages(self.stub.GetStepDiff, request):
+            for file in page.files:
+                yield file
+
     async def cancel(self, task_id: str) -> None:
         await self.call(self.stub.CancelTask, pb.CancelTaskRequest(task_id=task_id))
 

@@ -15,6 +15,7 @@ _READS: dict[Kind, dict[str, str]] = {
     "task": {
         "GetTask": "",
         "WatchTask": "after_sequence",
+        "GetStepDiff": "sequence path page_size page_token",
         "ReadArtifact": "artifact_id",  # its handler checks that the artifact is the task's
     },
     "sandbox": {

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import AsyncIterator
 from typing import Any
 
 from workcell._client.client import Client
@@ -22,6 +23,7 @@ STATUSES = {status_name(value): value for value in pb.TaskStatus.values() if val
 USAGE = """\
 workcell tasks list [--all-tenants] [--search WORDS] [--status S] [--since WHEN] ...
        workcell tasks show ID [--patch]
+       workcell tasks diff ID [--at SEQUENCE]
        workcell tasks watch ID [--after SEQUENCE]
        workcell tasks resume ID [MESSAGE] [--at SEQUENCE]
        workcell tasks cancel ID
@@ -52,7 +54,7 @@ def main(argv: list[str]) -> int:
     add("--limit", type=positive, default=50, metavar="N", help="list at most this many (50)")
     add("--patch", action="store_true", help="show only the patch, for `git apply`")
     add("--after", type=positive, default=0, metavar="SEQUENCE", help="watch from this event on")
-    add("--at", type=positive, metavar="SEQUENCE", help="resume from just after this event")
+    add("--at", type=positive, metavar="SEQUENCE", help="the event to resume after, or to diff")
     add("--json", action="store_true", help="print protobuf's JSON form, one message a line")
     parser.add_server("the agent service (%(default)s)", DEFAULT_AGENT_ADDRESS)
     options = parser.parse_intermixed_args(argv)
@@ -142,6 +144,43 @@ async def _show(client: Client, options: argparse.Namespace, _: Stop) -> int:
     return 0
 
 
+async def _diff(client: Client, options: argparse.Namespace, _: Stop) -> int:
+    display = Display()
+    sequences = [options.at] if options.at else [n async for n in _changes(client, options.id)]
+    for sequence in sequences:
+        async for file in client.step_diff(options.id, sequence):
+            if options.json:
+                print(to_json(file))
+            else:
+                display.say(f"Event {sequence}: {file.path}{_remarks(file)}", "bold")
+                if file.hunks:
+                    display.diff(file.hunks, max_lines=None)
+    return 0
+
+
+async def _changes(client: Client, task_id: str) -> AsyncIterator[int]:
+    """The numbers of the task's `files_changed` events so far."""
+    last = (await client.get(task_id)).last_sequence
+    async for event in client.watch(task_id):
+        if event.HasField("files_changed"):
+            yield event.sequence
+        if event.sequence >= last:
+            return
+
+
+def _remarks(file: pb.FileDiff) -> str:
+    old, new = file.old_mode, file.new_mode
+    remarks = {
+        "added": new and not old,
+        "deleted": old and not new,
+        f"mode {old} to {new}": old and new and old != new,
+        "binary": file.binary,
+        "cut short": file.truncated,
+        "too large to compare": file.too_large,
+    }
+    return "".join(f" ({remark})" for remark, holds in remarks.items() if holds)
+
+
 async def _watch(client: Client, options: argparse.Namespace, _: Stop) -> int:
     """Ctrl-C leaves the task running."""
     display = Display(as_json=options.json)
@@ -181,6 +220,7 @@ async def _delete(client: Client, options: argparse.Namespace, _: Stop) -> int:
 _ACTIONS = {
     "list": _list,
     "show": _show,
+    "diff": _diff,
     "watch": _watch,
     "resume": _resume,
     "cancel": _cancel,

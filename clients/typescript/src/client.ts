@@ -94,6 +94,19 @@ export class Client {
     }
   }
 
+  /** Each file that the `filesChanged` event with this number changed. */
+  async *stepDiff(
+    taskId: string,
+    sequence: pb.Event["sequence"],
+    options: CallOptions & { path?: string } = {},
+  ): AsyncGenerator<pb.FileDiff, void> {
+    const { signal, ...fields } = options;
+    const request = { taskId, sequence, ...fields };
+    for await (const page of this.#connection.pages(rpc.getStepDiff, request, signal)) {
+      yield* page.files;
+    }
+  }
+
   async cancel(taskId: string, { signal }: CallOptions = {}): Promise<void> {
     await this.#connection.call(rpc.cancelTask, { taskId }, signal);
   }

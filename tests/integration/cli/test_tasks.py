@@ -16,6 +16,8 @@ async def test_a_task_is_listed_cancelled_resumed_and_deleted(user, script, serv
     assert (await finish(running)).code == 1
     patch = await user("tasks", "show", task_id, "--patch", *server)
     assert patch.out.startswith("diff --git") and patch.out.endswith("-41\n+42\n")
+    diff = await user("tasks", "diff", task_id, *server)
+    assert diff.out.endswith(": answer.txt\n@@ -1,1 +1,1 @@\n-41\n+42\n")
     watched = await user("tasks", "watch", task_id, "--after", "1", "--json", *server)
     assert json.loads(watched.out.splitlines()[0])["sequence"] == "2"
 

@@ -34,7 +34,7 @@ from workcell.sandbox.v1.sandbox_pb2_grpc import SandboxServiceStub
 
 pytestmark = pytest.mark.slow
 
-WATCHING = {"GetTask", "WatchTask"}
+WATCHING = {"GetTask", "WatchTask", "GetStepDiff"}
 READING = set("GetSandbox ReadFile DownloadArchive ListDirectory Glob Grep".split())
 USING = (
     "Exec WriteStdin Signal ResizeTerminal RunCode InterruptCode ForwardPort WriteFile EditFile "

@@ -378,6 +378,130 @@ class ListTasksResponse(_message.Message):
 Global___ListTasksResponse: _TypeAlias = ListTasksResponse  # noqa: Y015
 
 @_typing.final
+class GetStepDiffRequest(_message.Message):
+    """A step's changes to read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    task_id: _builtins.str
+    """The task, which may still be running."""
+    sequence: _builtins.int
+    """The number of one of its `files_changed` events."""
+    path: _builtins.str
+    """If set, only the file with this path."""
+    page_size: _builtins.int
+    """At most this many files; 100 if unset, and never more. Long diffs make a page shorter."""
+    page_token: _builtins.str
+    """From the previous page."""
+    def __init__(
+        self,
+        *,
+        task_id: _builtins.str = ...,
+        sequence: _builtins.int = ...,
+        path: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sequence", b"sequence", "task_id", b"task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStepDiffRequest: _TypeAlias = GetStepDiffRequest  # noqa: Y015
+
+@_typing.final
+class GetStepDiffResponse(_message.Message):
+    """Some of the files that a step changed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    TOTAL_SIZE_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    total_size: _builtins.int
+    """The number of files on all pages."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileDiff]:
+        """By path. A renamed file is there as deleted and as added."""
+
+    def __init__(
+        self,
+        *,
+        files: _abc.Iterable[Global___FileDiff] | None = ...,
+        next_page_token: _builtins.str = ...,
+        total_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "next_page_token", b"next_page_token", "total_size", b"total_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStepDiffResponse: _TypeAlias = GetStepDiffResponse  # noqa: Y015
+
+@_typing.final
+class FileDiff(_message.Message):
+    """What a step did to one file. It is for reading: to apply changes, use the task's patch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    OLD_MODE_FIELD_NUMBER: _builtins.int
+    NEW_MODE_FIELD_NUMBER: _builtins.int
+    HUNKS_FIELD_NUMBER: _builtins.int
+    ADDITIONS_FIELD_NUMBER: _builtins.int
+    DELETIONS_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
+    BINARY_FIELD_NUMBER: _builtins.int
+    TOO_LARGE_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """Relative to the workspace."""
+    old_mode: _builtins.str
+    """Git's mode before the step, such as 100644. Empty if the step added the file."""
+    new_mode: _builtins.str
+    """The mode after it. Empty if the step deleted the file."""
+    hunks: _builtins.str
+    """A unified diff from its first `@@` on. Bytes that are not UTF-8 are replaced."""
+    additions: _builtins.int
+    """The number of added lines, with any that were cut off."""
+    deletions: _builtins.int
+    """The same for removed lines."""
+    truncated: _builtins.bool
+    """Set if `hunks` was cut off, at the last line that fits in 512 KiB."""
+    binary: _builtins.bool
+    """Set if the file is binary before or after the step, or was when untouched. It has no hunks."""
+    too_large: _builtins.bool
+    """Set if the file's part of the task's patch passes 4 MiB, before or after. It has only a path."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        old_mode: _builtins.str = ...,
+        new_mode: _builtins.str = ...,
+        hunks: _builtins.str = ...,
+        additions: _builtins.int = ...,
+        deletions: _builtins.int = ...,
+        truncated: _builtins.bool = ...,
+        binary: _builtins.bool = ...,
+        too_large: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["additions", b"additions", "binary", b"binary", "deletions", b"deletions", "hunks", b"hunks", "new_mode", b"new_mode", "old_mode", b"old_mode", "path", b"path", "too_large", b"too_large", "truncated", b"truncated"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FileDiff: _TypeAlias = FileDiff  # noqa: Y015
+
+@_typing.final
 class CancelTaskRequest(_message.Message):
     """A task to stop."""
 

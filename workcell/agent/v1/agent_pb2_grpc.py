@@ -41,6 +41,11 @@ class AgentServiceStub:
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetTaskRequest.SerializeToString,
                 response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetTaskResponse.FromString,
                 _registered_method=True)
+        self.GetStepDiff = channel.unary_unary(
+                '/workcell.agent.v1.AgentService/GetStepDiff',
+                request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetStepDiffRequest.SerializeToString,
+                response_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetStepDiffResponse.FromString,
+                _registered_method=True)
         self.ListTasks = channel.unary_unary(
                 '/workcell.agent.v1.AgentService/ListTasks',
                 request_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.ListTasksRequest.SerializeToString,
@@ -182,6 +187,13 @@ class AgentServiceServicer:
 
     def GetTask(self, request, context):
         """Describes a task.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStepDiff(self, request, context):
+        """Says what a step changed in the workspace, file by file, with secrets masked.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -369,6 +381,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.GetTask,
                     request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetTaskRequest.FromString,
                     response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetTaskResponse.SerializeToString,
+            ),
+            'GetStepDiff': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStepDiff,
+                    request_deserializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetStepDiffRequest.FromString,
+                    response_serializer=workcell_dot_agent_dot_v1_dot_agent__pb2.GetStepDiffResponse.SerializeToString,
             ),
             'ListTasks': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTasks,
@@ -571,6 +588,33 @@ class AgentService:
             '/workcell.agent.v1.AgentService/GetTask',
             workcell_dot_agent_dot_v1_dot_agent__pb2.GetTaskRequest.SerializeToString,
             workcell_dot_agent_dot_v1_dot_agent__pb2.GetTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStepDiff(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/workcell.agent.v1.AgentService/GetStepDiff',
+            workcell_dot_agent_dot_v1_dot_agent__pb2.GetStepDiffRequest.SerializeToString,
+            workcell_dot_agent_dot_v1_dot_agent__pb2.GetStepDiffResponse.FromString,
             options,
             channel_credentials,
             insecure,

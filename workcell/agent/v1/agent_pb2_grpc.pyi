@@ -50,6 +50,8 @@ class AgentServiceStub:
     """Streams a task's events from any point, to its end."""
     GetTask: _grpc.UnaryUnaryMultiCallable[_agent_pb2.GetTaskRequest, _agent_pb2.GetTaskResponse]
     """Describes a task."""
+    GetStepDiff: _grpc.UnaryUnaryMultiCallable[_agent_pb2.GetStepDiffRequest, _agent_pb2.GetStepDiffResponse]
+    """Says what a step changed in the workspace, file by file, with secrets masked."""
     ListTasks: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ListTasksRequest, _agent_pb2.ListTasksResponse]
     """Lists tasks, newest first."""
     CancelTask: _grpc.UnaryUnaryMultiCallable[_agent_pb2.CancelTaskRequest, _agent_pb2.CancelTaskResponse]
@@ -121,6 +123,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Streams a task's events from any point, to its end."""
     GetTask: _aio.UnaryUnaryMultiCallable[_agent_pb2.GetTaskRequest, _agent_pb2.GetTaskResponse]  # type: ignore[assignment]
     """Describes a task."""
+    GetStepDiff: _aio.UnaryUnaryMultiCallable[_agent_pb2.GetStepDiffRequest, _agent_pb2.GetStepDiffResponse]  # type: ignore[assignment]
+    """Says what a step changed in the workspace, file by file, with secrets masked."""
     ListTasks: _aio.UnaryUnaryMultiCallable[_agent_pb2.ListTasksRequest, _agent_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Lists tasks, newest first."""
     CancelTask: _aio.UnaryUnaryMultiCallable[_agent_pb2.CancelTaskRequest, _agent_pb2.CancelTaskResponse]  # type: ignore[assignment]
@@ -207,6 +211,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.GetTaskResponse, _abc.Awaitable[_agent_pb2.GetTaskResponse]]:
         """Describes a task."""
+
+    @_abc_1.abstractmethod
+    def GetStepDiff(
+        self,
+        request: _agent_pb2.GetStepDiffRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.GetStepDiffResponse, _abc.Awaitable[_agent_pb2.GetStepDiffResponse]]:
+        """Says what a step changed in the workspace, file by file, with secrets masked."""
 
     @_abc_1.abstractmethod
     def ListTasks(

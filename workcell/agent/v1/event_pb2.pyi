@@ -956,7 +956,7 @@ Global___SandboxChanged: _TypeAlias = SandboxChanged  # noqa: Y015
 
 @_typing.final
 class FilesChanged(_message.Message):
-    """Stored changes to the workspace."""
+    """Stored changes to the workspace. GetStepDiff gives their diff."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

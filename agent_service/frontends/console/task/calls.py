@@ -15,6 +15,7 @@ SUBJECT_CHARS = 160
 
 _EXIT = re.compile(r"\[exit code (-?\d+)(?:: [^\]\n]+)?\]\Z")
 _EDITED = re.compile(r"^\+\+\+ b/(.*)", re.MULTILINE)
+_DIFF_CUT = "\n(the rest of the diff is left out)"
 _COMMANDS = ("bash", "execute", "run_code")
 _EDITS = ("write_file", "edit_file", "multi_edit")
 # Each tool's icon, its verb, and the argument that says what it acts on.
@@ -72,6 +73,10 @@ class Call:
         return self.name in _EDITS
 
     @property
+    def changes_files(self) -> bool:
+        return self.is_command or self.is_edit or self.name == "run_setup"
+
+    @property
     def is_plan(self) -> bool:
         return self.name in ("exit_plan", "propose_plans")
 
@@ -123,8 +128,15 @@ def exit_code(result: pb.ToolResult) -> int:
     return int(found[1]) if found else 0
 
 
-def changes_files(result: pb.ToolResult) -> bool:
-    return result.name in (*_COMMANDS, *_EDITS, "run_setup")
+def is_edit(result: pb.ToolResult) -> bool:
+    return result.name in _EDITS
+
+
+def shows_whole_edit(result: pb.ToolResult) -> bool:
+    """Whether an edit's own events have all of its diff. A new file's is its content."""
+    if result.diff:
+        return _DIFF_CUT not in result.diff
+    return result.output.startswith("Created ")
 
 
 def edited_path(result: pb.ToolResult) -> str:

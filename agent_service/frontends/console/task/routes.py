@@ -2,7 +2,7 @@
 
 from starlette.routing import Route
 
-from agent_service.frontends.console.task import actions, changes, feed, page, start
+from agent_service.frontends.console.task import actions, changes, feed, page, start, step_diff
 
 _TASK = "/console/tasks/{task_id}"
 
@@ -16,6 +16,8 @@ ROUTES = [
     Route(f"{_TASK}/events", feed.events),
     Route(f"{_TASK}/events/{{sequence:int}}", feed.event_body),
     Route(f"{_TASK}/events/{{sequence:int}}/output", feed.whole_output),
+    Route(f"{_TASK}/events/{{sequence}}/diff", step_diff.files),
+    Route(f"{_TASK}/events/{{sequence}}/diff/lines", step_diff.file_lines),
     Route(f"{_TASK}/changes", changes.changes),
     Route(f"{_TASK}/changes/{{anchor}}", changes.file_lines),
     Route(f"{_TASK}/patch", changes.download),

@@ -6,6 +6,7 @@ import { element, loadInPlace } from "./slots.js";
 const LIVE_CHARS = 8000;
 const LIVE_OUTPUT_LINES = 12;
 const RESUME_MS = 1000;
+const NEARLY_SEEN = "1000px 0px";
 
 export class Activity {
   spent = { steps: 0, tokens: 0, cost: 0, unpriced: false };
@@ -14,10 +15,13 @@ export class Activity {
   #signal;
   #lastEventId;
   #live = new Map();
+  // The service works out a step's diff on request, so only those near the screen are asked for.
+  #unseen = new IntersectionObserver((entries) => this.#loadSeen(entries), { rootMargin: NEARLY_SEEN });
 
   constructor(root, slots, signal) {
     [this.#root, this.#slots, this.#signal] = [root, slots, signal];
     root.addEventListener("toggle", ({ target }) => this.#loadUnfolded(target), { capture: true });
+    signal.addEventListener("abort", () => this.#unseen.disconnect());
   }
 
   /** Resolves after the task's last event, or when the user leaves. After an error it can go on. */
@@ -48,8 +52,10 @@ export class Activity {
     for (const update of [...fragment(html).children]) {
       const { settles, sequence, opens } = update.dataset;
       for (const name of settles?.split(" ") ?? []) this.#settle(name);
+      const diff = update.querySelector("[data-when-seen]");
       const slot = this.#slots.apply(update);
       if (!slot) continue;
+      if (diff) this.#unseen.observe(diff);
       // A step ends with its last result, and that is the event to rewind to.
       if (sequence) slot.closest(".step").dataset.sequence = sequence;
       if (opens) slot.closest("details").open = true;
@@ -80,6 +86,13 @@ export class Activity {
   #settle(name) {
     this.#live.get(name)?.remove();
     this.#live.delete(name);
+  }
+
+  #loadSeen(entries) {
+    for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+      this.#unseen.unobserve(target);
+      loadInPlace(target, target.dataset.whenSeen, this.#signal);
+    }
   }
 
   #loadUnfolded(details) {
