@@ -16,6 +16,10 @@ IS_GVISOR = os.path.exists("/proc/sentry-meminfo")
 _libc = ctypes.CDLL(None)
 # `struct sysinfo`, with its total memory, its free memory and its count of threads.
 _SYSINFO = struct.Struct("32xQQ32xH30x")
+# Fewer processes than this are soon counted, however busy they are.
+_CROWD_PROCESSES = 32
+_SAMPLE_SIZE = 5
+_EVERY_PROCESS = -1
 
 
 def limit_processes(most: int) -> None:
@@ -48,12 +52,43 @@ def memory_and_threads() -> tuple[int, int]:
 
 
 @contextmanager
-def all_stopped() -> Iterator[None]:
-    """A fork bomb outruns signals to one process after another, but not one signal to all."""
-    with suppress(ProcessLookupError):
-        os.kill(-1, signal.SIGSTOP)
+def busy_crowd_stopped() -> Iterator[None]:
+    """Hundreds of busy processes leave the guest too little time to go through them one by one.
+
+    So one signal stops their process group. Only if they share none does it stop every process,
+    since SIGCONT will also wake those that were stopped before.
+    """
+    target = _busy_crowd()
+    if target:
+        with suppress(ProcessLookupError):
+            os.kill(target, signal.SIGSTOP)
     try:
         yield
     finally:
-        with suppress(ProcessLookupError):
-            os.kill(-1, signal.SIGCONT)
+        if target:
+            with suppress(ProcessLookupError):
+                os.kill(target, signal.SIGCONT)
+
+
+def _busy_crowd() -> int | None:
+    """What to signal, if most of a sample of the processes are running."""
+    pids = sorted(map(int, filter(str.isdigit, os.listdir("/proc"))))
+    if len(pids) < _CROWD_PROCESSES:
+        return None
+    sample = [pids[len(pids) * n // (_SAMPLE_SIZE + 1)] for n in range(1, _SAMPLE_SIZE + 1)]
+    groups = [group for pid in sample if (group := _group_if_running(pid))]
+    if len(groups) <= _SAMPLE_SIZE // 2:
+        return None
+    commonest = max(groups, key=groups.count)
+    return -commonest if groups.count(commonest) > len(groups) // 2 else _EVERY_PROCESS
+
+
+def _group_if_running(pid: int) -> int | None:
+    with suppress(OSError, ValueError):
+        stat = os.open(f"/proc/{pid}/stat", os.O_RDONLY)  # `open` makes twice the system calls.
+        try:
+            state, _, group = os.read(stat, 4096).rpartition(b")")[2].split()[:3]
+        finally:
+            os.close(stat)
+        return int(group) if state in (b"R", b"D") else None
+    return None

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 
+from .counters import open_counters
 from .disk import TOO_DEEP_BYTES, DiskMeter
 from .frames import TYPE_CHECKING
-from .gvisor import IS_GVISOR, all_stopped, limit_processes, memory_and_threads
-from .layout import SPARE_PROCESSES
 from .loop import Callback, Loop
-from .memory import MemoryLimit
 from .processes import Processes
 
-# For each counter, its file under v2 and under v1, and the word before its value.
-_OOM_KILLS = ("memory.events", "memory/memory.oom_control"), b"oom_kill"
-_REFUSED_FORKS = ("pids.events", "pids/pids.events"), b"max"
-_MEMORY = ("memory.stat", "memory/memory.stat")
-_PROCESSES, _MAX_PROCESSES = ("pids.current", "pids/pids.current"), ("pids.max", "pids/pids.max")
 if TYPE_CHECKING:
     from sandbox_service import messages
 
@@ -37,39 +28,16 @@ _FINAL_WALK_SECONDS = 10.0
 # Writes that were under way when the disk filled may add this much.
 _GROWTH_WHEN_FULL_BYTES = 4 << 20
 _ROOM_WAIT_SECONDS = 2.0
+# Parts of the process limit. A command that holds more than the first is killed when slots run out.
+# A smaller one is killed only if all commands together hold more than the second: what is left of
+# a killed command counts for a moment, and must cost no other its life.
+_HOG_SHARE, _COMMANDS_SHARE = 0.25, 0.5
 # A tenant may store this many times what is still free above the host's reserve. So the more that
 # one has, the sooner it is stopped, and some is always left for the others.
 _SHARE_RATIO = 4
 # With a folder that can't be read, the service measures whenever the host's free space has moved
 # by this part of the limit.
 _MEASUREMENTS_PER_LIMIT = 16
-
-
-class _Counter:
-    def __init__(self, root: str, names: tuple[str, str], key: bytes = b"") -> None:
-        paths = [f"{root}/{name}" for name in names]
-        self._fd = os.open(next(filter(os.path.exists, paths), os.devnull), os.O_RDONLY)
-        self._key = key
-
-    def __call__(self) -> int:
-        """0 where the runtime shows no such counter."""
-        words = os.pread(self._fd, 4096, 0).split()
-        if not self._key:
-            return int(words[0]) if words and words[0].isdigit() else 0
-        return int(words[words.index(self._key) + 1]) if self._key in words else 0
-
-
-class Counters:
-    def __init__(self, root: str = "/sys/fs/cgroup") -> None:
-        self.oom_kills = _Counter(root, *_OOM_KILLS)
-        self.refused_forks = _Counter(root, *_REFUSED_FORKS)
-        self.processes = _Counter(root, _PROCESSES)
-        self.max_processes = _Counter(root, _MAX_PROCESSES)
-        # What the kernel can't drop, as it can cached files. v1 says `rss` for `anon`.
-        self._memory = [_Counter(root, _MEMORY, key) for key in (b"anon", b"rss", b"shmem")]
-
-    def memory_bytes(self) -> int:
-        return sum(counter() for counter in self._memory)
 
 
 class Monitor:
@@ -84,7 +52,7 @@ class Monitor:
         self.disk = DiskMeter(settings["folders"], start_time, settings.get("used_bytes", 0))
         self._loop = loop
         self._processes = processes
-        self._counters = Counters()
+        self._counters = open_counters(settings["memory_bytes"], settings["processes"])
         self._disk_limit: int = settings["disk_bytes"]
         self._host_reserve: int = settings["host_reserve_bytes"]
         self._process_limit: int = settings["processes"]
@@ -96,9 +64,10 @@ class Monitor:
         processes.limit_file_size(self._disk_limit)
         # Neither Kubernetes nor gVisor has the kernel keep to the sandbox's own process limit.
         self._counts_processes = self._counters.max_processes() != self._process_limit
-        self._memory = MemoryLimit(settings["memory_bytes"]) if IS_GVISOR else None
-        if IS_GVISOR:
-            limit_processes(self._process_limit + SPARE_PROCESSES)
+        if not self._counters.counts_refused_forks:
+            # A fork bomb's processes are orphans, and each counts until the guest reaps it. So
+            # however briefly they live, their peak can't pass between two of these looks.
+            processes.before_reaping = self._check_processes
 
     def begin(self) -> dict[str, int]:
         """Call before starting anything. Gives the counts to show to `limit_hit_since`."""
@@ -136,7 +105,7 @@ class Monitor:
         moved = 1 if self.disk_is_full else self._disk_limit // _MEASUREMENTS_PER_LIMIT
         return {
             "disk_bytes": self._reported_size,
-            "memory_bytes": self._memory.used if self._memory else self._counters.memory_bytes(),
+            "memory_bytes": self._counters.memory_bytes(),
             "is_settled": is_current and not is_busy,
             "needs_measuring": disk.asks_for_measurement(moved),
         }
@@ -170,18 +139,17 @@ class Monitor:
         return min(self._disk_limit, quota - elsewhere, share)
 
     def _is_busy(self) -> bool:
-        return bool(self.is_uploading() or self._processes.tagged())
+        return self.is_uploading() or self._processes.has_tagged()
 
     def _keep_ticking(self) -> None:
         if not self._loop.is_scheduled(self._tick):
             self._loop.after(self._tick_seconds(), self._tick)
-        if (self._counts_processes or self._memory) and not self._loop.is_scheduled(self._poll):
+        if self._counts_processes and not self._loop.is_scheduled(self._poll):
             self._loop.after(_MIN_TICK_SECONDS, self._poll)
 
     def _hits(self) -> dict[str, int]:
-        polled_kills = self._memory.kills if self._memory else 0
         return {
-            "OUT_OF_MEMORY": self._counters.oom_kills() + self._memory_hits + polled_kills,
+            "OUT_OF_MEMORY": self._counters.oom_kills() + self._memory_hits,
             "PROCESS_LIMIT": self._counters.refused_forks() + self._process_hits,
             "DISK_LIMIT": self._disk_hits,
         }
@@ -201,9 +169,8 @@ class Monitor:
 
     def _poll(self) -> None:
         """Enforces what the kernel doesn't. A file operation counts, as it may take memory too."""
-        seconds = _MAX_POLL_SECONDS
-        if self._memory:
-            seconds = min(seconds, self._memory.enforce() / _FASTEST_ALLOCATION_BYTES_PER_SECOND)
+        room = self._counters.enforce_memory()
+        seconds = min(room / _FASTEST_ALLOCATION_BYTES_PER_SECOND, _MAX_POLL_SECONDS)
         self._check_processes()
         if self._loop.is_scheduled(self._tick) or self.is_operating():
             self._loop.after(max(seconds, _MIN_TICK_SECONDS), self._poll)
@@ -215,18 +182,18 @@ class Monitor:
     def _is_past_process_limit(self) -> bool:
         if not self._counts_processes:
             return False
-        count = memory_and_threads()[1] if IS_GVISOR else self._counters.processes()
+        count = self._counters.processes()
         return (count or sum(self._processes.count_threads().values())) > self._process_limit
 
     def make_room(self) -> None:
         """Kills the command that has most of the process slots, even if its shell is long gone."""
-        with all_stopped() if IS_GVISOR else nullcontext():
+        with self._counters.guest_first():
             counts = self._processes.count_threads()
             largest = max(counts, key=counts.__getitem__, default=0)
-            # What is left of a killed command counts for a moment, and must cost no other its life.
-            is_commands_doing = sum(counts.values()) > self._process_limit // 2
+            is_commands_doing = sum(counts.values()) > self._process_limit * _COMMANDS_SHARE
             is_past_limit = is_commands_doing and self._is_past_process_limit()
-            if must_go := is_past_limit or counts.get(largest, 0) > self._process_limit // 4:
+            is_hog = counts.get(largest, 0) > self._process_limit * _HOG_SHARE
+            if must_go := is_past_limit or is_hog:
                 self._process_hits += 1
                 self._processes.signal(largest, signal.SIGKILL)
         deadline = time.monotonic() + _ROOM_WAIT_SECONDS

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 from .frames import TYPE_CHECKING
 from .gvisor import IS_GVISOR
-from .loop import Loop
+from .loop import Callback, Loop, nothing
 
 if TYPE_CHECKING:
     from typing import Any
@@ -40,6 +40,7 @@ class Processes:
     def __init__(self, loop: Loop) -> None:
         # By tag or by pid, which never overlap. Called with a pid, its status and its usage.
         self.on_reaped: dict[int, Reaped] = {}
+        self.before_reaping: Callback = nothing
         self._last_tag = _FIRST_TAG
         self._file_size_limit = _UNLIMITED
         # These can't be opened once the guest is no longer dumpable.
@@ -54,7 +55,7 @@ class Processes:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         open_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MAX_OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
-        loop.on_readable(self._wakeups, self.reap)
+        loop.on_readable(self._wakeups, lambda: self.reap(self.before_reaping))
 
     def new_tag(self) -> int:
         self._last_tag -= 1
@@ -120,12 +121,16 @@ class Processes:
 
         A process that has changed its tag counts as everyone's.
         """
-        tags = {pid: _tag_of(pid) for pid in map(int, filter(str.isdigit, os.listdir("/proc")))}
+        tags = {pid: _tag_of(pid) for pid in _pids()}
         return {
             pid: found
             for pid, found in tags.items()
             if found != _UNLIMITED and (tag in (None, found) or found < self._last_tag)
         }
+
+    def has_tagged(self) -> bool:
+        """Stops at the first, since under a fork bomb each system call can take long."""
+        return any(_tag_of(pid) != _UNLIMITED for pid in _pids())
 
     def signal(self, tag: int | None, number: int) -> None:
         """SIGKILL sweeps until it finds nothing new, since a sweep can miss a fresh child."""
@@ -143,8 +148,7 @@ class Processes:
         """By tag."""
         counts: dict[int, int] = {}
         for pid, tag in self.tagged().items():
-            with suppress(OSError):
-                counts[tag] = counts.get(tag, 0) + len(os.listdir(f"/proc/{pid}/task"))
+            counts[tag] = counts.get(tag, 0) + _threads_of(pid)
         return counts
 
     def cpu_seconds(self, tag: int) -> float:
@@ -155,16 +159,30 @@ class Processes:
                 ticks += sum(map(int, stat.read().rpartition(b")")[2].split()[11:15]))
         return ticks / _TICKS_PER_SECOND
 
-    def reap(self) -> None:
+    def reap(self, before_each: Callback = nothing) -> None:
         with suppress(BlockingIOError):
             os.read(self._wakeups, 4096)
         with suppress(ChildProcessError):
-            while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            while True:
+                before_each()  # It may reap too, so it comes before a child is picked.
+                if not (dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+                    return
                 tag = _tag_of(dead.si_pid)
                 pid, status, usage = os.wait4(dead.si_pid, 0)
                 # A command's first process is known by its pid too, in case it changed its tag.
                 if reaped := self.on_reaped.get(pid) or self.on_reaped.get(tag):
                     reaped(pid, status, usage)
+
+
+def _pids() -> Iterator[int]:
+    return map(int, filter(str.isdigit, os.listdir("/proc")))
+
+
+def _threads_of(pid: int) -> int:
+    """A zombie still holds a slot, though gVisor lists no thread for it."""
+    with suppress(OSError):
+        return len(os.listdir(f"/proc/{pid}/task")) or 1
+    return 1
 
 
 def _tag_of(pid: int) -> int:

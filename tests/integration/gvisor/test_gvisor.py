@@ -112,6 +112,22 @@ async def test_the_process_limit_holds_for_all_users_together(served):
         assert not await has_stopped(box, "sleep 301")
 
 
+@pytest.mark.parametrize("hog", ["while :; do sleep 300 & done", "perl -e 'fork while 1'"])
+async def test_a_stopped_process_stays_so_when_another_command_is_killed(served, hog):
+    async with await create(served[1], limits={"processes": 64}) as box:
+        pid = int(await box.output("sleep 301 & echo $!"))
+        await box.output(f"kill -STOP {pid}; until grep -q stopped /proc/{pid}/status; do :; done")
+        assert (await box.run(hog)).reason == "PROCESS_LIMIT"
+        assert "stopped" in await box.output(f"grep State /proc/{pid}/status")
+
+
+async def test_a_busy_fork_bomb_with_no_common_group_is_put_down(served):
+    async with await create(served[1], limits={"processes": 64}) as box:
+        await box.run("sleep 301 &")
+        assert (await box.run("perl -e 'fork or setpgrp while 1'")).reason == "PROCESS_LIMIT"
+        assert "sleeping" in await box.output("grep State /proc/$(pidof sleep)/status")
+
+
 async def test_a_fork_sees_its_own_change_to_a_file_that_it_had_mapped(served):
     """gVisor keeps the host's file open, and the host's overlay copies it at the first change."""
     show = "python3 -c 'import mmap, os; print(mmap.mmap(os.open(\"f\", 0), 0, prot=1)[:])'"

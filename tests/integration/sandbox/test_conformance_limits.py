@@ -51,9 +51,7 @@ async def test_shared_memory_is_capped_below_the_memory_limit(small):
     assert int(ran.stdout) == 8 * MIB
 
 
-async def test_a_fork_bomb_is_put_down(small, image):
-    if IS_GVISOR and image != DEBIAN_IMAGE:
-        pytest.skip("BusyBox's shell exits when a fork fails, so its bomb can end unnoticed.")
+async def test_a_fork_bomb_is_put_down(small):
     await small.run("sleep 301 &")
     ran = await small.run("bomb() { bomb | bomb & }; bomb; while :; do sleep 0.1; done")
     assert ran.reason == "PROCESS_LIMIT"
