@@ -13,6 +13,7 @@ from agent_service.dispatch.protocol import Dispatcher
 from agent_service.journal.journal import stored
 from agent_service.journal.metadata import EventMetadata, InitialState
 from agent_service.journal.sanitizing import holds_secret, masked
+from agent_service.journal.spending import budget_of
 from agent_service.model.image_headers import image_type
 from agent_service.model.protocol import Image, ToolSpec, UserMessage, without_reasoning
 from agent_service.model.stored import decode, encode
@@ -28,7 +29,7 @@ from agent_service.text import bullets, without_instruction_tags
 from workcell._common.tracing import trace_headers
 from workcell._server.archives import tar_of
 from workcell._server.masking import Masker
-from workcell._server.offloading import offload
+from workcell._server.offloading import offload, offload_if_long
 from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError
@@ -134,6 +135,10 @@ class Admission:
             tools=[spec.name for spec in initial.tools],
             model=models_of(request)[0] or self._services.models.primary,
             continue_task_id=parent_id,
+            git_url=await offload_if_long(masker.text, request.workspace.git.url),
+            git_ref=await offload_if_long(masker.text, request.workspace.git.ref),
+            permission_mode=request.permission_mode or pb.PERMISSION_MODE_AUTO,
+            budget=budget_of(request),
         )
         event = pb.Event(task_id=task_id, sequence=1, started=started)
         event.time.GetCurrentTime()

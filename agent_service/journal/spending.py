@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from agent_service.interruptions import TaskFailedError
 from agent_service.model.protocol import Usage
+from agent_service.proto_values import duration
 from workcell.agent import v1 as pb
 
 DEFAULT_MAX_STEPS = 100
@@ -29,6 +30,21 @@ def max_seconds(budget: pb.Budget) -> float:
 def max_steps(request: pb.RunTaskRequest) -> int:
     ways = max(request.branches, 1) * max(len(request.model.escalation), 1)
     return request.budget.max_steps or DEFAULT_MAX_STEPS * ways
+
+
+def max_cost_usd(budget: pb.Budget) -> float:
+    return budget.max_cost_usd if budget.HasField("max_cost_usd") else DEFAULT_MAX_COST_USD
+
+
+def budget_of(request: pb.RunTaskRequest) -> pb.Budget:
+    """With the defaults filled in, except for that of tokens, which counts only unpriced ones."""
+    asked = request.budget
+    return pb.Budget(
+        max_steps=max_steps(request),
+        max_cost_usd=max_cost_usd(asked),
+        max_tokens=asked.max_tokens,
+        max_duration=duration(max_seconds(asked)),
+    )
 
 
 class Spending:
@@ -64,7 +80,7 @@ class Spending:
         budget, steps = request.budget, max_steps(request)
         if self.steps + self.turns_under_way >= steps:
             raise over_budget("max_steps", f"{steps} steps")
-        cost = budget.max_cost_usd if budget.HasField("max_cost_usd") else DEFAULT_MAX_COST_USD
+        cost = max_cost_usd(budget)
         if self._known_cost >= cost and self._known_cost:
             raise over_budget("max_cost_usd", f"{cost:g} USD")
         if budget.max_tokens:

@@ -54,6 +54,17 @@ async def test_the_page_shows_the_work_as_it_happens(console, page):
     await console.stack.rpc("CancelTask", task_id=task.id)
 
 
+async def test_the_page_names_the_repository_the_mode_and_the_budget(console, page, tmp_path):
+    with serving(tmp_path) as server:
+        url = f"http://127.0.0.1:{server.server_port}/app.git"
+        git = {"git": {"url": url, "ref": "next"}}
+        task = await watch(page, console, [DONE], workspace=git, budget={"max_steps": 7}, **ASK)
+        await expect(page.locator(".repository")).to_have_text(f"{url} at next")
+        await expect(page.locator(".task-facts")).to_contain_text("Ask mode")
+        await expect(page.locator(".activity .facts")).to_contain_text("7 steps, $5.00, 1 h")
+        await task.finish()
+
+
 async def test_words_and_output_show_before_they_are_complete(console, page):
     gate = Gate()
     # The last few characters are held back if they could begin a secret.

@@ -366,15 +366,29 @@ class Started(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CONTINUE_TASK_ID_FIELD_NUMBER: _builtins.int
+    GIT_URL_FIELD_NUMBER: _builtins.int
+    GIT_REF_FIELD_NUMBER: _builtins.int
+    PERMISSION_MODE_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
     goal: _builtins.str
     """Its goal."""
     model: _builtins.str
     """The model that is asked first."""
     continue_task_id: _builtins.str
     """The task that it continues, if any."""
+    git_url: _builtins.str
+    """The repository, if the workspace is one."""
+    git_ref: _builtins.str
+    """Its branch, tag or commit, if the request named one."""
+    permission_mode: _request_pb2.PermissionMode.ValueType
+    """The mode that it starts in."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tools that the model is offered."""
+
+    @_builtins.property
+    def budget(self) -> _request_pb2.Budget:
+        """Its budget, with the defaults filled in, except for that of max_tokens."""
 
     def __init__(
         self,
@@ -383,10 +397,14 @@ class Started(_message.Message):
         tools: _abc.Iterable[_builtins.str] | None = ...,
         model: _builtins.str = ...,
         continue_task_id: _builtins.str = ...,
+        git_url: _builtins.str = ...,
+        git_ref: _builtins.str = ...,
+        permission_mode: _request_pb2.PermissionMode.ValueType = ...,
+        budget: _request_pb2.Budget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_task_id", b"continue_task_id", "goal", b"goal", "model", b"model", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "continue_task_id", b"continue_task_id", "git_ref", b"git_ref", "git_url", b"git_url", "goal", b"goal", "model", b"model", "permission_mode", b"permission_mode", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
