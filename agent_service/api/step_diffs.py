@@ -20,6 +20,7 @@ MAX_PAGE_SIZE = 100
 MAX_PAGE_BYTES = 900 * 1024
 MAX_PATCH_BYTES = 4 * 1024 * 1024
 """Of one file. A page also ends once it has compared this much."""
+MAX_PATCH_LINES = 200_000
 
 # All that `State.files` depends on.
 _KINDS = (
@@ -48,13 +49,14 @@ class StepDiffsApi:
         reply, compared = pb.GetStepDiffResponse(total_size=len(paths)), 0
         start = int(request.page_token or 0)
         for path in paths[start:][: min(request.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)]:
-            sections = before.get(path), after[path]
-            if all(map(_can_compare, sections)):
-                old, new = [await self._read(caller.tenant, section) for section in sections]
-                diff = await offload(interdiff, old, new, masker)
-                compared += len(old) + len(new)
-            else:
+            old, new = [
+                await self._read(caller.tenant, files.get(path)) for files in (before, after)
+            ]
+            compared += len(old or b"") + len(new or b"")
+            if old is None or new is None:
                 diff = pb.FileDiff(too_large=True)
+            else:
+                diff = await offload(interdiff, old, new, masker)
             diff.path = _name(path, masker)
             if reply.files and reply.ByteSize() + diff.ByteSize() > MAX_PAGE_BYTES:
                 break
@@ -81,11 +83,15 @@ class StepDiffsApi:
             "EVENT_NOT_FOUND", "The task has no `files_changed` event with this sequence number."
         )
 
-    async def _read(self, tenant: str, section: Section | None) -> bytes:
+    async def _read(self, tenant: str, section: Section | None) -> bytes | None:
+        """None if it is too large to compare."""
         if not section:
             return b""
+        if not section.artifact_id or section.end - section.start > MAX_PATCH_BYTES:
+            return None
         pieces = self._store.artifacts.read(tenant, section.artifact_id, section.start, section.end)
-        return b"".join([piece async for piece in pieces])
+        patch = b"".join([piece async for piece in pieces])
+        return patch if patch.count(b"\n") <= MAX_PATCH_LINES else None
 
 
 def _chosen(
@@ -97,9 +103,3 @@ def _chosen(
 
 def _name(path: str, masker: Masker) -> str:
     return masker.text(unquote(path))
-
-
-def _can_compare(section: Section | None) -> bool:
-    if not section:
-        return True
-    return bool(section.artifact_id) and section.end - section.start <= MAX_PATCH_BYTES

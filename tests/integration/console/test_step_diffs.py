@@ -127,18 +127,19 @@ async def test_a_branch_and_a_follow_up_start_from_their_own_files(stack):
 
 async def test_the_api_masks_secrets_and_keeps_its_bounds(stack):
     script = """cp key "$(cat key)"; echo more >> key; chmod +x answer.py; printf '\\0' > binary
-        seq 1000000 > huge; seq 100000 > long1; seq 100000 > long2"""
+        seq 1000000 > huge; seq 200001 > many; seq 100000 > long1; seq 100000 > long2"""
     files = workspace(FILES | {"key": f"{SECRET}\n"})
     task = await stack.run([bash(script), DONE], workspace=files, secrets=[SECRET])
 
     (first,) = await diffs_of(stack, task)
     (second,) = await diffs_of(stack, task, page_token=first.next_page_token)
     found = {file.path: file for file in [*first.files, *second.files]}
-    assert len(found) == first.total_size == 7 and not second.next_page_token
+    assert len(found) == first.total_size == 8 and not second.next_page_token
     assert SECRET not in f"{first}{second}"
     assert found["[secret]"].hunks == "@@ -0,0 +1,1 @@\n+[secret]\n"
     assert found["key"].hunks == "@@ -1,1 +1,2 @@\n [secret]\n+more\n"
     assert found["answer.py"] == pb.FileDiff(path="answer.py", old_mode="100644", new_mode="100755")
-    assert found["binary"].binary and found["huge"].too_large and found["long2"].truncated
+    assert found["binary"].binary and found["long2"].truncated
+    assert found["huge"].too_large and found["many"].too_large
     error = await refusal(stack.rpc("GetStepDiff", task_id=task.id, sequence=1))
     assert error.reason == "EVENT_NOT_FOUND"

@@ -479,7 +479,9 @@ class FileDiff(_message.Message):
     binary: _builtins.bool
     """Set if the file is binary before or after the step, or was when untouched. It has no hunks."""
     too_large: _builtins.bool
-    """Set if the file's part of the task's patch passes 4 MiB, before or after. It has only a path."""
+    """Set if the file's part of the task's patch passes 4 MiB or 200,000 lines, before or after the
+    step. It then has only a path.
+    """
     def __init__(
         self,
         *,
