@@ -142,7 +142,7 @@ async def _serve(
         authenticator = Authenticator(
             settings.operator_token(), tenant_tokens, vault.digest, store.console_sessions.find
         )
-        console = ConsoleApi(authenticator, store.console_sessions)
+        console = ConsoleApi(authenticator, store, services.masker)
         gateway = Gateway(
             agent_pb2.DESCRIPTOR.services_by_name["AgentService"],
             [

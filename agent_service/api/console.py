@@ -1,11 +1,13 @@
-"""Signing in to the console: its sessions, and the links that start one."""
+"""What the console needs besides the RPCs: its sessions, their links, and tasks' maskers."""
 
 import time
 from contextlib import suppress
 
+from agent_service.api.task_masker import task_masker
 from agent_service.request_rules import require
-from agent_service.store.console_sessions import ConsoleSessions
+from agent_service.store import Store
 from workcell._server.auth import Authenticator, Caller, Grant, effective_caller
+from workcell._server.masking import Masker
 from workcell._tenant_limits import TENANT_HEADER
 from workcell.agent import v1 as pb
 from workcell.errors import FailedPreconditionError, UnauthenticatedError
@@ -16,9 +18,11 @@ MAX_LINK_SECONDS = 24 * 3600
 
 
 class ConsoleApi:
-    def __init__(self, authenticator: Authenticator, sessions: ConsoleSessions) -> None:
+    def __init__(self, authenticator: Authenticator, store: Store, masker: Masker) -> None:
         self._authenticator = authenticator
-        self._sessions = sessions
+        self._store = store
+        self._sessions = store.console_sessions
+        self._masker = masker
         self.url = ""
         """Where browsers reach the console. It is set once the HTTP port is open."""
 
@@ -54,6 +58,9 @@ class ConsoleApi:
 
     async def sign_out(self, secret: str) -> None:
         await self._sessions.end(secret)
+
+    async def masker_of(self, task: pb.Task) -> Masker:
+        return await task_masker(self._store, self._masker, task.id)
 
     async def _link(self, code: str) -> Grant:
         if grant := await self._sessions.find(code, "link"):

@@ -4,9 +4,10 @@ import re
 from contextlib import aclosing
 from urllib.parse import unquote
 
+from agent_service.api.task_masker import task_masker
 from agent_service.journal.metadata import Files, InitialState, Section
 from agent_service.journal.state import State, replay
-from agent_service.request_rules import require, secrets_of
+from agent_service.request_rules import require
 from agent_service.store import Store
 from agent_service.workspace.interdiff import interdiff
 from workcell._server.auth import Caller
@@ -42,8 +43,7 @@ class StepDiffsApi:
         if not re.fullmatch(r"[0-9]{0,9}", request.page_token):
             raise bad_page_token()
         before, after = await self._around(task.id, request.sequence)
-        secrets = secrets_of(await self._store.tasks.request(task.id))
-        masker = await offload(self._masker.including, secrets)
+        masker = await task_masker(self._store, self._masker, task.id)
         paths = await offload(_chosen, before, after, request.path, masker)
 
         reply, compared = pb.GetStepDiffResponse(total_size=len(paths)), 0

@@ -50,6 +50,22 @@ async def test_changed_tests_can_be_accepted(console, page):
     await expect(page.locator("#verdict")).to_contain_text("changes tests: tests/test_[a].sh")
 
 
+async def test_a_patchs_secrets_are_masked_on_the_page_and_whole_in_the_download(console, page):
+    token, key = "kq8Zr1xw7TTe93bb", "Zm9vYmFyMTIzNDU2\nq7x\nYmF6cXV4Nzg5MDEy"
+    script = """echo more >> token; cp key copy; cp token "named-$(head -1 token)"
+        (seq 600; cat token; printf '\\377') > long"""
+    files = workspace({"token": f"{token}\n", "key": f"{key}\n"})
+    task = await console.stack.run([bash(script), DONE], workspace=files, secrets=[token, key])
+    await review(page, task)
+    await page.get_by_role("button", name="Show this diff").click()
+
+    await expect(page.locator(".file", has_text="long").locator("ins")).to_have_count(603)
+    await expect(page.locator(".file").first.locator("ins")).to_have_text(["[secret]"] * 3)
+    await expect(page.get_by_text("This patch holds a secret.")).to_be_visible()
+    assert token not in await page.content()
+    assert token.encode() in await downloaded(page, "Download patch")
+
+
 async def test_every_kind_of_change_is_shown_by_file(console, page):
     files = {"gone": "bye\n", "old": "the same\n", "tool": "x\n", "windows": "one\r\n"}
     script = """rm gone; mv old new; chmod +x tool; printf 'two\\r\\n' >windows

@@ -21,14 +21,16 @@ LINES_A_REQUEST = 2000
 
 
 async def changes(request: Request) -> Response:
-    result = await _result(request)
-    patch = _patch(request, result)
-    files, left_out = await _files(request, patch)
+    task = await _finished_task(request)
+    patch = _patch(request, task)
+    exact, left_out = await _files(request, patch)
+    files = await _masked(request, task, exact)
     return await render(
         request,
         "task/changes.html",
         patch=patch,
-        has_own_changes=bool(result.turn_patch.artifact_id),
+        has_own_changes=bool(task.result.turn_patch.artifact_id),
+        has_secrets=files != exact,
         files=files,
         files_left_out=left_out,
         shown=_shown_at_once(files),
@@ -40,7 +42,9 @@ async def changes(request: Request) -> Response:
 
 async def file_lines(request: Request) -> Response:
     start = views.whole_number(request.query_params.get("start", "0"), "start")
-    files, _ = await _files(request, _patch(request, await _result(request)))
+    task = await _finished_task(request)
+    exact, _ = await _files(request, _patch(request, task))
+    files = await _masked(request, task, exact)
     file = next((file for file in files if file.anchor == request.path_params["anchor"]), None)
     if not file or not file.hunks:
         raise NotFoundError("FILE_NOT_FOUND", "The patch has no lines to show of this file.")
@@ -56,7 +60,7 @@ async def file_lines(request: Request) -> Response:
 
 
 async def download(request: Request) -> Response:
-    patch = _patch(request, await _result(request))
+    patch = _patch(request, await _finished_task(request))
     return Download(request.state.calls.artifact(patch.artifact_id), OCTET_STREAM)
 
 
@@ -65,15 +69,15 @@ def _turn(request: Request) -> dict[str, str]:
     return {"turn": "1"} if request.query_params.get("turn") else {}
 
 
-async def _result(request: Request) -> pb.Result:
+async def _finished_task(request: Request) -> pb.Task:
     task = await views.get_task(request)
     if not task.HasField("result"):
         raise FailedPreconditionError("TASK_NOT_FINISHED", "It has no patch until it ends.")
-    return task.result
+    return task
 
 
-def _patch(request: Request, result: pb.Result) -> pb.Patch:
-    patch = result.turn_patch if _turn(request) else result.patch
+def _patch(request: Request, task: pb.Task) -> pb.Patch:
+    patch = task.result.turn_patch if _turn(request) else task.result.patch
     if not patch.artifact_id:
         raise NotFoundError("ARTIFACT_NOT_FOUND", "The task changed nothing, so it has no patch.")
     return patch
@@ -85,6 +89,12 @@ async def _files(request: Request, patch: pb.Patch) -> tuple[list[FileChange], i
         async for piece in pieces:
             await offload(reader.feed, piece)
     return await offload(reader.finish), reader.files_left_out
+
+
+async def _masked(request: Request, task: pb.Task, files: list[FileChange]) -> list[FileChange]:
+    """Only the download has to apply, so only it keeps the patch's secrets."""
+    masker = await request.app.state.masker_of(task)
+    return await offload(lambda: [file.masked(masker) for file in files])
 
 
 def _shown_at_once(files: list[FileChange]) -> set[str]:

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from agent_service.frontends.console.text import anchor
+from workcell._server.masking import Masker
 
 MAX_FILES = 3000
 MAX_FILE_BYTES = 4 * 1024 * 1024
@@ -47,6 +48,21 @@ class FileChange:
         if self.old_path != self.path:
             return "renamed"
         return "added" if not self.old_mode else "modified" if self.new_mode else "deleted"
+
+    def masked(self, masker: Masker) -> "FileChange":
+        return replace(
+            self,
+            path=masker.text(self.path),
+            old_path=masker.text(self.old_path),
+            hunks=self.hunks and _masked_hunks(self.hunks, masker),
+        )
+
+
+def _masked_hunks(hunks: str, masker: Masker) -> str:
+    """Without the lines' signs, which would break up a secret of several lines."""
+    lines = hunks.split("\n")
+    masked = masker.text("\n".join(line[1:] for line in lines), by_line=True).split("\n")
+    return "\n".join(line[:1] + text for line, text in zip(lines, masked, strict=True))
 
 
 class PatchReader:
