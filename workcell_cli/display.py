@@ -129,7 +129,7 @@ class Display:
             print(to_json(event), flush=True)
         elif not event.sequence:
             delta = event.text_delta.text + event.tool_output.text
-            earlier = "" if event.text_delta.first else progress.deltas
+            earlier = "" if event.text_delta.first or event.recap else progress.deltas
             progress.deltas = (earlier + delta)[-LIVE_CHARACTERS:]
         else:
             progress.deltas, self._branch = "", event.branch

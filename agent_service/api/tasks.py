@@ -9,20 +9,21 @@ from typing import Any
 from sqlalchemy import Row
 
 from agent_service.api.admission import Admission
+from agent_service.api.task_masker import task_masker
 from agent_service.api.validation import MAX_TEXT_BYTES, check_labels
 from agent_service.dispatch.protocol import Dispatcher
 from agent_service.journal.hub import inbox_topic
 from agent_service.journal.inbox import MESSAGE_PREFIX, answer_key
 from agent_service.journal.sanitizing import clip, mask
 from agent_service.journal.watch import watch
-from agent_service.request_rules import at_most, check_id, require, secrets_of
+from agent_service.request_rules import at_most, check_id, require
 from agent_service.runner.run import Services
 from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
 from agent_service.text import head_and_tail
 from workcell._server.auth import Caller
 from workcell._server.filters import chosen_tenant
 from workcell._server.masking import Masker
-from workcell._server.offloading import offload, offload_if_long
+from workcell._server.offloading import offload_if_long
 from workcell._server.paging import Page
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
@@ -52,9 +53,8 @@ class TasksApi:
     async def watch_task(
         self, request: pb.WatchTaskRequest, caller: Caller
     ) -> AsyncGenerator[pb.WatchTaskResponse, None]:
-        watching = watch(
-            self._store, self._hub, caller.tenant, request.task_id, request.after_sequence
-        )
+        task_id, seen = request.task_id, request.after_sequence
+        watching = watch(self._store, self._hub, caller.tenant, task_id, seen, recap=request.recap)
         async with aclosing(watching) as events:
             async for event in events:
                 yield pb.WatchTaskResponse(event=event)
@@ -202,8 +202,7 @@ class TasksApi:
 
     async def _masker(self, caller: Caller, task_id: str) -> Masker:
         await self._store.tasks.get(caller.tenant, task_id)
-        secrets = secrets_of(await self._store.tasks.request(task_id))
-        return await offload(self._services.masker.including, secrets)
+        return await task_masker(self._store, self._services.masker, task_id)
 
     async def _check_unused(self, task_id: str, request_id: str, own_key: str) -> None:
         messages = await self._store.inboxes.read(task_id) if request_id else []

@@ -5,7 +5,7 @@ It only saves them a wait: the store has the truth, and both go back to it at in
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Protocol
 
@@ -59,10 +59,18 @@ class Hub(Protocol):
     def publish(self, event: pb.Event, after: int) -> None: ...
     def wake(self, topic: str) -> None: ...
 
+    def offering_recap(
+        self, task_id: str, recap: Callable[[], None]
+    ) -> AbstractContextManager[None]:
+        """Meanwhile, `ask_for_recaps` calls it."""
+
+    def ask_for_recaps(self, task_id: str) -> None: ...
+
 
 class LocalHub:
     def __init__(self) -> None:
         self.subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
+        self._recaps: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
 
     @contextmanager
     def subscribe(self, topic: str) -> Iterator[Subscription]:
@@ -82,6 +90,20 @@ class LocalHub:
     def wake(self, topic: str) -> None:
         for subscription in self.subscriptions.get(topic, ()):
             subscription.wake()
+
+    @contextmanager
+    def offering_recap(self, task_id: str, recap: Callable[[], None]) -> Iterator[None]:
+        self._recaps[task_id].append(recap)
+        try:
+            yield
+        finally:
+            self._recaps[task_id].remove(recap)
+            if not self._recaps[task_id]:
+                del self._recaps[task_id]
+
+    def ask_for_recaps(self, task_id: str) -> None:
+        for recap in self._recaps.get(task_id, ()):
+            recap()
 
 
 def inbox_topic(task_id: str) -> str:

@@ -3,7 +3,8 @@
 import asyncio
 import copy
 import time
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from google.protobuf.json_format import MessageToJson
@@ -11,6 +12,7 @@ from google.protobuf.json_format import MessageToJson
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.journal.branches import has_ended
 from agent_service.journal.hub import Hub
+from agent_service.journal.live import LiveStream
 from agent_service.journal.metadata import FROM_CALLER, EventMetadata
 from agent_service.journal.sanitizing import MAX_REPLY_BYTES, clip_event, mask
 from agent_service.journal.state import State, replay
@@ -148,8 +150,14 @@ class Journal:
         message = pb.UserMessage(text=text, from_service=metadata.topic != FROM_CALLER)
         await self.append(pb.Event(user_message=message, parent_call_id=agent), metadata)
 
-    def publish_live(self, event: pb.Event) -> None:
-        """Sends a live event, which the caller has masked."""
+    @contextmanager
+    def live(self, agent: str) -> Iterator[LiveStream]:
+        """Surrounds one command or one model call."""
+        stream = LiveStream(self._publish_live, agent)
+        with self._hub.offering_recap(self.claim.task_id, stream.recap):
+            yield stream
+
+    def _publish_live(self, event: pb.Event) -> None:
         self._stamp(event)
         self._hub.publish(event, after=self._whole.sequence)
 

@@ -10,7 +10,7 @@ from workcell.errors import InvalidArgumentError
 
 
 async def watch(
-    store: Store, hub: Hub, tenant: str, task_id: str, seen: int
+    store: Store, hub: Hub, tenant: str, task_id: str, seen: int, *, recap: bool = False
 ) -> AsyncGenerator[pb.Event, None]:
     # Subscribing before the first read leaves no moment in which an event could be missed.
     with hub.subscribe(task_id) as subscription:
@@ -22,6 +22,8 @@ async def watch(
             )
         if seen == task.last_sequence and task.finished_at:
             return
+        if recap and not task.finished_at:  # after the read, or they would be older than `seen`
+            hub.ask_for_recaps(task_id)
         stored_up_to: int = task.last_sequence
         pushed: tuple[pb.Event, int] | None = None
         while True:
@@ -39,7 +41,8 @@ async def watch(
                 else:
                     stored_up_to = (await store.tasks.get(tenant, task_id)).last_sequence
             for event in events:
-                yield event
+                if recap or not event.recap:  # another watcher may have asked for it
+                    yield event
                 seen = event.sequence or seen
                 if event.HasField("finished"):
                     return

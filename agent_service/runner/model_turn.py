@@ -155,27 +155,21 @@ async def _compact(run: Run, conversation: Conversation, request: ModelRequest, 
 
 
 async def _ask(run: Run, conversation: Conversation, request: ModelRequest) -> None:
-    journal, live = run.journal, StreamMasker(run.journal.masker)
-    first = True
-
-    def show(text: str) -> None:
-        nonlocal first
-        if text:
-            delta, first = pb.TextDelta(text=valid_text(text), first=first), False
-            journal.publish_live(pb.Event(text_delta=delta, parent_call_id=conversation.id))
-
-    async with aclosing(run.services.models.stream(request)) as events:
-        async for event in events:
-            match event:
-                case TextDelta():
-                    show(live.feed(event.text))
-                case Retry():
-                    live.flush()
-                    first = True
-                    await _record_retry(run, conversation, event)
-                case Reply():
-                    show(live.flush())
-                    await _record_turn(run, conversation, event)
+    masking = StreamMasker(run.journal.masker)
+    with run.journal.live(conversation.id) as live:
+        async with aclosing(run.services.models.stream(request)) as events:
+            async for event in events:
+                match event:
+                    case TextDelta():
+                        live.say(valid_text(masking.feed(event.text)))
+                    case Retry():
+                        masking.flush()
+                        live.end_turn()
+                        await _record_retry(run, conversation, event)
+                    case Reply():
+                        live.say(valid_text(masking.flush()))
+                        live.end_turn()
+                        await _record_turn(run, conversation, event)
 
 
 async def _record_turn(run: Run, conversation: Conversation, reply: Reply) -> None:

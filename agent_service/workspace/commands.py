@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from agent_service.journal.journal import Journal
+from agent_service.journal.live import LiveStream
 from agent_service.journal.metadata import CommandSummary
 from agent_service.text import head_and_tail, valid_text
 from agent_service.workspace.sandbox_client import SandboxHandle
@@ -103,8 +104,15 @@ async def gather_output(
     journal: Journal, produce: Producer, call_id: str, agent: str
 ) -> CommandResult:
     """Masks the output, and shows it to the caller as it comes."""
+    with journal.live(agent) as live:
+        return await _gather(produce, journal.masker, live, call_id)
+
+
+async def _gather(
+    produce: Producer, masker: Masker, live: LiveStream, call_id: str
+) -> CommandResult:
     decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
-    maskers = [StreamMasker(journal.masker) for _ in range(2)]
+    maskers = [StreamMasker(masker) for _ in range(2)]
     pieces: list[tuple[bool, str]] = []
     tail: list[tuple[bytes, bool]] = []
     head_room = HEAD_BYTES
@@ -112,8 +120,7 @@ async def gather_output(
     def show(text: str, stderr: bool) -> None:
         for start in range(0, len(text), LIVE_PIECE_CHARS):
             piece = text[start : start + LIVE_PIECE_CHARS]
-            output = pb.ToolOutput(call_id=call_id, text=piece, stderr=stderr)
-            journal.publish_live(pb.Event(tool_output=output, parent_call_id=agent))
+            live.write(pb.ToolOutput(call_id=call_id, text=piece, stderr=stderr))
 
     async def take(data: bytes, stderr: bool, final: bool = False) -> None:
         if text := decoders[stderr].decode(data, final):
@@ -136,8 +143,8 @@ async def gather_output(
         await take(b"", stderr, final=True)
         show(maskers[stderr].flush(), stderr)
     if HEAD_BYTES - head_room <= INLINE_CHARS:
-        return CommandResult(_as_shown(pieces, journal.masker), ending)
-    return CommandResult(await offload(_as_shown, pieces, journal.masker), ending)
+        return CommandResult(_as_shown(pieces, masker), ending)
+    return CommandResult(await offload(_as_shown, pieces, masker), ending)
 
 
 def _as_shown(pieces: list[tuple[bool, str]], masker: Masker) -> str:

@@ -105,7 +105,8 @@ class _Excerpt:
 
     def shown(self, masker: Masker) -> list[str]:
         """Masked whole, since a diff would break up a secret of several lines."""
-        text = b"\n".join(line.removesuffix(b"\n") for line in self.lines).decode(errors="replace")
+        joined = b"\n".join(line.removesuffix(b"\n") for line in self.lines)
+        text = joined.decode(errors="backslashreplace")  # two such bytes must not look the same
         return [
             masked + ("\n" if line.endswith(b"\n") else _NO_NEWLINE)
             for line, masked in zip(

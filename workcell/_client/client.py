@@ -87,13 +87,18 @@ class Client(Connection):
                 yield event
 
     async def watch(
-        self, task_id: str, after_sequence: int = 0, *, tools: Iterable[Function] = ()
+        self,
+        task_id: str,
+        after_sequence: int = 0,
+        *,
+        tools: Iterable[Function] = (),
+        recap: bool = False,
     ) -> AsyncGenerator[pb.Event]:
         """Yields a task's events, and answers its unanswered calls to `tools`."""
         functions = [FunctionTool(each) for each in tools]
         # A call that still waits may be older than the point where the caller resumes.
         seen = 0 if functions else after_sequence
-        request = pb.WatchTaskRequest(task_id=task_id, after_sequence=seen)
+        request = pb.WatchTaskRequest(task_id=task_id, after_sequence=seen, recap=recap)
         async with aclosing(self._follow(request, functions)) as events:
             async for event in events:
                 if not 0 < event.sequence <= after_sequence:
@@ -266,6 +271,7 @@ class Client(Connection):
 
     def _events(self, request: pb.RunTaskRequest | pb.WatchTaskRequest) -> AsyncGenerator[pb.Event]:
         """Until an event names the task, RunTask is repeated, which its request_id makes safe."""
+        recap = isinstance(request, pb.WatchTaskRequest) and request.recap
 
         async def attempt() -> AsyncGenerator[pb.Event]:
             nonlocal request
@@ -276,7 +282,7 @@ class Client(Connection):
                     event = reply.event
                     if event.sequence:
                         request = pb.WatchTaskRequest(
-                            task_id=event.task_id, after_sequence=event.sequence
+                            task_id=event.task_id, after_sequence=event.sequence, recap=recap
                         )
                     yield event
                     if event.HasField("finished"):

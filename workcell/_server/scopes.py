@@ -14,7 +14,7 @@ Kind = Literal["task", "sandbox"]
 _READS: dict[Kind, dict[str, str]] = {
     "task": {
         "GetTask": "",
-        "WatchTask": "after_sequence",
+        "WatchTask": "after_sequence recap",
         "GetStepDiff": "sequence path page_size page_token",
         "ReadArtifact": "artifact_id",  # its handler checks that the artifact is the task's
     },

@@ -24,7 +24,7 @@ USAGE = """\
 workcell tasks list [--all-tenants] [--search WORDS] [--status S] [--since WHEN] ...
        workcell tasks show ID [--patch]
        workcell tasks diff ID [--at SEQUENCE]
-       workcell tasks watch ID [--after SEQUENCE]
+       workcell tasks watch ID [--after SEQUENCE] [--recap]
        workcell tasks resume ID [MESSAGE] [--at SEQUENCE]
        workcell tasks cancel ID
        workcell tasks delete ID"""
@@ -54,6 +54,7 @@ def main(argv: list[str]) -> int:
     add("--limit", type=positive, default=50, metavar="N", help="list at most this many (50)")
     add("--patch", action="store_true", help="show only the patch, for `git apply`")
     add("--after", type=positive, default=0, metavar="SEQUENCE", help="watch from this event on")
+    add("--recap", action="store_true", help="with --json, repeat the text that is under way")
     add("--at", type=positive, metavar="SEQUENCE", help="the event to resume after, or to diff")
     add("--json", action="store_true", help="print protobuf's JSON form, one message a line")
     parser.add_server("the agent service (%(default)s)", DEFAULT_AGENT_ADDRESS)
@@ -152,7 +153,8 @@ async def _diff(client: Client, options: argparse.Namespace, _: Stop) -> int:
             if options.json:
                 print(to_json(file))
             else:
-                display.say(f"Event {sequence}: {file.path}{_remarks(file)}", "bold")
+                path = literal(file.path).replace("\n", "\\n")  # or it could pass for a diff
+                display.say(f"Event {sequence}: {path}{_remarks(file)}", "bold")
                 if file.hunks:
                     display.diff(file.hunks, max_lines=None)
     return 0
@@ -185,7 +187,8 @@ async def _watch(client: Client, options: argparse.Namespace, _: Stop) -> int:
     """Ctrl-C leaves the task running."""
     display = Display(as_json=options.json)
     with display.working():
-        async for event in client.watch(options.id, options.after):
+        recap = options.recap or not options.json
+        async for event in client.watch(options.id, options.after, recap=recap):
             display.show(event)
     return exit_code((await client.get(options.id)).result)
 

@@ -8,8 +8,8 @@ import base64
 import re
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from typing import Any
 
 from agent_service.dispatch.cluster.notifier import EVERYONE, Notifier
@@ -59,6 +59,7 @@ class ClusterHub:
     `watch TOPIC SINCE`         The sender wants the topic's events, for `WATCH_SECONDS`.
     `event TOPIC AFTER BASE64`  One of them.
     `wake TOPIC`                The store has news.
+    `recap TOPIC`               A new watcher wants the end of the text that is being written.
     `hello`                     The sender is new, or may have lost lines in either direction.
     """
 
@@ -85,6 +86,16 @@ class ClusterHub:
         self._local.wake(topic)
         self._notifier.send(f"wake {topic}", urgent=True)
 
+    def offering_recap(
+        self, task_id: str, recap: Callable[[], None]
+    ) -> AbstractContextManager[None]:
+        return self._local.offering_recap(task_id, recap)
+
+    def ask_for_recaps(self, task_id: str) -> None:
+        self._local.ask_for_recaps(task_id)
+        if not self._notifier.is_full:
+            self._notifier.send(f"recap {task_id}", urgent=True)
+
     @asynccontextmanager
     async def connected(self) -> AsyncIterator["ClusterHub"]:
         jobs = list(map(asyncio.create_task, (self._renew(), self._recent.keep_forgetting())))
@@ -110,6 +121,8 @@ class ClusterHub:
                 self._add_watcher(topic, sender, int(since))
             case ["wake", topic]:
                 self._local.wake(topic)
+            case ["recap", topic]:
+                self._local.ask_for_recaps(topic)
             case ["hello"]:
                 self._catch_up(sender)
 

@@ -26,6 +26,8 @@ export type TaskOptions = Options<pb.RunTaskRequest, "goal" | "tools" | "workspa
 export interface WatchOptions extends CallOptions {
   /** The last sequence number already seen. */
   afterSequence?: number | undefined;
+  /** Also yields the end of what each running command and model call has written so far. */
+  recap?: boolean | undefined;
   /** Its unanswered calls to these are answered. */
   tools?: readonly Tool[] | undefined;
 }
@@ -74,9 +76,9 @@ export class Client {
 
   /** Yields a task's events, to its end. */
   async *watch(taskId: string, options: WatchOptions = {}): AsyncGenerator<pb.Event, void> {
-    const { afterSequence = 0, tools = [], signal } = options;
+    const { afterSequence = 0, recap = false, tools = [], signal } = options;
     // A call that still waits may be older than the point where the caller resumes.
-    const start = { taskId, afterSequence: tools.length ? 0 : afterSequence };
+    const start = { taskId, afterSequence: tools.length ? 0 : afterSequence, recap };
     for await (const event of this.#tasks.follow(start, tools, signal)) {
       if (!event.sequence || event.sequence > afterSequence) yield event;
     }

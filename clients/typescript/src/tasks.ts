@@ -14,7 +14,8 @@ const MAX_TOOL_ERROR_CHARACTERS = 4000;
 type Signal = AbortSignal | undefined;
 type Answer = { output: string } | { error: string };
 /** A task to start, or one to watch. */
-type Start = { run: Init<pb.RunTaskRequest> } | { taskId: string; afterSequence: number };
+type Start =
+  { run: Init<pb.RunTaskRequest> } | { taskId: string; afterSequence: number; recap: boolean };
 
 export class Tasks {
   readonly #connection: Connection;
@@ -69,7 +70,8 @@ export class Tasks {
           : connection.replies(rpc.watchTask, start, signal);
       for await (const { event } of replies) {
         if (!event) continue;
-        if (event.sequence) start = { taskId: event.taskId, afterSequence: event.sequence };
+        const recap: boolean = "recap" in start && start.recap;
+        if (event.sequence) start = { taskId: event.taskId, afterSequence: event.sequence, recap };
         yield event;
         if (event.finished) return;
       }

@@ -5,12 +5,20 @@ from tests.support.stack import DONE, bash
 
 
 async def test_a_task_is_listed_cancelled_resumed_and_deleted(user, script, server):
-    goal = script(bash("echo 42 > answer.txt"), bash("sleep 600"))
+    goal = script(
+        bash("echo 42 > answer.txt"), bash("sleep 0; echo $((6 * 7)). and more; sleep 600")
+    )
     running = await user.start("run", goal, "--label", f"goal={goal}", *server)
     await read_until(running.stdout, "$ sleep")
     listed = await user("tasks", "list", "--label", f"goal={goal}", *server)
     task_id, status, *_ = listed.out.split()
     assert status == "running" and listed.out.endswith(f"{goal}\n")
+
+    for _ in ("until it has been written", "when it can only be a recap"):
+        late = await user.start("tasks", "watch", task_id, "--json", "--recap", *server)
+        await read_until(late.stdout, '"42.')
+        late.terminate()
+        await finish(late)
 
     assert "cancelled" in (await user("tasks", "cancel", task_id, *server)).out
     assert (await finish(running)).code == 1

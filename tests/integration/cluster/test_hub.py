@@ -86,6 +86,15 @@ async def test_a_replica_that_joins_later_and_takes_the_task_over_knows_its_watc
             talking.cancel()
 
 
+async def test_a_recap_comes_from_the_replica_that_runs_the_task(join):
+    worker, watcher = await join(), await join()
+    with worker.offering_recap(TASK, lambda: say(worker, "so far")):
+        for _ in ("the replica's first watcher", "a later one"):
+            with watcher.subscribe(TASK) as subscription:
+                watcher.ask_for_recaps(TASK)
+                assert await heard(subscription, "so far") == ["so far"]
+
+
 async def test_a_watch_is_renewed_for_as_long_as_it_lasts(join, monkeypatch):
     monkeypatch.setattr(hub_module, "RENEW_SECONDS", 0.05)
     monkeypatch.setattr(hub_module, "WATCH_SECONDS", 1)

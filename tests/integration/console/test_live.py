@@ -17,7 +17,7 @@ from tests.integration.console.task_pages import (
     watch,
 )
 from tests.support.services import TOKEN
-from tests.support.stack import DONE, bash, call, together
+from tests.support.stack import DONE, bash, call, together, workspace
 from tests.support.web import serving
 
 pytestmark = pytest.mark.slow
@@ -77,6 +77,29 @@ async def test_words_and_output_show_before_they_are_complete(console, page):
         gate.set()
         await expect(page.locator(".live")).to_contain_text(text)
         await console.stack.rpc("CancelTask", task_id=task.id)
+
+
+@pytest.mark.parametrize("writer", ["model", "command", "check"])
+async def test_a_reload_shows_what_was_written_before_it(console, page, writer):
+    secret = "kq8Zr1xw7TTe93bb"
+    script = "echo So far: $(cat key); echo and nothing since.; sleep 600"
+    talk = {"text": f"So far: {secret} and nothing since.", "pause_seconds": 600} | bash("true")
+    task = await watch(
+        page,
+        console,
+        [talk if writer == "model" else bash(script)],
+        workspace=workspace({"key": secret}),
+        checks=[script] if writer == "check" else [],
+        secrets=[secret],
+    )
+    for _ in range(2):
+        await expect(page.locator(".live")).to_have_text(
+            re.compile(r"^So far: \[secret\]\sand nothing[^:]*$")
+        )
+        await page.reload()
+    await console.stack.rpc("CancelTask", task_id=task.id)
+    await task.finish()
+    assert not any(event.recap for event in task.events)  # this watcher asked for none
 
 
 async def test_sub_agents_and_branches_have_their_own_steps(console, page):

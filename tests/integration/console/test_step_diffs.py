@@ -4,8 +4,9 @@ import pytest
 from playwright.async_api import expect
 
 from tests.integration.branches.support import GIVE_UP, Gate, propose
-from tests.integration.console.support import open_console
+from tests.integration.console.support import command, open_console
 from tests.integration.console.task_pages import CHECK, FILES, PHONE, assert_fits, review, watch
+from tests.support.platforms import PLATFORM
 from tests.support.services import TOKEN
 from tests.support.stack import DONE, bash, call, refusal, workspace
 from workcell.agent import v1 as pb
@@ -123,6 +124,36 @@ async def test_a_branch_and_a_follow_up_start_from_their_own_files(stack):
         f"@@ -1,1 +1,1 @@\n-ANSWER = {old}\n+ANSWER = {new}\n"
         for old, new in ((41, 50), (41, 42), (42, 420))
     }
+
+
+async def test_diffs_go_on_after_a_lost_sandbox_and_from_a_rewind(stack):
+    turns = [sed(41, 42), bash("echo going; sleep 600"), sed(42, 43), DONE]
+    task = stack.start(turns, workspace=workspace(FILES))
+    await task.until("tool_output")
+    PLATFORM.remove_container(task.of("sandbox_changed")[0].sandbox_id)
+    await task.finish()
+    first = next(event.sequence for event in task.events if event.HasField("files_changed"))
+    rewound = await stack.run([sed(42, 44), DONE], continue_task_id=task.id, at_sequence=first)
+
+    diffs = await diffs_of(stack, task) + await diffs_of(stack, rewound)
+    assert [reply.files[0].hunks for reply in diffs] == [
+        f"@@ -1,1 +1,1 @@\n-ANSWER = {old}\n+ANSWER = {new}\n"
+        for old, new in ((41, 42), (42, 43), (42, 44))
+    ]
+
+
+async def test_odd_names_bytes_and_types_are_spelled_out(console, page):
+    turns = [
+        bash("printf 'caf\\351\\n' > $'a\\n+b'; ln -s answer.py link"),
+        bash("printf 'caf\\350\\n' > $'a\\n+b'; rm link; touch link"),
+        DONE,
+    ]
+    task = await console.stack.run(turns, workspace=workspace(FILES))
+    await review(page, task, "#activity")
+    await lines_of(page, 2)
+    await expect(page.locator("#step-2 .badge")).to_have_text("Now a regular file")
+    printed = await command(console, "tasks", "diff", task.id, "--server", console.agent.address)
+    assert ": a\\n+b\n@@ -1,1 +1,1 @@\n-caf\\xe9\n+caf\\xe8\n" in printed
 
 
 async def test_the_api_masks_secrets_and_keeps_its_bounds(stack):

@@ -152,19 +152,25 @@ class WatchTaskRequest(_message.Message):
 
     TASK_ID_FIELD_NUMBER: _builtins.int
     AFTER_SEQUENCE_FIELD_NUMBER: _builtins.int
+    RECAP_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     after_sequence: _builtins.int
     """The last sequence number already seen; 0 for all."""
+    recap: _builtins.bool
+    """Also sends the end of what each running command and model call has written so far, in events
+    that have `recap` set. More of them may come when another watcher asks.
+    """
     def __init__(
         self,
         *,
         task_id: _builtins.str = ...,
         after_sequence: _builtins.int = ...,
+        recap: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "recap", b"recap", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -469,7 +475,7 @@ class FileDiff(_message.Message):
     new_mode: _builtins.str
     """The mode after it. Empty if the step deleted the file."""
     hunks: _builtins.str
-    """A unified diff from its first `@@` on. Bytes that are not UTF-8 are replaced."""
+    """A unified diff from its first `@@` on. Bytes that are not UTF-8 are spelled out in hex."""
     additions: _builtins.int
     """The number of added lines, with any that were cut off."""
     deletions: _builtins.int

@@ -152,6 +152,7 @@ class Event(_message.Message):
     CLIPPED_ARTIFACT_ID_FIELD_NUMBER: _builtins.int
     PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
     BRANCH_FIELD_NUMBER: _builtins.int
+    RECAP_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
     TEXT_DELTA_FIELD_NUMBER: _builtins.int
     TOOL_OUTPUT_FIELD_NUMBER: _builtins.int
@@ -192,6 +193,10 @@ class Event(_message.Message):
     """Set on a sub-agent's events: the id of the `task` call that started it."""
     branch: _builtins.int
     """Set on a branch's events: its number, from 1, which is unique in the task."""
+    recap: _builtins.bool
+    """Set on a text_delta or tool_output that repeats up to the last 8,000 characters of its model call
+    or command, with stdout and stderr together. It takes the place of their earlier pieces.
+    """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it happened."""
@@ -317,6 +322,7 @@ class Event(_message.Message):
         clipped_artifact_id: _builtins.str = ...,
         parent_call_id: _builtins.str = ...,
         branch: _builtins.int = ...,
+        recap: _builtins.bool = ...,
         started: Global___Started | None = ...,
         text_delta: Global___TextDelta | None = ...,
         tool_output: Global___ToolOutput | None = ...,
@@ -348,7 +354,7 @@ class Event(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "branch_chosen", b"branch_chosen", "branch_ended", b"branch_ended", "branch_started", b"branch_started", "check", b"check", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "branch", b"branch", "branch_chosen", b"branch_chosen", "branch_ended", b"branch_ended", "branch_started", b"branch_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_started", b"attempt_started", "branch", b"branch", "branch_chosen", b"branch_chosen", "branch_ended", b"branch_ended", "branch_started", b"branch_started", "check", b"check", "clipped_artifact_id", b"clipped_artifact_id", "cloned", b"cloned", "compacted", b"compacted", "context_added", b"context_added", "files_changed", b"files_changed", "finished", b"finished", "input_answered", b"input_answered", "input_needed", b"input_needed", "kind", b"kind", "model_retry", b"model_retry", "model_turn", b"model_turn", "parent_call_id", b"parent_call_id", "plan", b"plan", "push", b"push", "rebased", b"rebased", "recap", b"recap", "sandbox_changed", b"sandbox_changed", "sequence", b"sequence", "service", b"service", "setup", b"setup", "setup_cache", b"setup_cache", "setup_detected", b"setup_detected", "started", b"started", "task_id", b"task_id", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_output", b"tool_output", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "text_delta", "tool_output", "model_turn", "model_retry", "tool_call", "tool_result", "input_needed", "input_answered", "user_message", "compacted", "sandbox_changed", "files_changed", "setup", "check", "attempt_started", "branch_started", "branch_ended", "branch_chosen", "finished", "plan", "cloned", "context_added", "push", "rebased", "setup_detected", "service", "setup_cache"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -52,7 +52,7 @@ async def _named_event(request: Request) -> pb.Event:
 
 async def _messages(request: Request, task: pb.Task, seen: int) -> AsyncGenerator[bytes, None]:
     """The events that are stored already go in batches, and later ones as they happen."""
-    asked = pb.WatchTaskRequest(task_id=task.id, after_sequence=seen)
+    asked = pb.WatchTaskRequest(task_id=task.id, after_sequence=seen, recap=True)
     batch: list[pb.Event] = []
     size = 0
     async with aclosing(request.state.calls.stream("WatchTask", asked)) as replies:
@@ -98,7 +98,7 @@ def _live(event: pb.Event) -> bytes:
         "slot": f"output-{text.anchor(call_id)}" if call_id else _lane_of(event),
         "text": text.plain((event.text_delta.text + event.tool_output.text)[-LIVE_CHARS:]),
         "isOutput": event.HasField("tool_output"),
-        "isFirst": event.text_delta.first,
+        "isFirst": event.text_delta.first or event.recap,
     }
     return sse_message("live", message)
 

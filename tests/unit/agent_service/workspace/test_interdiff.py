@@ -118,7 +118,7 @@ def test_links_binary_files_and_other_encodings(patches):
     assert applied("b\n", link.hunks) == "target"
     binary = step(patches, b"a\n", b"b\n", b"\0")
     assert binary.binary and not binary.hunks
-    assert step(patches, b"a\n", b"\xe9\n", b"\xe8\n").hunks.endswith("-\ufffd\n+\ufffd\n")
+    assert step(patches, b"a\n", b"\xe9\n", b"\xe8\n").hunks.endswith("-\\xe9\n+\\xe8\n")
 
 
 def test_a_long_diff_is_cut_at_a_line(patches):
