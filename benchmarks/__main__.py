@@ -13,6 +13,7 @@ from benchmarks import (
     agent,
     checkpoints,
     console,
+    launch,
     load,
     memory,
     sandbox,
@@ -22,7 +23,19 @@ from benchmarks import (
     tenants,
 )
 
-MODULES = [steady, sandbox, checkpoints, agent, setup_cache, load, memory, tenants, sizing, console]
+MODULES = [
+    steady,
+    launch,
+    sandbox,
+    checkpoints,
+    agent,
+    setup_cache,
+    load,
+    memory,
+    tenants,
+    sizing,
+    console,
+]
 BENCHMARKS = {each.__name__: each for module in MODULES for each in module.BENCHMARKS}
 
 
