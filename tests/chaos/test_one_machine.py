@@ -12,8 +12,8 @@ SEED = 1
 LONGEST_CALM_SECONDS = 1.2
 
 
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("kills", [6, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize("kills", [6, pytest.param(1000, marks=pytest.mark.slow)])
 async def test_nothing_is_lost_repeated_skipped_or_leaked(tmp_path, kills):
     chance = random.Random(SEED)
     no_pool = {"WORKCELL_POOL_SIZE": 0}
