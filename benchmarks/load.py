@@ -5,17 +5,19 @@ import os
 import statistics
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+import psutil
 
 from benchmarks.agent import Figures, services
-from benchmarks.measure import Figure, mib, seconds
+from benchmarks.measure import Figure, mib, ms, seconds
 from tests.support.sandboxes import MIB, resident_bytes
 from tests.support.services import ServiceProcess, eventually
 from tests.support.stack import DONE, Stack, bash, call, containers_of
 from workcell.agent import v1 as pb
 
-STREAMS, SANDBOXES, IN_A_ROW = 500, 100, 2000
-TURN_SECONDS = 2
+STREAMS, FEW_STREAMS, SANDBOXES, IN_A_ROW = 600, 100, 100, 2000
+TURN_SECONDS, RUNS = 2, 3
 
 
 async def _timed(stack: Stack, goal: str, **fields: Any) -> tuple[float, bool]:
@@ -24,21 +26,49 @@ async def _timed(stack: Stack, goal: str, **fields: Any) -> tuple[float, bool]:
     return time.perf_counter() - started, task.result.status == pb.TASK_STATUS_SUCCEEDED
 
 
-async def streams() -> Figures:
-    """Each task has three turns, whose text trickles in over their whole length."""
+def streaming_turns() -> list[Any]:
+    """Three turns, whose text trickles in over their whole length."""
     speech = {"text": "Some words of a reply. " * 8, "stream_seconds": TURN_SECONDS}
     plans = [call("todo_write", steps=[{"id": "1", "text": f"Step {n}"}]) for n in range(2)]
+    return [*(speech | plan for plan in plans), speech]
+
+
+class _Burst(NamedTuple):
+    p95: float
+    failed: int
+    cpu_a_task: float
+    callers_cpu_a_task: float
+
+
+async def _burst(stack: Stack, goal: str, tasks: int) -> _Burst:
+    agent = psutil.Process(stack.agent.process.pid)
+    before, own_before = sum(agent.cpu_times()[:2]), time.process_time()
+    results = await asyncio.gather(*(_timed(stack, goal) for _ in range(tasks)))
+    return _Burst(
+        statistics.quantiles([taken for taken, _ in results], n=20)[-1],
+        sum(not succeeded for _, succeeded in results),
+        (sum(agent.cpu_times()[:2]) - before) / tasks,
+        (time.process_time() - own_before) / tasks,
+    )
+
+
+async def streams() -> Figures:
     async with services(WORKCELL_MAX_RUNNING_TASKS=STREAMS) as stack:
-        goal = stack.script([*(speech | plan for plan in plans), speech])
+        goal = stack.script(streaming_turns())
         alone = await seconds(_timed(stack, goal))
-        results = await asyncio.gather(*(_timed(stack, goal) for _ in range(STREAMS)))
+        few = [await _burst(stack, goal, FEW_STREAMS) for _ in range(RUNS)]
+        many = [await _burst(stack, goal, STREAMS) for _ in range(RUNS)]
         peak = resident_bytes(stack.agent, "VmHWM")
-    failed = sum(not succeeded for _, succeeded in results)
-    p95 = statistics.quantiles([taken for taken, _ in results], n=20)[-1]
+    failed = sum(run.failed for run in few + many)
+    p95, _, cpu, callers_cpu = map(statistics.median, zip(*many, strict=True))
     yield Figure(f"{STREAMS} tasks streaming at once: failed", str(failed), "0", not failed)
     yield Figure("the agent service's peak memory", mib(peak), "under 500 MiB", peak < 500 * MIB)
     figure = f"{p95:.1f} s, against {alone:.1f} s"
     yield Figure("their p95, against one task alone", figure, "within twice", p95 <= 2 * alone)
+    yield Figure("the agent service's CPU for each of them", ms(cpu), "15 ms", cpu <= 0.015)
+    cpu = statistics.median(run.cpu_a_task for run in few)
+    yield Figure(f"the same with {FEW_STREAMS} at once", ms(cpu))
+    yield Figure("the callers' and the scripted model's CPU for each task", ms(callers_cpu))
 
 
 async def sandboxed_tasks() -> Figures:
