@@ -1,0 +1,91 @@
+"""Whether a step costs the agent service more CPU late in a task than early in it."""
+
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from benchmarks.agent import UNLIMITED, Figures, services
+from benchmarks.measure import Figure, ms
+from tests.support.stack import DONE, Stack, bash, call
+from workcell.agent import v1 as pb
+
+RUNS, TARGET = 3, 1.2
+EARLY_WAIT, LATE_WAIT, WAITS_AROUND = 15, 190, 10
+EARLY_STEP, LATE_STEP, CYCLES = 20, 2000, 4
+SMALL_MODEL = "scripted/small"
+
+Costs = tuple[float, float]
+"""The CPU seconds of an early step, and of a late one."""
+
+
+def _metered(stack: Stack, turns: list[Any], readings: list[float]) -> list[Any]:
+    """The same turns, which note the CPU time of all the agent service's threads when asked for."""
+    clock = ~stack.agent.process.pid << 3 | 2  # as Linux's clock_getcpuclockid gives it
+
+    def noting(turn: Any) -> Any:
+        return lambda _: readings.append(time.clock_gettime(clock)) or turn
+
+    return [noting(turn) for turn in turns]
+
+
+def _mean(readings: list[float], start: int, end: int) -> float:
+    return (readings[end] - readings[start]) / (end - start)
+
+
+async def _waiting_steps(stack: Stack) -> Costs:
+    readings: list[float] = []
+    calls = [call("look_up", number=n) for n in range(LATE_WAIT + WAITS_AROUND)]
+    task = stack.start(
+        _metered(stack, [*calls, DONE], readings),
+        client_tools=[pb.ClientTool(name="look_up")],
+        budget=UNLIMITED,
+    )
+    for number in range(len(calls)):
+        await task.answer(await task.until("input_needed"), output=f"Entry {number}.")
+    (await task.finish()).assert_succeeded()
+    early, late = (
+        _mean(readings, at - WAITS_AROUND, at + WAITS_AROUND) for at in (EARLY_WAIT, LATE_WAIT)
+    )
+    return early, late
+
+
+async def _compacted_steps(stack: Stack) -> Costs:
+    """Both are means from one compaction to a later one, so both have prompts of the same sizes."""
+    readings: list[float] = []
+    calls = [bash(f"seq {10_000 + n} {10_400 + n}") for n in range(LATE_STEP + 100)]
+    turns = _metered(stack, [*calls, DONE], readings)
+    task = await stack.run(turns, model={"primary": SMALL_MODEL}, budget=UNLIMITED)
+    step, compactions = 0, []
+    for event in task.assert_succeeded().events:
+        step = event.model_turn.step or step
+        if event.HasField("compacted"):
+            compactions.append(step)
+
+    def cost_from(first: int) -> float:
+        later = [step for step in compactions if step >= first]
+        return _mean(readings, later[0], later[CYCLES])
+
+    return cost_from(EARLY_STEP), cost_from(LATE_STEP)
+
+
+async def _compared(measure: str, run: Callable[[Stack], Awaitable[Costs]]) -> Figure:
+    async with services() as stack:
+        await _waiting_steps(stack)  # or the first steps would also pay for a cold service
+        runs = [await run(stack) for _ in range(RUNS)]
+    early, late = map(statistics.median, zip(*runs, strict=True))
+    figure = f"{ms(early)} and {ms(late)}, {late / early:.2f} times"
+    return Figure(measure, figure, f"within {TARGET} times", late <= TARGET * early)
+
+
+async def late_wait() -> Figures:
+    measure = "the agent service's CPU for a step that waits for the caller, at steps 15 and 190"
+    yield await _compared(measure, _waiting_steps)
+
+
+async def late_step() -> Figures:
+    measure = "its CPU for a shell step, at steps 20 and 2,000, with the prompt's size held"
+    yield await _compared(measure, _compacted_steps)
+
+
+BENCHMARKS = [late_wait, late_step]
