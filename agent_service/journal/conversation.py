@@ -1,5 +1,6 @@
 """One agent's history with its model: the main agent's, or a sub-agent's."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 from google.protobuf.struct_pb2 import Struct
@@ -9,6 +10,7 @@ from agent_service.journal.repetition import Repetition
 from agent_service.model.compaction import apply_compaction
 from agent_service.model.protocol import (
     AssistantMessage,
+    LastEncoded,
     Message,
     ToolCall,
     ToolMessage,
@@ -24,6 +26,12 @@ _STEP_STATES = {
     number: name.removeprefix("PLAN_STEP_STATE_").lower()
     for name, number in pb.PlanStepState.items()
 }
+
+
+def turn_sequence(call_id: str) -> int:
+    """The event of the turn that made the call, or 0 if no call can have this id."""
+    found = re.fullmatch(r"call_([0-9]{1,9})_[0-9]+", call_id)
+    return int(found[1]) if found else 0
 
 
 @dataclass
@@ -72,6 +80,7 @@ class Conversation:
     gave_up: str = ""
     """Why, if it did."""
     repetition: Repetition = field(default_factory=Repetition)
+    last_encoded: LastEncoded = field(default_factory=LastEncoded, compare=False, repr=False)
     _counted: tuple[int, int] = (0, 0)
 
     def model(self, request: pb.RunTaskRequest) -> str:

@@ -23,7 +23,7 @@ from agent_service.journal.metadata import (
 )
 from agent_service.journal.spending import Spending, usage_from_proto
 from agent_service.journal.trials import Runs, Trial
-from agent_service.model.protocol import AssistantMessage, ToolMessage, UserMessage
+from agent_service.model.protocol import AssistantMessage, LastEncoded, ToolMessage, UserMessage
 from agent_service.model.stored import decode
 from agent_service.store.events import Events
 from agent_service.text import without_instruction_tags
@@ -163,6 +163,7 @@ class State:
         fixed = [self.initial, self.setup_record, *self.untouched_reports.values()]
         kept = {id(each): each for each in (*shared, *fixed, *self.main.messages)}
         left_out: dict[int, object] = {id(self.forks): {}, id(self.conversations): {}}
+        left_out[id(self.main.last_encoded)] = LastEncoded()
         fork = deepcopy(self, kept | left_out)
         fork.conversations[""], fork.main.plans = fork.main, []
         fork.branch, fork.fork_source = event.branch, metadata.fork_source

@@ -12,7 +12,7 @@ from agent_service.model.connections import Response
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import CallError, Reason, from_response
 from agent_service.model.incoming import ReplyBuilder
-from agent_service.model.outgoing import request_body
+from agent_service.model.outgoing import encoded_body
 from agent_service.model.protocol import ModelError, ModelEvent, ModelRequest, TextDelta
 from agent_service.model.sending import WithdrawableBody
 from agent_service.model.timeouts import StallTimer, Timeouts
@@ -49,8 +49,8 @@ class ChatModel:
         """Feeds the reply to the builder, and gives its text as it comes."""
         endpoint = self.endpoint
         sees_images = (await endpoint.catalog.info(request.model)).sees_images
-        body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
-        content = WithdrawableBody(json.dumps(body).encode(), request.before_send)
+        body = encoded_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
+        content = WithdrawableBody(body, request.before_send)
         call = endpoint.connections.request("POST", "/chat/completions", content)
         del body
         timer = StallTimer(self.timeouts)

@@ -32,41 +32,84 @@ _VALID_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _NO_RESULT = "This call was interrupted, and its outcome is unknown."
 
 
-def request_body(request: ModelRequest, dialect: str, effort: str, sees_images: bool) -> Json:
-    body: Json = {
-        "model": request.model,
-        "messages": chat_messages(request, sees_images, details=dialect == "openrouter"),
-        "stream": True,
-        "max_completion_tokens" if dialect == "openai" else "max_tokens": request.max_tokens,
-    }
-    if request.tools:
-        body["tools"] = [{"type": "function", "function": portable_tool(t)} for t in request.tools]
+def encoded_body(request: ModelRequest, dialect: str, effort: str, sees_images: bool) -> bytes:
+    messages = _encoded_messages(request, sees_images, details=dialect == "openrouter")
+    if dialect == "openrouter" and request.model.lstrip("~").startswith(_NEED_BREAKPOINTS):
+        messages = _with_breakpoints(messages)
+    cap = "max_completion_tokens" if dialect == "openai" else "max_tokens"
+    return b'{"model": %b, "messages": [%b], %b%b, %b}' % (
+        _encode(request.model),
+        b", ".join(messages),
+        _encode({"stream": True, cap: request.max_tokens})[1:-1],
+        b', "tools": ' + _encoded_tools(request) if request.tools else b"",
+        _encode(_options(request, dialect, effort))[1:-1],
+    )
+
+
+def _encode(value: object) -> bytes:
+    return json.dumps(value).encode()
+
+
+def _options(request: ModelRequest, dialect: str, effort: str) -> Json:
+    options: Json = {}
     if request.temperature is not None:
-        body["temperature"] = request.temperature
+        options["temperature"] = request.temperature
     if dialect == "vercel":
-        body["providerOptions"] = {"gateway": {"caching": "auto"}}
+        options["providerOptions"] = {"gateway": {"caching": "auto"}}
     if dialect != "openrouter":
-        body["stream_options"] = {"include_usage": True}
-        return body | ({"reasoning_effort": effort} if effort else {})
+        options["stream_options"] = {"include_usage": True}
+        return options | ({"reasoning_effort": effort} if effort else {})
     # Otherwise a small window silently loses the middle of the prompt.
-    body["plugins"] = [{"id": "context-compression", "enabled": False}]
+    options["plugins"] = [{"id": "context-compression", "enabled": False}]
     if request.session_id:
-        body["session_id"] = request.session_id
+        options["session_id"] = request.session_id
     if "anthropic/" in request.model:  # most other vendors cache unasked
-        body |= _CACHED
-    elif request.model.lstrip("~").startswith(_NEED_BREAKPOINTS):
-        _mark_breakpoints(body["messages"])
-    return body | ({"reasoning": {"effort": effort}} if effort else {})
+        options |= _CACHED
+    return options | ({"reasoning": {"effort": effort}} if effort else {})
 
 
-def _mark_breakpoints(wire: list[Json]) -> None:
+def _encoded_tools(request: ModelRequest) -> bytes:
+    last, tools = request.last_encoded, list(request.tools)
+    if tools != last.tools:
+        functions = [{"type": "function", "function": portable_tool(tool)} for tool in tools]
+        last.tools, last.tools_json = tools, _encode(functions)
+    return last.tools_json
+
+
+def _encoded_messages(request: ModelRequest, sees_images: bool, details: bool) -> list[bytes]:
+    last, messages = request.last_encoded, list(request.messages)
+    form = (request.model, request.system, sees_images, details)
+    if form == last.form and _only_adds_turns(messages, last.messages):
+        start, new, taken = last.messages_json, messages[len(last.messages) :], set(last.call_ids)
+    else:
+        system = {"role": "system", "content": request.system}
+        start, new, taken = [_encode(system)] if request.system.strip() else [], messages, set()
+    added = _chat_messages(new, request.model, taken, sees_images, details)
+    last.messages_json = [*start, *map(_encode, added)]
+    last.form, last.messages, last.call_ids = form, messages, taken
+    return last.messages_json
+
+
+def _only_adds_turns(messages: list[Message], earlier: list[Message]) -> bool:
+    """Whether it goes on from the earlier history, in a way that leaves that JSON as it is."""
+    new = messages[len(earlier) :]
+    return (
+        messages[: len(earlier)] == earlier
+        and (not new or isinstance(new[0], AssistantMessage))
+        and not any(isinstance(m, AssistantMessage) and FRESH_START in m.private for m in new)
+    )
+
+
+def _with_breakpoints(encoded: list[bytes]) -> list[bytes]:
     """After the system prompt, where the last request ended, and where this one does."""
-    turns = [index for index, message in enumerate(wire) if message["role"] == "assistant"]
-    for index in {0, *(turn - 1 for turn in turns[-1:] if turn), len(wire) - 1}:
-        content = wire[index]["content"]
-        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        if content:
-            wire[index]["content"] = [parts[0] | _CACHED, *parts[1:]]
+    marked, end = list(encoded), len(encoded) - 1
+    turns = (n for n in range(end, 0, -1) if json.loads(encoded[n])["role"] == "assistant")
+    for index in {0, next(turns, 1) - 1, end}:
+        message = json.loads(encoded[index])
+        if content := message["content"]:
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            marked[index] = _encode(message | {"content": [parts[0] | _CACHED, *parts[1:]]})
+    return marked
 
 
 def portable_id(seed: str, taken: Container[str]) -> str:
@@ -76,19 +119,21 @@ def portable_id(seed: str, taken: Container[str]) -> str:
     return seed
 
 
-def chat_messages(request: ModelRequest, sees_images: bool, details: bool) -> list[Json]:
-    """A longer history gives a longer list with the same start, so that prompt caching works."""
+def _chat_messages(
+    messages: Sequence[Message], model: str, taken: set[str], sees_images: bool, details: bool
+) -> list[Json]:
+    """A longer history gives a longer list with the same start, so that prompt caching works.
+
+    `taken` has the ids of the calls before these messages, and gains theirs.
+    """
     wire: list[Json] = []
-    if request.system.strip():
-        wire.append({"role": "system", "content": request.system})
-    turns = list(_turns(request.messages))
+    turns = list(_turns(messages))
     fresh = [n for n, (turn, _) in enumerate(turns) if turn and FRESH_START in turn.private]
-    taken: set[str] = set()
     for number, (turn, after) in enumerate(turns):
         results = {each.call_id: each for each in after if isinstance(each, ToolMessage)}
         said = [each for each in after if isinstance(each, UserMessage)]
         if turn and (turn.calls or turn.text.strip()):
-            own = turn.model == request.model
+            own = turn.model == model
             private = turn.private if own and (not fresh or number >= fresh[-1]) else {}
             ids = []
             for call in turn.calls:

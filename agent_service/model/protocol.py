@@ -67,6 +67,19 @@ class ToolSpec:
     parameters: dict[str, Any]
 
 
+@dataclass
+class LastEncoded:
+    """A conversation's latest request as JSON, so that the next one encodes only what is new."""
+
+    tools: list[ToolSpec] = field(default_factory=list)
+    tools_json: bytes = b""
+    form: tuple[object, ...] = ()
+    """All else that the messages' JSON depends on."""
+    messages: list[Message] = field(default_factory=list)
+    messages_json: list[bytes] = field(default_factory=list)
+    call_ids: set[str] = field(default_factory=set)
+
+
 @dataclass(frozen=True)
 class ModelRequest:
     system: str
@@ -85,6 +98,7 @@ class ModelRequest:
     """Hears what was spent on a call that its reader stops, since no event can then carry it."""
     before_send: BeforeSend | None = None
     """Runs before the last byte of each try is sent, and raises if the call is no longer wanted."""
+    last_encoded: LastEncoded = field(default_factory=LastEncoded, compare=False, repr=False)
 
     def own_turns(self) -> list[AssistantMessage]:
         turns = (each for each in self.messages if isinstance(each, AssistantMessage))

@@ -1,5 +1,6 @@
 """One call through Vercel's AI SDK, in place of our own client. All around it stays the same."""
 
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from ai.providers.openai import OpenAIChatCompletionsProtocol
 from agent_service.model.chat import ChatModel
 from agent_service.model.failures import CallError, Reason, classify, retry_after_seconds
 from agent_service.model.incoming import ReplyBuilder
-from agent_service.model.outgoing import Json, request_body
+from agent_service.model.outgoing import Json, encoded_body
 from agent_service.model.protocol import ModelError, ModelRequest
 from agent_service.model.sending import WithdrawableBody
 from agent_service.model.timeouts import StallTimer
@@ -24,7 +25,9 @@ class VercelModel(ChatModel):
     ) -> AsyncGenerator[str, None]:
         endpoint, timer = self.endpoint, StallTimer(self.timeouts)
         sees_images = (await endpoint.catalog.info(request.model)).sees_images
-        body = request_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
+        body = json.loads(
+            encoded_body(request, endpoint.dialect, endpoint.reasoning_effort, sees_images)
+        )
         messages = [_message(message) for message in body.pop("messages")]
         tools = [_tool(tool["function"]) for tool in body.pop("tools", ())]
         params = ai.InferenceRequestParams(extra_body=body)

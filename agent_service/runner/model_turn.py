@@ -67,6 +67,7 @@ def _request_for(run: Run, conversation: Conversation) -> ModelRequest:
         run.request,
         system=initial.system,
         messages=conversation.messages,
+        last_encoded=conversation.last_encoded,
         tools=[spec for spec in initial.tools if not sub_agent or spec.name in sub_agent.tools],
         model=conversation.model(run.request),
         session_id=claim.task_id,

@@ -1,13 +1,21 @@
 import json
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_service.model import stored
+from agent_service.model import outgoing, stored
 from agent_service.model.chat import EventParser
 from agent_service.model.incoming import ReplyBuilder
-from agent_service.model.outgoing import request_body
-from agent_service.model.protocol import ModelRequest, ToolMessage
+from agent_service.model.outgoing import FRESH_START, encoded_body
+from agent_service.model.protocol import (
+    AssistantMessage,
+    LastEncoded,
+    ModelRequest,
+    ToolMessage,
+    ToolSpec,
+    UserMessage,
+)
 from tests.integration.model.support import (
     PRIMARY,
     answered,
@@ -38,7 +46,8 @@ turns = st.builds(
 
 
 def body_of(messages):
-    return request_body(ModelRequest("system", messages, model=PRIMARY), "openrouter", "", True)
+    asking = ModelRequest("system", messages, model=PRIMARY)
+    return json.loads(encoded_body(asking, "openrouter", "", True))
 
 
 def receive(pieces):
@@ -94,6 +103,45 @@ def test_any_history_is_stored_whole_and_extends_its_own_past(history):
 def test_even_a_damaged_history_is_sent_in_a_valid_form(history, random):
     damaged = [history[0], *random.choices(history, k=len(history)), history[0]]
     assert not list(refusals(body_of(damaged), LISTED, 0))
+
+
+@settings(max_examples=100)
+@given(histories(), st.randoms(use_true_random=True))
+def test_a_body_has_the_same_bytes_whatever_was_encoded_before_it(history, random):
+    tools = [ToolSpec(name, "", {}) for name in "ab"]
+    asking, options = ModelRequest("system", [], tools, PRIMARY), ["openrouter", "", True]
+    for message in [*history, *random.choices(history, k=len(history))]:
+        if isinstance(message, AssistantMessage) and random.random() < 0.2:
+            message = replace(message, private={**message.private, FRESH_START: True})
+        asking.messages.append(message)
+        match random.randrange(20):
+            case 0:
+                asking = replace(asking, model=random.choice([PRIMARY, "qwen/any"]))
+            case 1:
+                asking = replace(asking, system=random.choice(["", "other"]))
+            case 2:
+                asking = replace(asking, tools=random.sample(tools, random.randrange(3)))
+            case 3:
+                options[0] = random.choice(["openrouter", "openai"])
+            case 4:
+                options[2] = not options[2]
+            case 5:
+                asking.messages[random.randrange(len(asking.messages))] = UserMessage("Changed.")
+        if random.random() < 0.7:
+            afresh = replace(asking, last_encoded=LastEncoded())
+            body = encoded_body(asking, *options)
+            assert body == encoded_body(afresh, *options) == json.dumps(json.loads(body)).encode()
+
+
+def test_earlier_turns_and_tools_are_not_encoded_again(monkeypatch):
+    encoded = []
+    monkeypatch.setattr(outgoing, "_encode", lambda value: encoded.append(str(value)) or b"{}")
+    asking = ModelRequest("", [UserMessage("<goal>")], [ToolSpec("<tool>", "", {})], PRIMARY)
+    for number in range(5):
+        asking.messages.extend([AssistantMessage(PRIMARY, f"<{number}>"), UserMessage("Go on.")])
+        encoded_body(asking, "openrouter", "", True)
+
+    assert {"".join(encoded).count(text) for text in ("<goal>", "<tool>", "<0>", "<4>")} == {1}
 
 
 def test_the_stored_format_is_fixed():
