@@ -12,7 +12,18 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, case, func, select, update
+from sqlalchemy import (
+    Connection,
+    Row,
+    Select,
+    Text,
+    bindparam,
+    case,
+    func,
+    literal_column,
+    select,
+    update,
+)
 
 from agent_service.proto_values import usage_in
 from agent_service.store.database import Database
@@ -44,14 +55,18 @@ def refund(connection: Connection, deleted: Iterable[tuple[str, int]]) -> None:
         )
 
 
-def account_of(tenant: str) -> Select[Any]:
+def _select_account() -> Select[Any]:
     """One row, which has only today's spending."""
-    own = [tenant, *(f"{tenant}/{shard}" for shard in range(SHARDS))]
-    columns, is_today = accounts.c, accounts.c.day >= _today()
+    tenant = bindparam("tenant", type_=Text)
+    own = [tenant, *(tenant + literal_column(f"'/{shard}'", Text) for shard in range(SHARDS))]
+    columns, is_today = accounts.c, accounts.c.day >= bindparam("today")
     sums = {name: func.sum(columns[name]) for name in ("running_tasks", "stored_bytes")}
     sums |= {name: func.sum(case((is_today, columns[name]))) for name in ("usd", "unpriced_tokens")}
     labelled = (func.coalesce(total, 0).label(name) for name, total in sums.items())
     return select(*labelled).where(columns.tenant.in_(own))
+
+
+_ACCOUNT = _select_account()
 
 
 class Accounts:
@@ -103,15 +118,18 @@ class Accounts:
     async def check(self, tenant: str) -> None:
         """Raises unless the tenant may pay for one more model call, and store its reply."""
         if tenant != OPERATOR_TENANT:
-            [account] = await self._database.all(account_of(tenant))
-            self._check(tenant, account)
+            self._check(tenant, await self.of(tenant))
+
+    async def of(self, tenant: str) -> Row[Any]:
+        [account] = await self._database.all(_ACCOUNT, {"tenant": tenant, "today": _today()})
+        return account
 
     def _reserve(self, connection: Connection, tenant: str, **amounts: float) -> Row[Any] | None:
         """Gives the account after the change, which no other refusable change can then pass."""
         if tenant == OPERATOR_TENANT:
             return None
         self._charge(connection, tenant, "", **amounts)
-        return connection.execute(account_of(tenant)).one()
+        return connection.execute(_ACCOUNT, {"tenant": tenant, "today": _today()}).one()
 
     def _charge(self, connection: Connection, tenant: str, shard: str, **amounts: float) -> None:
         if tenant != OPERATOR_TENANT:

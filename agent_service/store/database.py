@@ -2,13 +2,17 @@
 
 A whole transaction is one function on one thread. An async driver would change threads, or wake
 the loop, several times for each statement.
+
+Statements on every task's path are built once, with `bindparam`: building one costs several times
+as much as running it.
 """
 
 import asyncio
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 from enum import Enum
 from typing import Any, Protocol, TypeVar
 
@@ -25,10 +29,14 @@ from workcell.errors import ConfigurationError
 T = TypeVar("T")
 Transaction = Callable[[Connection], T]
 Filter = ColumnElement[bool]
+Parameters = Mapping[str, Any] | None
 Vector = Sequence[float]
 """Of length 1."""
 Scores = dict[int, float]
 """By row id."""
+
+# A larger write could leave the log with more than a full disk can take from it.
+LARGE_WRITE_BYTES = 256 * 1024
 
 _SQLITE_FULL = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 _POSTGRES_FULL = "53100"
@@ -90,17 +98,27 @@ class Database(ABC):
         """The same for the writes that end a task, which leave most of the ballast to deletions."""
         return await in_thread(self._writers, self._commit_using_ballast, transaction, True)
 
+    async def run_grouped(
+        self, transaction: Transaction[T], size: int = 0, *, ending: bool = False
+    ) -> T:
+        """As `run` or `run_ending`, for a quick transaction that writes about `size` bytes.
+
+        It may share its commit with others, and may be rolled back and run again. PostgreSQL groups
+        commits by itself, and one transaction for several tasks could deadlock there.
+        """
+        return await (self.run_ending if ending else self.run)(transaction)
+
     async def search(self, reading: Transaction[T]) -> T:
         """For slow reads, which must not hold up the journals."""
         return await in_thread(self._searchers, self._commit, reading)
 
-    async def all(self, query: Executable) -> Sequence[Row[Any]]:
+    async def all(self, query: Executable, parameters: Parameters = None) -> Sequence[Row[Any]]:
         """A read does not wait for other tenants' writes."""
-        threads = self._readers if query.is_select else self._writers
-        return await in_thread(threads, self._commit, lambda c: c.execute(query).all())
+        run = self._read if query.is_select else self.run
+        return await run(lambda connection: connection.execute(query, parameters).all())
 
-    async def first(self, query: Executable) -> Row[Any] | None:
-        return next(iter(await self.all(query)), None)
+    async def first(self, query: Executable, parameters: Parameters = None) -> Row[Any] | None:
+        return next(iter(await self.all(query, parameters)), None)
 
     async def count(self, table: Table, *filters: Filter) -> int:
         return int((await self.all(select(func.count()).select_from(table).where(*filters)))[0][0])
@@ -112,7 +130,7 @@ class Database(ABC):
 
     async def has_room(self, priority: Priority) -> bool:
         try:
-            await self.run(lambda connection: self.require_room(connection, priority))
+            await self.run_grouped(lambda connection: self.require_room(connection, priority))
         except DiskFullError:
             return False
         return True
@@ -152,11 +170,20 @@ class Database(ABC):
     async def close(self) -> None:
         for threads in (self._searchers, self._readers, self._writers):
             await asyncio.to_thread(threads.shutdown)
-        await asyncio.to_thread(self._engine.dispose)
+        await asyncio.to_thread(self._disconnect)
+
+    def _disconnect(self) -> None:
+        self._engine.dispose()
+
+    async def _read(self, reading: Transaction[T]) -> T:
+        return await in_thread(self._readers, self._commit, reading)
+
+    def _begin(self) -> AbstractContextManager[Connection]:
+        return self._engine.begin()
 
     def _commit(self, transaction: Transaction[T]) -> T:
         try:
-            with self._engine.begin() as connection:
+            with self._begin() as connection:
                 return transaction(connection)
         # Lost connections, deadlocks, full disks, and transactions that the server has ended.
         except (OperationalError, InternalError, InterfaceError, sqlite3.OperationalError) as error:

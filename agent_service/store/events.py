@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, case, func, insert, select, update
+from sqlalchemy import Connection, Double, bindparam, case, func, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import Artifacts
 from agent_service.store.claims import TaskClaim
-from agent_service.store.database import Database, Priority
+from agent_service.store.database import LARGE_WRITE_BYTES, Database, Priority
 from agent_service.store.outbox import Outbox
 from agent_service.store.schema import continuations, events, inbox, sandboxes, tasks
 from agent_service.store.usage import UsageLedger
@@ -20,10 +20,24 @@ from workcell.agent import v1 as pb
 from workcell.errors import NotFoundError
 
 PAGE_EVENTS = 64
-# A larger event could leave the log with more than a full disk can take from it.
-LARGE_EVENT_BYTES = 256 * 1024
 
 _INSERT = insert(events)
+_PAGE = (
+    select(events.c.event, events.c.detail)
+    .where(events.c.task_id == bindparam("task"), events.c.sequence > bindparam("after"))
+    .order_by(events.c.sequence)
+    .limit(bindparam("limit"))
+)
+_COUNT_MESSAGES = select(func.count()).where(inbox.c.task_id == bindparam("task"))
+_END_LEASES = (
+    update(sandboxes)
+    .where(sandboxes.c.task_id == bindparam("task"), sandboxes.c.keep_until.is_(None))
+    .values(
+        keep_until=case(
+            (sandboxes.c.id == bindparam("kept"), bindparam("until", type_=Double)), else_=0.0
+        )
+    )
+)
 _STATUS_AFTER = {"input_needed": pb.TASK_STATUS_WAITING, "input_answered": pb.TASK_STATUS_RUNNING}
 
 
@@ -53,15 +67,11 @@ class Ending:
     also: Callable[[Connection], None] | None = None
 
     def commit(self, connection: Connection, task_id: str) -> None:
-        messages = select(func.count()).where(inbox.c.task_id == task_id)
-        if self.inbox_read is not None and connection.scalar(messages) != self.inbox_read:
+        own = {"task": task_id}
+        if self.inbox_read not in (None, connection.scalar(_COUNT_MESSAGES, own)):
             raise UnreadInboxError
-        until = case((sandboxes.c.id == self.kept_sandbox_id, self.keep_until), else_=0.0)
-        connection.execute(
-            update(sandboxes)
-            .where(sandboxes.c.task_id == task_id, sandboxes.c.keep_until.is_(None))
-            .values(keep_until=until)
-        )
+        kept = {"kept": self.kept_sandbox_id, "until": self.keep_until}
+        connection.execute(_END_LEASES, own | kept)
         if self.also:
             self.also(connection)
 
@@ -94,7 +104,7 @@ class Events:
         self._outbox = outbox
 
     async def append(self, claim: TaskClaim, stored: StoredEvent, ending: Ending | None) -> None:
-        event = stored.event
+        event, size = stored.event, stored.size
         changes: dict[str, Any] = {"last_sequence": event.sequence}
         status = _STATUS_AFTER.get(event.WhichOneof("kind") or "")
         if status and not event.input_needed.branch:  # the other branches keep the task's slot
@@ -103,18 +113,19 @@ class Events:
             changes |= {"status": event.finished.result.status, "finished_at": time.time()}
 
         def transaction(connection: Connection) -> None:
-            if stored.size > LARGE_EVENT_BYTES:
-                self._database.require_room(connection, Priority.JOURNAL, stored.size)
+            if size > LARGE_WRITE_BYTES:
+                self._database.require_room(connection, Priority.JOURNAL, size)
             claim.guard(connection, **changes)
             insert_event(connection, stored)
             self._outbox.add(connection, claim.tenant, event)
             self._usage.record(connection, claim.tenant, event)
             if ending:  # after the usage, since it may charge the account
                 ending.commit(connection, claim.task_id)
-            self._accounts.record(connection, claim.tenant, event, stored.size)
+            self._accounts.record(connection, claim.tenant, event, size)
 
+        written = LARGE_WRITE_BYTES if ending and ending.also else size  # which may be any amount
         try:
-            await (self._database.run_ending if ending else self._database.run)(transaction)
+            await self._database.run_grouped(transaction, written, ending=bool(ending))
         except IntegrityError as error:
             raise StoreUnavailableError(
                 "STORE_UNAVAILABLE", "An event that seemed lost was stored after all."
@@ -123,13 +134,8 @@ class Events:
     async def page(
         self, task_id: str, after: int, limit: int = PAGE_EVENTS, kinds: Collection[str] = ()
     ) -> list[StoredEvent]:
-        of_kinds = [events.c.kind.in_(kinds)] if kinds else []
-        rows = await self._database.all(
-            select(events.c.event, events.c.detail)
-            .where(events.c.task_id == task_id, events.c.sequence > after, *of_kinds)
-            .order_by(events.c.sequence)
-            .limit(limit)
-        )
+        query = _PAGE.where(events.c.kind.in_(kinds)) if kinds else _PAGE
+        rows = await self._database.all(query, {"task": task_id, "after": after, "limit": limit})
         return [StoredEvent(pb.Event.FromString(row.event), row.detail) for row in rows]
 
     async def initial_state(self, task_id: str) -> bytes:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, bindparam, func, insert, select, update
 
 from agent_service.store.accounts import Accounts
 from agent_service.store.database import Database, Priority
@@ -13,6 +13,12 @@ from workcell.errors import FailedPreconditionError, ResourceExhaustedError
 MAX_MESSAGES = 10_000
 CANCEL_KEY = "cancel"
 ANSWER_PREFIX = "answer/"
+
+_FROM_POSITION = (
+    select(inbox.c.key, inbox.c.body)
+    .where(inbox.c.task_id == bindparam("task"), inbox.c.position >= bindparam("start"))
+    .order_by(inbox.c.position)
+)
 
 
 @dataclass(frozen=True)
@@ -63,17 +69,13 @@ class Inboxes:
                 self._accounts.store(connection, tenant, len(message.body), refusable=refusable)
             return message
 
-        run = self._database.run if message.body else self._database.run_ending
-        return await run(transaction)
+        size = len(message.body)
+        return await self._database.run_grouped(transaction, size, ending=not size)
 
     async def is_cancelled(self, task_id: str) -> bool:
         own = inbox.c.task_id == task_id
         return bool(await self._database.count(inbox, own, inbox.c.key == CANCEL_KEY))
 
     async def read(self, task_id: str, start: int = 0) -> list[InboxMessage]:
-        rows = await self._database.all(
-            select(inbox.c.key, inbox.c.body)
-            .where(inbox.c.task_id == task_id, inbox.c.position >= start)
-            .order_by(inbox.c.position)
-        )
+        rows = await self._database.all(_FROM_POSITION, {"task": task_id, "start": start})
         return [InboxMessage(row.key, row.body) for row in rows]

@@ -5,13 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, select, update
+from sqlalchemy import Connection, Double, Row, bindparam, delete, select, update
 
 from agent_service.store.claims import TaskClaim
 from agent_service.store.database import Database, Filter
 from agent_service.store.schema import sandboxes
 
-_DUE = sandboxes.c.keep_until == 0
+_UNTIL, _IS_HERE = sandboxes.c.keep_until, sandboxes.c.address == bindparam("here")
+_DUE = _UNTIL == 0
+_ALL_DUE = select(sandboxes).where(_DUE)
+_FIRST_IN_EXCESS = (
+    select(_UNTIL)
+    .where(_IS_HERE, _UNTIL > 0)
+    .order_by(_UNTIL.desc())
+    .offset(bindparam("most_kept"))
+    .limit(1)
+)
+_IS_OVER = (bindparam("now", type_=Double) >= _UNTIL) | (
+    _IS_HERE & (bindparam("cutoff", type_=Double) >= _UNTIL)
+)
+_EXPIRE = update(sandboxes).where(_UNTIL > 0, _IS_OVER).values(keep_until=0)
 
 
 @dataclass(frozen=True)
@@ -70,12 +83,11 @@ class SandboxLeases:
         """The sandboxes to delete now, with `most_kept` left at the address. None can be taken."""
 
         def transaction(connection: Connection) -> Sequence[Row[Any]]:
-            until, here = sandboxes.c.keep_until, sandboxes.c.address == address
-            newest = select(until).where(here, until > 0).order_by(until.desc())
-            cutoff = connection.scalar(newest.offset(most_kept).limit(1)) or 0
-            over = (until <= time.time()) | (here & (until <= cutoff))
-            connection.execute(update(sandboxes).where(until > 0, over).values(keep_until=0))
-            return connection.execute(select(sandboxes).where(_DUE)).all()
+            cutoff = connection.scalar(_FIRST_IN_EXCESS, {"here": address, "most_kept": most_kept})
+            connection.execute(
+                _EXPIRE, {"here": address, "now": time.time(), "cutoff": cutoff or 0}
+            )
+            return connection.execute(_ALL_DUE).all()
 
         return await self._database.run_essential(transaction)
 
@@ -87,4 +99,4 @@ class SandboxLeases:
             claim.guard(connection)
             return sum(connection.execute(each).rowcount for each in statements) > 0
 
-        return await self._database.run(transaction)
+        return await self._database.run_grouped(transaction)

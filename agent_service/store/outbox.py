@@ -4,13 +4,14 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
 from agent_service.store.database import Database
 from agent_service.store.schema import labels, outbox
 from workcell.agent import v1 as pb
 
 _INSERT = insert(outbox)
+_LABELS = select(labels.c.name, labels.c.value).where(labels.c.task_id == bindparam("task"))
 
 
 class Outbox:
@@ -22,8 +23,7 @@ class Outbox:
         """A copy, since the task may be deleted before the receiver is back."""
         if event.WhichOneof("kind") in self._kinds:
             row = {"tenant": tenant, "event": event.SerializeToString(), "failures": 0}
-            own = select(labels.c.name, labels.c.value).where(labels.c.task_id == event.task_id)
-            labelled = dict(connection.execute(own).all())
+            labelled = dict(connection.execute(_LABELS, {"task": event.task_id}).all())
             connection.execute(_INSERT, row | {"due_at": time.time(), "labels": labelled})
 
     async def take(self, most: int, seconds: float) -> Sequence[Row[Any]]:

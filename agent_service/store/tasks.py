@@ -3,10 +3,10 @@
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, func, insert, select, update
+from sqlalchemy import Connection, Executable, Row, bindparam, case, func, insert, select, update
 
 from agent_service.interruptions import FencedError
 from agent_service.store.accounts import Accounts
@@ -24,6 +24,28 @@ from workcell.errors import NotFoundError
 GOAL_PREVIEW_CHARS = 200
 # A search may read this much of every task.
 SEARCHED_GOAL_CHARS = 10_000
+
+_INSERT_REQUEST, _INSERT_LABEL = insert(requests), insert(labels)
+_TENANTS = select(tasks).where(tasks.c.tenant == bindparam("tenant"))
+_BY_ID = _TENANTS.where(tasks.c.id == bindparam("task"), ~tasks.c.deleted)
+_BY_REQUEST_ID = _TENANTS.where(tasks.c.request_id == bindparam("request_id"))
+_REQUEST = select(requests).where(requests.c.task_id == bindparam("task"))
+_IS_UNFINISHED = (tasks.c.id == bindparam("task")) & tasks.c.finished_at.is_(None)
+_IS_QUEUED = tasks.c.status == pb.TASK_STATUS_QUEUED
+_CLAIM = (
+    update(tasks)
+    .where(_IS_UNFINISHED, func.coalesce(tasks.c.dispatched_at, 0.0) <= bindparam("dispatched"))
+    .values(
+        epoch=tasks.c.epoch + 1,
+        status=case((_IS_QUEUED, pb.TASK_STATUS_RUNNING), else_=tasks.c.status),
+        status_at=case(
+            (_IS_QUEUED, bindparam("now", type_=tasks.c.status_at.type)), else_=tasks.c.status_at
+        ),
+        dispatched_at=bindparam("dispatched"),
+        news_at=None,
+    )
+    .returning(tasks.c.tenant, tasks.c.epoch, tasks.c.generation)
+)
 
 
 @dataclass(frozen=True)
@@ -55,12 +77,16 @@ class Tasks:
     _outbox: Outbox
     _continuations: Continuations
 
+    @cached_property
+    def _add(self) -> Executable:
+        return self._database.upsert(tasks).on_conflict_do_nothing().returning(tasks.c.id)
+
     async def create(self, task: NewTask) -> bool:
         """False if the tenant has a task with this request id already."""
         goal = task.started.event.started.goal[:SEARCHED_GOAL_CHARS].replace("\0", " ")
+        size = task.request.ByteSize() + task.started.size
 
         def transaction(drafts: list[str], connection: Connection) -> bool:
-            size = task.request.ByteSize() + task.started.size
             self._database.require_room(connection, Priority.NEW_WORK, size)
             row = {
                 "id": task.id,
@@ -75,19 +101,18 @@ class Tasks:
                 "status_at": time.time(),
                 "news_at": time.time(),
             }
-            adding = self._database.upsert(tasks).on_conflict_do_nothing().returning(tasks.c.id)
-            if not connection.scalar(adding, row):
+            if not connection.scalar(self._add, row):
                 return False
             request = task.request.SerializeToString()
             request = self._vault.seal(request) if task.sealed else request
             connection.execute(
-                insert(requests), {"task_id": task.id, "request": request, "sealed": task.sealed}
+                _INSERT_REQUEST, {"task_id": task.id, "request": request, "sealed": task.sealed}
             )
             if len(goal) > GOAL_PREVIEW_CHARS:
                 connection.execute(insert(long_goals), {"task_id": task.id, "goal": goal})
             for name, value in task.labels.items():
                 connection.execute(
-                    insert(labels), {"task_id": task.id, "name": name, "value": value}
+                    _INSERT_LABEL, {"task_id": task.id, "name": name, "value": value}
                 )
             insert_event(connection, task.started)
             own_ids = task.artifact_ids
@@ -103,26 +128,23 @@ class Tasks:
             return True
 
         if not task.continuation:
-            return await self._database.run(partial(transaction, []))
+            return await self._database.run_grouped(partial(transaction, []), size)
         drafting = self._continuations.drafted(task.tenant, task.continuation, task.artifact_ids)
         async with drafting as drafts:
             return await self._database.run(partial(transaction, drafts))
 
     async def get(self, tenant: str, task_id: str) -> Row[Any]:
-        query = select(tasks).where(
-            tasks.c.tenant == tenant, tasks.c.id == task_id, ~tasks.c.deleted
-        )
-        if task_id.isprintable() and (row := await self._database.first(query)):
+        key = {"tenant": tenant, "task": task_id}
+        if task_id.isprintable() and (row := await self._database.first(_BY_ID, key)):
             return row
         raise task_not_found(task_id)
 
     async def find(self, tenant: str, request_id: str) -> Row[Any] | None:
-        return await self._database.first(
-            select(tasks).where(tasks.c.tenant == tenant, tasks.c.request_id == request_id)
-        )
+        key = {"tenant": tenant, "request_id": request_id}
+        return await self._database.first(_BY_REQUEST_ID, key)
 
     async def request(self, task_id: str) -> pb.RunTaskRequest:
-        row = await self._database.first(select(requests).where(requests.c.task_id == task_id))
+        row = await self._database.first(_REQUEST, {"task": task_id})
         if not row:
             raise task_not_found(task_id)
         return pb.RunTaskRequest.FromString(
@@ -147,33 +169,19 @@ class Tasks:
 
         A worker that froze before it could claim the task is refused by its `dispatched_at`.
         """
-        unfinished = (tasks.c.id == task_id) & tasks.c.finished_at.is_(None)
-        queued = tasks.c.status == pb.TASK_STATUS_QUEUED
 
         def transaction(connection: Connection) -> TaskClaim | None:
-            latest = select(tasks.c.dispatched_at).where(unfinished).with_for_update(key_share=True)
-            if not (found := connection.execute(latest).first()):
-                return None
-            if (found.dispatched_at or 0) > dispatched_at:
+            claiming = {"task": task_id, "dispatched": dispatched_at, "now": time.time()}
+            if row := connection.execute(_CLAIM, claiming).one_or_none():
+                return TaskClaim(task_id, row.tenant, row.epoch, row.generation)
+            if connection.scalar(select(tasks.c.id).where(_IS_UNFINISHED), {"task": task_id}):
                 raise FencedError
-            row = connection.execute(
-                update(tasks)
-                .where(unfinished)
-                .values(
-                    epoch=tasks.c.epoch + 1,
-                    status=case((queued, pb.TASK_STATUS_RUNNING), else_=tasks.c.status),
-                    status_at=case((queued, time.time()), else_=tasks.c.status_at),
-                    dispatched_at=dispatched_at,
-                    news_at=None,
-                )
-                .returning(tasks.c.tenant, tasks.c.epoch, tasks.c.generation)
-            ).one()
-            return TaskClaim(task_id, row.tenant, row.epoch, row.generation)
+            return None
 
-        return await self._database.run_ending(transaction)
+        return await self._database.run_grouped(transaction, ending=True)
 
     async def confirm(self, claim: TaskClaim) -> None:
-        await self._database.run(claim.guard)
+        await self._database.run_grouped(claim.guard)
 
     async def choose_sidecar(self, claim: TaskClaim, own: str, *, move: bool = False) -> str:
         """The sidecar that the task has used so far, unless there is none or it is to `move`."""
@@ -187,4 +195,4 @@ class Tasks:
         return await self._database.run(transaction)
 
     async def mark_waiting(self, claim: TaskClaim) -> None:
-        await self._database.run(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))
+        await self._database.run_grouped(lambda c: claim.guard(c, status=pb.TASK_STATUS_WAITING))

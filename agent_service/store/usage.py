@@ -13,7 +13,7 @@ from datetime import date, timedelta
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from sqlalchemy import Connection, Row, Select, func, literal_column, select, tuple_
+from sqlalchemy import Connection, Row, Select, bindparam, func, literal_column, select, tuple_
 
 from agent_service.proto_values import model_in, usage_in
 from agent_service.store.database import Database, Filter, read_at_one_instant
@@ -39,6 +39,13 @@ _ENDINGS = {
 # With a parameter, PostgreSQL would not see that the selected day is the grouped one.
 _DAY = usage.c.hour.op("/")(literal_column("24"))
 _GROUP_COLUMNS = {"tenant": usage.c.tenant, "day": _DAY, "model": usage.c.model}
+_LATEST_OF_KIND = (
+    select(events.c.sequence, events.c.event)
+    .where(events.c.task_id == bindparam("task"), events.c.kind == bindparam("kind"))
+    .where(events.c.sequence < bindparam("before"))
+    .order_by(events.c.sequence.desc())
+    .limit(EVENTS_A_READ)
+)
 
 Position = list[str | int]
 """A row's value for each group."""
@@ -78,7 +85,7 @@ class UsageLedger:
         """It locks one row, which must come before the tenant's account."""
         amounts: dict[str, float]
         if event.HasField("finished"):
-            result, model = event.finished.result, _last_model(connection, event.task_id)
+            result, model = event.finished.result, _last_model(connection, event)
             amounts = {_ENDINGS[result.status]: 1, "verified_tasks": int(result.verified)}
         elif spent := usage_in(event):
             amounts, model = _amounts(spent), model_in(event)
@@ -136,24 +143,22 @@ def _amounts(spent: pb.Usage) -> dict[str, float]:
     }
 
 
-def _last_model(connection: Connection, task_id: str) -> str:
+def _last_model(connection: Connection, finished: pb.Event) -> str:
     """The last one that answered the task's own agent, or else the last that it tried."""
     for kind in ("model_turn", "model_retry"):
-        for event in _last_first(connection, task_id, kind):
+        for event in _last_first(connection, finished, kind):
             if not event.parent_call_id:
                 return model_in(event)
     return ""
 
 
-def _last_first(connection: Connection, task_id: str, kind: str) -> Iterator[pb.Event]:
-    own = (events.c.task_id == task_id) & (events.c.kind == kind)
-    query = select(events.c.sequence, events.c.event).where(own).order_by(events.c.sequence.desc())
-    earlier = query
-    while rows := connection.execute(earlier.limit(EVENTS_A_READ)).all():
+def _last_first(connection: Connection, finished: pb.Event, kind: str) -> Iterator[pb.Event]:
+    wanted = {"task": finished.task_id, "kind": kind, "before": finished.sequence}
+    while rows := connection.execute(_LATEST_OF_KIND, wanted).all():
         for row in rows:
             with suppress(DecodeError):  # a damaged task must still be able to end
                 yield pb.Event.FromString(row.event)
-        earlier = query.where(events.c.sequence < rows[-1].sequence)
+        wanted["before"] = rows[-1].sequence
 
 
 def _sums(asked: UsageQuery) -> Select[Any]:

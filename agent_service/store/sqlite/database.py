@@ -10,8 +10,11 @@ import errno
 import os
 import shutil
 import sqlite3
+import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,6 +23,7 @@ from sqlalchemy import URL, Connection, create_engine, event
 from agent_service.interruptions import DiskFullError
 from agent_service.store.database import Database, Priority, T, Transaction, in_thread
 from agent_service.store.sqlite import memory_search
+from agent_service.store.sqlite.group_commit import GroupCommit
 from workcell.settings import default_reserve
 
 DATABASE_FILE = "workcell.sqlite"
@@ -53,13 +57,21 @@ class SqliteDatabase(Database):
             URL.create("sqlite", database=self.name),
             connect_args={"timeout": BUSY_SECONDS},
             hide_parameters=True,
-            pool_use_lifo=True,  # the last connection to write has the warm cache
         )
         event.listen(self._engine, "connect", self._prepare)
         # SQLite has one writer at a time, so more threads would only wait for each other.
         self._writers = ThreadPoolExecutor(1, "store")
         self._readers = ThreadPoolExecutor(1, "read")
         self._searchers = ThreadPoolExecutor(SEARCH_THREADS, "search")
+        self._connections: dict[int, Connection] = {}  # by thread
+        self._writes = GroupCommit(self._writers, self._commit)
+        self._reads = GroupCommit(self._readers, self._commit)
+
+    async def run_grouped(
+        self, transaction: Transaction[T], size: int = 0, *, ending: bool = False
+    ) -> T:
+        alone = partial(self._commit_using_ballast, sparing=True) if ending else self._commit
+        return await self._writes.run(transaction, size, alone)
 
     def require_room(self, connection: Connection, priority: Priority, size: int = 0) -> None:
         """What a transaction adds goes to the log and to the file, so it counts twice."""
@@ -79,6 +91,27 @@ class SqliteDatabase(Database):
         with suppress(DiskFullError):  # new rows can use that space all the same
             while await self.run_essential(lambda c: self._release_some_pages(_driver(c))):
                 pass
+
+    async def _read(self, reading: Transaction[T]) -> T:
+        return await self._reads.run(reading, 0, self._commit)
+
+    @contextmanager
+    def _begin(self) -> Iterator[Connection]:
+        """Each thread keeps its connection, which saves a trip through the pool."""
+        thread = threading.get_ident()
+        connection = self._connections.pop(thread, None) or self._engine.connect()
+        try:
+            with connection.begin():
+                yield connection
+        except BaseException:
+            connection.close()  # the pool rolls back what a failed commit has left open
+            raise
+        self._connections[thread] = connection
+
+    def _disconnect(self) -> None:
+        while self._connections:
+            self._connections.popitem()[1].close()
+        super()._disconnect()
 
     def _commit_using_ballast(self, transaction: Transaction[T], sparing: bool) -> T:
         try:

@@ -10,7 +10,7 @@ from sqlalchemy import func, select, text
 
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.store import Store, schema
-from agent_service.store.accounts import account_of
+from agent_service.store.accounts import Accounts
 from agent_service.store.artifacts import CHUNK_BYTES, CHUNKS_A_DELETION
 from agent_service.store.sqlite.database import PAGE_BYTES, SqliteDatabase
 from agent_service.store.vault import Vault
@@ -31,7 +31,7 @@ async def read(store, artifact_id, start=0, end=None, tenant=TENANT):
 
 
 async def charged(database, tenant=TENANT):
-    return (await database.first(account_of(tenant))).stored_bytes
+    return (await Accounts(database, None).of(tenant)).stored_bytes
 
 
 async def assert_nothing_is_left(database):

@@ -5,7 +5,6 @@ import asyncio
 import psycopg
 import pytest
 
-from agent_service.store.accounts import account_of
 from agent_service.store.events import Ending
 from tests.integration.store.test_store import SPACE, TENANT, claimed, event
 from tests.support.servers import sql
@@ -20,16 +19,16 @@ def address(postgres):
     return postgres.new_database()
 
 
-async def test_an_event_does_not_wait_for_the_row_that_admissions_lock(store, database, address):
+async def test_an_event_does_not_wait_for_the_row_that_admissions_lock(store, address):
     claim = await claimed(store)
-    before = await database.first(account_of(TENANT))
+    before = await store.accounts.of(TENANT)
     said = event(claim.task_id, 2, user_message={})
 
     with psycopg.connect(address) as admission:
         admission.execute("SELECT FROM accounts WHERE tenant = %s FOR UPDATE", [TENANT])
         await store.events.append(claim, said, None)
 
-    after = await database.first(account_of(TENANT))
+    after = await store.accounts.of(TENANT)
     assert (after.stored_bytes, after.running_tasks) == (before.stored_bytes + said.size, 1)
 
 

@@ -10,7 +10,6 @@ from sqlalchemy import func, select
 
 from agent_service.interruptions import FencedError, StoreUnavailableError
 from agent_service.store import schema
-from agent_service.store.accounts import account_of
 from agent_service.store.artifacts import CHUNK_BYTES
 from agent_service.store.events import Ending, StoredEvent, UnreadInboxError
 from agent_service.store.inboxes import InboxMessage
@@ -178,7 +177,7 @@ async def test_tasks_that_are_deleted_together_leave_no_artifact_and_no_charge(s
         await asyncio.gather(*(store.deletion.delete(claim.task_id) for claim in claims * 2))
 
     assert await count(database, schema.artifacts) == await count(database, schema.events) == 0
-    account = await database.first(account_of(TENANT))
+    account = await store.accounts.of(TENANT)
     assert (account.stored_bytes, account.running_tasks) == (0, 0)
 
 
