@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +45,7 @@ class Masker:
             return self
         wider = Masker(secrets)
         wider.secrets |= self.secrets
-        wider.spans("")
+        wider.spans(MASK)
         return wider
 
     def without_words(self) -> "Masker":
@@ -59,13 +59,21 @@ class Masker:
         return _replaced(text, self.spans(text), by_line)
 
     def json(self, value: Any) -> Any:
+        """Gives the value itself if it holds no secret, which one search can nearly always tell."""
+        if not self.secrets:
+            return value
+        text = _valid("\n".join(_strings_in(value)))
+        is_clean = not _INVISIBLE.search(text) and not self._index.may_find(text)
+        return value if is_clean else self._masked_json(value)
+
+    def _masked_json(self, value: Any) -> Any:
         match value:
             case str():
                 return self.text(value)
             case dict():
-                return {self.json(key): self.json(item) for key, item in value.items()}
+                return {self._masked_json(k): self._masked_json(item) for k, item in value.items()}
             case list():
-                return [self.json(item) for item in value]
+                return [self._masked_json(item) for item in value]
         return value
 
     def pieces(self, pieces: list[str]) -> list[str]:
@@ -85,7 +93,7 @@ class Masker:
 
     def spans(self, text: str) -> list[Span]:
         """Where the secrets are, in order. Those that overlap are one."""
-        if not self.secrets:
+        if not (self.secrets and text):
             return []
         text = _valid(text)
         found = list(self._index.find(text))
@@ -168,6 +176,18 @@ class _VisibleText:
             offsets.append(gap.start() - skipped[-1])
             skipped.append(skipped[-1] + len(gap[0]))
         return offsets, skipped
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    left = [value]
+    while left:
+        each = left.pop()
+        if isinstance(each, str):
+            yield each
+        elif isinstance(each, dict):
+            left += [*each, *each.values()]
+        elif isinstance(each, list):
+            left += each
 
 
 def _valid(text: str) -> str:

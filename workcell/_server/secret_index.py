@@ -50,8 +50,17 @@ class SecretIndex:
         self._heads = _Prefixes(values)
         self._tails = _Prefixes(value[::-1] for value in unbroken)
         self._fragment_sources = " ".join([*unbroken, *fragments])
+        parts = {each[:MIN_CUT_CHARS] for each in time_sliced([*forms, *fragments, *values])}
+        parts |= {value[-MIN_CUT_CHARS:] for value in unbroken}
+        self._parts = _Search(parts, overlapping=False)
+
+    def may_find(self, text: str) -> bool:
+        """One search in place of four. If not, `find` finds nothing in any part of the text."""
+        return bool(self._parts.find(text))
 
     def find(self, text: str) -> Iterator[Span]:
+        if not self.may_find(text):
+            return
         done = 0
         for start, end in self._whole.find(text):
             if end - start == MAX_INDEXED_CHARS and end > done:

@@ -201,3 +201,12 @@ def test_long_values_that_start_alike_are_each_masked_whole(encode):
     text = "|".join(map(encode, values))
 
     assert Masker(values).text(f"<{text}>") == f"<{MASK}|{MASK}|{MASK}>"
+
+
+@given(tokens | passwords, st.integers(0, 30), st.integers(0, 90), st.sampled_from([str, coloured]))
+def test_json_is_masked_as_each_of_its_strings_would_be(value, start, end, shown):
+    masker, text = Masker([value]), f"...{shown(value[start:end])}..."
+    alone = masker.text(text)
+
+    assert masker.json({"a": [1, None, {"b": text}]}) == {"a": [1, None, {"b": alone}]}
+    assert masker.json([{text: 1.5}]) == [{alone: 1.5}]
