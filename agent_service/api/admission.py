@@ -4,8 +4,9 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
+from typing import TypeVar
 
 from agent_service.api.continuation import brings_base, inherit, initial_state_after
 from agent_service.api.validation import validate
@@ -29,10 +30,12 @@ from agent_service.text import bullets, without_instruction_tags
 from workcell._common.tracing import trace_headers
 from workcell._server.archives import tar_of
 from workcell._server.masking import Masker
-from workcell._server.offloading import offload, offload_if_long
+from workcell._server.offloading import offload, offload_if_large, offload_if_long
 from workcell._server.workdir import workdir_of
 from workcell.agent import v1 as pb
 from workcell.errors import AlreadyExistsError
+
+T = TypeVar("T")
 
 _MODE_NOTES = {
     pb.PERMISSION_MODE_READ_ONLY: "You can only read: nothing may be changed in this task.",
@@ -60,7 +63,7 @@ class Admission:
     async def admit(self, dispatcher: Dispatcher, tenant: str, asked: pb.RunTaskRequest) -> str:
         """Gives the id of the new task, or of the first one that had this request id."""
         check_id("request_id", asked.request_id)
-        digest = await offload(_digest, asked)
+        digest = await _offload_unless_small(_digest, asked)
         if earlier := await self._earlier_task(tenant, asked, digest):
             return earlier
         task = await self._draft(tenant, asked, digest)
@@ -109,10 +112,13 @@ class Admission:
             require(not asked.HasField("at_sequence"), "at_sequence needs continue_task_id.")
         initial.trace = trace_headers()
         await validate(request)
-        files, request = request.workspace.files, await offload(_without_files, request)
+        files = request.workspace.files
+        request = await _offload_unless_small(_without_files, request)
         for model in models_of(request):
             await self._check_model(request, model)
-        masker = await offload(self._services.masker.including, secrets_of(request))
+        masker, own_secrets = self._services.masker, secrets_of(request)
+        if own_secrets:
+            masker = await offload(masker.including, own_secrets)
         await self._open_conversation(tenant, request, initial, masker)
 
         if files:
@@ -131,7 +137,7 @@ class Admission:
         # Ids sort by time, which is the order of a list of tasks.
         task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
         started = pb.Started(
-            goal=await offload(masker.text, request.goal),
+            goal=await offload_if_long(masker.text, request.goal),
             tools=[spec.name for spec in initial.tools],
             model=models_of(request)[0] or self._services.models.primary,
             continue_task_id=parent_id,
@@ -145,14 +151,15 @@ class Admission:
         continuation = None
         if parent_id:
             whole = await offload(lambda: initial.model_dump_json(exclude_defaults=True))
-            continuation = Continuation(parent_id, whole.encode(), sealed=bool(secrets_of(request)))
+            continuation = Continuation(parent_id, whole.encode(), sealed=bool(own_secrets))
         metadata = EventMetadata(origin=None if parent_id else initial)
         return NewTask(
             id=task_id,
             tenant=tenant,
             request=request,
             request_hash=digest,
-            sealed=bool(secrets_of(request)) or await offload(holds_secret, request, masker),
+            sealed=bool(own_secrets)
+            or await offload_if_large(request.ByteSize(), holds_secret, request, masker),
             labels=masker.json(dict(request.labels)),
             started=await offload(stored, event, metadata),
             artifact_ids=used - {""},
@@ -185,7 +192,7 @@ class Admission:
         offered = await self._services.catalog.for_tenant(tenant).offer(request)
         recalled = ""
         if request.memory:
-            goal = await offload(masker.text, request.goal)
+            goal = await offload_if_long(masker.text, request.goal)
             recalled = await self._services.memory.recall(Space(tenant, request.memory), goal)
 
         def write_opening() -> None:
@@ -207,6 +214,14 @@ class Admission:
             initial.messages.append(encode(UserMessage(initial.goal, images)))
 
         await offload(write_opening)
+
+
+async def _offload_unless_small(
+    work: Callable[[pb.RunTaskRequest], T], request: pb.RunTaskRequest
+) -> T:
+    if request.workspace.files:  # even measuring them would take long
+        return await offload(work, request)
+    return await offload_if_large(request.ByteSize(), work, request)
 
 
 def _without_files(request: pb.RunTaskRequest) -> pb.RunTaskRequest:

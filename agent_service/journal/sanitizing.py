@@ -12,7 +12,7 @@ from agent_service.model.protocol import AssistantMessage, ToolCall, ToolMessage
 from agent_service.text import head_and_tail, valid_text
 from workcell._common.fields import is_repeated
 from workcell._server.masking import MASK, Masker
-from workcell._server.offloading import INLINE_CHARS, offload
+from workcell._server.offloading import offload_if_large
 from workcell.agent import v1 as pb
 
 M = TypeVar("M", bound=UserMessage | AssistantMessage | ToolMessage)
@@ -53,10 +53,7 @@ async def mask(message: Message, masker: Masker) -> None:
         if holds_secret(message, masker):
             rewrite_strings(message, masker.text)
 
-    if message.ByteSize() <= INLINE_CHARS:
-        rewrite()
-    else:
-        await offload(rewrite)
+    await offload_if_large(message.ByteSize(), rewrite)
 
 
 def masked(message: M, masker: Masker, prose_tools: Container[str] = ()) -> M:

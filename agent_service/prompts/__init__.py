@@ -18,14 +18,14 @@ class Prompts:
     def __init__(self, override_dir: Path | None) -> None:
         built_in = jinja2.FileSystemLoader(Path(__file__).parent)
         own = self._own = jinja2.FileSystemLoader(override_dir or [], encoding="utf-8-sig")
-        self._offered = jinja2.ChoiceLoader([own, built_in])
+        self._built_in_files = built_in.list_templates()
         self._environment = ImmutableSandboxedEnvironment(
             # Under its prefix, a built-in template can be extended by the one that overrides it.
-            loader=jinja2.ChoiceLoader([jinja2.PrefixLoader({BUILT_IN: built_in}), self._offered]),
+            loader=jinja2.ChoiceLoader([jinja2.PrefixLoader({BUILT_IN: built_in}), own, built_in]),
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
         )
-        self._own_files: list[str] = []
+        self._own_files = own.list_templates()
         self._environment.globals.clear()  # or a missing `namespace` would be Jinja's own
         if override_dir and not override_dir.is_dir():
             raise ConfigurationError(f"WORKCELL_PROMPTS_DIR is {override_dir}: no such folder.")
@@ -39,7 +39,8 @@ class Prompts:
         return await asyncio.to_thread(self._render, name or "default", variables)
 
     def _names(self) -> list[str]:
-        files = (file for file in self._offered.list_templates() if not file.startswith("."))
+        offered = sorted({*self._own_files, *self._built_in_files})
+        files = (file for file in offered if not file.startswith("."))
         return [file.removesuffix(SUFFIX) for file in files if file.endswith(SUFFIX)]
 
     def _render(self, name: str, variables: Mapping[str, str]) -> str:

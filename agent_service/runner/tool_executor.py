@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 from agent_service.interruptions import Interruption, Waiting
@@ -26,6 +27,8 @@ from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
 MAX_PARALLEL_CALLS = 8
+# With no rules to match, judging a call of this size takes less than handing it to a thread.
+INLINE_DECISION_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -99,20 +102,22 @@ class ToolExecutor:
         await record_result(run.journal, conversation, call, outcome)
 
     async def _announce(self, call: CallState, tool: Tool | None) -> None:
-        # After the announcement, this call's changes could pass for an earlier call's.
-        if tool and tool.effect is Effect.CHANGES_SANDBOX:
-            await self.run.workspace.save_if_possible()
-        arguments = call.request.arguments
-        decision = await offload(self.run.policy.decide, self.conversation, tool, arguments)
+        policy, given = self.run.policy, call.input
+        decide = partial(policy.decide, self.conversation, tool, call.request.arguments)
+        is_quick = not policy.has_rules and given.ByteSize() <= INLINE_DECISION_BYTES
+        decision = decide() if is_quick else await offload(decide)
         announcement = pb.ToolCall(
             call_id=call.id,
             name=call.request.name,
-            input=call.input,
+            input=given,
             step=call.step,
             decision=decision.action,
             decided_by=decision.reason,
         )
         event = pb.Event(tool_call=announcement, parent_call_id=self.conversation.id)
+        # After the announcement, this call's changes could pass for an earlier call's.
+        if tool and tool.effect is Effect.CHANGES_SANDBOX:
+            await self.run.workspace.save_if_possible()
         await self.run.journal.append(event)
 
     async def _guard_and_run(

@@ -16,7 +16,7 @@ from agent_service.workspace.terminal import render
 from workcell._client.commands import Completed
 from workcell._common.network_advice import network_causes
 from workcell._server.masking import Masker, StreamMasker
-from workcell._server.offloading import INLINE_CHARS, offload, offload_if_long
+from workcell._server.offloading import offload_if_large, offload_if_long
 from workcell.agent import v1 as pb
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -142,9 +142,8 @@ async def _gather(
     for stderr in (False, True):
         await take(b"", stderr, final=True)
         show(maskers[stderr].flush(), stderr)
-    if HEAD_BYTES - head_room <= INLINE_CHARS:
-        return CommandResult(_as_shown(pieces, masker), ending)
-    return CommandResult(await offload(_as_shown, pieces, masker), ending)
+    shown = await offload_if_large(HEAD_BYTES - head_room, _as_shown, pieces, masker)
+    return CommandResult(shown, ending)
 
 
 def _as_shown(pieces: list[tuple[bool, str]], masker: Masker) -> str:

@@ -4,7 +4,7 @@ So the patch needs no sandbox, and a step stores only the files that it changed.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable, Mapping
 from urllib.parse import quote_from_bytes, unquote, unquote_to_bytes
 
 from agent_service.journal.journal import Journal
@@ -39,8 +39,8 @@ def adds_file(section: bytes | bytearray) -> bool:
     return section.partition(b"\n")[2].startswith(b"new file mode")
 
 
-def too_large(files: Files) -> set[str]:
-    return {path for path, section in files.items() if not section.artifact_id}
+def too_large(files: Mapping[str, Section | None]) -> set[str]:
+    return {path for path, section in files.items() if section and not section.artifact_id}
 
 
 def withheld(request: pb.RunTaskRequest, files: Files) -> set[str]:
@@ -64,7 +64,7 @@ async def store_diff(
 ) -> dict[str, Section | None]:
     """A file's size is known only after it has used up the room, so others may need a second go."""
     sections, sizes = await _store_what_fits(journal, sandbox, request, only)
-    unstored = {path for path, section in sections.items() if section and not section.artifact_id}
+    unstored = too_large(sections)
     room = MAX_STEP_BYTES - sum(size for path, size in sizes.items() if path not in unstored)
     fitting = set()
     for path in sorted(unstored, key=lambda path: (sizes[path], path)):
@@ -154,9 +154,9 @@ async def publish(journal: Journal, files: Files) -> pb.Patch:
     diff = b"".join([piece async for piece in read_patch(journal, files)])
     if diff:
         patch.artifact_id = await journal.store_artifact(diff)
-    # Masking would break the patch, so one that holds a secret is only in its artifact.
-    if not await offload(shows_secret, diff, journal.masker):
-        patch.diff = diff
+        # Masking would break the patch, so one that holds a secret is only in its artifact.
+        if not await offload(shows_secret, diff, journal.masker):
+            patch.diff = diff
     return patch
 
 

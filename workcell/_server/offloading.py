@@ -17,8 +17,10 @@ Arguments = TypeVarTuple("Arguments")
 # Masking this much takes less time than handing the work to a thread.
 INLINE_CHARS = 4096
 TIME_SLICE_SECONDS = 0.01
+# Starting a thread costs more than most work does.
+MIN_THREAD_SECONDS = 10
 
-# A thread ends when its tenant has no more work for it.
+# A thread ends when its tenant has no more work for it, but not before `MIN_THREAD_SECONDS`.
 _executors: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()
 _this_thread = threading.local()
 
@@ -29,18 +31,26 @@ async def offload(work: Callable[[*Arguments], T], *arguments: *Arguments, tenan
     The tenant is by default the one that the present call or task is for.
     """
     tenant = tenant or structlog.contextvars.get_contextvars().get("tenant", "")
-    executor = _executors.setdefault(tenant, ThreadPoolExecutor(1, f"tenant-{tenant}"))
+    loop = asyncio.get_running_loop()
+    if not (executor := _executors.get(tenant)):
+        executor = _executors[tenant] = ThreadPoolExecutor(1, f"tenant-{tenant}")
+        loop.call_later(MIN_THREAD_SECONDS, lambda _kept: None, executor)
     context = contextvars.copy_context()
 
     def run(_kept_even_if_the_caller_hangs_up: object) -> T:
         _this_thread.slice_ends = time.monotonic() + TIME_SLICE_SECONDS
         return context.run(work, *arguments)
 
-    return await asyncio.get_running_loop().run_in_executor(executor, run, executor)
+    return await loop.run_in_executor(executor, run, executor)
+
+
+async def offload_if_large(size: int, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """For work whose cost grows only with that many characters or bytes."""
+    return work(*arguments) if size <= INLINE_CHARS else await offload(work, *arguments)
 
 
 async def offload_if_long(work: Callable[[str], T], text: str) -> T:
-    return work(text) if len(text) <= INLINE_CHARS else await offload(work, text)
+    return await offload_if_large(len(text), work, text)
 
 
 def time_sliced(items: Iterable[T]) -> Iterator[T]:

@@ -54,6 +54,10 @@ class Policy:
     operator_rules: list[pb.PermissionRule]
     state: State
 
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.request.permission_rules or self.operator_rules)
+
     def is_read_only(self, conversation: Conversation) -> bool:
         mode, sub_agent = self.request.permission_mode, conversation.sub_agent
         return (

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 
 from workcell._server.offloading import offload
 
@@ -16,3 +17,12 @@ async def test_a_tenants_backlog_of_work_delays_only_itself():
     assert b"".join(await asyncio.gather(*backlog)) == bytes(range(50))
     os.close(reading)
     os.close(writing)
+
+
+async def test_one_thread_serves_a_tenants_calls_in_a_row():
+    threads = set()
+    for _ in range(3):
+        threads.add(await offload(threading.current_thread, tenant="c"))
+        await asyncio.sleep(0.01)
+
+    assert len(threads) == 1
