@@ -156,7 +156,7 @@ class ModelCatalog:
             self.is_openrouter |= any("canonical_slug" in entry for entry in entries)
             self._current, self.has_answered = bool(entries), True
             self._reported_windows.clear()
-        except (httpx.HTTPError, OSError, ValueError, LookupError, TypeError, AttributeError) as e:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as e:
             log.info("model_list_unavailable", url=self._base_url, error=repr(e))
         self._due = time.monotonic() + (REFRESH_SECONDS if self._current else RETRY_SECONDS)
 

@@ -6,9 +6,7 @@ import json
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-import httpx
-
-from agent_service.model.connections import Response
+from agent_service.model.connections import ConnectTimeoutError, Response
 from agent_service.model.endpoint import Endpoint
 from agent_service.model.failures import CallError, Reason, from_response
 from agent_service.model.incoming import ReplyBuilder
@@ -53,22 +51,15 @@ class ChatModel:
         content = WithdrawableBody(body, request.before_send)
         call = endpoint.connections.request("POST", "/chat/completions", content)
         del body
-        timer = StallTimer(self.timeouts)
         try:
-            async with contextlib.AsyncExitStack() as stack:
+            async with StallTimer(self.timeouts) as timer, contextlib.AsyncExitStack() as stack:
                 response = await timer.wait(stack.enter_async_context(call))
-                events = await stack.enter_async_context(
-                    contextlib.aclosing(_events(response, timer))
-                )
-                async for data in events:
-                    outputs = builder.outputs
-                    if text := _add(builder, data):
+                async with contextlib.aclosing(_texts(response, builder, timer)) as texts:
+                    async for text in texts:
                         yield text
-                    if builder.outputs > outputs:
-                        timer.heard_output(is_finished=bool(builder.finish_reason))
-        except (httpx.HTTPError, OSError) as error:
+        except OSError as error:
             if not builder.finish_reason:  # after it, only the usage can be missing
-                slow = isinstance(error, httpx.ConnectTimeout)
+                slow = isinstance(error, ConnectTimeoutError)
                 raise CallError(
                     Reason.STALLED if slow else Reason.UNAVAILABLE,
                     f"the connection to {endpoint.base_url} failed: "
@@ -79,23 +70,34 @@ class ChatModel:
                 raise
 
 
-async def _events(response: Response, timer: StallTimer) -> AsyncGenerator[bytes, None]:
+async def _texts(
+    response: Response, builder: ReplyBuilder, timer: StallTimer
+) -> AsyncGenerator[str, None]:
+    """One piece for each read, however many events it holds, since each piece is a message."""
     if response.status_code != 200:
         body = await timer.wait(response.read(MAX_BODY_BYTES))
         raise from_response(response.status_code, body, response.headers)
     if response.headers.get("content-type", "").startswith("application/json"):
-        yield await timer.wait(response.read(MAX_BODY_BYTES))
+        if text := _add(builder, await timer.wait(response.read(MAX_BODY_BYTES))):
+            yield text
         return
     parser, size = EventParser(), 0
-    while chunk := await timer.wait(anext(response.chunks, b"")):
+    while chunk := await timer.wait(response.next_bytes()):
         timer.heard_bytes()
         if (size := size + len(chunk)) > MAX_STREAM_BYTES:
             raise CallError(Reason.BAD_REPLY, f"the reply passed {MAX_STREAM_BYTES} bytes")
-        for data in parser.feed(chunk):
-            if data == b"[DONE]":
-                return
-            yield data
-    raise httpx.ReadError("the stream ended before the reply did")
+        text, outputs = "", builder.outputs
+        try:
+            for data in parser.feed(chunk):
+                if data == b"[DONE]":
+                    return
+                text += _add(builder, data)
+        finally:  # the text before an end or an error is shown too
+            if text:
+                yield text
+        if builder.outputs > outputs:
+            timer.heard_output(is_finished=bool(builder.finish_reason))
+    raise ConnectionError("the stream ended before the reply did")
 
 
 def _add(builder: ReplyBuilder, data: bytes) -> str:

@@ -1,36 +1,56 @@
-"""HTTP connections to one server, at a cost that does not grow with their number.
+"""HTTP connections to one server.
 
-An httpx pool scans all of its connections for each of its requests, at each change: with hundreds
-of streams that takes seconds. So each connection here has a client to itself.
+aiohttp parses in C, and its pool's cost does not grow with the number of connections. httpx takes
+several times as long for each piece of a stream, and scans its whole pool for each request.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import os
+import urllib.request
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+import aiohttp
 import httpx
+from aiohttp.http import HttpProcessingError
+from yarl import URL
 
 from agent_service.model.sending import WithdrawableBody
 from workcell.errors import ConfigurationError
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 CONNECT_SECONDS = 4
+# With the look-up of the name, and a proxy's tunnel.
+WHOLE_CONNECT_SECONDS = 3 * CONNECT_SECONDS
 # A connection can be used again once its body has ended. After [DONE], that may never happen.
 DRAIN_SECONDS = 0.05
-MAX_IDLE_CONNECTIONS = 100
-_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=30)
+IDLE_SECONDS = 30
+MAX_HEADER_BYTES = 64 * 1024
+
+
+class ConnectTimeoutError(ConnectionError):
+    pass
 
 
 @dataclass(frozen=True)
 class Response:
     status_code: int
-    headers: httpx.Headers
-    chunks: AsyncIterator[bytes]
+    headers: Mapping[str, str]
+    _body: aiohttp.StreamReader
+
+    async def next_bytes(self) -> bytes:
+        """All that has come since the last call, or nothing at the end."""
+        try:
+            return await self._body.readany()
+        # It is a RuntimeError if the connection went just as a chunk had ended.
+        except (aiohttp.ClientError, HttpProcessingError, RuntimeError):
+            raise ConnectionError("the reply broke off") from None
 
     async def read(self, limit: int) -> bytes:
         body = bytearray()
-        while len(body) < limit and (chunk := await anext(self.chunks, b"")):
+        while len(body) < limit and (chunk := await self.next_bytes()):
             body += chunk
         return bytes(body[:limit])
 
@@ -38,14 +58,14 @@ class Response:
 class Connections:
     def __init__(self, base_url: str, api_key: str) -> None:
         self._base_url = base_url
-        self._headers = {"Content-Type": "application/json"}
+        # Not the session's default headers, which aiohttp would also send to a proxy.
+        self._headers = {"Content-Type": "application/json", "User-Agent": "workcell"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-        self._may_use_proxy = httpx.URL(base_url).host not in LOOPBACK_HOSTS
         try:
+            self._proxy = _proxy_for(URL(base_url))
             self.tls = httpx.create_ssl_context()
-            self._idle = [self._new_client()]
-        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+        except (ValueError, OSError) as error:
             raise ConfigurationError(
                 f"Can't set up HTTP: {error} Check SSL_CERT_FILE and the *_PROXY variables."
             ) from None
@@ -54,34 +74,90 @@ class Connections:
     async def request(
         self, method: str, path: str, body: bytes | WithdrawableBody | None = None
     ) -> AsyncIterator[Response]:
-        """Only connecting is timed here: the caller bounds the rest."""
-        client = self._idle.pop() if self._idle else self._new_client()
-        url, headers, ended = self._base_url + path, {}, False
-        if isinstance(body, WithdrawableBody):  # or httpx would send chunks, which some refuse
-            headers["Content-Length"] = str(len(body.content))
-        try:
-            async with client.stream(method, url, content=body, headers=headers) as response:
-                chunks = response.aiter_bytes()
-                yield Response(response.status_code, response.headers, chunks)
-                with contextlib.suppress(TimeoutError, httpx.HTTPError):
+        """Only connecting is timed here: the caller bounds the rest. It fails with `OSError`."""
+        async with await self._send(method, path, body) as reply:
+            response = Response(reply.status, reply.headers, reply.content)
+            yield response
+            if not reply.content.is_eof():
+                with contextlib.suppress(OSError):
                     async with asyncio.timeout(DRAIN_SECONDS):
-                        ended = await anext(chunks, None) is None
-        finally:
-            # After a read was cancelled, httpx may hold the client's one connection for ever.
-            if ended and len(self._idle) < MAX_IDLE_CONNECTIONS:
-                self._idle.append(client)
-            else:
-                await client.aclose()
+                        await response.next_bytes()
 
     async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        await self._session.close()
 
-    def _new_client(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(
-            headers=self._headers,
-            verify=self.tls,
-            trust_env=self._may_use_proxy,
-            limits=_ONE_CONNECTION,
-            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+    async def _send(
+        self, method: str, path: str, body: bytes | WithdrawableBody | None
+    ) -> aiohttp.ClientResponse:
+        headers = self._headers
+        if isinstance(body, bytes):  # aiohttp warns of a large body that is plain bytes
+            body = WithdrawableBody(body, None)
+        if body:  # or it would be sent in chunks, which some refuse
+            headers = headers | {"Content-Length": str(len(body.content))}
+        try:
+            return await self._session.request(
+                method,
+                self._base_url + path,
+                data=body,
+                headers=headers,
+                proxy=self._proxy,
+                allow_redirects=False,
+            )
+        except aiohttp.ClientError as error:
+            raise (body and body.withdrawal) or _failure(error) from None
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """Made at its first use, since it needs a running loop."""
+        return aiohttp.ClientSession(
+            # Callers bound the number of requests, and so that of the idle connections.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=self.tls),
+            timeout=aiohttp.ClientTimeout(
+                connect=WHOLE_CONNECT_SECONDS, sock_connect=CONNECT_SECONDS
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            max_field_size=MAX_HEADER_BYTES,
         )
+
+
+def _proxy_for(url: URL) -> URL | None:
+    """aiohttp's `trust_env` would ask a thread at each request, and send what .netrc holds."""
+    proxies = urllib.request.getproxies()
+    address = proxies.get(url.scheme) or proxies.get("all")
+    exempt = [each.strip() for each in proxies.get("no", "").split(",")]
+    if not address or url.host in LOOPBACK_HOSTS or any(_covers(each, url) for each in exempt):
+        return None
+    try:
+        proxy = URL(address if "://" in address else f"http://{address}")
+    except ValueError:  # whose text may quote the password
+        proxy = URL()
+    if proxy.scheme not in ("http", "https") or not proxy.host:
+        raise ValueError("a proxy's address must be an http or https URL.")
+    return proxy
+
+
+def _covers(entry: str, url: URL) -> bool:
+    """Whether an entry of NO_PROXY does. A name covers the names below it, and may have a port."""
+    name = entry.lower().removeprefix(f"{url.scheme}://").lstrip(".")
+    forms = (url.raw_host, url.host_subcomponent, f"{url.host_subcomponent}:{url.port}")
+    return name == "*" or any(f".{form}".endswith(f".{name}") for form in forms if name)
+
+
+def _failure(error: aiohttp.ClientError) -> ConnectionError:
+    """aiohttp's own errors can quote the request's headers and the proxy's password."""
+    match error:
+        case aiohttp.ConnectionTimeoutError():
+            return ConnectTimeoutError("connecting timed out")
+        case aiohttp.ClientConnectorCertificateError():
+            return ConnectionError(str(error.certificate_error))
+        case aiohttp.ClientConnectorError(os_error=ConnectionError(errno=int(number))):
+            return ConnectionError(os.strerror(number))
+        case aiohttp.ClientConnectorError():
+            return ConnectionError(str(error.os_error) or "the server hung up")
+        case aiohttp.ClientHttpProxyError():
+            return ConnectionError(f"the proxy answered {error.status} {error.message}")
+        case aiohttp.ClientResponseError():
+            return ConnectionError("the reply was not valid HTTP")
+        case aiohttp.ServerDisconnectedError():
+            return ConnectionError("the server hung up without a reply")
+    return ConnectionError(str(error))

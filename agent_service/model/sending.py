@@ -15,9 +15,15 @@ class WithdrawableBody:
 
     content: bytes
     before_send: BeforeSend | None
+    withdrawal: Exception | None = None
+    """What `before_send` raised, which an HTTP client reports as a failure of its own."""
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         yield self.content[:-1]
         if self.before_send:
-            await self.before_send()
+            try:
+                await self.before_send()
+            except Exception as error:
+                self.withdrawal = error
+                raise
         yield self.content[-1:]

@@ -54,7 +54,11 @@ class VercelModel(ChatModel):
         )
         model = ai.Model(id=request.model, provider=provider)
         try:
-            async with client, ai.stream(model, messages, tools=tools, params=params) as events:
+            async with (
+                timer,
+                client,
+                ai.stream(model, messages, tools=tools, params=params) as events,
+            ):
                 while event := await timer.wait(anext(events, None)):
                     outputs = builder.outputs
                     if text := builder.add(_chunk(event)):

@@ -7,8 +7,6 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
-import httpx
-
 from agent_service.model.endpoint import Endpoint
 from agent_service.settings import AgentSettings
 from workcell._client.client import Client
@@ -77,7 +75,7 @@ async def _model() -> str:
                 endpoint.connections.request("GET", path) as response,
             ):
                 status = response.status_code
-        except (httpx.HTTPError, OSError) as error:
+        except OSError as error:
             raise ConfigurationError(
                 f"Can't reach {url} ({str(error) or 'timed out'}). Check WORKCELL_MODEL_BASE_URL."
             ) from None

@@ -6,8 +6,8 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any
+from urllib.parse import urlencode
 
-import httpx
 from pydantic import Field
 
 from agent_service.journal.metadata import Json
@@ -68,8 +68,8 @@ async def web_search(
             found = {result["url"]: result for result in await search(context, query)}
     except TimeoutError:
         raise ToolError(f"The search gave no answer within {SEARCH_SECONDS} s.") from None
-    except httpx.HTTPError as error:
-        raise ToolError(f"The search service can't be reached: {error!r}") from None
+    except OSError as error:
+        raise ToolError(f"The search service can't be reached: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ToolError("The search service's reply is not a list of results.") from None
     entries = [
@@ -84,7 +84,7 @@ def _line(text: Any) -> str:
 
 
 async def _ask_searxng(connections: Connections, context: ToolContext, query: str) -> list[Json]:
-    path = f"/search?{httpx.QueryParams(q=query, format='json')}"
+    path = f"/search?{urlencode({'q': query, 'format': 'json'})}"
     async with connections.request("GET", path) as response:
         body = await response.read(MAX_BODY_BYTES)
     if response.status_code != 200:
