@@ -7,4 +7,5 @@ from workcell._server.offloading import offload
 
 
 async def task_masker(store: Store, service_masker: Masker, task_id: str) -> Masker:
-    return await offload(service_masker.including, secrets_of(await store.tasks.request(task_id)))
+    secrets = secrets_of(await store.tasks.request(task_id))
+    return await offload(service_masker.including, secrets) if secrets else service_masker

@@ -12,6 +12,7 @@ from agent_service.api.admission import Admission
 from agent_service.api.task_masker import task_masker
 from agent_service.api.validation import MAX_TEXT_BYTES, check_labels
 from agent_service.dispatch.protocol import Dispatcher
+from agent_service.journal.conversation import turn_sequence
 from agent_service.journal.hub import inbox_topic
 from agent_service.journal.inbox import MESSAGE_PREFIX, answer_key
 from agent_service.journal.sanitizing import clip, mask
@@ -122,7 +123,8 @@ class TasksApi:
         require(given, "Give one of approve, deny, output and error.")
         at_most("The answer", request.SerializeToString(), MAX_TOOL_OUTPUT_BYTES, "bytes")
         kind = pb.INPUT_KIND_APPROVAL if given in ("approve", "deny") else pb.INPUT_KIND_CLIENT_TOOL
-        asked = await self._store.events.of_kinds(request.task_id, ["input_needed"])
+        turn = turn_sequence(request.call_id)
+        asked = await self._store.events.of_kinds(request.task_id, ["input_needed"], after=turn)
         kinds = {e.input_needed.kind for e in asked if e.input_needed.call_id == request.call_id}
         if not kinds:
             raise NotFoundError(
@@ -205,7 +207,7 @@ class TasksApi:
         return await task_masker(self._store, self._services.masker, task_id)
 
     async def _check_unused(self, task_id: str, request_id: str, own_key: str) -> None:
-        messages = await self._store.inboxes.read(task_id) if request_id else []
+        messages = await self._store.inboxes.mentioning(task_id, request_id) if request_id else []
         if any(each.key != own_key and _request_id(each) == request_id for each in messages):
             raise AlreadyExistsError(
                 "REQUEST_ID_REUSED",

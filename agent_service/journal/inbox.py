@@ -24,11 +24,13 @@ def answer_key(call_id: str, kind: int) -> str:
 
 
 class Inbox:
-    def __init__(self, inboxes: Inboxes, journal: Journal, answer_seconds: float) -> None:
+    def __init__(
+        self, inboxes: Inboxes, journal: Journal, messages: dict[str, bytes], answer_seconds: float
+    ) -> None:
         self._inboxes = inboxes
         self._journal = journal
         self._answer_seconds = answer_seconds
-        self.messages: dict[str, bytes] = {}
+        self.messages = messages
         self._news = asyncio.Condition()
 
     def of_branch(self, journal: Journal) -> Self:

@@ -43,7 +43,9 @@ class _Moment(NamedTuple):
 
 
 def stored(event: pb.Event, metadata: EventMetadata) -> StoredEvent:
-    return StoredEvent(event, metadata.model_dump_json(exclude_defaults=True).encode())
+    row = StoredEvent(event, metadata.model_dump_json(exclude_defaults=True).encode())
+    metadata.stored_bytes = row.size
+    return row
 
 
 async def load_state(store: Store, task_id: str) -> State:

@@ -5,7 +5,7 @@ This is a stored format. Fields may be added, with a default; none may change it
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from agent_service.journal.test_report import TestReport
 from agent_service.model.protocol import ToolSpec
@@ -263,3 +263,5 @@ class EventMetadata(BaseModel):
     rebase: Rebase | None = None
     planned_commit: PlannedCommit | None = None
     command: CommandSummary | None = None
+    stored_bytes: int = Field(default=0, exclude=True)
+    """The size of the event with its metadata. It is noted as they are written or read."""

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import NamedTuple
 
 from google.protobuf.json_format import ParseDict
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from agent_service.journal.branches import count_event, new_branch
 from agent_service.journal.conversation import CallState, Conversation
@@ -25,7 +26,7 @@ from agent_service.journal.spending import Spending, usage_from_proto
 from agent_service.journal.trials import Runs, Trial
 from agent_service.model.protocol import AssistantMessage, LastEncoded, ToolMessage, UserMessage
 from agent_service.model.stored import decode
-from agent_service.store.events import Events
+from agent_service.store.events import PAGE_EVENTS, Events
 from agent_service.text import without_instruction_tags
 from workcell.agent import v1 as pb
 
@@ -41,17 +42,20 @@ REBUILT = (
 
 
 async def replay(
-    events: Events, task_id: str, kinds: Collection[str] = ()
+    events: Events, task_id: str, kinds: Collection[str] = (), after: int = 0
 ) -> AsyncGenerator[tuple[pb.Event, EventMetadata], None]:
-    after = 0
-    while page := await events.page(task_id, after, kinds=kinds):
+    while True:
+        page = await events.page(task_id, after, kinds=kinds)
         for stored in page:
             metadata = EventMetadata.model_validate_json(stored.metadata)
+            metadata.stored_bytes = stored.size
             if stored.event.sequence == 1 and not metadata.origin:
-                metadata.origin = InitialState.model_validate_json(
-                    await events.initial_state(task_id)
-                )
+                origin = await events.initial_state(task_id)
+                metadata.origin = InitialState.model_validate_json(origin)
+                metadata.stored_bytes += len(origin)
             yield stored.event, metadata
+        if len(page) < PAGE_EVENTS:
+            return
         after = page[-1].event.sequence
 
 
@@ -70,6 +74,9 @@ class State:
     def __init__(self, initial: InitialState) -> None:
         self.initial = initial
         self.sequence = 0
+        self.time = Timestamp()
+        """Of the last event."""
+        self.stored_bytes = 0
         self.elapsed = 0.0
         self.keys: set[str] = set()
         self.spending = Spending()
@@ -145,6 +152,7 @@ class State:
         return self._disputed_trial or f"round-{self.main.answered_at}-{self.files_changed_at}"
 
     def apply(self, event: pb.Event, metadata: EventMetadata) -> None:
+        stored_bytes = self.stored_bytes + metadata.stored_bytes
         if event.HasField("branch_started"):
             self._start_branch(event, metadata)
         elif event.HasField("branch_chosen"):
@@ -155,6 +163,7 @@ class State:
         else:
             self._apply_own(event, metadata)
         self.sequence, self.elapsed = event.sequence, metadata.elapsed
+        self.time, self.stored_bytes = event.time, stored_bytes
 
     def _start_branch(self, event: pb.Event, metadata: EventMetadata) -> None:
         """The first takes over the task's sandbox."""

@@ -10,6 +10,7 @@ from agent_service.journal.hub import Hub
 from agent_service.journal.inbox import Inbox
 from agent_service.journal.journal import Journal
 from agent_service.journal.state import State
+from agent_service.journal.waiting import WaitingTasks
 from agent_service.memory.recall import Memory
 from agent_service.model.stack import Models
 from agent_service.prompts import Prompts
@@ -45,6 +46,7 @@ class Services:
     memory: Memory
     operator_rules: list[pb.PermissionRule]
     masker: Masker
+    waiting: WaitingTasks = field(default_factory=WaitingTasks)
 
 
 @dataclass

@@ -16,8 +16,9 @@ from agent_service.interruptions import (
 )
 from agent_service.journal.hub import Subscription, inbox_topic
 from agent_service.journal.inbox import Inbox
-from agent_service.journal.journal import Journal, load_state
+from agent_service.journal.journal import Journal
 from agent_service.journal.spending import max_seconds, over_budget
+from agent_service.journal.waiting import Loaded
 from agent_service.request_rules import has_setup, models_of, secrets_of
 from agent_service.runner import branches, completion
 from agent_service.runner.attempts import start_over
@@ -76,18 +77,22 @@ async def _claim_and_work(services: Services, task_id: str, dispatched_at: float
             message = f"The task can't be loaded. {cause_of(error)}"
             await abort(services, claim, "TASK_UNREADABLE", message)
             return None
+        expires = None
         with _span(run) as traced:
             try:
                 await _within_limits(run, arrivals)
             except Waiting as wait:
                 await services.store.tasks.mark_waiting(claim)
-                return wait.expires
+                expires = wait.expires
             except TaskFailedError as error:
                 mark_failed(traced, error)
                 await _fail(run, error)
             finally:
                 await run.close()
-    return None
+        if expires is not None:
+            await run.journal.flush()  # closing may have cancelled a save
+            services.waiting.keep(claim, Loaded(run.state, run.inbox.messages))
+        return expires
 
 
 async def _until_room(services: Services, task_id: str) -> None:
@@ -117,11 +122,10 @@ async def _load(services: Services, claim: TaskClaim) -> Run:
     store = services.store
     request = await store.tasks.request(claim.task_id)
     secrets = secrets_of(request)
-    state = await load_state(store, claim.task_id)
-    masker = await offload(services.masker.including, secrets)
+    state, messages = await services.waiting.load(store, claim)
+    masker = await offload(services.masker.including, secrets) if secrets else services.masker
     journal = Journal(store, services.hub, claim, state, masker, sealed=bool(secrets))
-    inbox = Inbox(store.inboxes, journal, services.settings.answer_timeout_seconds)
-    await inbox.refresh()
+    inbox = Inbox(store.inboxes, journal, messages, services.settings.answer_timeout_seconds)
     tools = services.catalog.for_tenant(claim.tenant).named(
         request, [spec.name for spec in state.initial.tools]
     )

@@ -147,6 +147,11 @@ class Database(ABC):
         """An insert that takes `on_conflict_do_nothing` and `on_conflict_do_update`."""
         return (sqlite if self._engine.name == "sqlite" else postgresql).insert(table)  # type: ignore[no-any-return]
 
+    def place_in(self, column: ColumnElement[bytes], part: bytes) -> ColumnElement[int]:
+        """Where these bytes first come in the column, counted from 1, or else 0."""
+        find = func.instr if self._engine.name == "sqlite" else func.pg_catalog.position
+        return find(column, part)
+
     async def migrate(self) -> None:
         try:
             await self.run_essential(_upgrade)

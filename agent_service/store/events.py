@@ -149,10 +149,12 @@ class Events:
             raise NotFoundError("TASK_NOT_FOUND", f"The start of the task {task_id} is gone.")
         return b"".join([piece async for piece in self._artifacts.read(row.tenant, row.origin_id)])
 
-    async def of_kinds(self, task_id: str, kinds: Collection[str]) -> list[pb.Event]:
+    async def of_kinds(
+        self, task_id: str, kinds: Collection[str], after: int = 0
+    ) -> list[pb.Event]:
         rows = await self._database.all(
             select(events.c.event)
-            .where(events.c.task_id == task_id, events.c.kind.in_(kinds))
+            .where(events.c.task_id == task_id, events.c.sequence > after, events.c.kind.in_(kinds))
             .order_by(events.c.sequence)
         )
         return [pb.Event.FromString(row.event) for row in rows]

@@ -58,7 +58,7 @@ class Inboxes:
                 raise FailedPreconditionError(
                     "TASK_FINISHED", "The task has finished. Go on from it with continue_task_id."
                 )
-            position = connection.scalar(select(func.count()).where(own)) or 0
+            position = connection.scalar(select(func.max(inbox.c.position) + 1).where(own)) or 0
             if refusable and position >= MAX_MESSAGES and message.key != CANCEL_KEY:
                 raise ResourceExhaustedError(
                     "INBOX_FULL", f"A task takes {MAX_MESSAGES:,} messages and answers at most."
@@ -75,6 +75,17 @@ class Inboxes:
     async def is_cancelled(self, task_id: str) -> bool:
         own = inbox.c.task_id == task_id
         return bool(await self._database.count(inbox, own, inbox.c.key == CANCEL_KEY))
+
+    async def mentioning(self, task_id: str, text: str) -> list[InboxMessage]:
+        """Those whose key ends with the text, or whose body holds it."""
+        place = self._database.place_in(inbox.c.body, text.encode())
+        rows = await self._database.all(
+            select(inbox.c.key, inbox.c.body).where(
+                inbox.c.task_id == task_id,
+                inbox.c.key.endswith(text, autoescape=True) | (place > 0),
+            )
+        )
+        return [InboxMessage(row.key, row.body) for row in rows]
 
     async def read(self, task_id: str, start: int = 0) -> list[InboxMessage]:
         rows = await self._database.all(_FROM_POSITION, {"task": task_id, "start": start})

@@ -105,6 +105,15 @@ async def test_one_request_id_makes_one_task(store):
     assert made.count(True) == 1
 
 
+async def test_an_inbox_is_searched_by_key_and_by_any_bytes_of_a_body(store):
+    task_id = (await claimed(store)).task_id
+    wanted = [InboxMessage("a/é%", b"text"), InboxMessage("b", b"\0\xff" + "é%.".encode())]
+    for message in [*wanted, InboxMessage("a/éx", "é".encode()), InboxMessage("cancel")]:
+        await store.inboxes.post(task_id, message)
+
+    assert set(await store.inboxes.mentioning(task_id, "é%")) == set(wanted)
+
+
 async def test_a_repeated_message_is_in_the_inbox_once(store):
     task_id = (await claimed(store)).task_id
     messages = [InboxMessage(f"key-{n % ROUNDS}", b"%d" % n) for n in range(2 * ROUNDS)]
