@@ -34,6 +34,10 @@ def turn_sequence(call_id: str) -> int:
     return int(found[1]) if found else 0
 
 
+def call_id(turn_sequence: int, number: int) -> str:
+    return f"call_{turn_sequence}_{number}"
+
+
 @dataclass
 class CallState:
     """A tool call of the latest turn, and how far it has come."""
@@ -113,7 +117,7 @@ class Conversation:
     def take_turn(self, message: AssistantMessage, usage: Usage, step: int, sequence: int) -> None:
         self.messages.append(message)
         self.calls = [
-            CallState(f"call_{sequence}_{index}", request, step)
+            CallState(call_id(sequence, index), request, step)
             for index, request in enumerate(message.calls, 1)
         ]
         self.answer = None if self.calls else message.text

@@ -11,6 +11,7 @@ from google.protobuf.json_format import MessageToJson
 
 from agent_service.interruptions import StoreUnavailableError
 from agent_service.journal.branches import has_ended
+from agent_service.journal.conversation import call_id
 from agent_service.journal.hub import Hub
 from agent_service.journal.live import LiveStream
 from agent_service.journal.metadata import FROM_CALLER, EventMetadata
@@ -91,11 +92,19 @@ class Journal:
         return view
 
     async def append(
-        self, event: pb.Event, metadata: EventMetadata | None = None, ending: Ending | None = None
+        self,
+        event: pb.Event,
+        metadata: EventMetadata | None = None,
+        ending: Ending | None = None,
+        *,
+        first_call: pb.Event | None = None,
     ) -> None:
-        """Stores the event, then folds it, then shows it."""
+        """Stores the event, then folds it, then shows it.
+
+        A model turn may bring the announcement of its `first_call`, which shares its commit.
+        """
         # A commit can't be called back, so a cancelled caller must not leave the fold behind it.
-        await asyncio.shield(self._append(event, metadata or EventMetadata(), ending))
+        await asyncio.shield(self._append(event, metadata or EventMetadata(), ending, first_call))
         if not self.state.finished:
             await self.confirm()
 
@@ -123,29 +132,43 @@ class Journal:
             pass
 
     async def _append(
-        self, event: pb.Event, metadata: EventMetadata, ending: Ending | None
+        self,
+        event: pb.Event,
+        metadata: EventMetadata,
+        ending: Ending | None,
+        first_call: pb.Event | None,
     ) -> None:
         async with self._writing:
             if metadata.key and metadata.key in self.state.keys:
                 return
             assert not (self.branch and has_ended(self.state.branches[self.branch]))
-            self._stamp(event)
-            event.sequence = self._whole.sequence + 1
+            event.sequence, entries = self._whole.sequence + 1, [(event, metadata)]
             if event.HasField("model_turn"):  # numbered here, as sub-agents' turns end in any order
                 event.model_turn.step = self.state.spending.steps + 1
-            metadata.elapsed = time.monotonic() - self._clock_zero
-            await mask(event, self.masker)
-            if event.ByteSize() > MAX_REPLY_BYTES:
-                whole = await asyncio.to_thread(MessageToJson, event, indent=None)
-                artifact_id = await self.store_artifact(whole.encode())
-                await asyncio.to_thread(clip_event, event)
-                event.clipped_artifact_id = artifact_id
+            if first_call:
+                first_call.sequence = event.sequence + 1
+                first_call.tool_call.call_id = call_id(event.sequence, 1)
+                first_call.tool_call.step = event.model_turn.step
+                entries.append((first_call, EventMetadata()))
+            row, *later = [await self._prepare(*entry) for entry in entries]
             now = _Moment.now()
-            await self._store.events.append(self.claim, stored(event, metadata), ending)
+            await self._store.events.append(self.claim, row, ending, later)
             self._confirmed_at = now
-            self._whole.apply(event, metadata)
-            self._hub.publish(event, after=event.sequence - 1)
-            observe(event, metadata.elapsed)
+            for each, its_metadata in entries:
+                self._whole.apply(each, its_metadata)
+                self._hub.publish(each, after=each.sequence - 1)
+                observe(each, its_metadata.elapsed)
+
+    async def _prepare(self, event: pb.Event, metadata: EventMetadata) -> StoredEvent:
+        self._stamp(event)
+        metadata.elapsed = time.monotonic() - self._clock_zero
+        await mask(event, self.masker)
+        if event.ByteSize() > MAX_REPLY_BYTES:
+            whole = await asyncio.to_thread(MessageToJson, event, indent=None)
+            artifact_id = await self.store_artifact(whole.encode())
+            await asyncio.to_thread(clip_event, event)
+            event.clipped_artifact_id = artifact_id
+        return stored(event, metadata)
 
     async def add_message(self, agent: str, text: str, metadata: EventMetadata) -> None:
         """Adds a user's message to an agent's conversation."""

@@ -29,6 +29,7 @@ from agent_service.model.protocol import (
 from agent_service.model.stored import encode
 from agent_service.model.tokens import estimate_request
 from agent_service.proto_values import duration
+from agent_service.runner.announcements import ready_announcement
 from agent_service.runner.run import Run
 from agent_service.schemas import parse_json_answer
 from agent_service.text import valid_text
@@ -177,9 +178,11 @@ async def _record_turn(run: Run, conversation: Conversation, reply: Reply) -> No
     prose_tools = [name for name, tool in run.tools.items() if tool.takes_prose]
     message = masked(reply.message, run.journal.masker, prose_tools)
     turn = pb.ModelTurn(model=message.model, text=message.text, usage=usage_to_proto(reply.usage))
+    first_call = ready_announcement(run, conversation, message.calls[0]) if message.calls else None
     await run.journal.append(
         pb.Event(model_turn=turn, parent_call_id=conversation.id),
         EventMetadata(message=encode(message), truncated=reply.truncated),
+        first_call=first_call,
     )
 
 

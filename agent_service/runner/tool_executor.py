@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 
 from agent_service.interruptions import Interruption, Waiting
@@ -15,6 +14,7 @@ from agent_service.journal.spending import usage_to_proto
 from agent_service.model.protocol import ToolMessage, Usage
 from agent_service.model.stored import encode
 from agent_service.proto_values import duration
+from agent_service.runner.announcements import announce
 from agent_service.runner.run import Run
 from agent_service.telemetry.spans import tool_span
 from agent_service.text import MAX_OUTPUT_CHARS, head_and_tail, valid_text
@@ -22,13 +22,11 @@ from agent_service.tools.context import Delegate, ToolContext
 from agent_service.tools.tool import Effect, Output, Tool, ToolError
 from agent_service.verification.protection import refusal_of, revert_protected
 from workcell._server.logs import log
-from workcell._server.offloading import offload, offload_if_long
+from workcell._server.offloading import offload_if_long
 from workcell.agent import v1 as pb
 from workcell.errors import WorkcellError
 
 MAX_PARALLEL_CALLS = 8
-# With no rules to match, judging a call of this size takes less than handing it to a thread.
-INLINE_DECISION_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class ToolExecutor:
     async def _run_call(self, call: CallState) -> None:
         run, conversation, tool = self.run, self.conversation, self._tool_of(call)
         if not call.announced:
-            await self._announce(call, tool)
+            await announce(run, conversation, call)
         context = ToolContext(
             call, conversation, run.workspace, run.inbox, run.policy, self.delegate
         )
@@ -100,25 +98,6 @@ class ToolExecutor:
         seconds = time.monotonic() - started
         outcome = Outcome(output, error, context.changed_paths, seconds, context.spent)
         await record_result(run.journal, conversation, call, outcome)
-
-    async def _announce(self, call: CallState, tool: Tool | None) -> None:
-        policy, given = self.run.policy, call.input
-        decide = partial(policy.decide, self.conversation, tool, call.request.arguments)
-        is_quick = not policy.has_rules and given.ByteSize() <= INLINE_DECISION_BYTES
-        decision = decide() if is_quick else await offload(decide)
-        announcement = pb.ToolCall(
-            call_id=call.id,
-            name=call.request.name,
-            input=given,
-            step=call.step,
-            decision=decision.action,
-            decided_by=decision.reason,
-        )
-        event = pb.Event(tool_call=announcement, parent_call_id=self.conversation.id)
-        # After the announcement, this call's changes could pass for an earlier call's.
-        if tool and tool.effect is Effect.CHANGES_SANDBOX:
-            await self.run.workspace.save_if_possible()
-        await self.run.journal.append(event)
 
     async def _guard_and_run(
         self, context: ToolContext, call: CallState, tool: Tool | None

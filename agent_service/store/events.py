@@ -1,7 +1,7 @@
 """The journal's rows."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,9 +103,17 @@ class Events:
         self._usage = usage
         self._outbox = outbox
 
-    async def append(self, claim: TaskClaim, stored: StoredEvent, ending: Ending | None) -> None:
-        event, size = stored.event, stored.size
-        changes: dict[str, Any] = {"last_sequence": event.sequence}
+    async def append(
+        self,
+        claim: TaskClaim,
+        stored: StoredEvent,
+        ending: Ending | None,
+        later: Sequence[StoredEvent] = (),
+    ) -> None:
+        """The `later` events share the commit. They have no usage, and change no status."""
+        event, rows = stored.event, [stored, *later]
+        size = sum(row.size for row in rows)
+        changes: dict[str, Any] = {"last_sequence": rows[-1].event.sequence}
         status = _STATUS_AFTER.get(event.WhichOneof("kind") or "")
         if status and not event.input_needed.branch:  # the other branches keep the task's slot
             changes["status"] = status
@@ -116,8 +124,9 @@ class Events:
             if size > LARGE_WRITE_BYTES:
                 self._database.require_room(connection, Priority.JOURNAL, size)
             claim.guard(connection, **changes)
-            insert_event(connection, stored)
-            self._outbox.add(connection, claim.tenant, event)
+            for row in rows:
+                insert_event(connection, row)
+                self._outbox.add(connection, claim.tenant, row.event)
             self._usage.record(connection, claim.tenant, event)
             if ending:  # after the usage, since it may charge the account
                 ending.commit(connection, claim.task_id)

@@ -32,6 +32,7 @@ _DESTRUCTIVE = re.compile(
 )
 MAX_PATTERN_CHARS = 500
 MAX_LIBRARY_DEPTH = 32
+QUICK_COMMAND_CHARS = 512
 
 _ACTIONS = (pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY)
 _TOOL_GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]*")
@@ -54,10 +55,6 @@ class Policy:
     operator_rules: list[pb.PermissionRule]
     state: State
 
-    @property
-    def has_rules(self) -> bool:
-        return bool(self.request.permission_rules or self.operator_rules)
-
     def is_read_only(self, conversation: Conversation) -> bool:
         mode, sub_agent = self.request.permission_mode, conversation.sub_agent
         return (
@@ -71,6 +68,11 @@ class Policy:
     def _needs_approved_plan(self) -> bool:
         mode = self.request.permission_mode
         return mode == pb.PERMISSION_MODE_PLAN and not self.state.plan_approved
+
+    def is_quick(self, tool: Tool | None, arguments: Json) -> bool:
+        """Whether `decide` takes less time than handing it to a thread would."""
+        is_long = tool and tool.commands and len(str(arguments)) > QUICK_COMMAND_CHARS
+        return not (is_long or self.request.permission_rules or self.operator_rules)
 
     def decide(self, conversation: Conversation, tool: Tool | None, arguments: Json) -> Decision:
         """The strictest of the mode's, the request's and the operator's decisions."""

@@ -2,6 +2,9 @@
 
 import asyncio
 
+import pytest
+import sqlalchemy as sa
+
 from agent_service.journal.inbox import MESSAGE_PREFIX, answer_key
 from agent_service.journal.repetition import STOP_AT_REPEATS, WARN_AT_REPEATS
 from agent_service.journal.state import REBUILT
@@ -41,6 +44,20 @@ async def test_a_calls_result_goes_back_to_the_model(runner, model):
     ]
     assert model.histories[1][-1].text == "hello"
     assert (result.steps, result.usage.prompt_tokens) == (2, 200)
+
+
+@pytest.mark.parametrize(("command", "together"), [("echo 1", True), ("echo " + "x" * 600, False)])
+async def test_a_turn_shares_its_commit_with_a_call_that_is_quick_to_judge(
+    runner, store, command, together
+):
+    lengths, counting = set(), sa.text("SELECT count(*) FROM events")
+    sa.event.listen(store.database._engine, "commit", lambda c: lengths.add(c.scalar(counting)))
+    result = await runner.run(bash(command), DONE)
+
+    _, turn, announced, *_ = await runner.events()
+    assert (turn.sequence not in lengths) == together and announced.sequence in lengths
+    assert (announced.tool_call.call_id, announced.tool_call.step) == ("call_2_1", 1)
+    assert [entry.output for entry in result.trace] == [command.removeprefix("echo ")]
 
 
 async def test_a_bad_call_is_a_result_and_no_failure(runner):
