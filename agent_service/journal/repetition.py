@@ -3,6 +3,7 @@
 import re
 from collections import Counter, deque
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from agent_service.model.protocol import ToolCall
@@ -36,26 +37,51 @@ def _total_time(output: str) -> float:
     return sum(float("".join(found)) for found in _TIMING.findall(output))
 
 
+class _Turn:
+    """Its results are costly to compare, which only a turn with the same calls makes necessary."""
+
+    def __init__(self, calls: Sequence[ToolCall], results: Sequence[str]) -> None:
+        self._calls = hash(repr([(call.name, call.arguments) for call in calls]))
+        self._results = results
+
+    @cached_property
+    def _outcome(self) -> int:
+        return hash(tuple(map(without_noise, self._results)))
+
+    def __hash__(self) -> int:
+        return self._calls
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Turn) or self._calls != other._calls:
+            return False
+        return self._outcome == other._outcome
+
+
+_Mark = _Turn | int
+"""What may be repeated: a turn, or the hash of a failure."""
+
+
 class Repetition:
     def __init__(self) -> None:
-        self._turns: deque[int] = deque(maxlen=WINDOW_TURNS)
-        self._repeats: Counter[int] = Counter()
-        self._failures: deque[dict[int, float]] = deque(maxlen=WINDOW_TURNS)
-        self._latest: dict[int, int] = {}
-        self._warned: set[int] = set()
+        self._turns: deque[_Turn] = deque(maxlen=WINDOW_TURNS)
+        self._repeats: Counter[_Turn] = Counter()
+        self._failures: deque[dict[_Mark, float]] = deque(maxlen=WINDOW_TURNS)
+        self._latest: dict[_Mark, int] = {}
+        self._warned: set[_Mark] = set()
 
     def observe(
         self, calls: Sequence[ToolCall], results: Sequence[str], failures: Sequence[str]
     ) -> None:
         """Counts turns with the same calls and results, and turns with a failure in common."""
-        asked = [(call.name, call.arguments) for call in calls]
-        turn = hash((repr(asked), *map(without_noise, results)))
+        turn = _Turn(calls, results)
         if turn not in self._turns:
             # Running the same tests after each new edit is progress, not repetition.
             self._repeats.clear()
         self._turns.append(turn)
         self._repeats[turn] += 1
-        failed = {hash(without_noise(each)): _total_time(each) for each in failures if each}
+        failed: dict[_Mark, float] = {
+            hash(without_noise(each)): _total_time(each) for each in failures if each
+        }
         self._failures.append(failed)
         self._latest = {mark: sum(mark in each for each in self._failures) for mark in failed}
         self._latest[turn] = self._repeats[turn]
@@ -73,7 +99,7 @@ class Repetition:
     def warned(self) -> None:
         self._warned |= self._latest.keys()
 
-    def _is_ever_faster(self, mark: int) -> bool:
+    def _is_ever_faster(self, mark: _Mark) -> bool:
         """A test of speed fails in the same words each time, and its timing is no noise."""
         times = [failed[mark] for failed in self._failures if mark in failed]
         return len(times) > 1 and all(later < earlier for earlier, later in pairwise(times))
