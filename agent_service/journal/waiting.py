@@ -10,8 +10,8 @@ from agent_service.journal.state import State, replay
 from agent_service.store import Store
 from agent_service.store.claims import TaskClaim
 
-MAX_KEPT_BYTES = 32 * 1024 * 1024
-"""Of journals and inboxes as they are stored."""
+MAX_KEPT_BYTES = 16 * 1024 * 1024
+"""Of journals and inboxes as they are stored. In memory they take up to six times as much."""
 MAX_KEPT_SECONDS = 300
 
 
