@@ -12,7 +12,7 @@ from workcell.agent import v1 as pb
 
 async def announce(run: Run, conversation: Conversation, call: CallState) -> None:
     tool, arguments = run.offered_to(conversation).get(call.request.name), call.request.arguments
-    if run.policy.is_quick(tool, arguments):
+    if run.policy.is_quick(conversation, tool, arguments):
         decision = run.policy.decide(conversation, tool, arguments)
     else:
         decision = await offload(run.policy.decide, conversation, tool, arguments)
@@ -27,7 +27,7 @@ def ready_announcement(run: Run, conversation: Conversation, call: ToolCall) -> 
     """For a turn's first call, unless the turn, which has been paid for, would have to wait."""
     tool = run.offered_to(conversation).get(call.name)
     awaits_save = _needs_saved_changes(tool) and run.state.unsaved
-    if awaits_save or not run.policy.is_quick(tool, call.arguments):
+    if awaits_save or not run.policy.is_quick(conversation, tool, call.arguments):
         return None
     return _event(conversation, call, run.policy.decide(conversation, tool, call.arguments))
 

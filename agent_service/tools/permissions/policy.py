@@ -69,8 +69,10 @@ class Policy:
         mode = self.request.permission_mode
         return mode == pb.PERMISSION_MODE_PLAN and not self.state.plan_approved
 
-    def is_quick(self, tool: Tool | None, arguments: Json) -> bool:
+    def is_quick(self, conversation: Conversation, tool: Tool | None, arguments: Json) -> bool:
         """Whether `decide` takes less time than handing it to a thread would."""
+        if tool and tool.read_only_check and self.is_read_only(conversation):
+            return False  # getopt looks on the disk for translations of its errors
         is_long = tool and tool.commands and len(str(arguments)) > QUICK_COMMAND_CHARS
         return not (is_long or self.request.permission_rules or self.operator_rules)
 
