@@ -177,3 +177,22 @@ async def test_cancelling_stops_the_model_stream(stack):
 
     assert (await task.finish()).result.status == pb.TASK_STATUS_CANCELLED
     assert task.of("model_turn") == []
+
+
+async def test_a_request_id_serves_one_message_or_answer(stack):
+    turns = [call("look_up", n=1), call("look_up", n=2), DONE]
+    task = stack.start(turns, client_tools=[pb.ClientTool(name="look_up")])
+    first = await task.until("input_needed")
+    await stack.rpc("SendMessage", task_id=task.id, request_id="said", text="About: answered")
+    await task.answer(first, request_id="answered", output="About: free")
+    second = await task.until("input_needed")
+
+    for reused in (
+        stack.rpc("SendMessage", task_id=task.id, request_id="answered", text="More."),
+        task.answer(second, request_id="answered", output="Found."),
+        task.answer(second, request_id="said", output="Found."),
+    ):
+        assert (await refusal(reused)).reason == "REQUEST_ID_REUSED"
+    await task.answer(first, request_id="answered", output="About: free")
+    await task.answer(second, request_id="free", output="Found.")
+    (await task.finish()).assert_succeeded()
