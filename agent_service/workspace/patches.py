@@ -154,9 +154,9 @@ async def publish(journal: Journal, files: Files) -> pb.Patch:
     diff = b"".join([piece async for piece in read_patch(journal, files)])
     if diff:
         patch.artifact_id = await journal.store_artifact(diff)
-        # Masking would break the patch, so one that holds a secret is only in its artifact.
-        if not await offload(shows_secret, diff, journal.masker):
-            patch.diff = diff
+    # Masking would break the patch, so one that holds a secret is only in its artifact.
+    if not (diff and await offload(shows_secret, diff, journal.masker)):
+        patch.diff = diff
     return patch
 
 
