@@ -6,7 +6,7 @@ It only saves them a wait: the store has the truth, and both go back to it at in
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from workcell.agent import v1 as pb
@@ -24,6 +24,13 @@ class Subscription:
         self._bytes = 0
         self._woken = asyncio.Event()
         self._store_has_news = False
+        self._poll_at = 0.0
+        # One timer for as long as events keep coming, and not one for each token.
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def close(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
 
     def push(self, event: pb.Event, after: int) -> None:
         size = event.ByteSize() + EVENT_OVERHEAD_BYTES
@@ -40,16 +47,25 @@ class Subscription:
     async def next(self) -> tuple[pb.Event, int] | None:
         """An event and the stored one that it follows, or None for "look in the store"."""
         if not self._events and not self._store_has_news:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._woken.wait()
-        self._woken.clear()
+            loop = asyncio.get_running_loop()
+            self._poll_at = loop.time() + POLL_SECONDS
+            self._alarm = self._alarm or loop.call_at(self._poll_at, self._ring, self._poll_at)
+            self._woken.clear()
+            await self._woken.wait()
         if not self._events:
             self._store_has_news = False
             return None
         event, after, size = self._events.popleft()
         self._bytes -= size
         return event, after
+
+    def _ring(self, set_for: float) -> None:
+        if self._poll_at > set_for:
+            loop = asyncio.get_running_loop()
+            self._alarm = loop.call_at(self._poll_at, self._ring, self._poll_at)
+        else:
+            self._alarm = None
+            self._woken.set()
 
 
 class Hub(Protocol):
@@ -79,6 +95,7 @@ class LocalHub:
         try:
             yield subscription
         finally:
+            subscription.close()
             self.subscriptions[topic].remove(subscription)
             if not self.subscriptions[topic]:
                 del self.subscriptions[topic]

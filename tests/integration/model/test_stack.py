@@ -12,6 +12,7 @@ from agent_service.model.protocol import (
     AssistantMessage,
     ContextOverflowError,
     Image,
+    TextDelta,
     ToolCall,
     ToolMessage,
     Usage,
@@ -298,3 +299,8 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ConfigurationError, match=f"{name} is not valid"):
         ModelSettings.load()
+
+
+async def test_text_that_comes_in_one_read_is_one_delta(server, models):
+    server.script("", [{"text": "word " * 20}])
+    assert (await ask(models)).events[:-1] == [TextDelta("word " * 20)]
