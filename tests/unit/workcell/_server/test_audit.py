@@ -41,7 +41,7 @@ def test_the_operator_may_move_the_file_away(tmp_path):
 
 
 def test_callers_with_no_token_cannot_flood_the_audit_log(tmp_path, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 5000.0, sleep=time.sleep)
+    clock = SimpleNamespace(monotonic=lambda: 5000.0, sleep=time.sleep, time=time.time)
     monkeypatch.setattr(audit, "time", clock)
     log = AuditLog(path := tmp_path / "audit.jsonl", Masker())
     for _ in range(audit.ANONYMOUS_BURST + 50):
