@@ -4,8 +4,7 @@ import asyncio
 import hmac
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -163,23 +162,27 @@ class RevocationWatch:
     """
 
     def __init__(self) -> None:
-        self._watcher: asyncio.Task[None] | None = None
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._refusal: errors.WorkcellError | None = None
         self._step: asyncio.Timeout | None = None
 
-    @asynccontextmanager
-    async def checking(self, check: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
-        self._watcher = asyncio.create_task(self._watch(check))
-        try:
-            yield
-        finally:
+    def start(self, check: Callable[[], Awaitable[object]]) -> None:
+        """Most calls end before the first check, and cost only a timer."""
+
+        def begin() -> None:
+            self._watcher = asyncio.create_task(self._watch(check))
+
+        self._watcher = asyncio.get_running_loop().call_later(RECHECK_SECONDS, begin)
+
+    def stop(self) -> None:
+        if self._watcher:
             self._watcher.cancel()
 
     async def _watch(self, check: Callable[[], Awaitable[object]]) -> None:
         try:
             while True:
-                await asyncio.sleep(RECHECK_SECONDS)
                 await check()
+                await asyncio.sleep(RECHECK_SECONDS)
         except errors.WorkcellError as error:
             self._refusal = error
             if self._step:

@@ -7,10 +7,17 @@ A streamed request is an async iterator, and a streamed reply an async generator
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import (
     AbstractContextManager,
-    AsyncExitStack,
     ExitStack,
     aclosing,
     asynccontextmanager,
@@ -62,7 +69,8 @@ _SERVER_ERRORS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
 class RawRequest:
     """A call's messages in binary form. They are read only once the caller has been admitted."""
 
-    messages: AsyncIterator[bytes]
+    read: Callable[[], Awaitable[bytes | None]]
+    """Gives None after the last."""
 
 
 class Relay(Protocol):
@@ -153,7 +161,8 @@ class Gateway:
 
     async def call(self, method: str, request: Any, headers: Headers) -> Any:
         """Of a streamed reply it gives the first message, which is enough to start a task."""
-        async with self._admitted(method, request, headers) as (call, start):
+        with self._observed(call := _Call(method, headers)), ExitStack() as held:
+            start = await self._admit(call, request, held)
             is_stream = self._described[method].server_streaming
             reply = await call.token.step(partial(_first, start) if is_stream else start)
             call.ids |= self._audit.ids_in(reply)
@@ -163,68 +172,62 @@ class Gateway:
         self, method: str, request: Any, headers: Headers
     ) -> AsyncGenerator[Any, None]:
         """Read it in one task, and close it there."""
-        async with (
-            self._admitted(method, request, headers) as (call, start),
-            aclosing(start()) as replies,
-        ):
-            next_reply, is_first = partial(anext, replies, None), True
-            while (reply := await call.token.step(next_reply)) is not None:
-                if is_first:  # a stream may outlive the process, and so never be seen to end
-                    call.ids |= self._audit.ids_in(reply)
-                    self._record(call, code="OPEN")
-                    is_first = False
-                yield reply
+        with self._observed(call := _Call(method, headers)), ExitStack() as held:
+            start = await self._admit(call, request, held)
+            async with aclosing(start()) as replies:
+                next_reply, is_first = partial(anext, replies, None), True
+                while (reply := await call.token.step(next_reply)) is not None:
+                    if is_first:  # a stream may outlive the process, and so never be seen to end
+                        call.ids |= self._audit.ids_in(reply)
+                        self._record(call, code="OPEN")
+                        is_first = False
+                    yield reply
 
-    @asynccontextmanager
-    async def _admitted(
-        self, method: str, request: Any, headers: Headers
-    ) -> AsyncIterator[tuple[_Call, Any]]:
-        """Surrounds every call. Gives it, and the function that starts its work."""
-        call = _Call(method, headers)
-        async with AsyncExitStack() as stack:
-            stack.enter_context(self._observed(call))
-            caller = await self._identify(call)
-            stack.enter_context(structlog.contextvars.bound_contextvars(tenant=caller.tenant))
-            if throttle := self._throttle_of(caller):
-                stack.enter_context(throttle.call(caller.tenant))
-            if throttle or auth.SESSION in headers:
-                recheck = partial(self._authenticator.identify, headers)
-                await stack.enter_async_context(call.token.checking(recheck))
+    async def _admit(self, call: _Call, request: Any, held: ExitStack) -> Callable[[], Any]:
+        """Gives the function that starts the call's work. Close `held` when the call ends."""
+        method, headers = call.method, call.headers
+        caller = await self._identify(call)
+        held.enter_context(structlog.contextvars.bound_contextvars(tenant=caller.tenant))
+        if throttle := self._throttle_of(caller):
+            held.enter_context(throttle.call(caller.tenant))
+        if throttle or auth.SESSION in headers:
+            call.token.start(partial(self._authenticator.identify, headers))
+            held.callback(call.token.stop)
+        if caller.scope:
+            caller.scope.check_method(method)
+        if isinstance(request, RawRequest):
+            request = await call.token.step(partial(self._read, method, request, caller, held))
+        if isinstance(request, Message):
+            call.ids |= self._audit.ids_in(request)
             if caller.scope:
-                caller.scope.check_method(method)
-            if isinstance(request, RawRequest):
-                request = await call.token.step(partial(self._read, method, request, caller, stack))
-            if isinstance(request, Message):
-                call.ids |= self._audit.ids_in(request)
-                if caller.scope:
-                    caller.scope.check_request(method, request)
-            else:
-                request = self._collecting_ids(request, call)
-                if caller.scope:
-                    request = caller.scope.checked(method, request)
-            if caller.has_operator_token and (task_id := headers.get(auth.TASK_HEADER)):
-                call.ids["task_id"] = self._audit.masked(task_id)
-            if task_id := call.ids.get("task_id"):
-                stack.enter_context(structlog.contextvars.bound_contextvars(task_id=task_id))
-            yield call, partial(self._methods[method], request, caller)
+                caller.scope.check_request(method, request)
+        else:
+            request = self._collecting_ids(request, call)
+            if caller.scope:
+                request = caller.scope.checked(method, request)
+        if caller.has_operator_token and (task_id := headers.get(auth.TASK_HEADER)):
+            call.ids["task_id"] = self._audit.masked(task_id)
+        if task_id := call.ids.get("task_id"):
+            held.enter_context(structlog.contextvars.bound_contextvars(task_id=task_id))
+        return partial(self._methods[method], request, caller)
 
     async def _read(
-        self, method: str, raw: RawRequest, caller: auth.Caller, call: AsyncExitStack
+        self, method: str, raw: RawRequest, caller: auth.Caller, held: ExitStack
     ) -> Any:
         described = self._described[method]
         kind = GetMessageClass(described.input_type)
         if described.client_streaming:
-            return self._read_each(kind, raw, caller, call.enter_context(ExitStack()))
+            return self._read_each(kind, raw, caller, held.enter_context(ExitStack()))
         async with self.receiving(caller):
-            if (data := await anext(raw.messages, None)) is None:
+            if (data := await raw.read()) is None:
                 raise InvalidArgumentError("CUT_OFF", "The call ended before its request came.")
-            call.enter_context(self.reserve_memory(caller, len(data)))
+            held.enter_context(self.reserve_memory(caller, len(data)))
             return await self._parse(kind, data, caller)
 
     async def _read_each(
         self, kind: type[Message], raw: RawRequest, caller: auth.Caller, reserved: ExitStack
     ) -> AsyncIterator[Message]:
-        async for data in raw.messages:
+        while (data := await raw.read()) is not None:
             reserved.close()
             reserved.enter_context(self.reserve_memory(caller, len(data)))
             yield await self._parse(kind, data, caller)

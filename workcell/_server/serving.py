@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -47,10 +48,13 @@ _SERVER_OPTIONS = [
 ]
 
 
-async def _confirmed(requests: AsyncIterator[Any], sender: Sender) -> AsyncIterator[Any]:
-    async for request in requests:
-        yield request
-    await sender.confirm_caller()
+async def _read(context: Any, upload: Sender | None) -> bytes | None:
+    """gRPC's own iterator is a generator, and one that is left unfinished costs a task to close."""
+    if isinstance(data := await context.read(), bytes):
+        return data
+    if upload:
+        await upload.confirm_caller()
+    return None
 
 
 @asynccontextmanager
@@ -67,7 +71,7 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
     reply_type = GetMessageClass(method.output_type)
     is_upload = method.client_streaming and not method.server_streaming
 
-    async def respond(messages: AsyncIterator[bytes], context: Any) -> Any:
+    async def respond(_messages: object, context: Any) -> Any:
         headers = dict(context.invocation_metadata()) | {PEER: unquote(context.peer())}
         beats = method.server_streaming and headers.get(channels.HEARTBEATS_HEADER) == "true"
         heartbeat = reply_type() if beats else None
@@ -76,7 +80,7 @@ def _handler(method: MethodDescriptor, gateway: Gateway, keepalive_seconds: floa
                 aclosing(Sender(context, keepalive_seconds, heartbeat)) as sender,
                 _announcing_refusal(sender) if method.client_streaming else nullcontext(),
             ):
-                request = RawRequest(_confirmed(messages, sender) if is_upload else messages)
+                request = RawRequest(partial(_read, context, sender if is_upload else None))
                 if not is_upload:  # whose headers must wait for its end
                     sender.keep_alive()
                 if not method.server_streaming:
