@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import aclosing
+from functools import cache
 from typing import Any, TypeVar
 
 from google.protobuf import json_format
@@ -176,23 +177,29 @@ async def seed(sandbox: LiveSandbox, path: str, content: bytes) -> None:
 
 def _guest_request(request: Message, has_source: bool) -> messages.Perform:
     """WriteFileRequest goes to `write_file`, with every field but those that are its source."""
-    name = to_snake(request.DESCRIPTOR.name).removesuffix("_request")
+    name, described = _operation(request.DESCRIPTOR)
     fields: dict[str, Any] = {}
-    for field in request.DESCRIPTOR.fields:
-        if field.name in ("sandbox_id", "data", "edits"):
-            continue
-        is_unset = field.has_presence and not request.HasField(field.name)
-        value: Any = None if is_unset else getattr(request, field.name)
-        fields[field.name] = list(value) if is_repeated(field) else value
-        for text in value if is_repeated(field) else [value]:
+    for field, has_presence, is_list in described:
+        is_unset = has_presence and not request.HasField(field)
+        value: Any = None if is_unset else getattr(request, field)
+        fields[field] = list(value) if is_list else value
+        for text in value if is_list else [value]:
             if isinstance(text, str) and ("\0" in text or len(text.encode()) > MAX_TEXT_BYTES):
                 raise InvalidArgumentError(
-                    "BAD_FIELD", f"{field.name} takes up to {MAX_TEXT_BYTES} bytes, and no NUL."
+                    "BAD_FIELD", f"{field} takes up to {MAX_TEXT_BYTES} bytes, and no NUL."
                 )
     epoch = fields.get("epoch", 0)
     return messages.Perform(
         op="perform", name=name, request=fields, has_source=has_source, epoch=epoch
     )
+
+
+@cache
+def _operation(kind: Any) -> tuple[str, list[tuple[str, bool, bool]]]:
+    """Its name, and for each field: its name, whether it can be unset, and whether it is a list."""
+    sent = (field for field in kind.fields if field.name not in ("sandbox_id", "data", "edits"))
+    name = to_snake(kind.name).removesuffix("_request")
+    return name, [(field.name, field.has_presence, is_repeated(field)) for field in sent]
 
 
 async def _split(requests: AsyncIterable[Upload]) -> tuple[Any, AsyncIterator[bytes]]:

@@ -31,6 +31,8 @@ STARTED = 10  # The command or operation runs, or the tunnel is connected.
 MAX_PAYLOAD_BYTES = 256 * 1024
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 WINDOW_BYTES = 1024 * 1024
+# Asked for more, Python has the kernel map and unmap a buffer for each read, however little comes.
+READ_BYTES = 64 * 1024
 # Charged for each frame, so that a window of tiny frames takes no more memory than one of big ones.
 FRAME_COST_BYTES = 256
 # A sender waits for this much credit, and a receiver returns credit in lumps of this size.

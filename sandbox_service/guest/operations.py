@@ -110,7 +110,7 @@ class Operation:
         self._loop.on_readable(self._writer.fd, None if self._unsent else self._read)
 
     def _read(self) -> None:
-        data = read(self._writer.fd, frames.MAX_PAYLOAD_BYTES)
+        data = read(self._writer.fd, frames.READ_BYTES)
         if data == b"":
             self._finish(_WORKER_DIED.result)
         elif data:

@@ -6,6 +6,7 @@ harm to the sandbox.
 
 from __future__ import annotations
 
+import _thread
 import gc
 import io
 import os
@@ -49,15 +50,12 @@ def _serve(control: socket.socket, disk_bytes: int) -> None:
         os.dup2(null, standard)
     os.closerange(3, control.fileno())
     os.closerange(control.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
-    import threading
-
     while fds := socket.recv_fds(control, 1, 1)[1]:
         os.set_inheritable(fds[0], False)
         connection = socket.socket(fileno=fds[0])
         try:
-            threading.Thread(
-                target=_serve_operation, args=(connection, disk_bytes), daemon=True
-            ).start()
+            # `threading` would wait for it to start, and take the interpreter's lock from it.
+            _thread.start_new_thread(_serve_operation, (connection, disk_bytes))
         except RuntimeError:  # The process limit.
             connection.close()
 

@@ -52,7 +52,7 @@ def git_dir() -> str:
 
 @contextmanager
 def lock(name: str) -> Iterator[None]:
-    with open(f"{STATE}/{name}.lock", "wb") as file:
+    with open(f"{STATE}/{name}.lock", "ab", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
