@@ -25,15 +25,19 @@ class Stream:
         self._owed = 0
         self._consumer: Callable[[bytes], object] | None = None
         self._early: list[bytes] = []
+        self._unsent = b""
 
     @property
     def has_credit(self) -> bool:
         return self._credit >= frames.CREDIT_STEP_BYTES
 
-    def send(self, kind: int, payload: bytes = b"") -> None:
+    def send(self, kind: int, payload: bytes = b"", *, more: bool = False) -> None:
+        """With `more`, another frame or the end follows at once, and they share a write."""
         if not self.ended:
             self._credit -= frames.cost(payload)
-            self._channel.writer.write(frames.encode(kind, self._number, payload))
+            self._unsent += frames.encode(kind, self._number, payload)
+            if not more:
+                self._flush()
 
     def consume(self, consumer: Callable[[bytes], object]) -> None:
         """Hands over each chunk of input, then b"". The consumer acknowledges what it has used."""
@@ -51,7 +55,8 @@ class Stream:
         if not self.ended:
             self.ended = True
             del self._channel.streams[self._number]
-            self._channel.writer.write(frames.encode_message(frames.END, self._number, result))
+            self._unsent += frames.encode_message(frames.END, self._number, result)
+            self._flush()
             self.on_credit = self.on_cancel = nothing
             self._consumer = None
 
@@ -78,6 +83,10 @@ class Stream:
             self.on_credit()
         else:
             self._deliver(payload)
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, b""
+        self._channel.writer.write(unsent)
 
     def _deliver(self, chunk: bytes) -> None:
         if consumer := self._consumer:
@@ -125,7 +134,7 @@ class Channel:
         self._cancel_streams()
 
     def _read(self, fd: int) -> None:
-        data = read(fd, frames.MAX_PAYLOAD_BYTES)
+        data = read(fd, frames.READ_BYTES)
         if data == b"":
             if not self._is_listening:  # No service could reach it again.
                 os._exit(0)

@@ -32,6 +32,9 @@ _CPU_POLL_SECONDS = 0.02
 # How long endless output waits for a reader that takes nothing, before its middle is cut.
 _READER_WAIT_SECONDS = 5.0
 _PIPE_BYTES = 64 * 1024
+# A small read waits this long for more output or the exit, since each message costs far more to
+# pass on than a line costs to print.
+_GATHER_SECONDS, _MAX_GATHERED_READ_BYTES = 0.001, 16 * 1024
 # Enough to empty the largest pipe that a command can ask for.
 _MAX_DRAIN_READS = 17
 _MAX_REMEMBERED_WRITES = 256
@@ -55,6 +58,9 @@ class Command:
         self._timeout: float | None = request["timeout"]
         self._cpu_limit: float | None = request["cpu_limit"]
         self._kills_descendants: bool = request["kill_descendants"]
+        # An answer to input goes at once, and so does output that is cut if its reader is behind.
+        is_prompt = request["open_stdin"] or self.has_terminal or request["is_endless"]
+        self._gathers_output = not is_prompt
         self._readers: dict[Stream, int] = {}  # Each one's offset.
         self._pipes: dict[int, int] = {}
         self._written: dict[str, int] = {}  # The bytes of input that each operation has given.
@@ -148,10 +154,14 @@ class Command:
             self._loop.close(fd)
         elif data and self.exit is None:
             self.output.append(self._pipes[fd], data)
-            self._feed_readers()
+            if not self._gathers_output or len(data) > _MAX_GATHERED_READ_BYTES:
+                self._feed_readers()
+            elif not self._loop.is_scheduled(self._feed_readers):
+                self._loop.after(_GATHER_SECONDS, self._feed_readers)
         return bool(data)
 
     def _feed_readers(self) -> None:
+        self._loop.cancel(self._feed_readers)
         for stream in list(self._readers):
             self._feed(stream)
         self._pace()
@@ -164,8 +174,8 @@ class Command:
             return
         while offset < self.output.size and stream.has_credit:
             kind, data = self.output.read(offset)
-            stream.send(kind, data)
             offset += len(data)
+            stream.send(kind, data, more=bool(self.exit) and offset >= self.output.size)
             if self.output.note_delivered(offset):
                 self._are_readers_stalled = False
                 if self._is_paused:

@@ -24,6 +24,19 @@ async def test_a_command_gives_its_output_and_exit(box):
     assert (ran.code, ran.reason) == (3, "EXITED")
 
 
+async def test_many_short_lines_come_in_at_most_a_message_a_millisecond(box):
+    script = "for n in $(seq 0 1999); do echo $n; done"
+    *pieces, last = [reply async for reply in box.exec(script)]
+    assert b"".join(piece.stdout for piece in pieces).split() == [b"%d" % n for n in range(2000)]
+    assert len(pieces) <= last.exit.duration.ToMilliseconds() + 2
+
+
+async def test_a_little_output_comes_while_its_command_runs(box):
+    call = box.exec("printf a; printf b >&2; sleep 600")
+    assert [(await call.read()).stdout, (await call.read()).stderr] == [b"a", b"b"]
+    call.cancel()
+
+
 async def test_a_throwaway_sandbox_takes_files_and_stdin(stub, image):
     request = pb.ExecRequest(
         spec={"image": image}, files={"a/b.txt": b"file "}, stdin=b"stdin", command="cat a/b.txt -"
