@@ -55,8 +55,8 @@ async def _burst(stack: Stack, goal: str, tasks: int) -> _Burst:
 async def streams() -> Figures:
     async with services(WORKCELL_MAX_RUNNING_TASKS=STREAMS) as stack:
         goal = stack.script(streaming_turns())
-        alone = await seconds(_timed(stack, goal))
         few = [await _burst(stack, goal, FEW_STREAMS) for _ in range(RUNS)]
+        alone = await seconds(_timed(stack, goal))  # once warm, or it would loosen the target
         many = [await _burst(stack, goal, STREAMS) for _ in range(RUNS)]
         peak = resident_bytes(stack.agent, "VmHWM")
     failed = sum(run.failed for run in few + many)
