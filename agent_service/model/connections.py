@@ -18,6 +18,7 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from agent_service.model.sending import WithdrawableBody
+from workcell._server.hosts import canonical_host, no_proxy_covers
 from workcell.errors import ConfigurationError
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -55,6 +56,14 @@ class Response:
         return bytes(body[:limit])
 
 
+class _AbortingResponse(aiohttp.ClientResponse):
+    def close(self) -> None:
+        """A plain close would hold the socket and the unsent body until a stalled server reads."""
+        if self.connection and self.connection.transport:
+            self.connection.transport.abort()
+        super().close()
+
+
 class Connections:
     def __init__(self, base_url: str, api_key: str) -> None:
         self._base_url = base_url
@@ -62,8 +71,15 @@ class Connections:
         self._headers = {"Content-Type": "application/json", "User-Agent": "workcell"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
+        self._tunnel_headers: dict[str, str] = {}
         try:
-            self._proxy = _proxy_for(URL(base_url))
+            url = URL(base_url)
+            self._proxy = proxy = _proxy_for(url)
+            if proxy and (proxy.user or proxy.password):
+                # From the URL, aiohttp would encode them as Latin-1, and quote them in errors.
+                headers = self._tunnel_headers if url.scheme == "https" else self._headers
+                login = aiohttp.encode_basic_auth(proxy.user or "", proxy.password or "")
+                self._proxy, headers["Proxy-Authorization"] = proxy.with_user(None), login
             self.tls = httpx.create_ssl_context()
         except (ValueError, OSError) as error:
             raise ConfigurationError(
@@ -101,6 +117,7 @@ class Connections:
                 data=body,
                 headers=headers,
                 proxy=self._proxy,
+                proxy_headers=self._tunnel_headers,
                 allow_redirects=False,
             )
         except aiohttp.ClientError as error:
@@ -117,6 +134,7 @@ class Connections:
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_field_size=MAX_HEADER_BYTES,
+            response_class=_AbortingResponse,
         )
 
 
@@ -124,8 +142,7 @@ def _proxy_for(url: URL) -> URL | None:
     """aiohttp's `trust_env` would ask a thread at each request, and send what .netrc holds."""
     proxies = urllib.request.getproxies()
     address = proxies.get(url.scheme) or proxies.get("all")
-    exempt = [each.strip() for each in proxies.get("no", "").split(",")]
-    if not address or url.host in LOOPBACK_HOSTS or any(_covers(each, url) for each in exempt):
+    if not address or url.host in LOOPBACK_HOSTS or _is_exempt(url, proxies.get("no", "")):
         return None
     try:
         proxy = URL(address if "://" in address else f"http://{address}")
@@ -136,15 +153,14 @@ def _proxy_for(url: URL) -> URL | None:
     return proxy
 
 
-def _covers(entry: str, url: URL) -> bool:
-    """Whether an entry of NO_PROXY does. A name covers the names below it, and may have a port."""
-    name = entry.lower().removeprefix(f"{url.scheme}://").lstrip(".")
-    forms = (url.raw_host, url.host_subcomponent, f"{url.host_subcomponent}:{url.port}")
-    return name == "*" or any(f".{form}".endswith(f".{name}") for form in forms if name)
+def _is_exempt(url: URL, no_proxy: str) -> bool:
+    host = canonical_host(url.raw_host or "") or ""
+    entries = no_proxy.replace(f"{url.scheme}://", "").replace(",", " ").split()
+    return any(no_proxy_covers(entry, host, url.port or 0) for entry in entries)
 
 
 def _failure(error: aiohttp.ClientError) -> ConnectionError:
-    """aiohttp's own errors can quote the request's headers and the proxy's password."""
+    """aiohttp's own errors can quote the request's headers, and so the key."""
     match error:
         case aiohttp.ConnectionTimeoutError():
             return ConnectTimeoutError("connecting timed out")
@@ -155,7 +171,8 @@ def _failure(error: aiohttp.ClientError) -> ConnectionError:
         case aiohttp.ClientConnectorError():
             return ConnectionError(str(error.os_error) or "the server hung up")
         case aiohttp.ClientHttpProxyError():
-            return ConnectionError(f"the proxy answered {error.status} {error.message}")
+            phrase = error.message.encode(errors="replace").decode()
+            return ConnectionError(f"the proxy answered {error.status} {phrase}")
         case aiohttp.ClientResponseError():
             return ConnectionError("the reply was not valid HTTP")
         case aiohttp.ServerDisconnectedError():

@@ -1,19 +1,17 @@
 """The operator's HTTP proxies, from the usual variables, and which one a connection takes."""
 
 import base64
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_address
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
-from workcell._server.hosts import canonical_host, is_name
+from workcell._server.hosts import canonical_host, is_name, no_proxy_covers
 from workcell.errors import ConfigurationError
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):(\d{1,5})", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -96,21 +94,9 @@ class UpstreamProxies:
 
     def choose(self, host: str, port: int, *, is_tunnel: bool) -> UpstreamProxy | None:
         proxy = self.for_tunnels if is_tunnel else self.for_plain_http
-        is_direct = not proxy or any(_covers(entry, host, port) for entry in self.no_proxy)
+        is_direct = any(no_proxy_covers(entry, host, port) for entry in self.no_proxy)
         return None if is_direct else proxy
 
 
 def _is_loopback(host: str) -> bool:
     return host == "localhost" if is_name(host) else ip_address(host).is_loopback
-
-
-def _covers(entry: str, host: str, port: int) -> bool:
-    """A name covers those below it too. A network covers only a host that is an address."""
-    if with_port := _WITH_PORT.fullmatch(entry):
-        if int(with_port[2]) != port:
-            return False
-        entry = with_port[1]
-    with suppress(ValueError):
-        return ip_address(host) in ip_network(entry.strip("[]"), strict=False)
-    name = canonical_host(entry.removeprefix("*").removeprefix("."))
-    return entry == "*" or bool(name and f".{host}".endswith(f".{name}"))

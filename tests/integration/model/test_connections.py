@@ -1,16 +1,21 @@
 """Proxies, certificates and broken HTTP, on the way to a model's server."""
 
 import asyncio
+import base64
 import contextlib
 import gzip
 import socket
 import ssl
+from urllib.parse import quote
 
+import psutil
 import pytest
 import trustme
+import uvloop
 
 from agent_service.model.connections import Connections
 from tests.support.proxy import company_proxy
+from tests.support.services import eventually
 from workcell.errors import ConfigurationError
 
 KEY = "the-providers-key"
@@ -72,11 +77,22 @@ async def test_a_request_goes_through_the_proxy(tls, monkeypatch, scheme, to_pro
 
 
 async def test_a_tunnel_hides_the_key_and_its_refusal_hides_the_password(monkeypatch):
-    async with answering(b"HTTP/1.1 407 Who\r\nContent-Length: 0\r\n\r\n") as (port, heads):
+    async with answering(b"HTTP/1.1 407 Who\xe9\r\nContent-Length: 0\r\n\r\n") as (port, heads):
         monkeypatch.setenv("ALL_PROXY", f"staff:hunter2@127.0.0.1:{port}")
-        with pytest.raises(ConnectionError, match=r"^the proxy answered 407 Who$"):
+        with pytest.raises(ConnectionError, match=r"^the proxy answered 407 Who\?$"):
             await get(f"https://{HOST}:{port}")
     assert heads[0].startswith("CONNECT") and KEY not in heads[0]
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("password", ["sécret", "s€cret"])
+async def test_a_proxys_password_is_sent_as_utf_8(monkeypatch, scheme, password):
+    async with answering(b"") as (port, heads):
+        monkeypatch.setenv("all_proxy", f"http://staff:{quote(password)}@127.0.0.1:{port}")
+        with pytest.raises(ConnectionError, match="hung up"):
+            await get(f"{scheme}://{HOST}:{port}")
+    token = base64.b64encode(f"staff:{password}".encode()).decode()
+    assert f"Proxy-Authorization: Basic {token}\r\n" in heads[0]
 
 
 @pytest.mark.parametrize(
@@ -84,10 +100,11 @@ async def test_a_tunnel_hides_the_key_and_its_refusal_hides_the_password(monkeyp
     [
         ("a.invalid, *", True),
         (HOST, True),
-        (".0.2", True),
+        ("10.0.0.0/8 127.0.0.0/24", True),
+        (f"{HOST}/32", True),
         (HOST + ":{port}", True),
         (f"http://{HOST}", True),
-        (f"{HOST}:1,7.0.0.2,,", False),
+        (f"{HOST}:1,7.0.0.2,127.0.1.0/24,,", False),
     ],
 )
 async def test_no_proxy(monkeypatch, no_proxy, is_direct):
@@ -154,3 +171,39 @@ async def test_a_refused_connection_is_named():
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(ConnectionError, match=r"^Connection refused$"):
             await get(f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_an_upload_that_is_given_up_leaves_no_socket_open(tls, scheme):
+    """The server has stopped reading, so a polite close would wait for ever."""
+
+    async def upload(port):
+        async with (
+            contextlib.aclosing(Connections(f"{scheme}://127.0.0.1:{port}", KEY)) as connections,
+            connections.request("POST", "/", bytes(32_000_000)),
+        ):
+            pass
+
+    async def give_up():
+        accepted = asyncio.Queue()
+        context = tls if scheme == "https" else None
+        server = await asyncio.start_server(
+            lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0, ssl=context
+        )
+        address = server.sockets[0].getsockname()
+        uploading = asyncio.create_task(upload(address[1]))
+        reader, writer = await accepted.get()
+        await reader.readuntil(b"\r\n\r\n")
+        uploading.cancel()
+        await asyncio.wait([uploading])
+
+        async def is_closed():
+            return all(each.raddr != address for each in psutil.Process().net_connections())
+
+        try:
+            await eventually(is_closed)
+        finally:
+            writer.transport.abort()
+            server.close()
+
+    uvloop.run(give_up())  # as the service does, since each loop closes in its own way
