@@ -155,7 +155,7 @@ async def publish(journal: Journal, files: Files) -> pb.Patch:
     if diff:
         patch.artifact_id = await journal.store_artifact(diff)
     # Masking would break the patch, so one that holds a secret is only in its artifact.
-    if not (diff and await offload(shows_secret, diff, journal.masker)):
+    if not diff or not await offload(shows_secret, diff, journal.masker):
         patch.diff = diff
     return patch
 
