@@ -32,9 +32,11 @@ _DESTRUCTIVE = re.compile(
 )
 MAX_PATTERN_CHARS = 500
 MAX_LIBRARY_DEPTH = 32
-QUICK_COMMAND_CHARS = 512
+# The shell parser's recovery from errors is quadratic: 500 stray symbols take it 60 ms.
+QUICK_CHARS, QUICK_SYMBOLS = 512, 40
 
 _ACTIONS = (pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY)
+_SYMBOL = re.compile(r"[^\w ./-]")
 _TOOL_GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]*")
 
 
@@ -73,8 +75,10 @@ class Policy:
         """Whether `decide` takes less time than handing it to a thread would."""
         if tool and tool.read_only_check and self.is_read_only(conversation):
             return False  # getopt looks on the disk for translations of its errors
-        is_long = tool and tool.commands and len(str(arguments)) > QUICK_COMMAND_CHARS
-        return not (is_long or self.request.permission_rules or self.operator_rules)
+        if self.request.permission_rules or self.operator_rules:
+            return False
+        judged = str(arguments if tool and tool.commands else arguments.get("path"))
+        return len(judged) <= QUICK_CHARS and len(_SYMBOL.findall(judged)) <= QUICK_SYMBOLS
 
     def decide(self, conversation: Conversation, tool: Tool | None, arguments: Json) -> Decision:
         """The strictest of the mode's, the request's and the operator's decisions."""

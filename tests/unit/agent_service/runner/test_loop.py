@@ -1,6 +1,7 @@
 """The loop, from a stored task to its result, with a fake model and fake sandboxes."""
 
 import asyncio
+import threading
 
 import pytest
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from agent_service.journal.state import REBUILT
 from agent_service.model.protocol import ModelError
 from agent_service.runner.loop import REPETITION_WARNING
 from agent_service.store.inboxes import CANCEL_KEY, InboxMessage
+from agent_service.tools.permissions.policy import DENY, Decision, Policy
 from tests.unit.agent_service.runner.fakes import calls, says
 from workcell.agent import v1 as pb
 
@@ -58,6 +60,22 @@ async def test_a_turn_shares_its_commit_with_a_call_that_is_quick_to_judge(
     assert (turn.sequence not in lengths) == together and announced.sequence in lengths
     assert (announced.tool_call.call_id, announced.tool_call.step) == ("call_2_1", 1)
     assert [entry.output for entry in result.trace] == [command.removeprefix("echo ")]
+
+
+@pytest.mark.parametrize(
+    "turn", [bash(")+" * 200), calls("write_file", path="a/" * 10_000, content="")]
+)
+async def test_a_call_that_is_slow_to_judge_is_judged_off_the_event_loop(runner, monkeypatch, turn):
+    threads = []
+
+    def decide(*_):
+        threads.append(threading.current_thread())
+        return Decision(DENY, "the test")
+
+    monkeypatch.setattr(Policy, "decide", decide)
+    await runner.run(turn, DONE)
+
+    assert threads and threading.current_thread() not in threads
 
 
 async def test_a_bad_call_is_a_result_and_no_failure(runner):
