@@ -40,7 +40,7 @@ def with_console(
     )
     app.router.redirect_slashes = False  # behind a proxy, it would name the wrong scheme
     app.state.settings = settings
-    app.state.masker_of = console.masker_of
+    app.state.console = console
 
     async def either(scope: Scope, receive: Receive, send: Send) -> None:
         is_ours = scope["type"] == "http" and f"{scope['path']}/".startswith(f"{ROOT}/")

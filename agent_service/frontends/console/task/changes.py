@@ -93,7 +93,7 @@ async def _files(request: Request, patch: pb.Patch) -> tuple[list[FileChange], i
 
 async def _masked(request: Request, task: pb.Task, files: list[FileChange]) -> list[FileChange]:
     """Only the download has to apply, so only it keeps the patch's secrets."""
-    masker = await request.app.state.masker_of(task)
+    masker = await request.app.state.console.masker_of(task)
     return await offload(lambda: [file.masked(masker) for file in files])
 
 
