@@ -4,7 +4,6 @@ import asyncio
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import uuid
@@ -14,17 +13,13 @@ import psycopg
 import temporalio.client
 from temporalio.service import RPCError
 
+from tests.support.ports import free_port
 from tests.support.services import WAIT_SECONDS, eventually
 
 
 def program(name):
     assert "TEST_SERVERS" in os.environ, "Run this test through scripts/with-servers."
     return Path(os.environ["TEST_SERVERS"], name)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Server:
@@ -101,6 +96,7 @@ class TemporalServer(Server):
 
     def command(self):
         where = ["--ip", "127.0.0.1", "--port", str(self.port), "--db-filename", "temporal.db"]
+        where += ["--http-port", str(free_port()), "--metrics-port", str(free_port())]
         return [program("temporal"), "server", "start-dev", "--headless", *where]
 
     async def answers(self):

@@ -10,7 +10,8 @@ from cryptography.hazmat.primitives import serialization
 
 from tests.integration.frontends.nginx import nginx_with
 from tests.support import command
-from tests.support.servers import PostgresServer, free_port, program, sql
+from tests.support.ports import free_port
+from tests.support.servers import PostgresServer, program, sql
 from tests.support.services import TOKEN, ServiceProcess, clean_environment
 from tests.support.stack import DONE, Stack, agent_process, another_agent, bash, remove_from_engine
 from workcell._common.channels import open_channel

@@ -1,9 +1,8 @@
 """The manual's pages, parsed as a Markdown renderer would."""
 
-import socket
-
 from markdown_it import MarkdownIt
 
+from tests.support.ports import free_port
 from tests.support.services import ROOT, clean_environment
 
 DOCS = ROOT / "docs"
@@ -20,8 +19,7 @@ def code_blocks(page):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 def replaced(text, replacements):

@@ -1,9 +1,9 @@
 """A real nginx on loopback, in front of servers that the test has started."""
 
 import asyncio
-import socket
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
+from tests.support.ports import free_port
 from tests.support.services import eventually
 
 CONFIGURATION = """
@@ -26,9 +26,7 @@ http {{
 @asynccontextmanager
 async def nginx(folder, *rules):
     """Gives an address for each set of directives."""
-    with ExitStack() as stack:
-        free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in rules]
-        addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in free]
+    addresses = [f"127.0.0.1:{free_port()}" for _ in rules]
     servers = [
         f"server {{ listen {address} {'http2' * ('grpc_pass' in rule)}; location / {{ {rule} }} }}"
         for address, rule in zip(addresses, rules, strict=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 import docker
 
 from tests.integration.frontends.support import examples, typed
-from tests.integration.previews.support import free_port
 from tests.support import command
+from tests.support.ports import free_port
 from tests.support.services import ROOT, clean_environment
 
 BUILD_SECONDS = 1800

@@ -1,6 +1,5 @@
 """Starts the test app in a sandbox, and visits its previews."""
 
-import socket
 from datetime import timedelta
 from pathlib import Path
 
@@ -26,11 +25,6 @@ async def sandbox_with_app(stub):
 async def preview(box, port=PORT, seconds=0):
     request = pb.CreatePreviewRequest(sandbox_id=box.id, port=port, ttl=timedelta(seconds=seconds))
     return (await box.stub.CreatePreview(request)).url
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def visitor():

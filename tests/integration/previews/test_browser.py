@@ -9,7 +9,8 @@ from playwright.async_api import expect
 
 from tests.integration.docs.support import DOCS, code_blocks, replaced
 from tests.integration.frontends.nginx import nginx_with
-from tests.integration.previews.support import free_port, preview, sandbox_with_app
+from tests.integration.previews.support import preview, sandbox_with_app
+from tests.support.ports import free_port
 from tests.support.sandboxes import private_service
 from tests.support.services import TOKEN, WAIT_SECONDS
 

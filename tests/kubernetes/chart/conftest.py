@@ -7,7 +7,8 @@ import trustme
 
 from tests.integration.frontends.nginx import nginx_with
 from tests.kubernetes.chart.support import NODE_ADDRESS, new_release, secret
-from tests.support.servers import PostgresServer, free_port
+from tests.support.ports import free_port
+from tests.support.servers import PostgresServer
 from tests.support.services import TOKEN
 from workcell import Client
 from workcell.testing import ScriptedModel

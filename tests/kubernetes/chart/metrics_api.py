@@ -14,7 +14,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.kubernetes.chart.support import manifest
-from tests.support.servers import free_port
+from tests.support.ports import free_port
 from tests.support.services import AUTH
 
 GROUP, VERSION = "external.metrics.k8s.io", "v1beta1"
