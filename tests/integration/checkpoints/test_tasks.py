@@ -15,7 +15,8 @@ WAITING = "touch /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.05; done; rm /tm
 async def test_a_task_survives_a_reboot_in_its_setup_and_another_in_a_command(tmp_path):
     async def waiting_container():
         for container in await containers_of(tmp_path):
-            if await docker("exec", container, "sh", "-c", "rm /tmp/waiting 2>&- && echo yes"):
+            said = await docker("exec", container, "sh", "-c", "rm /tmp/waiting 2>&- && echo yes")
+            if said == "yes\n":  # for a container that is just stopping, Docker prints an error
                 return container
         return None
 
