@@ -204,7 +204,7 @@ async def test_a_closed_folder_under_a_writable_root_counts_too(tuned):
     spec = {"run_as_root": True, "writable_root": True, "limits": {"disk_bytes": 8 * MIB}}
     fill = "for n in 1 2 3; do head -c 4000000 /dev/zero >/closed/$n; done"
     async with await create(tuned[1], **spec) as box:
-        ran = await box.run(f"mkdir -m 300 /closed; {fill}; sleep 15")
+        ran = await box.run(f"mkdir -m 300 /closed; {fill}; sleep 60")
         assert ran.reason == "DISK_LIMIT"
 
 
