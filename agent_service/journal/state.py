@@ -12,6 +12,7 @@ from agent_service.journal.branches import count_event, new_branch
 from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.metadata import (
     FROM_CALLER,
+    AttachedSandbox,
     CachedSetup,
     Context,
     ContextEntry,
@@ -144,6 +145,8 @@ class State:
         self.branch = 0
         """The branch whose state this is, or whose state the task has gone on with."""
         self.fork_source: ForkSource | None = None
+        self.spare_sandbox: AttachedSandbox | None = None
+        """The one that a branch had no more use for when it ended."""
 
     @property
     def trial(self) -> str:
@@ -244,6 +247,7 @@ class State:
             case "attempt_started":
                 self._start_over(event, metadata)
             case "branch_ended" if self.sandbox and not metadata.sandbox:
+                self.spare_sandbox = self.sandbox
                 self._change_sandbox(event, metadata)
             case "finished":
                 self.finished, self.unsaved = True, {}

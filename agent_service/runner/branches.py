@@ -21,6 +21,7 @@ from agent_service.journal.trials import Trial
 from agent_service.runner import completion
 from agent_service.runner.loop import run_agent
 from agent_service.runner.run import Run
+from agent_service.store.leases import SandboxRef
 from agent_service.verification.baseline import require_untouched_run
 from agent_service.workspace.forking import checkpoint_for_forks
 from agent_service.workspace.provision import FULL_RETRY_SECONDS
@@ -57,6 +58,8 @@ def are_due(state: State) -> bool:
 async def try_plans(run: Run) -> None:
     """Returns once the task's state is that of the chosen branch."""
     await _start_branches(run)
+    for number in run.state.forks:  # a crash may have come just after a branch's end
+        await _release_spare_sandbox(run.branch(number))
     await _Race(run).until_decided()
     winner = _closest(run.state, may_succeed=True)
     stopped = pb.TaskError(reason="BRANCH_STOPPED", message=f"Branch {winner} was verified first.")
@@ -215,11 +218,17 @@ async def _end(branch: Run, error: pb.TaskError | None, *, keep_sandbox: bool) -
     if error:
         await branch.inbox.withdraw_questions()
         await completion.wind_down(branch)
-    if not keep_sandbox and (sandbox := workspace.current()):
-        await workspace.provisioner.release(sandbox)
     ended = pb.BranchEnded(verified=_is_verified(state, error), error=error)
     metadata = EventMetadata(sandbox=state.sandbox if keep_sandbox else None)
     await branch.journal.append(pb.Event(branch_ended=ended), metadata)
+    await _release_spare_sandbox(branch)
+
+
+async def _release_spare_sandbox(branch: Run) -> None:
+    """Only once the journal has the branch's end, or after a crash the sandbox would seem lost."""
+    if spare := branch.state.spare_sandbox:
+        provisioner = branch.workspace.provisioner
+        await provisioner.release(provisioner.sandbox(SandboxRef(spare.id, spare.address)))
 
 
 def _open(state: State) -> list[int]:

@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
+from agent_service.store.sqlite.database import DATABASE_FILE
 from tests.integration.branches.support import (
     CHECK,
     ENDLESS,
@@ -76,6 +79,38 @@ async def test_after_a_crash_each_branch_attaches_to_its_own_command(own):
     assert len(task.requests) == task.result.steps == 7
     assert len(task.of("branch_started")) == 3
     await until_tidy(own, task)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "INSERT ON events WHEN NEW.kind = 'branch_ended'",
+        "UPDATE ON sandboxes WHEN NEW.keep_until = 0 AND EXISTS "
+        "(SELECT 1 FROM events WHERE kind = 'branch_ended')",
+    ],
+)
+async def test_a_run_that_stops_as_a_branch_ends_neither_loses_nor_keeps_a_sandbox(tmp_path, write):
+    def change_database(statement):
+        with closing(sqlite3.connect(tmp_path / DATABASE_FILE)) as database:
+            database.execute(statement)
+
+    async def first_is_deleted():
+        return sandbox_of(task, 1) not in await stack.sandboxes()
+
+    async with running_stack(tmp_path, {"WORKCELL_POOL_SIZE": 0}) as stack:
+        # Unlike RAISE, this gives the kind of error that a failing database does.
+        change_database(f"CREATE TRIGGER fail BEFORE {write} BEGIN SELECT json('{{'); END")
+        go, give_up = Gate(), Gate()
+        task = branched(stack, [bash("true"), give_up(GIVE_UP)], [FIX, go(DONE)])
+        await task.until("files_changed")
+        give_up.set()
+        await eventually(lambda: "run_failed" in stack.agent.log())
+        change_database("DROP TRIGGER fail")
+        await eventually(first_is_deleted)
+        go.set()
+
+        assert endings(await task.finish()) == ["GAVE_UP", True]
+        assert pb.SANDBOX_STATE_LOST not in [each.state for each in task.of("sandbox_changed")]
 
 
 async def test_waiting_branches_are_cancelled_after_a_restart(own):
