@@ -98,7 +98,7 @@ coverage: images
 	$(BIN)/coverage report
 
 test-chaos: images
-	scripts/with-servers $(PYTEST) -m slow --capture=no tests/chaos
+	scripts/with-servers $(PYTEST) -m slow --numprocesses 3 --dist loadfile -rP tests/chaos
 
 # The cluster's own tests, and then one machine's, on a cluster.
 test-cluster: images
