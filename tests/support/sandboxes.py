@@ -106,7 +106,9 @@ def refused(code, reason=None):
         yield caught
     error = from_rpc_error(raised.value)
     caught.message = error.message
-    assert (raised.value.code().name, error.reason) == (code, reason or error.reason), error.message
+    # grpc.aio says INTERNAL if a refusal crosses one of its writes. The headers then have the code.
+    actual = error.code if raised.value.code() is grpc.StatusCode.INTERNAL else raised.value.code()
+    assert (actual.name, error.reason) == (code, reason or error.reason), error.message
 
 
 async def is_running(box, pattern):
