@@ -15,7 +15,7 @@ So a lock with no record and no holder marks data to remove, whether a crash or 
 import fcntl
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -92,7 +92,11 @@ class CheckpointStore:
 
     def hold(self, checkpoint_id: str) -> BinaryIO | None:
         """Keeps its data until the lock is closed, and counts as a use. None if it has gone."""
-        if lock := self._lock(checkpoint_id, fcntl.LOCK_SH | fcntl.LOCK_NB):
+        try:
+            lock = self._lock(checkpoint_id, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:  # It is being removed.
+            return None
+        if lock:
             with suppress(FileNotFoundError):
                 if self.find(checkpoint_id):
                     os.utime(self._path(checkpoint_id, ".json"))
@@ -118,7 +122,10 @@ class CheckpointStore:
         return [each for each in ids if self._is_unwanted(each)]
 
     def begin_removal(self, checkpoint_id: str) -> BinaryIO | None:
-        """Gives the lock, unless the checkpoint is wanted after all, or somebody holds it."""
+        """Gives the lock, unless the checkpoint has gone or is wanted after all.
+
+        Raises BlockingIOError while somebody holds it.
+        """
         if lock := self._lock(checkpoint_id, fcntl.LOCK_EX | fcntl.LOCK_NB):
             if self._is_unwanted(checkpoint_id):
                 self.delete(checkpoint_id)
@@ -155,12 +162,13 @@ class CheckpointStore:
             file = self._path(checkpoint_id, ".lock").open("r+b")
         except FileNotFoundError:
             return None
-        with suppress(BlockingIOError):
+        with ExitStack() as unless_locked:
+            unless_locked.enter_context(file)
             fcntl.flock(file, kind)
-            if os.fstat(file.fileno()).st_nlink:
-                return file
-        file.close()
-        return None
+            if not os.fstat(file.fileno()).st_nlink:
+                return None
+            unless_locked.pop_all()
+        return file
 
     def _ids(self) -> list[str]:
         return [path.stem for path in self.folder.glob("*.lock")]

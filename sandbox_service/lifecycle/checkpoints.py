@@ -40,6 +40,8 @@ from workcell.sandbox import v1 as pb
 DEFAULT_TTL_SECONDS = 7 * DAY_SECONDS
 MAX_COPIES = 4
 SWEEP_SECONDS = 5
+# For a sweep or a fork's start to let go of a deleted checkpoint.
+LOCK_WAIT_SECONDS, LOCK_POLL_SECONDS = 30, 0.05
 _ID = re.compile(r"[0-9a-f]{24}")
 
 
@@ -129,7 +131,7 @@ class Checkpoints:
         """Its data stays for as long as a fork needs it."""
         await self.find(checkpoint_id, tenant)
         await asyncio.to_thread(self._store.delete, checkpoint_id)
-        with suppress(UnavailableError):
+        with suppress(UnavailableError, BlockingIOError):
             await self._remove_data(checkpoint_id)
 
     @asynccontextmanager
@@ -218,9 +220,18 @@ class Checkpoints:
         return allowed.checkpoint_bytes - sum({r.id: r.size_bytes for r in stored}.values())
 
     async def _kept_for_forks(self, tenant: str) -> list[CheckpointRecord]:
-        """Its deleted checkpoints that still take up disk. The last fork may have just gone."""
+        """Its deleted checkpoints that still take up disk."""
         deleted = await asyncio.to_thread(self._store.find_deleted)
-        return [r for r in deleted if r.tenant == tenant and not await self._remove_data(r.id)]
+        return [r for r in deleted if r.tenant == tenant and await self._has_to_stay(r.id)]
+
+    async def _has_to_stay(self, checkpoint_id: str) -> bool:
+        """Tries to remove it, since its last fork may have just gone, and waits out a sweep."""
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return not await self._remove_data(checkpoint_id)
+            await asyncio.sleep(LOCK_POLL_SECONDS)
+        return True
 
     async def _evict_for(self, new: CheckpointRecord) -> None:
         """It comes after the copy, so that a checkpoint that can never fit costs no other."""
@@ -250,15 +261,16 @@ class Checkpoints:
     async def _sweep(self) -> None:
         try:
             for checkpoint_id in await asyncio.to_thread(self._store.list_unwanted):
-                await self._remove_data(checkpoint_id)
+                with suppress(BlockingIOError):
+                    await self._remove_data(checkpoint_id)
         except (UnavailableError, OSError) as error:
             log.warning("checkpoints_not_swept", cause=str(error))
 
     async def _remove_data(self, checkpoint_id: str) -> bool:
-        """False if it has to stay for now."""
+        """False if a fork needs it. Raises BlockingIOError while somebody holds its lock."""
         if lock := await asyncio.to_thread(self._store.begin_removal, checkpoint_id):
             with lock:
-                if await self._driver.remove_layer(checkpoint_id):
-                    await asyncio.to_thread(self._store.finish_removal, checkpoint_id)
-                    return True
-        return False
+                if not await self._driver.remove_layer(checkpoint_id):
+                    return False
+                await asyncio.to_thread(self._store.finish_removal, checkpoint_id)
+        return True

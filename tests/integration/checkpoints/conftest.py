@@ -10,6 +10,7 @@ from tests.support.sandboxes import MIB, Stub, private_service
 LIMITS = {
     "small": {"checkpoints": 2, "checkpoint_bytes": 12 * MIB},
     "frugal": {"checkpoint_bytes": 12 * MIB},
+    "thrifty": {"checkpoint_bytes": 12 * MIB},
     "cramped": {"sandboxes": 1, "paused_sandboxes": 2, "sandbox_disk_bytes": 16 * MIB},
     "cramped-too": {"sandbox_disk_bytes": 16 * MIB},
 }

@@ -1,6 +1,7 @@
 """Whose a checkpoint is, how it is found, what it hands on, and when it ends."""
 
 import asyncio
+import fcntl
 from datetime import timedelta
 
 import pytest
@@ -153,6 +154,20 @@ async def test_a_deleted_one_counts_for_as_long_as_a_fork_keeps_it_on_disk(with_
             with refused("RESOURCE_EXHAUSTED", "TENANT_CHECKPOINT_BYTES"):
                 await checkpoint(box)
         await checkpoint(box)
+
+
+async def test_one_that_a_sweep_is_removing_does_not_count(with_overlays):
+    service, operator = with_overlays
+    stub = Stub(operator.channel, "thrifty")
+    async with await create(stub) as box:
+        await box.output(f"head -c {7 * MIB} /dev/urandom >file")
+        made = await checkpoint(box)
+        [path] = service.data_dir.glob(f"*/checkpoints/{made.id}.lock")
+        with path.open("rb") as lock:  # As the sweep of a service that shares the folder holds it.
+            await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+            await delete_checkpoint(stub, made)
+            asyncio.get_running_loop().call_later(2, lock.close)
+            await checkpoint(box)
 
 
 async def test_it_expires_unless_sandboxes_start_from_it(with_overlays, stub):
