@@ -1,6 +1,7 @@
 """The `tool_call` event, which records the policy's decision before anything is done."""
 
 from agent_service.journal.conversation import CallState, Conversation
+from agent_service.journal.sanitizing import MAX_REPLY_BYTES
 from agent_service.model.protocol import ToolCall
 from agent_service.proto_values import to_value
 from agent_service.runner.run import Run
@@ -29,7 +30,9 @@ def ready_announcement(run: Run, conversation: Conversation, call: ToolCall) -> 
     awaits_save = _needs_saved_changes(tool) and run.state.unsaved
     if awaits_save or not run.policy.is_quick(conversation, tool, call.arguments):
         return None
-    return _event(conversation, call, run.policy.decide(conversation, tool, call.arguments))
+    event = _event(conversation, call, run.policy.decide(conversation, tool, call.arguments))
+    # One near the limit may need an artifact, which a filling disk refuses before it does a turn.
+    return event if event.ByteSize() < MAX_REPLY_BYTES // 2 else None
 
 
 def _needs_saved_changes(tool: Tool | None) -> bool:

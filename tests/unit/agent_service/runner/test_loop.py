@@ -62,6 +62,18 @@ async def test_a_turn_shares_its_commit_with_a_call_that_is_quick_to_judge(
     assert [entry.output for entry in result.trace] == [command.removeprefix("echo ")]
 
 
+async def test_a_turn_is_stored_before_the_artifact_of_its_oversized_call(runner, store):
+    lengths, counting = (
+        set(),
+        sa.text("SELECT count(*) FROM events WHERE NOT EXISTS (SELECT 1 FROM artifacts)"),
+    )
+    sa.event.listen(store.database._engine, "commit", lambda c: lengths.add(c.scalar(counting)))
+    await runner.run(calls("read_file", path="a", padding="x" * 1_000_000), DONE)
+
+    _, turn, announced, *_ = await runner.events()
+    assert announced.clipped_artifact_id and turn.sequence in lengths
+
+
 @pytest.mark.parametrize(
     "turn", [bash(")+" * 200), calls("write_file", path="a/" * 10_000, content="")]
 )
