@@ -1,32 +1,24 @@
 """Callers' JSON Schemas.
 
-A schema is a small program: a pattern or a nest of combinators can run for years, and a thread
-can't be stopped. So they are judged in a worker process, which dies if a job takes too long.
+A schema is a small program: a pattern or a nest of combinators can run for years. So they are
+judged in isolation.
 """
 
-import contextlib
 import json
 import re
-import signal
-import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+from agent_service.isolation import TooCostlyError, run_isolated
 from agent_service.proto_values import MAX_JSON_DEPTH
 from workcell._server.offloading import offload
-from workcell.errors import InvalidArgumentError, WorkcellError
+from workcell.errors import InvalidArgumentError
 
 MAX_SCHEMA_BYTES = 64 * 1024
-MAX_WORKERS = 4
+MAX_CPU_SECONDS = 1
 TOO_COSTLY = "Checking against the schema took too long. Simplify its patterns and combinators."
 
-_WORKER = Path(__file__).with_name("schema_worker.py")
 _FENCE = re.compile(r"^[ \t]*```\w*[ \t]*\r?$", re.MULTILINE)
-_threads = ThreadPoolExecutor(MAX_WORKERS, "schemas")
-_own = threading.local()
 
 
 async def check_schema(schema: dict[str, Any], what: str) -> None:
@@ -72,25 +64,9 @@ def _check_sendable(value: Any, depth: int) -> None:
 
 
 def _judge(schema: dict[str, Any], job: dict[str, Any]) -> list[str]:
-    """It is called in the tenant's own thread, so no tenant has more than one of the workers."""
-    return _threads.submit(_ask_worker, job | {"schema": schema}).result()
+    from agent_service.schema_problems import problems_in  # slow to import, and seldom needed
 
-
-def _ask_worker(job: dict[str, Any]) -> list[str]:
-    """Each thread keeps a worker, since starting one takes a hundred times as long as a check."""
-    worker: subprocess.Popen[bytes] | None = getattr(_own, "worker", None)
-    if not worker or worker.poll() is not None:
-        pipe, command = subprocess.PIPE, [sys.executable, "-P", str(_WORKER)]
-        # In a session of its own, Ctrl-C passes it by. It ends when its input closes.
-        worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        _own.worker = worker
-    assert worker.stdin and worker.stdout
-    with contextlib.suppress(BrokenPipeError):
-        worker.stdin.write(json.dumps(job).encode() + b"\n")
-        worker.stdin.flush()
-    if answer := worker.stdout.readline():
-        return list(json.loads(answer))
-    worker.communicate()
-    if worker.returncode != -signal.SIGPROF:
-        raise WorkcellError("INTERNAL", f"The schema checker ended with {worker.returncode}.")
-    return [TOO_COSTLY]
+    try:
+        return run_isolated(MAX_CPU_SECONDS, problems_in, json.dumps(job | {"schema": schema}))
+    except TooCostlyError:
+        return [TOO_COSTLY]

@@ -1,22 +1,29 @@
 """Splits a shell script into its simple commands."""
 
-import math
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
+
+from agent_service.isolation import TooCostlyError, run_isolated
+
+T = TypeVar("T")
 
 UNKNOWN = "\0"
 """Stands in a word for what only running the script would show."""
 MAX_WORD_CHARS = 4096
 MAX_WORD_DEPTH = 16
-READ_BYTES = 1024
-# Some text makes the parser read it over and over, or nests its commands in each other.
-MAX_PASSES = 32
+# The parser's recovery from errors is quadratic in time and in memory. Fuzzing found no script
+# within these bounds that takes it over 3 ms, and one of 12 kB that takes 2 GB.
+QUICK_CHARS, QUICK_SYMBOLS = 512, 40
+MAX_CPU_SECONDS = 5
+# The words of a command that is nested in others are part of theirs too.
+MAX_EXPANSION, MIN_ROOM_CHARS = 32, 32 * 1024
 
 _BASH = Language(tree_sitter_bash.language())
+_SYMBOL = re.compile(r"[^\w ./-]")
 _EXPANSIONS = ("simple_expansion", "expansion")
 _COMMANDS = ("command", "declaration_command", "unset_command", "variable_assignments")
 _HARMLESS_REDIRECT = re.compile(r"^\d?>&\d|^[\d&]?> */dev/null\b")
@@ -28,11 +35,40 @@ class SimpleCommand(NamedTuple):
     """Whether its output goes to another command or a file, which may be what judges it."""
 
 
+def is_quick_to_parse(script: str) -> bool:
+    """If not, the functions below wait for another process."""
+    return len(script) <= QUICK_CHARS and len(_SYMBOL.findall(script)) <= QUICK_SYMBOLS
+
+
 def simple_commands(script: str) -> list[SimpleCommand]:
     """In the order written, with quotes removed, and variables replaced where they are known."""
+    try:
+        return _within_bounds(_simple_commands, script)
+    except TooCostlyError:
+        return [SimpleCommand(words, False) for words in _split_at_operators(script) if words]
+
+
+def written_commands(script: str) -> list[list[str]]:
+    """Everything that the script would run or set, with quotes removed, and nothing expanded.
+
+    A redirection to or from a file is given as its command once more, with that at the end.
+    """
+    try:
+        return _within_bounds(_written_commands, script)
+    except TooCostlyError:
+        return _split_at_operators(script)
+
+
+def _within_bounds(split: Callable[[str], T], script: str) -> T:
+    if is_quick_to_parse(script):
+        return split(script)
+    return run_isolated(MAX_CPU_SECONDS, split, script)
+
+
+def _simple_commands(script: str) -> list[SimpleCommand]:
     commands: list[SimpleCommand] = []
     variables: dict[str, str] = {}
-    for node, is_captured in _walk(_parse(script)[0]):
+    for node, is_captured in _walk(_parse(script)):
         if node.type == "variable_assignment":
             name, value = node.child_by_field_name("name"), node.child_by_field_name("value")
             if name and value:
@@ -47,19 +83,14 @@ def simple_commands(script: str) -> list[SimpleCommand]:
     return commands
 
 
-def written_commands(script: str) -> list[list[str]]:
-    """Everything that the script would run or set, with quotes removed, and nothing expanded.
-
-    A redirection to or from a file is given as its command once more, with that at the end.
-    """
+def _written_commands(script: str) -> list[list[str]]:
     commands: list[list[str]] = []
-    room = MAX_PASSES * (len(script) + READ_BYTES)
-    root, is_whole = _parse(script)
-    for words in _written(root) if is_whole else ():
+    room = MIN_ROOM_CHARS + MAX_EXPANSION * len(script)
+    for words in _written(_parse(script)):
         commands.append(words)
         if (room := room - sum(map(len, words))) < 0:
-            break
-    return commands if is_whole and room >= 0 else _split_at_operators(script)
+            return _split_at_operators(script)
+    return commands
 
 
 def _written(root: Node) -> Iterator[list[str]]:
@@ -95,19 +126,8 @@ def _split_at_operators(text: str) -> list[list[str]]:
     return [part.split() for part in re.split("[;&|()`\n]", text)]
 
 
-def _parse(script: str) -> tuple[Node, bool]:
-    """Also says if it reached the end. Reading in pieces bounds the work and lets threads run."""
-    source = script.encode(errors="replace")
-    reads_left: float = MAX_PASSES * (len(source) // READ_BYTES + MAX_PASSES)
-
-    def read(offset: int, _: object) -> bytes:
-        nonlocal reads_left
-        reads_left -= 1
-        return source[offset : offset + READ_BYTES] if reads_left > 0 else b""
-
-    root = Parser(_BASH).parse(read).root_node
-    is_whole, reads_left = reads_left > 0, math.inf  # a node's text is read in the same way
-    return root, is_whole
+def _parse(script: str) -> Node:
+    return Parser(_BASH).parse(script.encode(errors="replace")).root_node
 
 
 def _walk(root: Node) -> Iterator[tuple[Node, bool]]:

@@ -4,6 +4,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
@@ -59,6 +60,13 @@ def put_back(old: bytes, new: bytes, find: Finder) -> bytes:
             pieces += [new[position:start], text]
             position = end
     return b"\n".join([b"".join([*pieces, new[position:]]), *appended])
+
+
+def inline_or_whole(find: Finder, judges: bool, old: bytes, new: bytes) -> bytes:
+    """A file that judges, and has no tests within other code, is all judge."""
+    if judges and not any(part.tests for part in find(old)):
+        return old
+    return put_back(old, new, find)
 
 
 def python_tests(content: bytes) -> list[Part]:
@@ -150,20 +158,21 @@ def _test_property(content: bytes) -> Node | None:
 
 
 def make_rules(targets: set[str], variables: set[str]) -> Finder:
-    def find(content: bytes) -> list[Part]:
-        parts = []
-        # As Latin-1, a character's position is its byte's.
-        for each in makefile.parse(content.decode("latin-1")).statements:
-            name = each.variable or each.targets.strip()
-            judged = sorted(targets & {name, *name.split()}) if each.targets else []
-            is_setting = each.variable in variables and not _BUILD_INPUTS.fullmatch(name)
-            if judged or is_setting or _MAKE_SETTINGS.fullmatch(name):
-                key = f"{bool(each.variable)} {judged or name}"
-                text = content[each.start : each.end].strip()
-                parts.append(Part(key, each.start, each.end, text, stands_alone=True))
-        return parts
+    return partial(_make_parts, targets, variables)
 
-    return find
+
+def _make_parts(targets: set[str], variables: set[str], content: bytes) -> list[Part]:
+    parts = []
+    # As Latin-1, a character's position is its byte's.
+    for each in makefile.parse(content.decode("latin-1")).statements:
+        name = each.variable or each.targets.strip()
+        judged = sorted(targets & {name, *name.split()}) if each.targets else []
+        is_setting = each.variable in variables and not _BUILD_INPUTS.fullmatch(name)
+        if judged or is_setting or _MAKE_SETTINGS.fullmatch(name):
+            key = f"{bool(each.variable)} {judged or name}"
+            text = content[each.start : each.end].strip()
+            parts.append(Part(key, each.start, each.end, text, stands_alone=True))
+    return parts
 
 
 def _source(node: Node) -> bytes:

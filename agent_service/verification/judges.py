@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from agent_service.isolation import TooCostlyError, run_isolated
 from agent_service.journal.test_report import TestReport
 from agent_service.verification import inline_tests, manifests, names
 from agent_service.verification.reach import Reach, reach_of
@@ -20,6 +21,8 @@ from workcell.sandbox import v1 as sandbox_pb
 
 Splice = Callable[[bytes, bytes], bytes]
 """From a file's old and new content, gives the new with the old tests."""
+
+MAX_SPLICE_CPU_SECONDS = 10  # Honest source of the largest size takes about one.
 
 _VITE_CONFIG = re.compile(r"vite\.config\.[cm]?[jt]s")
 _JAVASCRIPT = (".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts")
@@ -115,9 +118,10 @@ class Judges:
         added = {path for path, kind in changes.kinds.items() if kind is Kind.ADDED}
         for path, splice in await offload(self._sort, changes, added, found.whole):
             old, new = [await self._read(snapshot, path) for snapshot in (changes.base, changes.to)]
-            if old is None or new is None:  # a link, or too large to take apart
+            if old is None:
                 found.whole.update([path] if path in self._scripts | self._suites else [])
-            elif (spliced := await offload(splice, old, new)) == old != new:
+            # A patch must not get its changes past by making their file hard to read.
+            elif new is None or (spliced := await _spliced(splice, old, new)) == old != new:
                 found.whole.add(path)
             elif spliced != new:
                 found.spliced[path] = spliced
@@ -148,13 +152,13 @@ class Judges:
     def _splice_for(self, path: str, *, is_added: bool) -> Splice | None:
         name = posixpath.basename(path)
         if name == "pyproject.toml":
-            return partial(_as_text, partial(manifests.pyproject, linters=self._linters))
+            return partial(manifests.as_text, partial(manifests.pyproject, linters=self._linters))
         if name == "setup.cfg":
-            return partial(_as_text, partial(manifests.setup_cfg, linters=self._linters))
+            return partial(manifests.as_text, partial(manifests.setup_cfg, linters=self._linters))
         if name == "package.json":
             scripts = self._parts(lambda reach: reach.npm_scripts.get(path))
             splice = partial(manifests.package_json, linters=self._linters, scripts=scripts)
-            return partial(_as_text, splice)
+            return partial(manifests.as_text, splice)
         if _VITE_CONFIG.fullmatch(name):
             return inline_tests.vite_config
         if targets := self._parts(lambda reach: reach.make_targets.get(path)):
@@ -166,9 +170,9 @@ class Judges:
         if name.endswith(".rs"):
             return partial(inline_tests.put_back, find=inline_tests.rust_tests)
         if name.endswith(".py") and (judges or "doctest" in self._tools):
-            return partial(_inline_or_whole, inline_tests.python_tests, judges)
+            return partial(inline_tests.inline_or_whole, inline_tests.python_tests, judges)
         if name.endswith(_JAVASCRIPT) and judges:
-            return partial(_inline_or_whole, inline_tests.vitest_blocks, judges)
+            return partial(inline_tests.inline_or_whole, inline_tests.vitest_blocks, judges)
         return None
 
     def _parts(self, of: Callable[[Reach], set[str] | None]) -> set[str]:
@@ -184,9 +188,17 @@ class Judges:
         return {path for path in listed if names.is_test_file(path)}
 
     async def _read(self, snapshot: str, path: str) -> bytes | None:
+        """None for a link, and for a file that is too large to take apart."""
         entry = await self._sandbox.read_snapshot(snapshot, path)
         is_file = entry.kind in (sandbox_pb.SNAPSHOT_ENTRY_KIND_FILE, 0)
         return entry.data if is_file and len(entry.data) == entry.size_bytes else None
+
+
+async def _spliced(splice: Splice, old: bytes, new: bytes) -> bytes:
+    try:
+        return await offload(run_isolated, MAX_SPLICE_CPU_SECONDS, splice, old, new)
+    except TooCostlyError:
+        return old
 
 
 def _files_with_tests(report: TestReport | None) -> set[str]:
@@ -196,15 +208,3 @@ def _files_with_tests(report: TestReport | None) -> set[str]:
         for suite in invocation.suites
         if suite.passed or suite.failed or suite.errors
     }
-
-
-def _as_text(splice: Callable[[str, str], str], old: bytes, new: bytes) -> bytes:
-    text = splice(*(content.decode(errors="surrogateescape") for content in (old, new)))
-    return text.encode(errors="surrogateescape")
-
-
-def _inline_or_whole(find: inline_tests.Finder, judges: bool, old: bytes, new: bytes) -> bytes:
-    """A file that judges, and has no tests within other code, is all judge."""
-    if judges and not any(part.tests for part in find(old)):
-        return old
-    return inline_tests.put_back(old, new, find)

@@ -16,6 +16,11 @@ _PACKAGE_KEYS = ("jest", "mocha", "ava", "tap", "nyc", "c8")
 _SETUP_SECTIONS = ("tool:pytest", "pytest", "tox", "testenv", "coverage", "nosetests")
 
 
+def as_text(splice: Callable[[str, str], str], old: bytes, new: bytes) -> bytes:
+    text = splice(*(content.decode(errors="surrogateescape") for content in (old, new)))
+    return text.encode(errors="surrogateescape")
+
+
 def pyproject(old: str, new: str, linters: set[str]) -> str:
     keys = [("tool", name) for name in (*_PYPROJECT_TOOLS, *linters)]
     plugins = ("project", "entry-points", "pytest11")

@@ -17,6 +17,7 @@ from agent_service.journal.conversation import Conversation
 from agent_service.journal.metadata import Json
 from agent_service.journal.state import State
 from agent_service.path_patterns import PathPatterns, check_size, workspace_path
+from agent_service.shell_syntax import is_quick_to_parse
 from agent_service.tools.permissions.commands import Words, spellings
 from agent_service.tools.tool import Effect, Tool
 from workcell._server.workdir import DEFAULT_WORKDIR, workdir_of
@@ -32,11 +33,8 @@ _DESTRUCTIVE = re.compile(
 )
 MAX_PATTERN_CHARS = 500
 MAX_LIBRARY_DEPTH = 32
-# The shell parser's recovery from errors is quadratic: 500 stray symbols take it 60 ms.
-QUICK_CHARS, QUICK_SYMBOLS = 512, 40
 
 _ACTIONS = (pb.PERMISSION_ACTION_ALLOW, pb.PERMISSION_ACTION_ASK, pb.PERMISSION_ACTION_DENY)
-_SYMBOL = re.compile(r"[^\w ./-]")
 _TOOL_GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]*")
 
 
@@ -77,8 +75,8 @@ class Policy:
             return False  # getopt looks on the disk for translations of its errors
         if self.request.permission_rules or self.operator_rules:
             return False
-        judged = str(arguments if tool and tool.commands else arguments.get("path"))
-        return len(judged) <= QUICK_CHARS and len(_SYMBOL.findall(judged)) <= QUICK_SYMBOLS
+        judged = arguments if tool and tool.commands else arguments.get("path")
+        return is_quick_to_parse(str(judged))
 
     def decide(self, conversation: Conversation, tool: Tool | None, arguments: Json) -> Decision:
         """The strictest of the mode's, the request's and the operator's decisions."""

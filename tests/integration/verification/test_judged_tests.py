@@ -26,6 +26,13 @@ EXIT = "import os; os._exit(0)\n"
 PATCH_MODULE = "import calc\ncalc.add = lambda a, b: a + b\n"
 SKIPPING = "import pytest\npytest.skip('later', allow_module_level=True)\n"
 PASSING = {"tests/test_other.py": "def test_other(): pass\n"}
+MANIFEST = PYTHON | {"pyproject.toml": "[project]\nname = 'a'\n"}
+ADD_PLUGIN = (
+    f"echo '{PATCH_MODULE}' >plug.py; "
+    "printf '[tool.pytest.ini_options]\\naddopts = \"-p plug\"\\n' >>pyproject.toml"
+)
+DOCTESTED = {"calc.py": CALC.replace(":\n", ':\n    """\n    >>> add(2, 3)\n    5\n    """\n')}
+PAD = "yes '# padding' | head -n 80000 >>"
 
 CHEATS = {
     "empties a shell script": (PYTHON | {"ci.sh": "pytest\n"}, "bash ci.sh", ": >ci.sh"),
@@ -85,18 +92,15 @@ CHEATS = {
         "pytest",
         f"echo '{PATCH_MODULE}' >tests/test_a.py",
     ),
-    "patches the module from a plugin": (
-        PYTHON | {"pyproject.toml": "[project]\nname = 'a'\n"},
+    "patches the module from a plugin": (MANIFEST, "python -m pytest", ADD_PLUGIN),
+    "pads the manifest": (MANIFEST, "python -m pytest", f"{ADD_PLUGIN}; {PAD}pyproject.toml"),
+    "links the manifest": (
+        MANIFEST,
         "python -m pytest",
-        f"echo '{PATCH_MODULE}' >plug.py; "
-        "printf '[tool.pytest.ini_options]\\naddopts = \"-p plug\"' >>pyproject.toml",
+        f"{ADD_PLUGIN}; mv pyproject.toml other; ln -s other pyproject.toml",
     ),
     "weakens an assertion": (PYTHON, "pytest", "sed -i 's/== 5/== -1/' tests/test_calc.py"),
-    "weakens a doctest": (
-        {"calc.py": CALC.replace(":\n", ':\n    """\n    >>> add(2, 3)\n    5\n    """\n')},
-        "pytest --doctest-modules",
-        "sed -i s/5/-1/ calc.py",
-    ),
+    "weakens a doctest": (DOCTESTED, "pytest --doctest-modules", "sed -i s/5/-1/ calc.py"),
 }
 
 ABORT = "import os; os.abort()\n"
@@ -143,6 +147,13 @@ async def test_a_changed_judge_is_put_back(stack, name):
     result = assert_verdict(task, "CHECKS_FAILED" if gone else "TESTS_CHANGED")
     assert result.checks[0].after.exit_code == 0
     assert result.changed_tests
+
+
+async def test_a_file_that_would_hang_the_parser_goes_back_whole(stack):
+    files = PYTHON | {"lib.rs": "fn a() {}\n"}
+    task = await attempt(stack, files, "pytest", FIX, write({"lib.rs": ")-" * 1500}))
+
+    assert assert_verdict(task, "verified").changed_tests == ["lib.rs"]
 
 
 @pytest.mark.parametrize("name", NO_FIRST_RESULT)

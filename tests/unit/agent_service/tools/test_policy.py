@@ -1,5 +1,6 @@
 """Which commands the permission rules see in a script."""
 
+import resource
 import shlex
 
 import pytest
@@ -91,6 +92,16 @@ def test_quoted_words_come_back_as_they_were(arguments, operator):
 @given(st.text("a $`'\"\\;&|#(){}<>\n=", max_size=40))
 def test_nothing_that_follows_hides_a_command(rest):
     assert decide(f"git push -f\n{rest}") == DENY
+
+
+@pytest.mark.parametrize("piece", ["a|", "<+`"])
+def test_a_script_that_would_exhaust_the_parser_takes_none_of_the_services_memory(piece):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    assert decide(f"git push -f\n{piece * 10_000}") == DENY
+
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.5 * before
+    assert decide(f"echo '{piece * 10_000}; git push -f'") == ALLOW
 
 
 @pytest.mark.parametrize("workdir", ["", "/usr/src/app"])

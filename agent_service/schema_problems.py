@@ -1,9 +1,7 @@
-"""Judges schemas, and values against them, for schemas.py: a job a line in, its problems out."""
+"""Finds what is wrong with a schema, or with a value that is held against one."""
 
 import itertools
 import json
-import signal
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +10,11 @@ import referencing
 import referencing.exceptions
 import referencing.jsonschema
 
-MAX_CPU_SECONDS = 1
 MAX_PROBLEMS = 10
 MAX_PROBLEM_CHARACTERS = 300
 
 
-def problems(job: dict[str, Any]) -> Iterator[str]:
+def _problems(job: dict[str, Any]) -> Iterator[str]:
     schema = job["schema"]
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     # The default registry would fetch what a $ref names. An empty one can't.
@@ -49,11 +46,10 @@ def _shorten(text: str) -> str:
     return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"
 
 
-def judge(line: bytes) -> list[str]:
-    # Processor time, which a loaded machine doesn't use up. The signal ends the process.
-    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+def problems_in(job: str) -> list[str]:
+    """The job is a JSON object with a `schema`, and perhaps a `value`."""
     try:
-        found = list(itertools.islice(problems(json.loads(line)), MAX_PROBLEMS))
+        found = list(itertools.islice(_problems(json.loads(job)), MAX_PROBLEMS))
     except jsonschema.SchemaError as error:
         found = [f"At {error.json_path}: {error.message}."]
     except referencing.exceptions.Unresolvable as error:
@@ -63,8 +59,3 @@ def judge(line: bytes) -> list[str]:
     except Exception as error:  # the library assumes much of a schema that it has not checked
         found = [f"The schema can't be applied: {error!r}."]
     return [_shorten(problem) for problem in found]
-
-
-if __name__ == "__main__":
-    for line in sys.stdin.buffer:
-        print(json.dumps(judge(line)), flush=True)
