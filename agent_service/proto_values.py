@@ -37,6 +37,10 @@ def to_value(value: Any, depth: int = 0) -> Value:
     return Value(string_value=json.dumps(value))
 
 
+def to_struct(fields: dict[str, Any]) -> Struct:
+    return to_value(fields).struct_value
+
+
 def from_struct(struct: Struct) -> dict[str, Any]:
     """Whole numbers come back as ints, which Struct had made floats."""
 

@@ -116,9 +116,8 @@ class Admission:
         request = await _offload_unless_small(_without_files, request)
         for model in models_of(request):
             await self._check_model(request, model)
-        masker, own_secrets = self._services.masker, secrets_of(request)
-        if own_secrets:
-            masker = await offload(masker.including, own_secrets)
+        own_secrets = secrets_of(request)
+        masker = await self._services.masker.including(own_secrets)
         await self._open_conversation(tenant, request, initial, masker)
 
         if files:

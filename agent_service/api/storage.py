@@ -62,7 +62,7 @@ class StorageApi:
         is_used = await self._store.artifacts.is_used_by(scope.id, artifact_id)
         if not is_used or artifact_id == task.workspace.artifact_id:
             raise scope.refusal("that artifact")
-        masker = await offload(self._masker.including, secrets_of(task))
+        masker = await self._masker.including(secrets_of(task))
         held = b""  # until the next piece shows that no secret begins at its end
         async for data in self._store.artifacts.read(tenant, artifact_id):
             if await offload(shows_secret, held + data, masker):

@@ -18,7 +18,7 @@ from agent_service.model.protocol import (
     UserMessage,
 )
 from agent_service.model.tokens import estimate_tokens
-from agent_service.proto_values import to_value
+from agent_service.proto_values import to_struct
 from agent_service.request_rules import models_of
 from workcell.agent import v1 as pb
 
@@ -57,7 +57,7 @@ class CallState:
     @property
     def input(self) -> Struct:
         """Whole, where the event that announced it may be clipped."""
-        return to_value(self.request.arguments).struct_value
+        return to_struct(self.request.arguments)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from agent_service.journal.conversation import CallState, Conversation
 from agent_service.journal.sanitizing import MAX_REPLY_BYTES
 from agent_service.model.protocol import ToolCall
-from agent_service.proto_values import to_value
+from agent_service.proto_values import to_struct
 from agent_service.runner.run import Run
 from agent_service.tools.permissions.policy import Decision
 from agent_service.tools.tool import Effect, Tool
@@ -43,7 +43,7 @@ def _needs_saved_changes(tool: Tool | None) -> bool:
 def _event(conversation: Conversation, call: ToolCall, decision: Decision) -> pb.Event:
     announcement = pb.ToolCall(
         name=call.name,
-        input=to_value(call.arguments).struct_value,
+        input=to_struct(call.arguments),
         decision=decision.action,
         decided_by=decision.reason,
     )

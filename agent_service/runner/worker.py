@@ -37,7 +37,6 @@ from agent_service.workspace.rebasing import rebase
 from agent_service.workspace.sandbox_connection import SandboxLostError
 from workcell._common.tracing import mark_failed
 from workcell._server.logs import log
-from workcell._server.offloading import offload
 from workcell.agent import v1 as pb
 from workcell.errors import InvalidArgumentError, WorkcellError
 
@@ -123,7 +122,7 @@ async def _load(services: Services, claim: TaskClaim) -> Run:
     request = await store.tasks.request(claim.task_id)
     secrets = secrets_of(request)
     state, messages = await services.waiting.load(store, claim)
-    masker = await offload(services.masker.including, secrets) if secrets else services.masker
+    masker = await services.masker.including(secrets)
     journal = Journal(store, services.hub, claim, state, masker, sealed=bool(secrets))
     inbox = Inbox(store.inboxes, journal, messages, services.settings.answer_timeout_seconds)
     tools = services.catalog.for_tenant(claim.tenant).named(

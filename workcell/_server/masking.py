@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from workcell._server import secret_forms
-from workcell._server.offloading import time_sliced
+from workcell._server.offloading import offload, time_sliced
 from workcell._server.secret_index import SecretIndex, Span
 
 MASK = "[secret]"
@@ -39,10 +39,11 @@ class Masker:
             part for secret in time_sliced(secrets) for part in secret_forms.parts(secret)
         }
 
-    def including(self, secrets: Collection[str]) -> "Masker":
-        """Indexes them at once. One private key takes tens of milliseconds, so use a thread."""
-        if not secrets:
-            return self
+    async def including(self, secrets: Collection[str]) -> "Masker":
+        """Indexes them at once, in a thread, since one private key takes tens of milliseconds."""
+        return await offload(self._including, secrets) if secrets else self
+
+    def _including(self, secrets: Collection[str]) -> "Masker":
         wider = Masker(secrets)
         wider.secrets |= self.secrets
         wider.spans(MASK)

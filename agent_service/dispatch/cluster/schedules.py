@@ -22,7 +22,6 @@ from agent_service.store.postgres.schedule_rows import MAX_SCHEDULES, ScheduleRo
 from agent_service.store.tasks import GOAL_PREVIEW_CHARS
 from workcell import errors
 from workcell._server.logs import log
-from workcell._server.offloading import offload
 from workcell._server.paging import Page
 from workcell.agent import v1 as pb
 
@@ -60,7 +59,7 @@ class Schedules:
                     f"This request_id made {earlier[0].id}, with other content. Use a new one.",
                 )
             return await self._with_next_run(earlier[0])
-        masker = await offload(self._services.masker.including, secrets_of(asked.task))
+        masker = await self._services.masker.including(secrets_of(asked.task))
         schedule = pb.Schedule(
             id=f"schedule_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}",
             tenant=tenant,
@@ -129,7 +128,7 @@ class Schedules:
                 )
             task_id = await self._admitter.admit(self._dispatcher, tenant, request)
         except errors.WorkcellError as error:
-            masker = await offload(self._services.masker.including, secrets_of(request))
+            masker = await self._services.masker.including(secrets_of(request))
             message = masker.text(error.message)
             log.warning("firing_refused", schedule_id=schedule_id, reason=error.reason)
             refusal = pb.TaskError(reason=error.reason, message=message)

@@ -63,10 +63,8 @@ async def test_a_turn_shares_its_commit_with_a_call_that_is_quick_to_judge(
 
 
 async def test_a_turn_is_stored_before_the_artifact_of_its_oversized_call(runner, store):
-    lengths, counting = (
-        set(),
-        sa.text("SELECT count(*) FROM events WHERE NOT EXISTS (SELECT 1 FROM artifacts)"),
-    )
+    lengths = set()
+    counting = sa.text("SELECT count(*) FROM events WHERE NOT EXISTS (SELECT 1 FROM artifacts)")
     sa.event.listen(store.database._engine, "commit", lambda c: lengths.add(c.scalar(counting)))
     await runner.run(calls("read_file", path="a", padding="x" * 1_000_000), DONE)
 
