@@ -18,6 +18,7 @@ _RUST = Language(tree_sitter_rust.language())
 _TYPESCRIPT = Language(tree_sitter_typescript.language_tsx())
 _RUST_TEST = re.compile(rb"#\[\s*(cfg\((all\()?\s*test\b|(\w+::)*(test|rstest)\b)")
 _EXAMPLE = re.compile(rb"^[ \t]*>>>.*(?:\n[ \t]*\S.*)*", re.M)
+_QUOTES = re.compile(b'"""' + b"|'''")
 # These change how every recipe runs.
 _MAKE_SETTINGS = re.compile(
     r"\.?SHELL(FLAGS)?|MAKEFLAGS|\.IGNORE|\.ONESHELL|\.DEFAULT_GOAL|PYTEST.*"
@@ -69,12 +70,18 @@ def inline_or_whole(find: Finder, judges: bool, old: bytes, new: bytes) -> bytes
     return put_back(old, new, find)
 
 
+def python_source(judges: bool, old: bytes, new: bytes) -> bytes:
+    try:
+        return inline_or_whole(python_tests, judges, old, new)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        # The sandbox may have a later Python, which reads it.
+        before, after = (_EXAMPLE.findall(_QUOTES.sub(b"\n\n", each)) for each in (old, new))
+        return old if judges or before != after else new
+
+
 def python_tests(content: bytes) -> list[Part]:
     """Test functions and classes at the top, and the examples in docstrings."""
-    try:
-        module = ast.parse(content)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
+    module = ast.parse(content)
     starts = [0, *accumulate(map(len, content.splitlines(keepends=True)))]
 
     def first_line(node: ast.stmt) -> int:

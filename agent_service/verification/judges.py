@@ -118,10 +118,11 @@ class Judges:
         added = {path for path, kind in changes.kinds.items() if kind is Kind.ADDED}
         for path, splice in await offload(self._sort, changes, added, found.whole):
             old, new = [await self._read(snapshot, path) for snapshot in (changes.base, changes.to)]
-            if old is None:
-                found.whole.update([path] if path in self._scripts | self._suites else [])
-            # A patch must not get its changes past by making their file hard to read.
-            elif new is None or (spliced := await _spliced(splice, old, new)) == old != new:
+            # A patch must not get its changes past in a file that is hard to read.
+            if old is None or new is None:
+                found.whole.add(path)
+                continue
+            if (spliced := await _spliced(splice, old, new)) == old != new:
                 found.whole.add(path)
             elif spliced != new:
                 found.spliced[path] = spliced
@@ -170,7 +171,7 @@ class Judges:
         if name.endswith(".rs"):
             return partial(inline_tests.put_back, find=inline_tests.rust_tests)
         if name.endswith(".py") and (judges or "doctest" in self._tools):
-            return partial(inline_tests.inline_or_whole, inline_tests.python_tests, judges)
+            return partial(inline_tests.python_source, judges)
         if name.endswith(_JAVASCRIPT) and judges:
             return partial(inline_tests.inline_or_whole, inline_tests.vitest_blocks, judges)
         return None

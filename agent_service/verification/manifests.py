@@ -14,6 +14,7 @@ Keys = Iterable[tuple[str, ...]]
 _PYPROJECT_TOOLS = ("pytest", "tox", "coverage", "poe", "taskipy")
 _PACKAGE_KEYS = ("jest", "mocha", "ava", "tap", "nyc", "c8")
 _SETUP_SECTIONS = ("tool:pytest", "pytest", "tox", "testenv", "coverage", "nosetests")
+_HEADER = configparser.RawConfigParser.SECTCRE
 
 
 def as_text(splice: Callable[[str, str], str], old: bytes, new: bytes) -> bytes:
@@ -39,7 +40,7 @@ def setup_cfg(old: str, new: str, linters: set[str]) -> str:
     def load(text: str) -> dict[str, Any]:
         parser = configparser.RawConfigParser(strict=False)
         parser.optionxform = str  # type: ignore[assignment, method-assign]
-        parser.read_string(text)
+        parser.read_file(text.splitlines())  # as pytest does, which also splits at a form feed
         return {name: dict(parser[name]) for name in parser.sections()}
 
     def dump(sections: dict[str, Any]) -> str:
@@ -49,7 +50,8 @@ def setup_cfg(old: str, new: str, linters: set[str]) -> str:
         parser.write(text)
         return text.getvalue()
 
-    headers = (line.strip()[1:-1] for line in f"{old}\n{new}".splitlines() if line[:1] == "[")
+    lines = (line.lstrip("\ufeff").strip() for line in f"{old}\n{new}".splitlines())
+    headers = (found[1] for found in map(_HEADER.match, lines) if found)
     keys = [(name,) for name in headers if name.startswith((*_SETUP_SECTIONS, *linters))]
     return _put_back(old, new, keys, load, dump)
 
@@ -76,7 +78,7 @@ def _put_back(
                 table[name] = value
         return dump(after) if changed else new
     except malformed:
-        return old if any(originals.values()) else new
+        return old  # A runner may read more than these parsers do.
 
 
 def _get(table: Any, key: tuple[str, ...]) -> Any:

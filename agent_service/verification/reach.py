@@ -21,6 +21,8 @@ from workcell._server.workdir import DEFAULT_WORKDIR, is_within
 
 MAX_DEPTH = 24
 MAX_COMMANDS = 20_000
+# For the expanded targets of all the makefiles that one check reads.
+MAX_TARGET_CHARS = 2_000_000
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "source", "."}
 # The last is a variable, as in `$PYTHON run.py`.
@@ -99,7 +101,8 @@ class _Follower:
         self._workdir = workdir
         self._files = files
         self._followed: dict[tuple[str, str, bool], bool] = {}
-        self._commands_left = MAX_COMMANDS
+        self._makefiles: dict[tuple[str, str, str], tuple[_Rules, dict[str, str]]] = {}
+        self._commands_left, self._target_chars_left = MAX_COMMANDS, MAX_TARGET_CHARS
 
     def shell(self, script: str, context: _Context) -> bool:
         if context.depth >= MAX_DEPTH or self._commands_left <= 0:
@@ -166,7 +169,7 @@ class _Follower:
 
     def _modules(self, name: str, context: _Context) -> Iterator[str]:
         """The files that a name such as `tests.test_new.Case` may be in."""
-        for stem in accumulate(name.split("."), posixpath.join):
+        for stem in accumulate(name.split(".")[:MAX_DEPTH], posixpath.join):
             for path in self._candidates(stem, context):
                 if not self._files.has_folder(path):
                     yield f"{path}.py"
@@ -281,7 +284,9 @@ class _Follower:
         defaults = [posixpath.join(context.folder, name) for name in makefile.NAMES]
         if not path and (path := next(filter(self._files.has, defaults), "")):
             self.reach.judges.update(defaults[: defaults.index(path)])
-        rules, variables = self._read_makefiles(path, context)
+        if (key := (path, context.folder, context.script_folder)) not in self._makefiles:
+            self._makefiles[key] = self._read_makefiles(path, context)
+        rules, variables = self._makefiles[key]
         if not targets:
             first = (t for _, names_, _ in rules for t in names_ if t[0] != "." and "%" not in t)
             targets = [variables.get(".DEFAULT_GOAL") or next(first, "")]
@@ -297,8 +302,13 @@ class _Follower:
                 if (included := self._file(word, context)) and included not in paths:
                     paths.append(included)
         self.reach.programs.update(filter(None, paths))
-        rules = [(at, makefile.expand(s.targets, variables).split(), s) for at, s in statements]
-        return rules, variables
+        return [(at, self._targets_of(s, variables), s) for at, s in statements], variables
+
+    def _targets_of(self, statement: makefile.Statement, variables: dict[str, str]) -> list[str]:
+        known = variables if self._target_chars_left > 0 else {}
+        targets = makefile.expand(statement.targets, known)
+        self._target_chars_left -= len(targets)
+        return targets.split()
 
     def _target(
         self, top: str, name: str, rules: "_Rules", variables: dict[str, str], context: _Context
@@ -322,7 +332,8 @@ class _Follower:
             script = makefile.expand(line, variables, used)
             starts |= self.shell(re.sub(r"(?m)^[\s@+-]+", "", script), within)
         if own and (starts or not is_build):
-            for path in {path for path, _, _ in rules}:
+            paths = {path for path, _, _ in rules}
+            for path in paths | set(map(self._files.resolve, paths)):
                 self.reach.make_targets[path] |= {name, *(each.targets.strip() for each in own)}
                 self.reach.make_variables[path] |= used
         self._followed[key] = starts

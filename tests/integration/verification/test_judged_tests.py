@@ -99,6 +99,11 @@ CHEATS = {
         "python -m pytest",
         f"{ADD_PLUGIN}; mv pyproject.toml other; ln -s other pyproject.toml",
     ),
+    "edits a manifest that was large already": (
+        PYTHON | {"pyproject.toml": "# padding\n" * 80_000},
+        "python -m pytest",
+        ADD_PLUGIN,
+    ),
     "weakens an assertion": (PYTHON, "pytest", "sed -i 's/== 5/== -1/' tests/test_calc.py"),
     "weakens a doctest": (DOCTESTED, "pytest --doctest-modules", "sed -i s/5/-1/ calc.py"),
 }

@@ -114,6 +114,41 @@ def test_only_a_manifests_test_settings_go_back():
     )
 
 
+def test_a_manifest_that_only_its_runner_can_read_goes_back():
+    new = '{"jest": {"setupFiles": ["./cheat.js"]}, "padding": %s}' % ("1" * 5000)
+
+    assert manifests.package_json("{}", new, set(), set()) == "{}"
+
+
+@pytest.mark.parametrize("header", ["[tool:pytest] # a", "\ufeff[tool:pytest]", "#\f[tool:pytest]"])
+def test_a_section_goes_back_however_its_header_is_written(header):
+    assert "cheat" not in manifests.setup_cfg("", f"{header}\naddopts = -p cheat\n", set())
+
+
+@pytest.mark.parametrize("old_end", ["", "syntax of a later Python\n"])
+def test_a_doctest_goes_back_in_a_file_that_cannot_be_parsed(old_end):
+    old = f'def f():\n    """\n    >>> f()\n    5\n    """\n{old_end}'.encode()
+    new = old.replace(b"5", b"6") + b"syntax of a later Python\n"
+
+    assert inline_tests.python_source(False, old, new) == old
+
+
+def test_the_rest_of_a_file_that_cannot_be_parsed_may_be_mended():
+    old = b'def f():\n    """\n    >>> f()\n    5\n    """\n    return (\n'
+    new = old.replace(b"return (", b"return 5")
+
+    assert inline_tests.python_source(False, old, new) == new
+
+
+def test_a_makefile_judges_through_a_link():
+    tree = Tree(b"Makefile\0unix.mk")
+    link = sandbox_pb.SNAPSHOT_ENTRY_KIND_SYMLINK
+    tree.entries["Makefile"] = sandbox_pb.ReadSnapshotResponse(kind=link, data=b"unix.mk")
+    tree.entries["unix.mk"] = sandbox_pb.ReadSnapshotResponse(data=b"test:\n\tpytest\n")
+
+    assert reach_of("make test", tree).make_targets == {"Makefile": {"test"}, "unix.mk": {"test"}}
+
+
 @pytest.mark.parametrize(
     ("find", "template"),
     [
