@@ -36,7 +36,8 @@ class TooCostlyError(Exception):
 def run_isolated(cpu_seconds: float, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Blocks, so call it through `offload`. Then no tenant has more than one of the workers.
 
-    The work and its result are pickled, and the worker imports the work's module.
+    The work and its result are pickled, and the worker imports the work's module. The work must
+    catch the errors that it expects.
     """
     job = pickle.dumps((cpu_seconds, partial(work, *arguments)))
     return cast(T, _threads.submit(_ask_worker, job).result())
@@ -65,6 +66,8 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # The limit is lower already, or macOS refuses it.
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints is no result.
     while True:
         try:
             cpu_seconds, work = pickle.load(sys.stdin.buffer)
@@ -74,11 +77,12 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
             result = pickle.dumps(work())
-        except MemoryError:
+        except (MemoryError, RecursionError):
             os.abort()
         signal.setitimer(signal.ITIMER_PROF, 0)
-        sys.stdout.buffer.write(result)
-        sys.stdout.buffer.flush()
+        results.write(result)
+        results.flush()
+        del work, result  # An idle worker would keep them.
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ _STALE_REASONING = re.compile(
 )
 # Providers also use 400 and 403 for these, which say nothing against the prompt.
 _NO_CREDIT = re.compile(
-    r"(key|budget|spend\w*|usage|credit) limit|budget.{0,20}exceeded|credit balance"
+    r"(key|budget|spend\w{0,8}|usage|credit) limit|budget.{0,20}exceeded|credit balance"
     r"|insufficient (credit|balance|funds)|available credits",
     re.IGNORECASE,
 )
@@ -71,7 +71,7 @@ _NO_ACCESS = re.compile(r"region|country|(not have|n't have|no) access to", re.I
 _BAD_KEY = re.compile(r"(invalid|incorrect) api.key|api.key (is )?(not valid|invalid)", re.I)
 _BAD_IMAGE = re.compile(
     r"image[ _](input|url|data|content|dimension)|multi-?modal (model|input|data)|mmproj"
-    r"|(support|process|decode|load|invalid)\w* (the |an )?(image|vision)",
+    r"|(support|process|decode|load|invalid)\w{0,8} (the |an )?(image|vision)",
     re.IGNORECASE,
 )
 _MAX_SCANNED_CHARACTERS = 20_000

@@ -1,6 +1,7 @@
 """A snapshot's files, for code that runs in a thread and learns only as it goes which it needs."""
 
 import posixpath
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -22,13 +23,14 @@ class Tree:
         """In a very large workspace, `paths` has only the shallowest."""
         self.entries: dict[str, sandbox_pb.ReadSnapshotResponse] = {}
         self.wanted: set[str] = set()
-        self._folders = {path[:i] for path in self.paths for i, c in enumerate(path) if c == "/"}
+        self._sorted = sorted(self.paths)  # A set of the folders would be quadratic in their depth.
 
     def has(self, path: str) -> bool:
         return path in self.paths
 
     def has_folder(self, path: str) -> bool:
-        return not path or path in self._folders
+        index = bisect_left(self._sorted, prefix := f"{path}/")
+        return not path or (index < len(self._sorted) and self._sorted[index].startswith(prefix))
 
     def named(self, name: str) -> list[str]:
         return [path for path in self.paths if posixpath.basename(path) == name]

@@ -1,15 +1,13 @@
 """The `web_fetch` tool. The sandbox service makes the request, through its egress gate."""
 
 import asyncio
-import re
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-
+from agent_service.isolation import TooCostlyError, run_isolated
 from agent_service.model.image_headers import image_type
 from agent_service.model.protocol import Image
 from agent_service.text import head_and_tail
+from agent_service.tools.builtin.page_text import page_text
 from agent_service.tools.context import ToolContext
 from agent_service.tools.tool import Effect, Output, ToolError, tool
 from agent_service.workspace.sandbox_services import SandboxClients
@@ -18,10 +16,10 @@ from workcell.sandbox import v1 as sandbox_pb
 
 MAX_EXTRACTIONS = 2
 EXTRACT_SECONDS = 30
+MAX_CPU_SECONDS = 15
 QUOTED_ERROR_CHARS = 1000
 
-_TEXT_TYPE = re.compile(r"text/|.*(json|xml|yaml|toml|javascript|x-sh$)")
-# Threads of its own, so that slow pages can hold up only other pages.
+# Fewer threads than there are isolated workers, so that slow pages can hold up only other pages.
 _extractors = ThreadPoolExecutor(MAX_EXTRACTIONS, "pages")
 
 
@@ -42,6 +40,8 @@ async def web_fetch(context: ToolContext, url: str, *, sandboxes: SandboxClients
             text = await reading
     except TimeoutError:
         raise ToolError(f"{page.url} could not be read within {EXTRACT_SECONDS} s.") from None
+    except TooCostlyError:
+        raise ToolError(f"{page.url} takes too much time or memory to read.") from None
     if page.status >= 300:
         said = await offload_if_long(context.masker.text, text or "")
         said = head_and_tail(said, QUOTED_ERROR_CHARS)
@@ -56,22 +56,4 @@ async def web_fetch(context: ToolContext, url: str, *, sandboxes: SandboxClients
 
 
 def _readable(page: sandbox_pb.FetchResponse) -> str | None:
-    """None if the body is not text."""
-    kind = page.content_type.partition(";")[0].strip().lower()
-    response = httpx.Response(200, headers={"content-type": page.content_type}, content=page.body)
-    if "html" in kind:
-        # With no charset in the header, the page's own counts.
-        return _main_text(response.text if response.charset_encoding else page.body, page.url)
-    unlabelled = kind in ("", "application/octet-stream") and b"\0" not in page.body
-    return response.text if unlabelled or _TEXT_TYPE.match(kind) else None
-
-
-def _main_text(html: str | bytes, url: str) -> str:
-    # Its import warns of a proxy library that only its own downloads would use.
-    warnings.filterwarnings("ignore", module="urllib3.contrib.socks")
-    import trafilatura
-
-    text = trafilatura.extract(
-        html, url=url, output_format="markdown", include_links=True, favor_recall=True
-    )
-    return text or trafilatura.html2txt(html)
+    return run_isolated(MAX_CPU_SECONDS, page_text, page.body, page.content_type, page.url)

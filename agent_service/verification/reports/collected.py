@@ -3,6 +3,7 @@
 import io
 import zlib
 
+from agent_service.isolation import TooCostlyError, run_isolated
 from agent_service.journal.test_report import Invocation, TestReport
 from agent_service.verification.reports.junit import Sources, read_junit
 from agent_service.verification.reports.probes.limits import MAX_BYTES, MAX_FILES, MAX_SOURCES
@@ -14,12 +15,26 @@ from agent_service.verification.reports.suites import (
 )
 
 RUNNERS = ("pytest", "unittest", "node --test", "jest", "vitest", "mocha", "go test", "cargo test")
+MAX_CPU_SECONDS = 30
 
 
 def read_collected(packed: bytes, exit_code: int, workdir: str) -> TestReport | None:
     try:
-        invocations = _invocations(_unpack(packed), workdir)
-    except (TooManyTestsError, _UnreadableError) as error:
+        fields = _unpack(packed)
+        if not any(fields[1::2]):  # Only JUnit files have paths.
+            return _report(fields, exit_code, workdir)
+        # With a namespace or a DTD, 200 kB of XML can take its parser a gigabyte.
+        return run_isolated(MAX_CPU_SECONDS, _report, fields, exit_code, workdir)
+    except _UnreadableError as error:
+        return TestReport(exit_code=exit_code, unreadable=str(error))
+    except TooCostlyError:
+        return TestReport(exit_code=exit_code, unreadable="they take too much time or memory")
+
+
+def _report(fields: list[bytes], exit_code: int, workdir: str) -> TestReport | None:
+    try:
+        invocations = _invocations(fields, workdir)
+    except TooManyTestsError as error:
         return TestReport(exit_code=exit_code, unreadable=str(error))
     return TestReport(exit_code=exit_code, invocations=invocations) if invocations else None
 
@@ -70,10 +85,10 @@ def _read_record(content: bytes, suites: Suites) -> Invocation:
     """Of one invocation of a runner. probes/record.py has the format."""
     runner, ending = "A test runner", ""
     running: dict[str, None] = {}
-    for line in io.StringIO(content.decode(errors="replace"), newline="\n"):
-        if not line.endswith("\n"):
+    for line in io.BytesIO(content):
+        if not line.endswith(b"\n"):
             break
-        match line[:-1].split("\t", 4):
+        match line[:-1].decode(errors="replace").split("\t", 4):
             case [outcome, suite, test, file] if outcome in OUTCOMES:
                 suites.add(outcome, suite, test, file)
             case ["start", name] if name in RUNNERS:

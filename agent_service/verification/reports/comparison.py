@@ -110,7 +110,8 @@ class _Comparison:
         return not self._unloaded_before.isdisjoint(_with_folders(suite))
 
     def _compare_errors(self, ran: set[str]) -> None:
-        ran = {name for suite in ran for name in _with_folders(suite)}
+        erred = {suite for suite, _ in self._old_errors}
+        ran = {name for suite in ran for name in _with_folders(suite) if name in erred}
         for key, file in self._old_errors.items():
             if key in self._new_errors:
                 self.still_failing.append(key)

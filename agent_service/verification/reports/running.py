@@ -17,6 +17,7 @@ from agent_service.workspace.sandbox_client import SandboxHandle
 from workcell import errors
 from workcell._common.retries import source_of
 from workcell._server.archives import tar_of
+from workcell._server.offloading import offload
 from workcell._server.workdir import DEFAULT_WORKDIR
 from workcell.sandbox import v1 as sandbox_pb
 
@@ -67,7 +68,7 @@ async def run_check(
         packed = await _step(sandbox, request, folder, "collect")
     except _StepFailedError as error:
         return ran, TestReport(exit_code=ran.exit.code, unreadable=str(error))
-    return ran, await asyncio.to_thread(read_collected, packed, ran.exit.code, workdir)
+    return ran, await offload(read_collected, packed, ran.exit.code, workdir)
 
 
 async def _upload_probes(

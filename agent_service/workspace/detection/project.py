@@ -2,11 +2,11 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from agent_service.workspace.detection.toml import parse_toml
 from agent_service.workspace.tree import Tree
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Project:
         return self.find(".tool-versions", rf"^(?:{'|'.join(tools)})[ \t]+(\S+)")
 
     def toml(self, path: str) -> dict[str, Any]:
-        return self._parsed(path, tomllib.loads)
+        return self._parsed(path, parse_toml)
 
     def json(self, path: str) -> dict[str, Any]:
         return self._parsed(path, json.loads)

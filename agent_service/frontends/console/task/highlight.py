@@ -11,6 +11,7 @@ from pygments.token import Token
 
 from agent_service.frontends.console.task import excerpts
 from agent_service.frontends.console.text import literal
+from agent_service.isolation import TooCostlyError, run_isolated
 
 Spans = list[tuple[str, str]]
 """One line, as pieces of text that each follow their CSS class."""
@@ -19,6 +20,8 @@ Spans = list[tuple[str, str]]
 MAX_SECONDS = 1.0
 MAX_LINE_CHARS = 500
 MAX_CHARS = 100_000
+# One match can take minutes, and only the end of its process stops it.
+MAX_CPU_SECONDS = 2.0
 
 # Pygments has hundreds more, of which few have had as much hostile input as these.
 _NAMES = {
@@ -82,25 +85,21 @@ class Highlighter:
     """For one piece of a page, whose code shares the time limit."""
 
     def __init__(self) -> None:
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._seconds_left = MAX_SECONDS
 
     def lines(self, lines: list[str], language: str, *, is_excerpt: bool = False) -> list[Spans]:
         plain = [[("", line)] for line in lines]
         known = _LANGUAGES.get(language.lower())
-        if not known or not lines or sum(map(len, lines)) > MAX_CHARS:
+        if not known or not lines or self._seconds_left <= 0 or sum(map(len, lines)) > MAX_CHARS:
             return plain
         text = "".join(f"{line}\n" if len(line) <= MAX_LINE_CHARS else "\n" for line in lines)
         opening = excerpts.opening(text, known) if is_excerpt else ""
-        coloured: list[Spans] = [[]]
-        for _, token, value in _lexer(known).get_tokens_unprocessed(f"{opening}\n{text}"):
-            if time.monotonic() > self._deadline:
-                break
-            style = _class_of(token)
-            for index, piece in enumerate(value.split("\n")):
-                if index:
-                    coloured.append([])
-                if piece:
-                    coloured[-1].append((style, piece))
+        try:
+            coloured, self._seconds_left = run_isolated(
+                MAX_CPU_SECONDS, _lexed, f"{opening}\n{text}", known, self._seconds_left
+            )
+        except TooCostlyError:
+            coloured, self._seconds_left = [], 0
         # Whatever a lexer did, a line never shows other text than its own.
         for index, (line, spans) in enumerate(zip(lines, coloured[1:], strict=False)):
             if "".join(piece for _, piece in spans) == line:
@@ -118,6 +117,23 @@ def to_html(spans: Spans) -> Markup:
             for style, text in spans
         )
     )
+
+
+def _lexed(text: str, language: str, seconds: float) -> tuple[list[Spans], float]:
+    """The lines that it got to in that much processor time, and the time that is left."""
+    lexer = _lexer(language)
+    deadline = time.process_time() + seconds
+    coloured: list[Spans] = [[]]
+    for _, token, value in lexer.get_tokens_unprocessed(text):
+        if time.process_time() > deadline:
+            break
+        style = _class_of(token)
+        for index, piece in enumerate(value.split("\n")):
+            if index:
+                coloured.append([])
+            if piece:
+                coloured[-1].append((style, piece))
+    return coloured, deadline - time.process_time()
 
 
 @cache

@@ -12,6 +12,8 @@ from agent_service.frontends.console.text import literal, prose
 
 # Some input takes the parser quadratic time, so longer text is shown as it was written.
 MAX_CHARS = 50_000
+# The parser fills up a table's short rows, and each use of a reference repeats its address.
+MAX_CELLS, MAX_HTML_CHARS = 30_000, 2_000_000
 # The page's own headings come first.
 HEADING_OFFSET = 2
 
@@ -21,9 +23,23 @@ _WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
 
 
 def markdown(text: str, highlighter: Highlighter) -> Markup:
-    if len(text) > MAX_CHARS:
-        return Markup('<p class="as-written">{}</p>').format(prose(text))
-    return Markup("".join(_html(_PARSER.parse(text), highlighter)))
+    if len(text) > MAX_CHARS or _most_cells(text) > MAX_CELLS:
+        return _as_written(text)
+    pieces, room = [], MAX_HTML_CHARS
+    for piece in _html(_PARSER.parse(text), highlighter):
+        if (room := room - len(piece)) < 0:
+            return _as_written(text)
+        pieces.append(piece)
+    return Markup("".join(pieces))
+
+
+def _as_written(text: str) -> Markup:
+    return Markup('<p class="as-written">{}</p>').format(prose(text))
+
+
+def _most_cells(text: str) -> int:
+    lines = text.splitlines()
+    return len(lines) * max((line.count("|") for line in lines), default=0)
 
 
 def _html(tokens: Sequence[Token], highlighter: Highlighter) -> Iterator[str]:
