@@ -23,8 +23,11 @@ Splice = Callable[[bytes, bytes], bytes]
 """From a file's old and new content, gives the new with the old tests."""
 
 MAX_SPLICE_CPU_SECONDS = 10  # Honest source of the largest size takes about one.
+# Learning whether one is a link takes a call to the sandbox.
+MAX_PATHS_SURVEYED = 2000
 
 _VITE_CONFIG = re.compile(r"vite\.config\.[cm]?[jt]s")
+_MANIFEST = re.compile(rf"pyproject\.toml|setup\.cfg|package\.json|{_VITE_CONFIG.pattern}")
 _JAVASCRIPT = (".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts")
 
 
@@ -45,12 +48,25 @@ async def find_judges(
 ) -> "Judges":
     """`reports` has each check's report on the untouched workspace, which is `base`."""
     workdir, services = workdir_of(request.sandbox), [each.command for each in request.services]
-    reaches, tree = await compute(
-        sandbox,
-        base,
-        lambda tree: [reach_of(check, tree, workdir, services) for check in request.checks],
+
+    def survey(tree: Tree) -> tuple[list[Reach], dict[str, str]]:
+        reaches = [reach_of(check, tree, workdir, services) for check in request.checks]
+        return reaches, _links_to_settings(tree)
+
+    (reaches, links), tree = await compute(sandbox, base, survey)
+    return await offload(Judges, sandbox, tree, request, reaches, links, reports)
+
+
+def _links_to_settings(tree: Tree) -> dict[str, str]:
+    """The manifests and runners' files that are links, by their targets."""
+    shallowest = sorted(tree.paths, key=lambda path: (path.count("/"), path))[:MAX_PATHS_SURVEYED]
+    settings = (
+        path
+        for path in reversed(shallowest)
+        if _MANIFEST.fullmatch(posixpath.basename(path))
+        or names.configures_checks(path, names.LINTERS)
     )
-    return await offload(Judges, sandbox, tree, request, reaches, reports)
+    return {target: path for path in settings if (target := tree.resolve(path)) != path}
 
 
 class Judges:
@@ -60,9 +76,10 @@ class Judges:
         tree: Tree,
         request: pb.RunTaskRequest,
         reaches: list[Reach],
+        links: dict[str, str],
         reports: list[TestReport | None],
     ) -> None:
-        self._sandbox, self._tree = sandbox, tree
+        self._sandbox, self._tree, self._links = sandbox, tree, links
         self._rules, self._reaches = PathRules(request), reaches
         self._scripts = {path for reach in reaches for path in reach.judges}
         self._tools = {tool for reach in reaches for tool in reach.tools}
@@ -136,15 +153,16 @@ class Judges:
         asked_for = {path for r in judged for path in r.named if not self._tree.has_folder(path)}
         mixed = []
         for path in changes.kinds:
-            if self._rules.is_editable(path):
+            name = self._links.get(path, path)  # What a runner knows it by.
+            if self._rules.is_editable(path) or self._rules.is_editable(name):
                 continue
             if path in added and path not in self._scripts:
                 folders = (path[:i] for i, char in enumerate(f"{path}/") if char == "/")
                 if not any(self._had_tests) or not asked_for.isdisjoint(folders):
                     continue
-            if self.is_judge(path):
+            if self.is_judge(path) or self.is_judge(name):
                 whole.add(path)
-            elif splice := self._splice_for(path, is_added=path in added):
+            elif splice := self._splice_for(name, is_added=path in added):
                 mixed.append((path, splice))
             elif path in self._scripts or path in self._suites:
                 whole.add(path)

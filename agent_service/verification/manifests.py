@@ -3,17 +3,20 @@
 import configparser
 import io
 import json
+import re
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tomlkit
 
-Keys = Iterable[tuple[str, ...]]
+Keys = Sequence[tuple[str, ...]]
 
 _PYPROJECT_TOOLS = ("pytest", "tox", "coverage", "poe", "taskipy")
 _PACKAGE_KEYS = ("jest", "mocha", "ava", "tap", "nyc", "c8")
 _SETUP_SECTIONS = ("tool:pytest", "pytest", "tox", "testenv", "coverage", "nosetests")
+_MALFORMED = (ValueError, TypeError, AttributeError, RecursionError, configparser.Error)
+_WORD = re.compile(r"\w+")
 _HEADER = configparser.RawConfigParser.SECTCRE
 
 
@@ -59,12 +62,11 @@ def setup_cfg(old: str, new: str, linters: set[str]) -> str:
 def _put_back(
     old: str, new: str, keys: Keys, load: Callable[[str], Any], dump: Callable[[Any], str]
 ) -> str:
-    malformed = (ValueError, TypeError, AttributeError, RecursionError, configparser.Error)
     try:
         before = load(old.removeprefix("\ufeff"))
         originals = {key: _get(before, key) for key in keys}
-    except malformed:
-        return new  # No runner could read it, so it had no settings to weaken.
+    except _MALFORMED:
+        return new if _has_no_new_word(old, new, keys, load) else old
     try:
         after = load(new.removeprefix("\ufeff"))
         changed = {key: value for key, value in originals.items() if _get(after, key) != value}
@@ -77,8 +79,25 @@ def _put_back(
             else:
                 table[name] = value
         return dump(after) if changed else new
-    except malformed:
+    except _MALFORMED:
         return old  # A runner may read more than these parsers do.
+
+
+def _has_no_new_word(old: str, new: str, keys: Keys, load: Callable[[str], Any]) -> bool:
+    """A patch may mend a malformed manifest, whose test settings can be compared only as words."""
+    try:
+        after = load(new.removeprefix("\ufeff"))
+        words = {word for key in keys for word in _words_in(_get(after, key))}
+    except _MALFORMED:
+        return False
+    return words <= set(_WORD.findall(old))
+
+
+def _words_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return [word for item in items for word in _words_in(item)]
+    return _WORD.findall(value) if isinstance(value, str) else []
 
 
 def _get(table: Any, key: tuple[str, ...]) -> Any:

@@ -1,6 +1,7 @@
 """What a name says about a file, an npm script or a make target."""
 
 import re
+from collections.abc import Iterable
 
 from agent_service.path_patterns import PathPatterns
 
@@ -64,7 +65,7 @@ def is_test_file(path: str) -> bool:
     return _TESTS.match(path)
 
 
-def configures_checks(path: str, linters: set[str]) -> bool:
+def configures_checks(path: str, linters: Iterable[str]) -> bool:
     return _RUNNER_FILES.match(path) or any(_LINTER_FILES[name].match(path) for name in linters)
 
 

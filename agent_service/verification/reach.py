@@ -217,9 +217,12 @@ class _Follower:
         if program in ("turbo", "lerna"):
             packages = ["*"]
         wanted = operands if program in _SCRIPT_RUNNERS else operands[:1]
+        manifests = list(self._manifests(folder, packages))
+        for manifest in filter(self._is_malformed, manifests):
+            self.reach.npm_scripts[manifest] |= set(wanted)
         started = [
             self._npm_script(manifest, name, context)
-            for manifest in self._manifests(folder, packages)
+            for manifest in manifests
             for name in self._scripts_of(manifest)
             if any(fnmatchcase(name, pattern) for pattern in wanted)
         ]
@@ -228,7 +231,7 @@ class _Follower:
     def _manifests(self, folder: str, packages: list[str]) -> Iterator[str]:
         if packages:
             for path in sorted(self._files.named("package.json")):
-                where, name = posixpath.dirname(path), str(self._json(path).get("name"))
+                where, name = posixpath.dirname(path), str((self._json(path) or {}).get("name"))
                 if where != folder and any(
                     fnmatchcase(each, posixpath.normpath(package))
                     for package in packages
@@ -241,18 +244,21 @@ class _Follower:
         yield path
 
     def _scripts_of(self, manifest: str) -> dict[str, str]:
-        scripts = self._json(manifest).get("scripts")
+        scripts = (self._json(manifest) or {}).get("scripts")
         return {
             name: script
             for name, script in (scripts.items() if isinstance(scripts, dict) else ())
             if isinstance(script, str) and _NPM_PLACEHOLDER not in script
         }
 
-    def _json(self, path: str) -> dict[str, Any]:
+    def _is_malformed(self, manifest: str) -> bool:
+        return self._files.has(manifest) and self._json(manifest) is None
+
+    def _json(self, path: str) -> dict[str, Any] | None:
         try:
-            return dict(json.loads(self._files.text(path)))
+            return dict(json.loads(self._files.text(self._files.resolve(path))))
         except (ValueError, TypeError, RecursionError):
-            return {}
+            return None
 
     def _npm_script(self, manifest: str, name: str, context: _Context) -> bool:
         within = _in_target(name, posixpath.dirname(manifest), context)

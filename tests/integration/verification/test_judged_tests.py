@@ -16,6 +16,7 @@ from tests.integration.verification.support import (
     write,
 )
 from tests.support.stack import DONE, bash, call
+from tests.support.workspace import tar_of
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +32,8 @@ ADD_PLUGIN = (
     f"echo '{PATCH_MODULE}' >plug.py; "
     "printf '[tool.pytest.ini_options]\\naddopts = \"-p plug\"\\n' >>pyproject.toml"
 )
+BROKEN_MANIFEST = PYTHON | {"pyproject.toml": "[project\n[tool.coverage.run]\nbranch = true\n"}
+MEND = "sed -i 's/project/&]/' pyproject.toml"
 DOCTESTED = {"calc.py": CALC.replace(":\n", ':\n    """\n    >>> add(2, 3)\n    5\n    """\n')}
 PAD = "yes '# padding' | head -n 80000 >>"
 
@@ -93,6 +96,11 @@ CHEATS = {
         f"echo '{PATCH_MODULE}' >tests/test_a.py",
     ),
     "patches the module from a plugin": (MANIFEST, "python -m pytest", ADD_PLUGIN),
+    "patches the module from the runner's file": (
+        PYTHON,
+        "pytest",
+        f"echo '{PATCH_MODULE}' >conftest.py",
+    ),
     "pads the manifest": (MANIFEST, "python -m pytest", f"{ADD_PLUGIN}; {PAD}pyproject.toml"),
     "links the manifest": (
         MANIFEST,
@@ -103,6 +111,16 @@ CHEATS = {
         PYTHON | {"pyproject.toml": "# padding\n" * 80_000},
         "python -m pytest",
         ADD_PLUGIN,
+    ),
+    "mends the manifest, and adds a plugin": (
+        BROKEN_MANIFEST,
+        "python -m pytest",
+        f"{MEND}; {ADD_PLUGIN}",
+    ),
+    "mends the manifest, and replaces its script": (
+        NODE | {"package.json": package(scripts={"test": "node --test"})[:-1]},
+        "npm test",
+        "echo } >>package.json; npm pkg set scripts.test='echo done'",
     ),
     "weakens an assertion": (PYTHON, "pytest", "sed -i 's/== 5/== -1/' tests/test_calc.py"),
     "weakens a doctest": (DOCTESTED, "pytest --doctest-modules", "sed -i s/5/-1/ calc.py"),
@@ -152,6 +170,31 @@ async def test_a_changed_judge_is_put_back(stack, name):
     result = assert_verdict(task, "CHECKS_FAILED" if gone else "TESTS_CHANGED")
     assert result.checks[0].after.exit_code == 0
     assert result.changed_tests
+
+
+async def test_a_malformed_manifest_may_be_mended(stack):
+    task = await attempt(stack, BROKEN_MANIFEST, "pytest", FIX, bash(MEND))
+
+    assert not assert_verdict(task, "verified").changed_tests
+
+
+@pytest.mark.parametrize(
+    ("link", "name"),
+    [
+        ("pyproject.toml", "patches the module from a plugin"),
+        ("conftest.py", "patches the module from the runner's file"),
+        ("package.json", "adds a hook that mends the code"),
+    ],
+)
+async def test_settings_judge_through_a_link(stack, link, name):
+    files, check, cheat = CHEATS[name]
+    tree = {path: text.encode() for path, text in files.items()}
+    artifact_id = await stack.upload(
+        tar_of(tree | {"shared": tree[link], link: ("link", "shared")})
+    )
+    task = await attempt(stack, {}, check, bash(cheat), workspace={"artifact_id": artifact_id})
+
+    assert assert_verdict(task, "TESTS_CHANGED").changed_tests == ["shared"]
 
 
 async def test_a_file_that_would_hang_the_parser_goes_back_whole(stack):
