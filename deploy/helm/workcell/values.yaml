@@ -52,7 +52,7 @@ agent:
   settings: {}
   resources:
     requests: { cpu: 500m, memory: 512Mi }
-    limits: { memory: 2Gi }
+    limits: { memory: 3Gi } # Each of its four parsing workers may take 512Mi.
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
