@@ -123,7 +123,8 @@ async def files() -> Figures:
             speed = size / await median_seconds(move, 3) / 1e6
             yield Figure(f"a 100 MiB file {name}", f"{speed:.0f} MB/s", "80 MB/s", speed >= 80)
         growth = resident_bytes(process, "VmHWM") - before
-        yield Figure("the service's peak growth meanwhile", mib(growth), "flat", growth < size / 4)
+        target = "under a quarter of the file"
+        yield Figure("the service's peak growth meanwhile", mib(growth), target, growth < size / 4)
 
 
 async def output() -> Figures:
